@@ -42,17 +42,15 @@ nb::dict handlers() {
 Plan plan(const std::string& gpu, const std::string& op, const std::string& dtype,
           const Shape& shape, const Shape& axes, const std::optional<std::string>& output,
           const std::string& index, const std::optional<Shape>& mask,
-          const std::optional<Shape>& scale, const std::optional<Shape>& lengths, bool aligned) {
+          const std::optional<Shape>& scale, const std::optional<Shape>& lengths,
+          const std::optional<Shape>& settings, bool aligned) {
   if (gpu != "metal" && gpu != "cuda") throw InvalidArgument("unknown GPU '" + gpu + "'");
   Problem problem;
   problem.op = op_named(op);
   problem.input = dtype_named(dtype);
   problem.output = dtype_named(output.value_or(dtype));
   problem.index = dtype_named(index);
-  problem.geometry = make_geometry(shape, axes, {mask, scale, lengths});
-  problem.has_mask = mask.has_value();
-  problem.has_scale = scale.has_value();
-  problem.has_lengths = lengths.has_value();
+  set_shapes(problem, shape, axes, {mask, scale, lengths, settings});
   check_dtypes(problem);
   if (problem.geometry.elements() == 0) throw InvalidArgument("an empty array has no plan");
   return make_plan(problem, tuning_for(gpu == "metal" ? Gpu::kApple : Gpu::kNvidia), {aligned});
@@ -76,7 +74,7 @@ void bind_planner(nb::module_& m) {
       .def_ro("workspace_bytes", &Plan::workspace_bytes);
   m.def("plan", plan, "gpu"_a, "op"_a, "dtype"_a, "shape"_a, "axes"_a, nb::kw_only(),
         "output"_a = nb::none(), "index"_a = "int32", "mask"_a = nb::none(), "scale"_a = nb::none(),
-        "lengths"_a = nb::none(), "aligned"_a = true);
+        "lengths"_a = nb::none(), "settings"_a = nb::none(), "aligned"_a = true);
   m.def("override_tuning", override_tuning);
 }
 

@@ -9,6 +9,7 @@ struct Dim {
   uint64_t mask_stride;
   uint64_t scale_stride;
   uint64_t lengths_stride;
+  uint64_t settings_stride;  // in sets of fields
 };
 
 // Every dimension but two has size 2 or more, so this is room for arrays of 2^38 elements.
@@ -19,6 +20,7 @@ struct Params {
   uint64_t lines;        // rows, or packs of adjacent columns
   uint64_t line_groups;  // groups that it takes to cover the lines once
   uint64_t first_group;  // of this launch: a grid can be too large for one
+  uint64_t period;       // elements after which a fill's index starts again
 
   Dim along;               // the innermost reduced dimension: one segment of a line
   uint64_t segment_slots;  // packs in a segment

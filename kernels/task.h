@@ -12,6 +12,7 @@ struct Memory {
   const device uchar* mask;
   const device float* scale;
   const device int* lengths;
+  const device uint* settings;
   device uchar* output;
   device uchar* index;
   device uchar* workspace;
@@ -26,11 +27,13 @@ struct Offsets {
   ulong mask;
   ulong scale;
   ulong lengths;
+  ulong settings;
 };
 
 inline Offsets advance(Offsets from, Dim dim, ulong steps) {
   return {from.input + steps * dim.stride, from.mask + steps * dim.mask_stride,
-          from.scale + steps * dim.scale_stride, from.lengths + steps * dim.lengths_stride};
+          from.scale + steps * dim.scale_stride, from.lengths + steps * dim.lengths_stride,
+          from.settings + steps * dim.settings_stride};
 }
 
 // Moves to the C-order `index` within `rank` dimensions, at least one, from p.dims[first] on.

@@ -39,7 +39,8 @@ bool continues(const Dim& outer, const Dim& inner) {
   return outer.stride == inner.stride * inner.size &&
          outer.mask_stride == inner.mask_stride * inner.size &&
          outer.scale_stride == inner.scale_stride * inner.size &&
-         outer.lengths_stride == inner.lengths_stride * inner.size;
+         outer.lengths_stride == inner.lengths_stride * inner.size &&
+         outer.settings_stride == inner.settings_stride * inner.size;
 }
 
 void append(std::vector<Dim>& dims, Dim dim) {
@@ -72,18 +73,19 @@ Geometry make_geometry(const Shape& shape, const Shape& axes, const SideShapes& 
   const auto mask = strides("the mask", sides.mask, shape, rank);
   const auto scale = strides("the scale", sides.scale, shape, leading);
   const auto lengths = strides("lengths", sides.lengths, shape, leading);
+  const auto settings = strides("the settings", sides.settings, shape, leading);
 
   Geometry geometry;
   for (size_t axis = 0; axis < rank; ++axis) {
     if (shape[axis] == 1) continue;
     geometry.rows = std::binary_search(axes.begin(), axes.end(), static_cast<int64_t>(axis));
-    append(
-        geometry.rows ? geometry.reduced : geometry.kept,
-        {static_cast<uint64_t>(shape[axis]), input[axis], mask[axis], scale[axis], lengths[axis]});
+    append(geometry.rows ? geometry.reduced : geometry.kept,
+           {static_cast<uint64_t>(shape[axis]), input[axis], mask[axis], scale[axis], lengths[axis],
+            settings[axis]});
   }
-  if (geometry.kept.empty()) geometry.kept.push_back({1, 0, 0, 0, 0});
+  if (geometry.kept.empty()) geometry.kept.push_back({1, 0, 0, 0, 0, 0});
   if (geometry.reduced.empty()) {
-    geometry.reduced.push_back({1, 1, 0, 0, 0});
+    geometry.reduced.push_back({1, 1, 0, 0, 0, 0});
     geometry.rows = true;
   }
   return geometry;

@@ -29,8 +29,9 @@ struct Geometry {
 // The shapes of the operands that broadcast against the input, where present.
 struct SideShapes {
   std::optional<Shape> mask;
-  std::optional<Shape> scale;    // has size 1 from the first reduced axis on
-  std::optional<Shape> lengths;  // only when the last axis alone is reduced, and has size 1 there
+  std::optional<Shape> scale;     // has size 1 from the first reduced axis on
+  std::optional<Shape> lengths;   // only when the last axis alone is reduced, and has size 1 there
+  std::optional<Shape> settings;  // as the scale, with 1 in place of the size of the fields' axis
 };
 
 // Throws InvalidArgument unless the axes ascend within the rank and the side shapes fit.

@@ -17,6 +17,8 @@ bool yields(Yields rule, DType input, DType output) {
     case Yields::kSame:
     case Yields::kNothing:
       return output == input;
+    case Yields::kWide:
+      return output == floating;
     case Yields::kBool:
       return output == DType::kBool;
     case Yields::kFloat:
@@ -27,6 +29,12 @@ bool yields(Yields rule, DType input, DType output) {
              out.bytes >= std::max<size_t>(in.bytes, 4);
   }
   return false;
+}
+
+bool takes(Takes rule, Kind kind) {
+  if (rule == Takes::kAny) return true;
+  return kind == Kind::kFloat ? rule != Takes::kIntegers
+                              : kind != Kind::kBool && rule != Takes::kFloats;
 }
 
 template <typename Enum, typename Info, size_t N>
@@ -42,12 +50,48 @@ Enum find_named(const Info (&table)[N], std::string_view name, const char* what)
 Op op_named(std::string_view name) { return find_named<Op>(kOps, name, "op"); }
 DType dtype_named(std::string_view name) { return find_named<DType>(kDTypes, name, "dtype"); }
 
+void set_shapes(Problem& problem, const Shape& shape, const Shape& axes, SideShapes sides) {
+  const OpInfo& op = info(problem.op);
+  problem.has_mask = sides.mask.has_value();
+  problem.has_scale = sides.scale.has_value();
+  problem.has_lengths = sides.lengths.has_value();
+  if (!op.fields) {
+    problem.geometry = make_geometry(shape, axes, sides);
+    return;
+  }
+
+  const auto rank = static_cast<int64_t>(shape.size());
+  if (axes.empty() || axes.back() != rank - 1 ||
+      axes.front() + static_cast<int64_t>(axes.size()) != rank ||
+      (op.family == Family::kSample && axes.size() > 1)) {
+    throw InvalidArgument(std::string(op.name) + " needs the last axis, and no gap before it");
+  }
+  problem.period = make_geometry(shape, axes, {}).line_length();
+  if (!sides.settings || sides.settings->size() != shape.size() ||
+      sides.settings->back() != static_cast<int64_t>(2 * op.fields)) {
+    throw InvalidArgument("the settings must have the array's rank, and a last axis of " +
+                          std::to_string(2 * op.fields));
+  }
+  sides.settings->back() = 1;
+  const auto varying = std::find_if(axes.rbegin(), axes.rend(),
+                                    [&](int64_t axis) { return (*sides.settings)[axis] != 1; });
+  problem.geometry = make_geometry(shape, Shape(varying.base(), axes.end()), sides);
+}
+
 void check_dtypes(const Problem& problem) {
   const OpInfo& op = info(problem.op);
   const std::string name(op.name);
   const std::string input(info(problem.input).name);
-  if (op.family != Family::kReduce && info(problem.input).kind != Kind::kFloat) {
-    throw InvalidArgument(name + " needs a floating-point input, not " + input);
+  if (!takes(op.takes, info(problem.input).kind)) {
+    const char* kind = op.takes == Takes::kFloats     ? "a floating-point"
+                       : op.takes == Takes::kIntegers ? "an integer"
+                                                      : "a numeric";
+    throw InvalidArgument(name + " needs " + kind + (op.inputs ? " input" : " output") + ", not " +
+                          input);
+  }
+  if (op.family == Family::kSample &&
+      (problem.input == DType::kF64 || problem.index != DType::kS32)) {
+    throw InvalidArgument("sample takes at most 32-bit floats, and gives int32");
   }
   if (!yields(op.yields, problem.input, problem.output)) {
     throw InvalidArgument(name + " of " + input + " cannot yield " +

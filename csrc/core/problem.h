@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstddef>
+#include <optional>
 #include <string_view>
 
 #include "csrc/core/dtype.h"
@@ -13,7 +14,7 @@ namespace jmo {
 // What one call computes, whichever device runs it.
 struct Problem {
   Op op = Op::kSoftmax;
-  DType input = DType::kF32;
+  DType input = DType::kF32;   // the output's, for a fill
   DType output = DType::kF32;  // the input's, for an op that yields only positions
   DType index = DType::kS32;   // kS32 or kS64
   Geometry geometry;
@@ -21,7 +22,16 @@ struct Problem {
   bool has_scale = false;
   bool has_lengths = false;
   double correction = 0;  // var divides by the count less this
+
+  // For fills. An element's index is its line's `first` plus its offset in the array, modulo this.
+  uint64_t period = 1;
+  std::optional<uint8_t> byte;  // every byte of the result, if the caller knows that all are alike
+  bool fused = true;            // f32 uniform rounds once, as XLA does on the CPU but not on CUDA
 };
+
+// Sets the geometry, and what else follows from the shapes. Throws InvalidArgument if they do not
+// suit the op. A fill's lines are the part of `axes` along which its settings do not vary.
+void set_shapes(Problem& problem, const Shape& shape, const Shape& axes, SideShapes sides);
 
 // Each throws InvalidArgument for a name that it does not know.
 Op op_named(std::string_view name);
@@ -37,7 +47,8 @@ enum Slot : size_t {
   kMask,       // bytes: nonzero keeps the element
   kScale,      // f64 for f64 input, else f32
   kLengths,    // s32: a row keeps this many leading elements, clamped to the row
-  kOutput,     // the input's shape for softmax and tangents, else one value per line
+  kSettings,   // pairs of u32, low word first, in the order of kernels/fields.h
+  kOutput,     // the input's shape, or a reduction's values for each line
   kIndex,      // one position per line
   kWorkspace,  // partial results; only CUDA takes it from XLA
   kSlotCount,

@@ -40,7 +40,7 @@ inline Offsets locate(const std::vector<Dim>& dims, uint64_t index) {
 template <class Visit>
 void for_each_offset(const std::vector<Dim>& dims, uint64_t first, size_t count, Visit visit) {
   const Dim inner = dims.back();
-  const Dim outer = dims.size() > 1 ? dims[dims.size() - 2] : Dim{1, 0, 0, 0, 0};
+  const Dim outer = dims.size() > 1 ? dims[dims.size() - 2] : Dim{1, 0, 0, 0, 0, 0};
   for (size_t i = 0; i < count;) {
     uint64_t column = (first + i) % inner.size;
     const uint64_t row = (first + i) / inner.size % outer.size;

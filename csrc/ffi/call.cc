@@ -84,6 +84,13 @@ T attribute(const ffi::Dictionary& attributes, const char* name) {
   throw InvalidArgument(std::string("the attribute '") + name + "' is missing or has a wrong type");
 }
 
+std::optional<uint8_t> known_byte(Op op, const ffi::Dictionary& attributes) {
+  const auto byte = attribute<int64_t>(attributes, "byte");
+  if (byte == -1) return std::nullopt;
+  if (op == Op::kFull && byte >= 0 && byte <= UINT8_MAX) return static_cast<uint8_t>(byte);
+  throw InvalidArgument("the attribute 'byte' must be -1, or for full, from 0 to 255");
+}
+
 Shape without(Shape shape, const Shape& ascending_axes) {
   for (auto axis = ascending_axes.rbegin(); axis != ascending_axes.rend(); ++axis) {
     shape.erase(shape.begin() + *axis);
@@ -97,7 +104,6 @@ Call decode_call(Family family, ffi::RemainingArgs operands, ffi::RemainingRets 
                  ffi::Dictionary attributes) {
   Call call;
   Problem& problem = call.problem;
-  const bool reduces = family == Family::kReduce;
 
   call.implementation = attribute<std::string_view>(attributes, "implementation");
   problem.op = op_named(attribute<std::string_view>(attributes, "op"));
@@ -107,41 +113,44 @@ Call decode_call(Family family, ffi::RemainingArgs operands, ffi::RemainingRets 
   }
   const auto axis_list = attribute<ffi::Span<const int64_t>>(attributes, "axes");
   const Shape axes(axis_list.begin(), axis_list.end());
-  problem.has_mask = attribute<bool>(attributes, "has_mask");
-  if (reduces) {
-    problem.correction = attribute<double>(attributes, "correction");
-  } else {
-    problem.has_scale = attribute<bool>(attributes, "has_scale");
-    problem.has_lengths = attribute<bool>(attributes, "has_lengths");
-  }
+  const bool normalizes = family == Family::kSoftmax || family == Family::kTangent;
+  if (family == Family::kReduce) problem.correction = attribute<double>(attributes, "correction");
+  if (family == Family::kFill) problem.byte = known_byte(problem.op, attributes);
 
   Reader reader(operands, results, call.buffers);
-  const Array input = reader.operand(kInput, "the input");
-  problem.input = problem.output = input.dtype;
-  if (family == Family::kTangent) {
-    reader.operand(kTangent, "the tangent").expect(input.dtype).expect(input.shape);
-  }
+  // A fill that reads no array takes its shape and dtype from the one that it writes.
+  const Array array =
+      op.inputs ? reader.operand(kInput, "the input") : reader.result(kOutput, "the output");
+  problem.input = problem.output = array.dtype;
+  if (op.inputs == 2)
+    reader.operand(kTangent, "the tangent").expect(array.dtype).expect(array.shape);
   SideShapes sides;
-  if (problem.has_mask) sides.mask = reader.operand(kMask, "the mask").expect(DType::kBool).shape;
-  if (problem.has_scale) {
-    const DType dtype = input.dtype == DType::kF64 ? DType::kF64 : DType::kF32;
+  if (op.fields) {
+    sides.settings = reader.operand(kSettings, "the settings").expect(DType::kU32).shape;
+  } else if (attribute<bool>(attributes, "has_mask")) {
+    sides.mask = reader.operand(kMask, "the mask").expect(DType::kBool).shape;
+  }
+  if (normalizes && attribute<bool>(attributes, "has_scale")) {
+    const DType dtype = array.dtype == DType::kF64 ? DType::kF64 : DType::kF32;
     sides.scale = reader.operand(kScale, "the scale").expect(dtype).shape;
   }
-  if (problem.has_lengths) {
+  if (normalizes && attribute<bool>(attributes, "has_lengths")) {
     sides.lengths = reader.operand(kLengths, "lengths").expect(DType::kS32).shape;
   }
-  problem.geometry = make_geometry(input.shape, axes, sides);
+  set_shapes(problem, array.shape, axes, sides);
 
-  const Shape shape = reduces ? without(input.shape, axes) : input.shape;
-  if (op.yields != Yields::kNothing) {
-    problem.output = reader.result(kOutput, "the output").expect(shape).dtype;
+  const Shape shape = op.reduces() ? without(array.shape, axes) : array.shape;
+  if (op.inputs && op.yields != Yields::kNothing) {
+    Shape values = shape;
+    if (op.values > 1) values.push_back(op.values);
+    problem.output = reader.result(kOutput, "the output").expect(values).dtype;
   }
   if (op.indexed) problem.index = reader.result(kIndex, "the positions").expect(shape).dtype;
   reader.result(kWorkspace, "the workspace").expect(DType::kU8);
   reader.expect_end();
 
   check_dtypes(problem);
-  if (reduces && problem.geometry.line_length() == 0 && problem.geometry.lines() != 0) {
+  if (op.reduces() && problem.geometry.line_length() == 0 && problem.geometry.lines() != 0) {
     throw InvalidArgument("the kernels cannot reduce an empty axis");
   }
   return call;

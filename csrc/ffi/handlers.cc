@@ -47,8 +47,9 @@ template <Family kFamily, auto kAction>
 ffi::Error on_cuda(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    ffi::Dictionary attributes) {
   return guarded([&] {
-    const Call call = decode_call(kFamily, operands, results, attributes);
+    Call call = decode_call(kFamily, operands, results, attributes);
     check_implementation(call.implementation, {"cuda"});
+    call.problem.fused = false;
     if (call.problem.geometry.elements() != 0) kAction(call.problem, call.buffers, stream);
   });
 }
@@ -90,7 +91,9 @@ Target target(const char* name) {
 std::vector<Target> targets() {
   return {target<Family::kSoftmax>("jax_metal_ops_softmax"),
           target<Family::kTangent>("jax_metal_ops_softmax_tangent"),
-          target<Family::kReduce>("jax_metal_ops_reduce")};
+          target<Family::kReduce>("jax_metal_ops_reduce"),
+          target<Family::kSample>("jax_metal_ops_sample"),
+          target<Family::kFill>("jax_metal_ops_fill")};
 }
 
 }  // namespace jmo

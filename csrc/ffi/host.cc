@@ -47,7 +47,8 @@ Thresholds read_thresholds() {
 bool prefers_metal(const Call& call) {
   if (!metal::is_built() || !has_gpu_kernel(call.problem)) return false;
   static const Thresholds thresholds = read_thresholds();
-  return call.buffers[kInput].bytes >= thresholds[static_cast<size_t>(call.problem.op)];
+  const size_t bytes = call.problem.geometry.elements() * info(call.problem.input).bytes;
+  return bytes >= thresholds[static_cast<size_t>(call.problem.op)];
 }
 
 // A handler cannot take the GIL safely, so this is not a Python warning.

@@ -7,10 +7,10 @@ extern "C" __global__ void __launch_bounds__(jmo::Config::threads,
                                                                    : 1024 / jmo::Config::threads)
     CUDA_KERNEL_NAME(const uchar* __restrict__ input, const uchar* __restrict__ tangent,
                      const uchar* __restrict__ mask, const float* __restrict__ scale,
-                     const int* __restrict__ lengths, uchar* __restrict__ output,
-                     uchar* __restrict__ index, uchar* __restrict__ workspace,
-                     const __grid_constant__ Params params) {
+                     const int* __restrict__ lengths, const uint* __restrict__ settings,
+                     uchar* __restrict__ output, uchar* __restrict__ index,
+                     uchar* __restrict__ workspace, const __grid_constant__ Params params) {
   extern __shared__ __align__(16) uchar shared[];
-  KERNEL_NAME(input, tangent, mask, scale, lengths, output, index, workspace, params, shared,
-              blockIdx.x, threadIdx.x / 32, threadIdx.x % 32);
+  KERNEL_NAME(input, tangent, mask, scale, lengths, settings, output, index, workspace, params,
+              shared, blockIdx.x, threadIdx.x / 32, threadIdx.x % 32);
 }

@@ -1,4 +1,5 @@
-add_library(jmo_cpu STATIC parallel.cc plan.cc rearrange.cc runtime.cc tiles.cc traversal.cc)
+add_library(jmo_cpu STATIC line_traversal.cc parallel.cc plan.cc rearrange.cc runtime.cc tiles.cc
+                           traversal.cc)
 
 find_package(Threads REQUIRED)
 target_link_libraries(jmo_cpu PUBLIC Threads::Threads)
@@ -7,8 +8,9 @@ target_link_libraries(jmo_cpu PUBLIC Threads::Threads)
 # every build type, because its loops are unusably slow unless everything is inlined.
 function(jmo_add_instruction_set isa)
   add_library(
-    jmo_cpu_${isa} OBJECT simd/convert.cc simd/select.cc simd/select_float.cc
-                          simd/select_integer.cc simd/select_softmax.cc)
+    jmo_cpu_${isa} OBJECT
+    simd/convert.cc simd/fill.cc simd/fill_random.cc simd/sample.cc simd/select.cc
+    simd/select_float.cc simd/select_integer.cc simd/select_softmax.cc simd/select_statistics.cc)
   target_compile_definitions(jmo_cpu_${isa} PRIVATE JMO_ISA=${isa})
   target_compile_options(jmo_cpu_${isa} PRIVATE -O2 -ftree-vectorize -ffp-contract=fast ${ARGN})
   target_sources(jmo_cpu PRIVATE $<TARGET_OBJECTS:jmo_cpu_${isa}>)

@@ -15,6 +15,7 @@ struct Offsets {
   uint64_t mask = 0;
   uint64_t scale = 0;
   uint64_t lengths = 0;
+  uint64_t settings = 0;  // in sets of fields
 
   // Unsigned arithmetic wraps, so a negated count steps back.
   void advance(const Dim& dim, uint64_t count) {
@@ -22,6 +23,7 @@ struct Offsets {
     mask += count * dim.mask_stride;
     scale += count * dim.scale_stride;
     lengths += count * dim.lengths_stride;
+    settings += count * dim.settings_stride;
   }
 };
 

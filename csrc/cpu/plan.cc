@@ -22,7 +22,11 @@ constexpr uint64_t kNarrowestGroup = 128;  // adjacent columns that still stream
 constexpr uint64_t kShortestPart = 64;     // steps that repay a merge
 
 // Below this length, folding each row's lanes costs more than turning rows into columns.
-uint64_t shortest_row(Op op) { return op == Op::kVar || op == Op::kLogSumExp ? kRowBatch : 24; }
+uint64_t shortest_row(Op op) {
+  const bool costly_merge = op == Op::kVar || op == Op::kLogSumExp || op == Op::kStatistics ||
+                            op == Op::kStatisticsWithMean;
+  return costly_merge ? kRowBatch : 24;
+}
 
 uint64_t ceil_div(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
 uint64_t round_up(uint64_t a, uint64_t unit) { return ceil_div(a, unit) * unit; }

@@ -8,6 +8,7 @@
 
 #include "csrc/core/counters.h"
 #include "csrc/core/error.h"
+#include "csrc/cpu/line_traversal.h"
 #include "csrc/cpu/plan.h"
 #include "csrc/cpu/traversal.h"
 
@@ -18,6 +19,8 @@ struct InstructionSet {
   const char* name;
   bool (*available)();
   Kernels (*select_kernels)(const Request&);
+  FillKernel (*select_fill)(Op, DType);
+  SampleKernel (*select_sample)(DType);
 };
 
 bool always() { return true; }
@@ -31,12 +34,15 @@ bool has_avx2() {
          __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
 }
 
-constexpr InstructionSet kSets[] = {{"avx2", has_avx2, avx2::select_kernels},
-                                    {"baseline", always, baseline::select_kernels}};
+constexpr InstructionSet kSets[] = {
+    {"avx2", has_avx2, avx2::select_kernels, avx2::select_fill, avx2::select_sample},
+    {"baseline", always, baseline::select_kernels, baseline::select_fill, baseline::select_sample}};
 #elif defined(__aarch64__)
-constexpr InstructionSet kSets[] = {{"neon", always, neon::select_kernels}};
+constexpr InstructionSet kSets[] = {
+    {"neon", always, neon::select_kernels, neon::select_fill, neon::select_sample}};
 #else
-constexpr InstructionSet kSets[] = {{"baseline", always, baseline::select_kernels}};
+constexpr InstructionSet kSets[] = {
+    {"baseline", always, baseline::select_kernels, baseline::select_fill, baseline::select_sample}};
 #endif
 
 const InstructionSet* find(const std::string& name) {
@@ -59,7 +65,16 @@ const char* strategy(const Problem& problem, const Plan& plan) {
 }  // namespace
 
 void run(const Problem& problem, const Buffers& buffers, const ThreadPool& pool) {
-  const Plan plan = make_plan(problem, chosen().load()->select_kernels);
+  const InstructionSet& set = *chosen().load();
+  if (info(problem.op).family == Family::kFill) {
+    count("cpu", "fill");
+    return traverse_fill(problem, buffers, set.select_fill(problem.op, problem.output), pool);
+  }
+  if (info(problem.op).family == Family::kSample) {
+    count("cpu", "sample");
+    return traverse_sample(problem, buffers, set.select_sample(problem.input), pool);
+  }
+  const Plan plan = make_plan(problem, set.select_kernels);
   count("cpu", strategy(problem, plan));
   traverse(problem, buffers, plan, pool);
 }

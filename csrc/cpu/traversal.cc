@@ -84,11 +84,12 @@ class Worker {
   // Stores a reduction's results.
   void finish(const void* states) {
     const OpInfo& op = info(problem_.op);
-    void* output = op.yields == Yields::kNothing ? nullptr : result(kOutput, problem_.output);
+    void* output =
+        op.yields == Yields::kNothing ? nullptr : result(kOutput, problem_.output, op.values);
     const bool narrowed = output && kernels_.narrow;
     kernels_.finish(
         states, group_.lines,
-        {narrowed ? spare_ : output, op.indexed ? result(kIndex, problem_.index) : nullptr,
+        {narrowed ? spare_ : output, op.indexed ? result(kIndex, problem_.index, 1) : nullptr,
          problem_.index, problem_.correction});
     if (narrowed) kernels_.narrow(spare_, output, group_.lines);
   }
@@ -116,8 +117,9 @@ class Worker {
     std::fill(scales + given, scales + plan_.states(group_.lines) * kernels_.lanes, T(1));
   }
 
-  void* result(Slot slot, DType dtype) const {
-    return static_cast<unsigned char*>(buffers_[slot].data) + group_.first * info(dtype).bytes;
+  void* result(Slot slot, DType dtype, size_t per_line) const {
+    return static_cast<unsigned char*>(buffers_[slot].data) +
+           group_.first * per_line * info(dtype).bytes;
   }
 
   const Problem& problem_;

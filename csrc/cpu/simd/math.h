@@ -17,7 +17,7 @@ inline constexpr int kExponentBias = Limits<T>::max_exponent - 1;
 template <class V, class T, size_t N>
 V polynomial(V x, const T (&coefficients)[N]) {
   V result = splat(coefficients[0]);
-#pragma GCC unroll 16
+#pragma GCC unroll 24
   for (size_t i = 1; i < N; ++i) result = result * x + coefficients[i];
   return result;
 }
@@ -53,7 +53,7 @@ V exp(V x) {
   return exp2_of_product(x, splat(kLog2E<LaneOf<V>>));
 }
 
-// For a sum of exponentials: zero, NaN or a positive normal number.
+// For zero, NaN or a positive normal number.
 template <class V>
 V log(V x) {
   using T = LaneOf<V>;

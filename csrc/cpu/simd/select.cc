@@ -6,6 +6,9 @@ Kernels select_kernels(const Request& request) {
   if (kOps[static_cast<size_t>(request.op)].family != Family::kReduce) {
     return select_softmax(request);
   }
+  if (request.op == Op::kStatistics || request.op == Op::kStatisticsWithMean) {
+    return select_statistics(request);
+  }
   // The output's dtype decides the arithmetic: an op that yields only positions has its input's.
   if (kDTypes[static_cast<size_t>(request.output)].kind == Kind::kFloat) {
     return select_float_reduction(request);

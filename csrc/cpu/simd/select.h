@@ -10,6 +10,7 @@ namespace jmo::cpu::JMO_ISA {
 Kernels select_softmax(const Request& request);
 Kernels select_float_reduction(const Request& request);
 Kernels select_integer_reduction(const Request& request);
+Kernels select_statistics(const Request& request);
 
 // The element types, besides its arithmetic type, that an operator loads straight from the input.
 // Any other is widened first, as is every masked input: each one here costs compile time.
@@ -63,11 +64,18 @@ Kernels first_pass() {
   return kernels;
 }
 
+// All of a reduction but its results.
 template <class Op, class Elements>
-Kernels reduction(const Request& request, Elements direct) {
+Kernels reading(const Request& request, Elements direct) {
   Kernels kernels = with_format<typename Op::Lane>(
       request, direct, [](auto format) { return first_pass<Op, decltype(format)>(); });
   kernels.start = start<Op>;
+  return kernels;
+}
+
+template <class Op, class Elements>
+Kernels reduction(const Request& request, Elements direct) {
+  Kernels kernels = reading<Op>(request, direct);
   kernels.finish = finish_values<Op>;
   kernels.narrow = narrowing(request.output);
   return kernels;

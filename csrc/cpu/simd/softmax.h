@@ -71,7 +71,9 @@ struct Exponentials {
   }
 };
 
-template <class T>
+// The state's `max` may trail the true maximum by kSlack. It then seldom changes, so a batch's
+// exponentials need not wait for its maximum, and the sum is seldom rescaled.
+template <class T, int kSlack = 4>
 struct LogSumExp {
   using Lane = T;
   using State = Exponentials<T>;
@@ -81,7 +83,7 @@ struct LogSumExp {
   template <class B>
   static State add(State state, const B& batch) {
     const Vec<T> top = largest_logit(batch, unscaled());
-    if (any(top > state.max + kSlack)) state = state.raise(larger(top, state.max), unscaled());
+    if (any(top > state.max + T(kSlack))) state = state.raise(larger(top, state.max), unscaled());
     state = state.add(batch, unscaled());
 
     // The sum is NaN after +inf as well as after NaN, so then the maximum has to tell them apart.
@@ -100,10 +102,6 @@ struct LogSumExp {
   }
 
  private:
-  // How far `max` may trail the true maximum. It then seldom changes, so a batch's exponentials
-  // need not wait for its maximum, and the sum is seldom rescaled.
-  static constexpr T kSlack = 4;
-
   static Scale<T> unscaled() { return {splat(T(1)), splat(T(1))}; }
 };
 

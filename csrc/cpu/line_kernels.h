@@ -1,0 +1,52 @@
+// The seam, like kernels.h, for the ops that take settings. Their lines are contiguous, so they
+// need no plan and no tiles.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "csrc/core/dtype.h"
+#include "csrc/core/op.h"
+
+namespace jmo::cpu {
+
+// Adjacent elements of one line of a fill. Their indices all have the same high word.
+struct Piece {
+  const uint32_t* settings;
+  uint64_t index;  // of the first
+  size_t count;
+  void* output;
+  const void* input;  // or null
+  size_t readable;    // elements from `input` on that a load may touch
+};
+
+// The logits of one draw.
+struct Row {
+  const uint32_t* settings;
+  const void* input;
+  size_t length;
+};
+
+struct Drawn {
+  float peak;
+  float cutoff;
+  int32_t position;
+};
+
+using FillKernel = void (*)(const Piece& piece);
+using SampleKernel = Drawn (*)(const Row& row);
+
+namespace avx2 {
+FillKernel select_fill(Op op, DType dtype);
+SampleKernel select_sample(DType dtype);
+}  // namespace avx2
+namespace baseline {
+FillKernel select_fill(Op op, DType dtype);
+SampleKernel select_sample(DType dtype);
+}  // namespace baseline
+namespace neon {
+FillKernel select_fill(Op op, DType dtype);
+SampleKernel select_sample(DType dtype);
+}  // namespace neon
+
+}  // namespace jmo::cpu

@@ -1,0 +1,154 @@
+// Picks out the entries of a row that lie in a range, so that costly arithmetic sees only those.
+#pragma once
+
+#include "csrc/cpu/line_kernels.h"
+#include "csrc/cpu/simd/elements.h"
+
+namespace jmo::cpu::JMO_ISA {
+
+// Some of a row's entries, in order.
+struct Entries {
+  static constexpr size_t kCapacity = 2048;
+  static constexpr size_t kGroup = 32;  // are tested together: a word has a bit for each
+
+  size_t count;
+
+  // After the entries comes a group of -inf.
+  float values[kCapacity + kGroup];
+  uint32_t positions[kCapacity + kGroup];
+};
+
+template <class S>
+class Candidates {
+ public:
+  explicit Candidates(const Row& row) : input_(static_cast<const S*>(row.input)), row_(row) {}
+
+  // The largest entry, or NaN if there is one.
+  float peak() const {
+    Group peaks;
+    for (V& peak : peaks) peak = splat(kLowest<float>);
+    for_each_group([&](size_t, const Group& group) {
+#pragma GCC unroll 8
+      for (size_t i = 0; i < kVectors; ++i) peaks[i] = maximum(group[i], peaks[i]);
+    });
+    for (size_t i = 1; i < kVectors; ++i) peaks[0] = maximum(peaks[0], peaks[i]);
+    return across_lanes(peaks[0], kMaximum)[0];
+  }
+
+  // Of an entry that the row holds.
+  int32_t first_position(float value) const {
+    int32_t position = -1;
+    for_each_group([&](size_t first, const Group& group) {
+      if (position >= 0) return;
+      if (const uint32_t equal = within(group, value, value))
+        position = first + __builtin_ctz(equal);
+    });
+    return position;
+  }
+
+  // Calls visit(entries) for batches that hold every entry from `least`, which is not -inf, to
+  // `most`. They may hold others too: one batch that held a whole range serves for any part of it.
+  template <class Visit>
+  void scan(float least, float most, Visit visit) {
+    if (holds(least, most)) return visit(entries_);
+    bool whole = true;
+    size_t count = 0;
+    for_each_group([&](size_t first, const Group& group) {
+      const uint32_t chosen = within(group, least, most);
+      if (chosen == 0) return;
+      if (count + kGroup > Entries::kCapacity) {
+        visit(sealed(count));
+        count = 0;
+        whole = false;
+      }
+      count = append(count, first, group, chosen);
+    });
+    visit(sealed(count));
+    least_ = whole ? least : kHighest<float>;
+    most_ = whole ? most : kLowest<float>;
+  }
+
+  // The most entries that such a scan could visit.
+  size_t bound(float least, float most) const {
+    return holds(least, most) ? entries_.count : row_.length;
+  }
+
+ private:
+  using V = Vec<float>;
+  static constexpr size_t kGroup = Entries::kGroup;
+  static constexpr size_t kWidth = kLanes<float>;
+  static constexpr size_t kVectors = kGroup / kWidth;
+  using Group = V[kVectors];
+
+  bool holds(float least, float most) const { return least_ <= least && most <= most_; }
+
+  // Calls visit(position, group) along the row. The last group is padded with -inf.
+  template <class Visit>
+  void for_each_group(Visit visit) const {
+    const S* const input = input_;
+    const size_t length = row_.length;
+    S padded[kGroup];
+    for (size_t first = 0; first < length; first += kGroup) {
+      const S* source = input + first;
+      if (__builtin_expect(length - first < kGroup, false)) {
+        for (size_t i = 0; i < kGroup; i += kWidth) store(padded + i, splat(kLowest<float>));
+        copy_few<kGroup / 2>(source, padded, length - first);
+        source = padded;
+      }
+      Group group;
+#pragma GCC unroll 8
+      for (size_t i = 0; i < kVectors; ++i) group[i] = load<float>(source + i * kWidth);
+      visit(first, group);
+    }
+  }
+
+  // A bit for each entry in the range.
+  static uint32_t within(const Group& group, float least, float most) {
+    using B = Bits<float>;
+    const B lane_bits = splat(1u) << bit_cast<B>(iota<float>());
+    B bits{};
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kVectors; ++i) {
+      bits |= bit_cast<B>(group[i] >= least) & bit_cast<B>(group[i] <= most) &
+              (lane_bits << (i * kWidth));
+    }
+    return across_lanes(bits, [](B a, B b) { return a | b; })[0];
+  }
+
+  // Returns the new count.
+  size_t append(size_t count, uint32_t first, const Group& group, uint32_t chosen) {
+    float all[kGroup];
+    float* values = chosen == UINT32_MAX ? entries_.values + count : all;
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kVectors; ++i) store(values + i * kWidth, group[i]);
+    if (chosen == UINT32_MAX) {
+      for (uint32_t i = 0; i < kGroup; ++i) entries_.positions[count + i] = first + i;
+      return count + kGroup;
+    }
+    for (; chosen != 0; chosen &= chosen - 1, ++count) {
+      const uint32_t i = __builtin_ctz(chosen);
+      entries_.values[count] = all[i];
+      entries_.positions[count] = first + i;
+    }
+    return count;
+  }
+
+  const Entries& sealed(size_t count) {
+    entries_.count = count;
+    for (size_t i = count; i < count + kGroup; i += kWidth) {
+      store(entries_.values + i, splat(kLowest<float>));
+      store(entries_.positions + i, Bits<float>{});
+    }
+    return entries_;
+  }
+
+  const S* input_;
+  const Row& row_;
+  Entries entries_;
+
+  // The range that entries_ holds all of.
+  float least_ = kHighest<float>;
+  float most_ = kLowest<float>;
+};
+
+}  // namespace jmo::cpu::JMO_ISA

@@ -1,0 +1,42 @@
+// What the fills share. Each is a struct template over the element type, with a function
+// fill(piece). An element's value depends on its index and its settings, and never on the piece.
+#pragma once
+
+#include "csrc/cpu/line_kernels.h"
+#include "csrc/cpu/simd/elements.h"
+#include "csrc/cpu/simd/settings.h"
+
+namespace jmo::cpu::JMO_ISA {
+
+FillKernel select_random_fill(Op op, DType dtype);
+
+// The type of the arithmetic on a floating-point element.
+template <class S>
+using Arithmetic = std::conditional_t<kIsHalf<S>, float, S>;
+
+// Writes `count` elements. vector_at(i) gives those from i on, and is called in order.
+template <class S, class VectorAt>
+void write_elements(S* target, size_t count, VectorAt vector_at) {
+  constexpr size_t kWidth = kLanes<LaneOf<decltype(vector_at(0))>>;
+  size_t i = 0;
+  for (; i + kWidth <= count; i += kWidth) store(target + i, vector_at(i));
+  if (i < count) store_up_to(target + i, vector_at(i), count - i);
+}
+
+template <template <class> class Fill>
+FillKernel for_float(DType dtype) {
+  if (dtype == DType::kF16) return Fill<F16>::fill;
+  if (dtype == DType::kBF16) return Fill<BF16>::fill;
+  return dtype == DType::kF32 ? Fill<float>::fill : Fill<double>::fill;
+}
+
+// For a fill that sees any dtype as the unsigned integer of its width.
+template <template <class> class Fill>
+FillKernel for_width(DType dtype) {
+  const size_t bytes = kDTypes[static_cast<size_t>(dtype)].bytes;
+  if (bytes == 1) return Fill<uint8_t>::fill;
+  if (bytes == 2) return Fill<uint16_t>::fill;
+  return bytes == 4 ? Fill<uint32_t>::fill : Fill<uint64_t>::fill;
+}
+
+}  // namespace jmo::cpu::JMO_ISA

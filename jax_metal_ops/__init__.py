@@ -1,7 +1,9 @@
-"""Fast softmax and reductions for JAX, with Metal, CUDA and SIMD CPU kernels."""
+"""Fast softmax, reductions, fills and sampling for JAX, with Metal, CUDA and SIMD CPU kernels."""
 
+from jax_metal_ops import random
 from jax_metal_ops._src.implementations import implementations
-from jax_metal_ops.nn import log_softmax, logsumexp, softmax
+from jax_metal_ops.fill import full, ones, sequence, sparsify, trig, zeros
+from jax_metal_ops.nn import cross_entropy, log_softmax, logsumexp, sample, softmax
 from jax_metal_ops.reductions import (
     all,
     any,
@@ -23,6 +25,8 @@ __all__ = [
     "any",
     "argmax",
     "argmin",
+    "cross_entropy",
+    "full",
     "implementations",
     "log_softmax",
     "logsumexp",
@@ -31,9 +35,16 @@ __all__ = [
     "mean",
     "min",
     "min_with_index",
+    "ones",
     "prod",
+    "random",
+    "sample",
+    "sequence",
     "softmax",
+    "sparsify",
     "std",
     "sum",
+    "trig",
     "var",
+    "zeros",
 ]

@@ -1,16 +1,18 @@
-"""Drop-ins for `jax.nn`."""
+"""Drop-ins for `jax.nn`, and a language model's loss and sampling."""
 
 from typing import Any
 
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_metal_ops._src import cross_entropy as _cross_entropy
 from jax_metal_ops._src import reductions as _reductions
+from jax_metal_ops._src import sampling as _sampling
 from jax_metal_ops._src import softmax as _softmax
 from jax_metal_ops._src.arguments import Axis
 from jax_metal_ops._src.implementations import Implementation
 
-__all__ = ["log_softmax", "logsumexp", "softmax"]
+__all__ = ["cross_entropy", "log_softmax", "logsumexp", "sample", "softmax"]
 
 
 def softmax(
@@ -88,3 +90,62 @@ def logsumexp(
         b,
         return_sign=bool(return_sign),
     )
+
+
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    axis: Axis = -1,
+    *,
+    ignore_index: int | None = None,
+    label_smoothing: ArrayLike = 0.0,
+    implementation: Implementation | None = None,
+) -> Array:
+    """One loss for each row, as `optax.softmax_cross_entropy_with_integer_labels` gives it.
+
+    It reads the logits once, and makes nothing of their size but the gradient.
+
+    Args:
+      logits: Pass half dtypes as they are. The loss is f32, or f64 for f64 logits.
+      labels: Integers, with the shape of `logits` less `axis`. One that names no class gives NaN.
+      axis: The axis of the classes.
+      ignore_index: A label that gives zero loss and zero gradient.
+      label_smoothing: The share of the target, in [0, 1], that is spread over all classes.
+      implementation: One of `implementations()`, or None for the fastest that can run the call.
+
+    >>> import jax.numpy as jnp
+    >>> print(cross_entropy(jnp.zeros((3, 2)), jnp.array([1, -100, 2]), ignore_index=-100).round(3))
+    [0.693 0.      nan]
+    """
+    return _cross_entropy.cross_entropy(
+        logits, labels, axis, ignore_index, label_smoothing, implementation
+    )
+
+
+def sample(
+    key: ArrayLike,
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    top_k: int | None = None,
+    top_p: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Draws one int32 index from each row of the last axis, with no sort.
+
+    Temperature applies first, then top-k, then top-p. Entries that tie at a cut-off are kept.
+
+    Args:
+      key: One key for all rows. Each row has noise of its own.
+      logits: An entry of -inf is never drawn. A row with a NaN, or nothing to draw, gives -1.
+      temperature: Divides the logits, and 0 gives the argmax. It may be traced, or one per row.
+      top_k: Keep only this many of the largest entries.
+      top_p: Keep the fewest largest entries whose mass reaches this share, in (0, 1]. It may be
+        traced, or one per row.
+      implementation: One of `implementations()`, or None for the fastest that can run the call.
+
+    >>> import jax, jax.numpy as jnp
+    >>> print(sample(jax.random.key(0), jnp.log(jnp.array([0.1, 0.6, 0.3])), top_p=0.5))
+    1
+    """
+    return _sampling.sample(key, logits, temperature, top_k, top_p, implementation)[1]

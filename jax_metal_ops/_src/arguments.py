@@ -1,5 +1,6 @@
 """Checks and normalises arguments, with JAX's errors."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, get_args
@@ -14,6 +15,9 @@ from jax.typing import ArrayLike
 Axis = int | Sequence[int] | None
 Axes = tuple[int, ...]
 
+# Asking JAX about these would only slow an eager call down.
+_PLAIN_DTYPES = {*map(np.dtype, "?bBhHiIef"), np.dtype(jnp.bfloat16)}
+
 
 def array(name: str, value: Any) -> Any:
     """Refuses lists, which jit would take for many arguments."""
@@ -26,6 +30,35 @@ def array(name: str, value: Any) -> Any:
 
 def optional_array(name: str, value: Any) -> Any:
     return None if value is None else array(name, value)
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def static_shape(shape: Any) -> tuple[Any, ...]:
+    """`shape` in a form that jit can take as static."""
+    sizes = (shape,) if type(shape) is int else shape
+    if not isinstance(sizes, tuple) or not all(type(n) is int and n >= 0 for n in sizes):
+        sizes = jax.eval_shape(lambda: jnp.zeros(shape, np.bool_)).shape
+    # XLA aborts the process if a size in bytes overflows.
+    if math.prod(n or 1 for n in sizes if isinstance(n, int)) >= 2**56:
+        raise ValueError(f"an array of shape {sizes} is too large")
+    return sizes
+
+
+def static_dtype(dtype: Any, default: type) -> np.dtype:
+    """As JAX reads `dtype=`, with its errors, and its warning if x64 is off."""
+    if dtype is None:
+        return jax.dtypes.canonicalize_dtype(default)
+    if isinstance(dtype, np.dtype | type | str) and jnp.dtype(dtype) in _PLAIN_DTYPES:
+        return jnp.dtype(dtype)
+    return jax.eval_shape(lambda: jnp.zeros((), dtype)).dtype
+
+
+def broadcasts_to(shape: tuple[Any, ...], target: tuple[Any, ...]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
 
 
 def static_axis(axis: Axis) -> Axes | None:

@@ -12,10 +12,11 @@ from jax.interpreters import mlir
 
 from jax_metal_ops._src import in_place, partitioning
 from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.sides import Sides, split
+from jax_metal_ops._src.sides import split
 
 # With symbolic shapes there is no plan yet. The planner makes do with what it is given.
 _SYMBOLIC_WORKSPACE_BYTES = 1 << 20
+_YIELD_POSITIONS = {"argmax", "argmin", "max_with_index", "min_with_index", "sample"}
 
 
 def emit_custom_call(
@@ -24,29 +25,17 @@ def emit_custom_call(
     target: str,
     platform: str | None,
     sides: tuple[str, ...],
-    implementation: str,
     *,
     op: str,
     axes: Axes,
-    dtypes: tuple[np.dtype, ...] = (),
-    correction: float | None = None,
+    implementation: str,
+    **attributes: Any,
 ) -> Sequence[Any]:
-    """`dtypes` and `correction` are given for reductions alone."""
     ctx, operands, batch = partitioning.prepare(ctx, operands, axes)
+    attributes |= {"op": op, "axes": np.array(axes, np.int64), "implementation": implementation}
 
-    attributes: dict[str, Any] = {
-        "op": op,
-        "axes": np.array(axes, np.int64),
-        "implementation": implementation,
-        "has_mask": "mask" in sides,
-    }
-    if correction is None:
-        attributes |= {"has_scale": "scale" in sides, "has_lengths": "lengths" in sides}
-    else:
-        attributes["correction"] = np.float64(correction)
-
-    (x, *_), side_avals = split(ctx.avals_in, sides)
-    size = _workspace_bytes(op, x, axes, side_avals, dtypes) if platform == "cuda" else 0
+    splits = platform == "cuda" and target != "jax_metal_ops_fill"
+    size = _workspace_bytes(ctx, op, axes, sides) if splits else 0
     # It has the batch axes too, so that it shards with the rest.
     workspace = ShapedArray((*batch, size // math.prod(batch)), np.dtype(np.uint8))
     ctx = ctx.replace(avals_out=[*ctx.avals_out, workspace])
@@ -62,13 +51,15 @@ def emit_custom_call(
 
 
 def _workspace_bytes(
-    op: str, x: ShapedArray, axes: Axes, sides: Sides, dtypes: tuple[np.dtype, ...]
+    ctx: mlir.LoweringRuleContext, op: str, axes: Axes, names: tuple[str, ...]
 ) -> int:
+    (x, *_), sides = split(ctx.avals_in, names)
     if not partitioning.is_static(x.shape):
         return _SYMBOLIC_WORKSPACE_BYTES
-    options = {name: getattr(sides, name).shape for name in sides.names()}
-    if op.startswith("arg") or op.endswith("with_index"):
-        options["index"] = dtypes[-1].name
-    elif dtypes:
-        options["output"] = dtypes[0].name
+    results: list[Any] = [*ctx.avals_out]
+    options = {name: getattr(sides, name).shape for name in names}
+    if op in _YIELD_POSITIONS:
+        options["index"] = results.pop().dtype.name
+    if results:
+        options["output"] = results[0].dtype.name
     return native.plan("cuda", op, x.dtype.name, x.shape, axes, **options).workspace_bytes

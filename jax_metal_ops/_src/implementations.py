@@ -83,3 +83,9 @@ def uses_kernel(name: str | None, platform: str | None, dtypes: Iterable[np.dtyp
         if dtype not in KERNEL_DTYPES[name]:
             raise ValueError(f"implementation {name!r} has no kernel for {dtype}")
     return True
+
+
+def refuse_kernels(name: str | None, what: str) -> None:
+    """For a call that only XLA can take. Raises if it names another implementation."""
+    if name in PLATFORMS:
+        raise ValueError(f"implementation {name!r} has no kernel for {what}")

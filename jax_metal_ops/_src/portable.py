@@ -12,6 +12,9 @@ from jax_metal_ops._src.arguments import Axes
 from jax_metal_ops._src.dtypes import arithmetic, extreme, is_float
 from jax_metal_ops._src.sides import Sides, keep
 
+# The reductions that give several values for each line, along one more axis.
+STATISTICS = {"softmax_statistics": 2, "softmax_statistics_with_mean": 3}
+
 
 def softmax(x: Array, sides: Sides, *, op: str, axes: Axes) -> list[Array]:
     live = sides.live(x.shape)
@@ -84,21 +87,28 @@ def logsumexp(x: Array, mask: Array | None, axes: Axes, near: Array) -> Array:
     return jnp.log(jnp.sum(terms, axes, keepdims=True)) + shift
 
 
-def _best(x: Array, mask: Array | None, axes: Axes, least: bool) -> Array:
+def best(x: Array, mask: Array | None, axes: Axes, least: bool) -> Array:
     identity = extreme(x.dtype, highest=least)
     x = keep(mask, x, identity)
-    best = (jnp.min if least else jnp.max)(x, axes, keepdims=True, initial=identity)
+    found = (jnp.min if least else jnp.max)(x, axes, keepdims=True, initial=identity)
     if not is_float(x.dtype):
-        return best
+        return found
     # XLA's own max can lose NaN on the CPU.
-    return keep(~jnp.any(jnp.isnan(x), axes, keepdims=True), best, np.nan)
+    return keep(~jnp.any(jnp.isnan(x), axes, keepdims=True), found, np.nan)
+
+
+def _statistics(x: Array, mask: Array | None, axes: Axes, how_many: int) -> Array:
+    peak = best(x, mask, axes, least=False)
+    terms = keep(mask, jnp.exp(x - jnp.maximum(peak, jnp.finfo(x.dtype).min)))
+    columns = [peak, jnp.sum(terms, axes, keepdims=True), _mean(x, mask, axes)]
+    return jnp.stack([lax.squeeze(column, axes) for column in columns[:how_many]], -1)
 
 
 def _position(x: Array, mask: Array | None, axes: Axes, least: bool, dtype: np.dtype) -> Array:
     x = _whole_bytes(x)
     if mask is None and len(axes) == 1:
         return jnp.expand_dims((lax.argmin if least else lax.argmax)(x, axes[0], dtype), axes)
-    hits = keep(mask, (x == _best(x, mask, axes, least)) | (x != x), False)
+    hits = keep(mask, (x == best(x, mask, axes, least)) | (x != x), False)
     shape = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
     positions = lax.iota(dtype, math.prod(shape)).reshape(shape)
     last = np.iinfo(dtype).max
@@ -111,11 +121,11 @@ def _reduce(
 ) -> list[Array]:
     least = "min" in op
     if op in ("max", "min"):
-        return [_best(x, mask, axes, least)]
+        return [best(x, mask, axes, least)]
     if op in ("argmax", "argmin"):
         return [_position(x, mask, axes, least, dtypes[0])]
     if op in ("max_with_index", "min_with_index"):
-        return [_best(x, mask, axes, least), _position(x, mask, axes, least, dtypes[1])]
+        return [best(x, mask, axes, least), _position(x, mask, axes, least, dtypes[1])]
     if op in ("any", "all"):
         return [getattr(jnp, op)(x, axes, keepdims=True, where=mask)]
     x = _whole_bytes(x).astype(arithmetic(dtypes[0]))
@@ -132,5 +142,7 @@ def _reduce(
 def reduce(
     x: Array, sides: Sides, *, op: str, axes: Axes, dtypes: Sequence[np.dtype], correction: float
 ) -> list[Array]:
+    if op in STATISTICS:
+        return [_statistics(x.astype(dtypes[0]), sides.mask, axes, STATISTICS[op])]
     results = _reduce(x, sides.mask, op, axes, dtypes, correction)
     return [lax.squeeze(r, axes).astype(dtype) for r, dtype in zip(results, dtypes, strict=True)]

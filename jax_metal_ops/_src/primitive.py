@@ -4,6 +4,7 @@ Each takes its data, then its sides, and gives a list of results. Its parameters
 `axes`, `sides` and `implementation`.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jax_metal_ops._src import targets
+from jax_metal_ops._src import compat, targets
 from jax_metal_ops._src.arguments import Axes
 from jax_metal_ops._src.custom_call import emit_custom_call
 from jax_metal_ops._src.implementations import uses_kernel
@@ -28,12 +29,14 @@ def define(
     target: str,
     abstract_eval: Callable[..., Sequence[Any]],
     portable: Callable[..., Sequence[Array]],
+    attributes: Callable[..., dict[str, Any]],
     *,
     reduces: bool,
 ) -> Primitive:
     """Makes the primitive for an FFI target.
 
-    `portable(*data, sides, **params)` computes the same in plain JAX.
+    `portable(*data, sides, **params)` computes the same in plain JAX. `attributes(**params)` gives
+    those of the custom call's attributes that not every target has.
     """
     primitive = Primitive(target)
     primitive.multiple_results = True
@@ -41,7 +44,7 @@ def define(
     primitive.def_impl(functools.partial(_evaluate, primitive))
     batching.primitive_batchers[primitive] = functools.partial(_batch, primitive, reduces)
     for platform in ("cpu", "cuda", None):
-        rule = functools.partial(_lower, target, portable, platform)
+        rule = functools.partial(_lower, target, portable, attributes, platform)
         # A cached rule would see a placeholder, not the operand that in_place.py looks at.
         mlir.register_lowering(primitive, rule, platform=platform, cacheable=False)
     return primitive
@@ -51,7 +54,7 @@ def _sharded_like_all(data: Sequence[Array], sides: Sides) -> Sequence[Array]:
     """On an explicit mesh: what an elementwise op on all the operands would give, or raise."""
     operands = [*data, *sides.operands()]
     specs = {jax.typeof(x).sharding.spec for x in operands}
-    if len(specs) == 1 or not any(map(any, specs)):
+    if len(specs) == 1 or sides.settings is not None or not any(map(any, specs)):
         return data
     together = jax.eval_shape(lambda *xs: sum(x != x for x in xs), *operands).sharding
     return [jax.sharding.reshard(x, together) for x in data]
@@ -76,8 +79,9 @@ def _evaluate(primitive: Primitive, *operands: Array, **params: Any) -> list[Arr
     # On finding a NaN, jit would evaluate the primitive again to locate it, and so without end.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         results = _jitted(primitive, **params)(*operands)
+    checked = results[-1] if params["op"] == "sample" else results[0]
     for kind, test in (("nan", jnp.isnan), ("inf", jnp.isinf)):
-        if getattr(jax.config, f"jax_debug_{kind}s") and test(results[0]).any():
+        if getattr(jax.config, f"jax_debug_{kind}s") and test(checked).any():
             raise FloatingPointError(f"invalid value ({kind}) encountered in {params['op']}")
     return results
 
@@ -93,9 +97,9 @@ def _batch(
     **params: Any,
 ) -> tuple[list[Array], list[int]]:
     size, dim = next((x.shape[d], d) for x, d in zip(operands, dims, strict=True) if d is not None)
-    # The kernels take any axis, so the batch stays where it is, with no transpose. But a scale may
-    # vary only along leading axes, and lengths need theirs to stay last.
-    if split(dims, sides)[1].scale is not None or "lengths" in sides:
+    # The kernels take any axis, so the batch stays where it is, with no transpose. But a scale and
+    # settings may vary only along leading axes, and lengths need theirs to stay last.
+    if split(dims, sides)[1].scale is not None or {"lengths", "settings"} & set(sides):
         dim = 0
 
     data, side_operands = split(
@@ -117,6 +121,7 @@ def _batch(
 def _lower(
     target: str,
     portable: Callable[..., Sequence[Array]],
+    attributes: Callable[..., dict[str, Any]],
     platform: str | None,
     ctx: mlir.LoweringRuleContext,
     *operands: Any,
@@ -124,15 +129,21 @@ def _lower(
     implementation: str | None,
     **params: Any,
 ) -> Sequence[Any]:
-    x: Any = ctx.avals_in[0]
-    dtypes = [aval.dtype for aval in (x, *ctx.avals_out)]
-    if uses_kernel(implementation, platform, dtypes) and 0 not in x.shape:
-        return emit_custom_call(
-            ctx, operands, target, platform, sides, implementation or "auto", **params
-        )
+    avals: list[Any] = [ctx.avals_in[0], *ctx.avals_out]
+    empty = any(0 in aval.shape for aval in avals)
+    if uses_kernel(implementation, platform, [aval.dtype for aval in avals]) and not empty:
+        common = {
+            "op": params["op"],
+            "axes": params["axes"],
+            "implementation": implementation or "auto",
+        }
+        own = attributes(sides=sides, **params)
+        return emit_custom_call(ctx, operands, target, platform, sides, **common, **own)
 
     def compute(*operands: Array) -> Sequence[Array]:
         data, side_operands = split(operands, sides)
         return portable(*data, side_operands, **params)
 
-    return mlir.lower_fun(compute, multiple_results=True)(ctx, *operands)
+    # Settings are 64 bits wide.
+    with compat.enable_x64() if "settings" in sides else contextlib.nullcontext():
+        return mlir.lower_fun(compute, multiple_results=True)(ctx, *operands)

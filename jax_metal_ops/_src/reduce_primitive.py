@@ -18,18 +18,28 @@ from jax_metal_ops._src.primitive import bind, define
 from jax_metal_ops._src.sides import Sides, keep, split
 
 
-def _abstract_eval(x: Any, *_: Any, axes: Axes, dtypes: Sequence[np.dtype], **__: Any) -> list[Any]:
+def _abstract_eval(
+    x: Any, *_: Any, op: str, axes: Axes, dtypes: Sequence[np.dtype], **__: Any
+) -> list[Any]:
     def kept(entries: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(entry for axis, entry in enumerate(entries) if axis not in axes)
 
     sharding = x.sharding.update(spec=PartitionSpec(*kept(x.sharding.spec)))
+    shape = (
+        (*kept(x.shape), portable.STATISTICS[op]) if op in portable.STATISTICS else kept(x.shape)
+    )
     return [
-        x.update(shape=kept(x.shape), dtype=dtype, weak_type=False, sharding=sharding)
-        for dtype in dtypes
+        x.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding) for dtype in dtypes
     ]
 
 
-reduce_p = define("jax_metal_ops_reduce", _abstract_eval, portable.reduce, reduces=True)
+def _attributes(*, sides: tuple[str, ...], correction: float, **_: Any) -> dict[str, Any]:
+    return {"has_mask": "mask" in sides, "correction": np.float64(correction)}
+
+
+reduce_p = define(
+    "jax_metal_ops_reduce", _abstract_eval, portable.reduce, _attributes, reduces=True
+)
 
 
 def reduce(

@@ -18,6 +18,8 @@ class Sides(NamedTuple):
     # How many leading entries each row keeps. Causality is an operand rather than a flag because a
     # shard knows only its local row numbers.
     lengths: Any = None
+    # For fills and sampling. Its last axis is not the data's, but holds words: see fields.py.
+    settings: Any = None
 
     def names(self) -> tuple[str, ...]:
         return tuple(name for name in self._fields if getattr(self, name) is not None)

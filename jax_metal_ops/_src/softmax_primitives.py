@@ -26,9 +26,19 @@ def _abstract_eval(x: Any, *_: Any, **__: Any) -> list[Any]:
     return [x.update(weak_type=False)]
 
 
-softmax_p = define("jax_metal_ops_softmax", _abstract_eval, portable.softmax, reduces=False)
+def _attributes(*, sides: tuple[str, ...], **_: Any) -> dict[str, Any]:
+    return {f"has_{name}": name in sides for name in ("mask", "scale", "lengths")}
+
+
+softmax_p = define(
+    "jax_metal_ops_softmax", _abstract_eval, portable.softmax, _attributes, reduces=False
+)
 tangent_p = define(
-    "jax_metal_ops_softmax_tangent", _abstract_eval, portable.softmax_tangent, reduces=False
+    "jax_metal_ops_softmax_tangent",
+    _abstract_eval,
+    portable.softmax_tangent,
+    _attributes,
+    reduces=False,
 )
 
 

@@ -1,0 +1,138 @@
+"""The loss over a vocabulary: one pass for each row's statistics, and one for the gradient."""
+
+import functools
+import math
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from jax_metal_ops._src import arguments, dtypes, reduce_primitive
+from jax_metal_ops._src.arguments import Axes, Axis
+from jax_metal_ops._src.cross_entropy_tangent import IGNORED, INVALID, tangent
+from jax_metal_ops._src.implementations import check_implementation
+from jax_metal_ops._src.sides import keep
+
+
+def cross_entropy(
+    logits: Any,
+    labels: Any,
+    axis: Axis,
+    ignore_index: Any,
+    smoothing: Any,
+    implementation: str | None,
+) -> Array:
+    check_implementation(implementation)
+    smoothing = arguments.array("cross_entropy", smoothing)
+    if np.ndim(smoothing):
+        raise ValueError(
+            f"cross_entropy: label_smoothing must be a scalar; got {np.shape(smoothing)}"
+        )
+    if not arguments.is_traced(smoothing):
+        if not 0 <= smoothing <= 1:
+            raise ValueError(f"cross_entropy: label_smoothing must be in [0, 1]; got {smoothing}")
+        smoothing = float(smoothing) or None
+    return _cross_entropy(
+        arguments.array("cross_entropy", logits),
+        arguments.array("cross_entropy", labels),
+        smoothing,
+        arguments.static_axis(axis),
+        None if ignore_index is None else operator.index(ignore_index),
+        implementation,
+    )
+
+
+def _classify(labels: Array, classes: Any, ignore_index: int | None) -> Array:
+    """Signed labels in which those that name no class are IGNORED or INVALID."""
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise TypeError(f"cross_entropy: labels must be integers; got dtype {labels.dtype}")
+    # An unsigned label that this makes negative is out of range either way.
+    signed = labels.astype(np.int64 if labels.dtype.itemsize == 8 else np.int32)
+    last = min(classes - 1, np.iinfo(signed.dtype).max) if isinstance(classes, int) else classes - 1
+    signed = keep((signed >= 0) & (signed <= last), signed, INVALID)
+    info = jnp.iinfo(labels.dtype)
+    if ignore_index is None or not info.min <= ignore_index <= info.max:
+        return signed
+    return keep(labels != np.array(ignore_index, labels.dtype), signed, IGNORED)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5), inline=True)
+def _cross_entropy(
+    x: Array,
+    labels: Array,
+    smoothing: Any,
+    axis: Axes | None,
+    ignore_index: int | None,
+    implementation: str | None,
+) -> Array:
+    x, labels = jnp.asarray(x), jnp.asarray(labels)
+    if x.dtype == np.bool_ or dtypes.is_complex(x.dtype):
+        raise TypeError(f"cross_entropy does not accept logits of dtype {x.dtype}")
+    axes = arguments.resolve_axes(axis, x.ndim)
+    rows = tuple(size for i, size in enumerate(x.shape) if i not in axes)
+    if not arguments.broadcasts_to(labels.shape, rows):
+        raise ValueError(
+            f"cross_entropy: labels of shape {labels.shape} do not suit logits of shape "
+            f"{x.shape}, which need {rows}"
+        )
+    classes = math.prod(x.shape[i] for i in axes)
+    if classes == 0:
+        raise ValueError(f"cross_entropy: logits of shape {x.shape} have no classes")
+    if len(axes) != 1:
+        # As in optax, a label counts through the axes in the order given.
+        x = jnp.moveaxis(x, axis or axes, range(len(rows), x.ndim)).reshape(*rows, classes)
+        axes = (len(rows),)
+    x = x.astype(dtypes.inexact(x.dtype))
+    labels = jnp.broadcast_to(_classify(labels, classes, ignore_index), rows)
+    amount = jnp.full(rows, 0 if smoothing is None else smoothing, dtypes.arithmetic(x.dtype))
+    return _loss(axes[0], smoothing is not None, implementation, x, amount, labels)[0]
+
+
+def _picked(x: Array, labels: Array, axis: int) -> Array:
+    """Each row's logit at its label."""
+    index = jnp.expand_dims(jnp.maximum(labels, 0), axis)
+    picked = jnp.take_along_axis(x, index, axis, mode="promise_in_bounds").squeeze(axis)
+    return picked.astype(dtypes.arithmetic(x.dtype))
+
+
+def _labelled(loss: Array, labels: Array) -> Array:
+    return keep(labels != IGNORED, keep(labels != INVALID, loss, np.nan))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _loss(
+    axis: int, smooths: bool, implementation: str | None, x: Array, smoothing: Array, labels: Array
+) -> tuple[Array, Array, Array]:
+    """The loss, and for its derivative, each row's peak and sum of exponentials."""
+    op = "softmax_statistics_with_mean" if smooths else "softmax_statistics"
+    [statistics] = reduce_primitive.reduce(x, None, op, (axis,), [smoothing.dtype], implementation)
+    peak, total = statistics[..., 0], statistics[..., 1]
+    # Measured from the peak, large logits lose no digits.
+    gap = peak - _picked(x, labels, axis)
+    if smooths:
+        gap = keep(smoothing != 1, (1 - smoothing) * gap)
+        gap += keep(smoothing != 0, smoothing * (peak - statistics[..., 2]))
+    return _labelled(gap + keep(peak != np.inf, jnp.log(total)), labels), peak, total
+
+
+def _loss_jvp(
+    axis: int, smooths: bool, implementation: str | None, primals: Any, tangents: Any
+) -> tuple[Any, Any]:
+    (x, smoothing, labels), (x_dot, smoothing_dot, _) = primals, tangents
+    loss, peak, total = _loss(axis, smooths, implementation, *primals)
+    terms = []
+    if not isinstance(x_dot, SymbolicZero):
+        terms.append(tangent(x, smoothing, labels, peak, total, x_dot, axis, implementation))
+    if not isinstance(smoothing_dot, SymbolicZero):
+        slope = _picked(x, labels, axis) - jnp.mean(x, axis, loss.dtype)
+        terms.append(_labelled(slope, labels) * smoothing_dot)
+    # The statistics only save work: the tangent's own derivative does not go through them.
+    zeros = jnp.zeros_like(peak)
+    return (loss, peak, total), (sum(terms[1:], terms[0]) if terms else zeros, zeros, zeros)
+
+
+_loss.defjvp(_loss_jvp, symbolic_zeros=True)

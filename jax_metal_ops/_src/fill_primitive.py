@@ -1,0 +1,102 @@
+"""The primitive that writes each element as a function of its index."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.interpreters import batching
+
+from jax_metal_ops._src import fields, portable_fill
+from jax_metal_ops._src.arguments import Axes
+from jax_metal_ops._src.primitive import bind, define
+from jax_metal_ops._src.sides import Sides
+
+
+def _abstract_eval(
+    first: Any, *_: Any, shape: tuple[Any, ...], dtype: np.dtype, weak_type: bool, **__: Any
+) -> list[Any]:
+    return [first.update(shape=shape, dtype=dtype, weak_type=weak_type)]
+
+
+def _attributes(*, byte: int, **_: Any) -> dict[str, Any]:
+    return {"byte": np.int64(byte)}
+
+
+def _batch(
+    operands: Sequence[Array],
+    dims: Sequence[int | None],
+    *,
+    axes: Axes,
+    shape: tuple[Any, ...],
+    sides: tuple[str, ...],
+    **params: Any,
+) -> tuple[list[Array], list[int]]:
+    """The index does not count the new axis."""
+    size = next(x.shape[d] for x, d in zip(operands, dims, strict=True) if d is not None)
+    *data, settings = (
+        x[None] if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(operands, dims, strict=True)
+    )
+    shape = (size, *shape)
+    data = [jnp.broadcast_to(x, shape) for x in data]
+    axes = tuple(axis + 1 for axis in axes)
+    return bind(fill_p, data, Sides(settings=settings), axes=axes, shape=shape, **params), [0]
+
+
+fill_p = define(
+    "jax_metal_ops_fill", _abstract_eval, portable_fill.fill, _attributes, reduces=False
+)
+batching.primitive_batchers[fill_p] = _batch
+
+
+def fill(
+    op: str,
+    shape: tuple[Any, ...],
+    dtype: np.dtype,
+    op_fields: Sequence[fields.Field],
+    implementation: str | None,
+    *,
+    x: Array | None = None,
+    counted_from: int = 0,
+    weak_type: bool = False,
+    byte: int = -1,
+) -> Array:
+    """Runs one of the fills in docs/ffi.md. Its fields broadcast to `shape`.
+
+    The index counts the axes from `counted_from` on. `x` is the array that the op reads, if any.
+    """
+    settings = lax.broadcast_to_rank(fields.pack(op_fields), len(shape) + 1)
+    # The words need an axis along which nothing varies.
+    padded = not shape or settings.shape[-2] != 1
+    full_shape = (*shape, 1) if padded else shape
+    [result] = bind(
+        fill_p,
+        [] if x is None else [x.reshape(full_shape)],
+        Sides(settings=settings if padded else lax.squeeze(settings, [len(shape) - 1])),
+        op=op,
+        axes=tuple(range(counted_from, len(full_shape))),
+        shape=full_shape,
+        dtype=np.dtype(dtype),
+        weak_type=weak_type,
+        byte=byte,
+        implementation=implementation,
+    )
+    return lax.squeeze(result, [len(shape)]) if padded else result
+
+
+def differentiated_as(
+    plain: Callable[..., Array], kernel: Callable[..., Array]
+) -> Callable[..., Array]:
+    """`kernel`, with the derivatives of `plain`. None would pass through the settings' words."""
+    function = jax.custom_jvp(kernel)
+    function.defjvp(
+        lambda primals, tangents: (function(*primals), jax.jvp(plain, primals, tangents)[1])
+    )
+    return function
+
+
+def is_elementwise(*operands: Array) -> bool:
+    """Whether an operand varies along the last axis, which leaves a kernel nothing to vectorise."""
+    return any(x.shape[-1:] not in ((), (1,)) for x in operands)

@@ -1,0 +1,59 @@
+"""JAX's default random keys, and the bits that they give."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.random import threefry2x32_p
+
+from jax_metal_ops._src import fields
+from jax_metal_ops._src.fields import Words
+
+OTHER_KEYS = "keys other than partitionable Threefry"
+
+
+def typed(name: str, key: Any) -> Array:
+    """One typed key, from a typed or a raw one."""
+    if not isinstance(key, Array | np.ndarray):
+        raise TypeError(f"unexpected PRNG key type {type(key)}")
+    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.wrap_key_data(jnp.asarray(key))
+    if key.shape:
+        raise ValueError(
+            f"{name} accepts a single key, but was given a key array of shape {key.shape} != (). "
+            "Use jax.vmap for batching."
+        )
+    return key
+
+
+def is_threefry(key: Array) -> bool:
+    """Whether each of the key's draws is Threefry of the element's index."""
+    partitionable = jax.config.values["jax_threefry_partitionable"]
+    return partitionable and str(jax.random.key_impl(key)) == "threefry2x32"
+
+
+def words(key: Array) -> Words:
+    data = jax.random.key_data(key)
+    return data[0], data[1]
+
+
+def bits(key: Words, index: Array, width: int) -> Array:
+    """A draw of 32 or 64 bits for each 64-bit index."""
+    counts = (index >> 32).astype(np.uint32), index.astype(np.uint32)
+    first, second = threefry2x32_p.bind(*jnp.broadcast_arrays(*key, *counts))
+    if width == 64:
+        return fields.number((second, first))
+    return first ^ second
+
+
+def unit(key: Words, index: Array, dtype: np.dtype) -> Array:
+    """The draw from [0, 1) that `jax.random.uniform` makes at each index."""
+    info = jnp.finfo(dtype)
+    used = 8 if info.nmant < 8 else info.bits
+    drawn = bits(key, index, max(used, 32)).astype(f"u{used // 8}").astype(fields.unsigned(dtype))
+    one = np.ones((), dtype)
+    return (
+        lax.bitcast_convert_type(drawn >> (used - info.nmant) | one.view(drawn.dtype), dtype) - one
+    )

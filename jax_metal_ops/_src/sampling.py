@@ -1,0 +1,126 @@
+"""Draws a token from each row of logits."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from jax_metal_ops._src import arguments, dtypes, fields, keys, portable_sample
+from jax_metal_ops._src.implementations import check_implementation, refuse_kernels
+from jax_metal_ops._src.primitive import bind, define
+from jax_metal_ops._src.sides import Sides
+
+_LONGEST_ROW = 2**31 - 1
+
+
+def _abstract_eval(x: Any, _: Any, **__: Any) -> list[Any]:
+    rows = x.update(
+        shape=x.shape[:-1],
+        dtype=np.dtype(np.int32),
+        weak_type=False,
+        sharding=x.sharding.update(spec=PartitionSpec(*tuple(x.sharding.spec)[: x.ndim - 1])),
+    )
+    return [rows.update(shape=(*rows.shape, 2), dtype=dtypes.arithmetic(x.dtype)), rows]
+
+
+sample_p = define(
+    "jax_metal_ops_sample", _abstract_eval, portable_sample.sample, lambda **_: {}, reduces=True
+)
+
+
+def _checked(name: str, value: Any, is_valid: Callable[[Any], Any], expected: str) -> Any:
+    value = arguments.array(f"sample's {name}", value)
+    if dtypes.is_complex(jnp.result_type(value)):
+        raise TypeError(f"sample: {name} must be real")
+    if not arguments.is_traced(value) and not np.all(is_valid(np.asarray(value, np.float64))):
+        raise ValueError(f"sample: {name} must be {expected}; got {value}")
+    return value
+
+
+def _static_top_k(top_k: Any) -> int:
+    if arguments.is_traced(top_k):
+        raise TypeError("sample: top_k must be known statically")
+    if operator.index(top_k) < 1:
+        raise ValueError(f"sample: top_k must be at least 1, or None; got {top_k}")
+    return min(operator.index(top_k), _LONGEST_ROW)
+
+
+def sample(
+    key: Any, logits: Any, temperature: Any, top_k: Any, top_p: Any, implementation: str | None
+) -> list[Array]:
+    """Each row's peak and cutoff, and the position drawn from it."""
+    check_implementation(implementation)
+    temperature = _checked(
+        "temperature", temperature, lambda t: (t >= 0) & (t < np.inf), "finite and at least 0"
+    )
+    if top_p is not None:
+        top_p = _checked("top_p", top_p, lambda p: (p > 0) & (p <= 1), "in (0, 1], or None")
+    top_k = None if top_k is None else _static_top_k(top_k)
+    key, logits = keys.typed("sample", key), arguments.array("sample", logits)
+    return _sample(key, logits, temperature, top_p, top_k, implementation)
+
+
+def _per_row(name: str, value: Any, rows: tuple[Any, ...], dtype: np.dtype) -> Array:
+    value = jnp.asarray(value).astype(dtype)
+    if value.shape == (*rows, 1):
+        value = value[..., 0]
+    if not arguments.broadcasts_to(value.shape, rows):
+        raise ValueError(
+            f"sample: {name} of shape {value.shape} does not broadcast to the rows, {rows}"
+        )
+    return lax.broadcast_to_rank(value, len(rows))
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5), inline=True)
+def _sample(
+    key: Array,
+    x: Array,
+    temperature: Any,
+    top_p: Any,
+    top_k: int | None,
+    implementation: str | None,
+) -> list[Array]:
+    x, temperature, top_p = lax.stop_gradient((jnp.asarray(x), temperature, top_p))
+    if x.dtype == np.bool_ or dtypes.is_complex(x.dtype):
+        raise TypeError(f"sample does not accept dtype {x.dtype}")
+    if not x.shape or (isinstance(x.shape[-1], int) and x.shape[-1] > _LONGEST_ROW):
+        raise ValueError(
+            f"sample: logits need a last axis of under 2^31 entries; got shape {x.shape}"
+        )
+    x, rows = x.astype(dtypes.inexact(x.dtype)), x.shape[:-1]
+    if x.shape[-1] == 0:
+        x = jnp.full((*rows, 1), -np.inf, x.dtype)
+    wide = dtypes.arithmetic(x.dtype)
+    temperature = _per_row("temperature", temperature, rows, wide)
+    p = _per_row("top_p", 1 if top_p is None else top_p, rows, wide)
+
+    if not keys.is_threefry(key):
+        refuse_kernels(implementation, keys.OTHER_KEYS)
+        return portable_sample.draw(
+            x,
+            jax.random.gumbel(key, x.shape, np.float32),
+            temperature[..., None],
+            None if top_k is None else jnp.uint32(top_k),
+            None if top_p is None else p[..., None],
+        )
+    if x.dtype == np.float64:
+        refuse_kernels(implementation, "sampling in float64")
+        implementation = "xla"
+    settings = fields.pack(
+        [fields.row_starts(x.shape), keys.words(key), temperature, top_k or 0, p]
+    )
+    return bind(
+        sample_p,
+        [x],
+        Sides(settings=settings),
+        op="sample",
+        axes=(x.ndim - 1,),
+        filters=tuple(name for name, v in (("top_k", top_k), ("top_p", top_p)) if v is not None),
+        implementation=implementation,
+    )

@@ -1,0 +1,139 @@
+"""Turns the arguments of `sequence` into its fields, keeping all the digits of plain numbers."""
+
+import functools
+import math
+from fractions import Fraction
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_metal_ops._src import arguments, dtypes, fields
+from jax_metal_ops._src.fields import Words
+from jax_metal_ops._src.fill_primitive import differentiated_as, fill
+from jax_metal_ops._src.implementations import check_implementation
+
+_NEVER = 2**64 - 1
+# A quotient this many roundings short of a whole number reaches it: 0.3 is three steps of 0.1.
+_SLACK = 2
+
+
+def _scalar(name: str, value: Any) -> Any:
+    """A Python number, a NumPy scalar, or a tracer."""
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, bool) else value
+    value = arguments.array("sequence", value)
+    if np.ndim(value) or dtypes.is_complex(jnp.result_type(value)):
+        raise TypeError(f"sequence: {name} must be a real scalar; got {value!r}")
+    return value if arguments.is_traced(value) else np.asarray(value)[()]
+
+
+def _is_float(value: Any) -> bool:
+    return not isinstance(value, int) and dtypes.is_float(jnp.result_type(value))
+
+
+def _exact(value: Any) -> Fraction:
+    return Fraction(float(value) if _is_float(value) else int(value))
+
+
+def _last_known(start: Any, step: Any, stop: Any) -> int:
+    if not (math.isfinite(start) and math.isfinite(step)) or math.isnan(stop):
+        raise ValueError(f"sequence: cannot step from {start} to {stop} by {step}")
+    if stop < start if step > 0 else stop > start:
+        raise ValueError(f"sequence: steps of {step} from {start} lead away from stop={stop}")
+    if math.isinf(stop):
+        return _NEVER
+    floats = [value for value in (start, step, stop) if _is_float(value)]
+    eps = max((float(jnp.finfo(np.asarray(value).dtype).eps) for value in floats), default=0.0)
+    start, step, stop = map(_exact, (start, step, stop))
+    slack = _SLACK * Fraction(eps) * max(abs(start), abs(stop)) / abs(step)
+    whole, fraction = divmod((stop - start) / step, 1)
+    return min(whole + (1 - fraction <= min(slack, 0.25)), _NEVER)
+
+
+def _last_traced(*values: Any) -> fields.Field:
+    if any(map(_is_float, values)):
+        start, step, stop = (jnp.asarray(value, float) for value in values)
+        slack = _SLACK * jnp.finfo(stop.dtype).eps * jnp.maximum(abs(start), abs(stop)) / abs(step)
+        last = jnp.clip(jnp.floor((stop - start) / step + jnp.minimum(slack, 0.25)), 0, 2.0**62)
+        high = jnp.floor(last / 2.0**32)
+        return (last - high * 2.0**32).astype(np.uint32), high.astype(np.uint32)
+    start, step, stop = (jnp.asarray(value).astype(int) for value in values)
+    low, high = jnp.where(step > 0, start, stop), jnp.where(step > 0, stop, start)
+    return jnp.where(low <= high, fields.bits_of(high - low) // fields.bits_of(abs(step)), 0)
+
+
+def _last(start: Any, step: Any, stop: Any) -> Words:
+    """The position of the last value that does not pass `stop`."""
+    if stop is None:
+        return fields.words(_NEVER)
+    if not arguments.is_traced(step) and step == 0:
+        raise ValueError("sequence: step must not be zero when stop is given")
+    if any(map(arguments.is_traced, (start, step, stop))):
+        return fields.words(_last_traced(*jax.lax.stop_gradient((start, step, stop))))
+    return fields.words(_last_known(start, step, stop))
+
+
+@np.errstate(all="ignore")
+def _f32_pair(value: Any) -> tuple[Any, Any]:
+    if not arguments.is_traced(value):
+        head = np.float32(value)
+        return head, np.float32(float(value) - float(head) if np.isfinite(head) else 0)
+    head = value.astype(np.float32)
+    near = jax.lax.stop_gradient(head)
+    if value.dtype.itemsize == 8:
+        rest = jax.lax.stop_gradient(value).astype(np.float64) - near.astype(np.float64)
+    elif value.dtype.itemsize == 4 and not _is_float(value):
+        rest = ((value >> 8 << 8).astype(np.float32) - near) + (value & 255).astype(np.float32)
+    else:
+        return head, np.float32(0)
+    return head, jnp.where(jnp.isfinite(near), rest, 0).astype(np.float32)
+
+
+def _term(name: str, value: Any, dtype: np.dtype) -> fields.Field:
+    if dtypes.is_float(dtype):
+        return jnp.asarray(value, dtype) if dtype == np.float64 else _f32_pair(value)
+    traced = arguments.is_traced(value)
+    if _is_float(value) and (traced or not float(value).is_integer()):
+        raise TypeError(f"sequence: {name} must be an integer for dtype {dtype}; got {value}")
+    return value.astype(int) if traced else fields.words(int(value))
+
+
+def sequence(
+    shape: Any, start: Any, step: Any, stop: Any, dtype: Any, implementation: str | None
+) -> Array:
+    check_implementation(implementation)
+    start, step = _scalar("start", start), _scalar("step", step)
+    stop = None if stop is None else _scalar("stop", stop)
+    if dtype is None:
+        dtype = jnp.result_type(*(0 if isinstance(v, int) else v for v in (start, step)))
+    dtype = arguments.static_dtype(dtype, float)
+    if not (dtypes.is_float(dtype) or jnp.issubdtype(dtype, jnp.integer)):
+        raise TypeError(f"sequence does not accept dtype {dtype}")
+    terms = _term("start", start, dtype), _term("step", step, dtype)
+    shape = arguments.static_shape(shape)
+    return _sequence(*terms, _last(start, step, stop), shape, dtype, implementation)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5), inline=True)
+def _sequence(
+    start: Any,
+    step: Any,
+    last: Words,
+    shape: tuple[Any, ...],
+    dtype: np.dtype,
+    implementation: str | None,
+) -> Array:
+    def kernel(start: Any, step: Any, last: Words) -> Array:
+        return fill("sequence", shape, dtype, [0, start, step, last], implementation)
+
+    def plain(start: Any, step: Any, last: Words) -> Array:
+        wide = dtypes.arithmetic(dtype)
+        j = fill("sequence", shape, wide, [0, 0, jnp.ones((), wide), last], "xla")
+        return (jax.tree.leaves(start)[0] + j * jax.tree.leaves(step)[0]).astype(dtype)
+
+    return (differentiated_as(plain, kernel) if dtypes.is_float(dtype) else kernel)(
+        start, step, last
+    )

@@ -11,12 +11,18 @@ namespace {
 
 // Work that repays handing it to another thread.
 constexpr uint64_t kTaskElements = 32 << 10;
-constexpr uint64_t kTaskBytes = 1 << 20;  // for a fill that only moves bits
-constexpr uint64_t kLineCost = 16;        // starting a line takes as long as this many elements
+constexpr uint64_t kTaskBytes = 512 << 10;  // for a fill that only moves bits
+constexpr uint64_t kLineCost = 16;          // starting a line takes as long as this many elements
 
-// Calls visit(begin, end) for the ranges of `step` that cover `count`.
+// Enough to even out the threads' work. With many more, threads would meet on each fresh huge page
+// of the output, and the system would clear it once for each.
+constexpr uint64_t kTasksPerThread = 4;
+
+// Calls visit(begin, end) for ranges that cover `count`. All but the last have at least `least`.
 template <class Visit>
-void parallel_ranges(const ThreadPool& pool, uint64_t count, uint64_t step, Visit visit) {
+void parallel_ranges(const ThreadPool& pool, uint64_t count, uint64_t least, Visit visit) {
+  const uint64_t tasks = kTasksPerThread * concurrency(pool, count);
+  const uint64_t step = ((count - 1) / tasks / least + 1) * least;
   parallel_for(pool, (count - 1) / step + 1,
                [&](uint64_t task) { visit(task * step, std::min(count, (task + 1) * step)); });
 }

@@ -140,14 +140,18 @@ inline size_t live_steps(const Tile& tile, size_t row) {
   return tile.live_steps ? tile.live_steps[row] : tile.steps;
 }
 
-// Calls visit(batch) for the batches that cover the live steps of a row.
+// Calls visit(batch) for the batches that cover a row from `step` to `end`.
 template <class F, class Visit>
-void for_each_batch(const Tile& tile, size_t row, Visit visit) {
+void for_each_batch(const Tile& tile, size_t row, size_t step, size_t end, Visit visit) {
   constexpr size_t kSteps = FullBatch<F>::kSteps;
-  const size_t end = live_steps(tile, row);
-  size_t step = 0;
   for (; step + kSteps <= end; step += kSteps) visit(FullBatch<F>(tile, row, step));
   if (step < end) visit(EdgeBatch<F>(tile, row, step, end));
+}
+
+// Likewise for all its live steps.
+template <class F, class Visit>
+void for_each_batch(const Tile& tile, size_t row, Visit visit) {
+  for_each_batch<F>(tile, row, 0, live_steps(tile, row), visit);
 }
 
 // Calls visit(batch, vector, step) for the batches that cover a tile of columns. The last vector of

@@ -12,7 +12,15 @@ template <class U>
 struct Full {
   [[gnu::flatten]] static void fill(const Piece& piece) {
     const auto value = splat(static_cast<U>(Settings{piece.settings}.integer(FullFields::bits)));
-    write_elements(static_cast<U*>(piece.output), piece.count, [&](size_t) { return value; });
+    U* output = static_cast<U*>(piece.output);
+    const size_t count = piece.count;
+    if (count < kLanes<U>) return store_up_to(output, value, count);
+    // The two ends overlap the rest, so that its stores never straddle a cache line.
+    store(output, value);
+    const size_t aligned = -reinterpret_cast<uintptr_t>(output) % kVectorBytes / sizeof(U);
+#pragma GCC unroll 4
+    for (size_t i = aligned; i + kLanes<U> <= count; i += kLanes<U>) store(output + i, value);
+    store(output + count - kLanes<U>, value);
   }
 };
 

@@ -46,36 +46,34 @@ Kernels with_format(const Request& request, Direct<S, Rest...>, Build build) {
   return with_format<T>(request, Direct<Rest...>(), build);
 }
 
-// What every operator needs for its pass over the input.
+// What every operator needs for its pass over the input, with a sweep of the caller's choice.
 template <class Op, class F>
-Kernels first_pass() {
+Kernels first_pass(void (*accumulate)(const Tile&, void*)) {
   Kernels kernels{};
   kernels.lanes = kLanes<typename Op::Lane>;
   kernels.state_bytes = sizeof(StateOf<Op>);
   kernels.tile_bytes = sizeof(typename F::Element);
   kernels.value_bytes = sizeof(typename Op::Lane);
   kernels.merge = merge<Op>;
-  if constexpr (F::kRows) {
-    kernels.accumulate = accumulate_rows<Op, F>;
-    kernels.fold = fold<Op>;
-  } else {
-    kernels.accumulate = accumulate_columns<Op, F>;
-  }
+  kernels.accumulate = accumulate;
+  if constexpr (F::kRows) kernels.fold = fold<Op>;
   return kernels;
 }
 
-// All of a reduction but its results.
-template <class Op, class Elements>
-Kernels reading(const Request& request, Elements direct) {
-  Kernels kernels = with_format<typename Op::Lane>(
-      request, direct, [](auto format) { return first_pass<Op, decltype(format)>(); });
-  kernels.start = start<Op>;
-  return kernels;
+template <class Op, class F>
+Kernels first_pass() {
+  if constexpr (F::kRows) {
+    return first_pass<Op, F>(accumulate_rows<Op, F>);
+  } else {
+    return first_pass<Op, F>(accumulate_columns<Op, F>);
+  }
 }
 
 template <class Op, class Elements>
 Kernels reduction(const Request& request, Elements direct) {
-  Kernels kernels = reading<Op>(request, direct);
+  Kernels kernels = with_format<typename Op::Lane>(
+      request, direct, [](auto format) { return first_pass<Op, decltype(format)>(); });
+  kernels.start = start<Op>;
   kernels.finish = finish_values<Op>;
   kernels.narrow = narrowing(request.output);
   return kernels;

@@ -14,6 +14,22 @@ struct Values {
 // With no slack the maximum is the peak, whose own term is exactly 1. So no loss is negative.
 template <class T>
 struct Statistics : LogSumExp<T, 0> {
+  using State = Exponentials<T>;
+  using LogSumExp<T, 0>::unscaled;
+
+  static State raise(const State& state, Vec<T> top) {
+    return state.raise(maximum(top, state.max), unscaled());
+  }
+
+  // By NaN or by +inf.
+  static bool spoiled(const State& state) { return any(state.sum.rounded != state.sum.rounded); }
+
+  // add(), for a state that is already raised to the batch's maximum.
+  template <class B>
+  static State add_below(const State& state, const B& batch) {
+    return state.add(batch, unscaled());
+  }
+
   static Values<T, 2> finish(const Exponentials<T>& state) {
     const Vec<T> sum = state.sum.value();
     return {{select(sum == 0, splat(kLowest<T>), state.max), sum}};
@@ -35,6 +51,17 @@ struct StatisticsWithMean {
     return {Statistics<T>::add(state.seen, batch), Mean<T>::add(state.mean, batch)};
   }
 
+  static State raise(const State& state, Vec<T> top) {
+    return {Statistics<T>::raise(state.seen, top), state.mean};
+  }
+
+  static bool spoiled(const State& state) { return Statistics<T>::spoiled(state.seen); }
+
+  template <class B>
+  static State add_below(const State& state, const B& batch) {
+    return {Statistics<T>::add_below(state.seen, batch), Mean<T>::add(state.mean, batch)};
+  }
+
   static State merge(const State& a, const State& b) {
     return {Statistics<T>::merge(a.seen, b.seen), Mean<T>::merge(a.mean, b.mean)};
   }
@@ -44,6 +71,37 @@ struct StatisticsWithMean {
     return {{peak, sum, Mean<T>::finish(state.mean, 0)}};
   }
 };
+
+// Along a row, an exact maximum changes too often to branch on. This finds it first for each
+// stretch that fits the first-level cache, and fetches the next stretch while it exponentiates.
+template <class Op, class F>
+[[gnu::flatten]] void accumulate_stretches(const Tile& shared, void* states) {
+  using T = typename Op::Lane;
+  constexpr size_t kStretch = 1024;
+  const Tile tile = shared;
+  for (size_t row = 0; row < tile.lines; ++row) {
+    StateOf<Op> state = static_cast<StateOf<Op>*>(states)[row];
+    const size_t steps = live_steps(tile, row);
+    for (size_t begin = 0; begin < steps; begin += kStretch) {
+      const size_t end = smaller(begin + kStretch, steps);
+      const auto raise = [&](auto combine) {
+        Vec<T> top = splat(kLowest<T>);
+        for_each_batch<F>(tile, row, begin, end, [&](const auto& batch) {
+          top = combine(
+              top, batch.reduce(combine, [&](int i) { return batch.input_or(i, kLowest<T>); }));
+        });
+        state = Op::raise(state, top);
+      };
+      raise(kLarger);
+      for_each_batch<F>(tile, row, begin, end, [&](const auto& batch) {
+        batch.prefetch_batch(tile.input, kStretch);
+        state = Op::add_below(state, batch);
+      });
+      if (__builtin_expect(Op::spoiled(state), false)) raise(kMaximum);
+    }
+    static_cast<StateOf<Op>*>(states)[row] = state;
+  }
+}
 
 // Puts each line's values side by side.
 template <class Op>
@@ -61,7 +119,16 @@ template <class Op>
 
 template <class Op>
 Kernels statistics(const Request& request) {
-  Kernels kernels = reading<Op>(request, DirectFloats<typename Op::Lane>());
+  using T = typename Op::Lane;
+  Kernels kernels = with_format<T>(request, DirectFloats<T>(), [](auto format) {
+    using F = decltype(format);
+    if constexpr (F::kRows) {
+      return first_pass<Op, F>(accumulate_stretches<Op, F>);
+    } else {
+      return first_pass<Op, F>();
+    }
+  });
+  kernels.start = start<Op>;
   kernels.finish = finish_several<Op>;
   return kernels;
 }

@@ -101,7 +101,7 @@ struct LogSumExp {
     return select(is_finite(state.max), state.max + log(state.sum.value()), state.max);
   }
 
- private:
+ protected:
   static Scale<T> unscaled() { return {splat(T(1)), splat(T(1))}; }
 };
 

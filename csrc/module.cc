@@ -13,6 +13,7 @@
 #include "csrc/cuda/compiler.h"
 #include "csrc/cuda/runtime.h"
 #include "csrc/ffi/handlers.h"
+#include "csrc/ffi/host.h"
 #include "csrc/metal/runtime.h"
 #include "csrc/plan/source.h"
 
@@ -39,21 +40,43 @@ nb::dict handlers() {
   return by_name;
 }
 
-Plan plan(const std::string& gpu, const std::string& op, const std::string& dtype,
-          const Shape& shape, const Shape& axes, const std::optional<std::string>& output,
-          const std::string& index, const std::optional<Shape>& mask,
-          const std::optional<Shape>& scale, const std::optional<Shape>& lengths,
-          const std::optional<Shape>& settings, bool aligned) {
+// Binds `action(implementation, problem, aligned)`, with the problem's parts as arguments.
+template <typename Action>
+void def_for_problem(nb::module_& m, const char* name, Action action) {
+  using MaybeShape = const std::optional<Shape>&;
+  const auto function = [action](const std::string& implementation, const std::string& op,
+                                 const std::string& dtype, const Shape& shape, const Shape& axes,
+                                 const std::optional<std::string>& output, const std::string& index,
+                                 MaybeShape mask, MaybeShape scale, MaybeShape lengths,
+                                 MaybeShape settings, std::optional<uint8_t> byte, bool aligned) {
+    Problem problem;
+    problem.op = op_named(op);
+    problem.input = dtype_named(dtype);
+    problem.output = dtype_named(output.value_or(dtype));
+    problem.index = dtype_named(index);
+    problem.byte = byte;
+    problem.fused = implementation != "cuda";
+    set_shapes(problem, shape, axes, {mask, scale, lengths, settings});
+    check_dtypes(problem);
+    if (problem.geometry.elements() == 0) throw InvalidArgument("an empty array has no plan");
+    return action(implementation, problem, aligned);
+  };
+  m.def(name, function, "implementation"_a, "op"_a, "dtype"_a, "shape"_a, "axes"_a, nb::kw_only(),
+        "output"_a = nb::none(), "index"_a = "int32", "mask"_a = nb::none(), "scale"_a = nb::none(),
+        "lengths"_a = nb::none(), "settings"_a = nb::none(), "byte"_a = nb::none(),
+        "aligned"_a = true);
+}
+
+Plan plan(const std::string& gpu, const Problem& problem, bool aligned) {
   if (gpu != "metal" && gpu != "cuda") throw InvalidArgument("unknown GPU '" + gpu + "'");
-  Problem problem;
-  problem.op = op_named(op);
-  problem.input = dtype_named(dtype);
-  problem.output = dtype_named(output.value_or(dtype));
-  problem.index = dtype_named(index);
-  set_shapes(problem, shape, axes, {mask, scale, lengths, settings});
-  check_dtypes(problem);
-  if (problem.geometry.elements() == 0) throw InvalidArgument("an empty array has no plan");
   return make_plan(problem, tuning_for(gpu == "metal" ? Gpu::kApple : Gpu::kNvidia), {aligned});
+}
+
+// What a call on JAX's CPU platform would run, or nothing if it would go to Metal.
+std::optional<std::string> cpu_strategy(const std::string& implementation, const Problem& problem,
+                                        bool) {
+  if (tries_metal(implementation, problem)) return std::nullopt;
+  return cpu::strategy_for(problem);
 }
 
 void bind_planner(nb::module_& m) {
@@ -72,9 +95,13 @@ void bind_planner(nb::module_& m) {
       .def_ro("strategy", &Plan::strategy)
       .def_ro("launches", &Plan::launches)
       .def_ro("workspace_bytes", &Plan::workspace_bytes);
-  m.def("plan", plan, "gpu"_a, "op"_a, "dtype"_a, "shape"_a, "axes"_a, nb::kw_only(),
-        "output"_a = nb::none(), "index"_a = "int32", "mask"_a = nb::none(), "scale"_a = nb::none(),
-        "lengths"_a = nb::none(), "settings"_a = nb::none(), "aligned"_a = true);
+  def_for_problem(m, "plan", plan);
+  def_for_problem(m, "cpu_strategy", cpu_strategy);
+  nb::class_<OpInfo>(m, "OpInfo")
+      .def_ro("inputs", &OpInfo::inputs)
+      .def_ro("fields", &OpInfo::fields)
+      .def_ro("indexed", &OpInfo::indexed);
+  m.def("op_info", [](std::string_view op) { return info(op_named(op)); });
   m.def("override_tuning", override_tuning);
 }
 

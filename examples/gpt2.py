@@ -1,6 +1,6 @@
-"""DistilGPT2 in plain JAX, with `jmo.softmax` in its attention.
+"""DistilGPT2 in plain JAX, with `jmo.softmax` in its attention and `jmo.sample` to pick its tokens.
 
-Generates text, then compares the prefill with the same model on `jax.nn.softmax`.
+Generates text, and compares generation and prefill with the same model in plain JAX alone.
 """
 
 import argparse
@@ -8,9 +8,8 @@ import functools
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-import _jax_metal_ops
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,18 +23,38 @@ import jax_metal_ops as jmo
 MODEL = "distilbert/distilgpt2"
 LAYERS, HEADS, WIDTH, CONTEXT, VOCABULARY = 6, 12, 768, 1024, 50257
 SCALE = (WIDTH // HEADS) ** -0.5
+TEMPERATURE, TOP_P = 0.8, 0.9
 
 Weights = dict[str, Array]
-Softmax = Callable[[Array], Array]
+Cache = dict[str, Array]  # each layer's keys and values, as (2, heads, tokens, head width)
 
 
-def our_softmax(scores: Array, implementation: Any = None) -> Array:
-    return jmo.softmax(scores, scale=SCALE, is_causal=True, implementation=implementation)
+class Ops(NamedTuple):
+    softmax: Callable[[Array, Array | None], Array]  # of scores and a mask, or causal with none
+    sample: Callable[[Array, Array], Array]
 
 
-def plain_softmax(scores: Array) -> Array:
-    causal = jnp.tri(scores.shape[-1], dtype=bool)
-    return jax.nn.softmax(jnp.where(causal, scores * SCALE, -jnp.inf))
+def our_ops(implementation: Any) -> Ops:
+    def softmax(scores: Array, mask: Array | None) -> Array:
+        return jmo.softmax(
+            scores, where=mask, scale=SCALE, is_causal=mask is None, implementation=implementation
+        )
+
+    options = {"temperature": TEMPERATURE, "top_p": TOP_P, "implementation": implementation}
+    return Ops(softmax, functools.partial(jmo.sample, **options))
+
+
+def plain_softmax(scores: Array, mask: Array | None) -> Array:
+    mask = jnp.tri(scores.shape[-1], dtype=bool) if mask is None else mask
+    return jax.nn.softmax(jnp.where(mask, scores * SCALE, -jnp.inf))
+
+
+def plain_sample(key: Array, logits: Array) -> Array:
+    scores = logits / TEMPERATURE
+    descending = jnp.sort(scores, descending=True, stable=False)
+    masses = jax.nn.softmax(descending)
+    cutoff = jnp.where(masses.cumsum() - masses < TOP_P, descending, jnp.inf).min()
+    return jax.random.categorical(key, jnp.where(scores >= cutoff, scores, -jnp.inf))
 
 
 def layer_norm(w: Weights, name: str, x: Array) -> Array:
@@ -46,20 +65,39 @@ def dense(w: Weights, name: str, x: Array) -> Array:
     return x @ w[f"{name}.weight"] + w[f"{name}.bias"]
 
 
-def attention(w: Weights, name: str, x: Array, softmax: Softmax) -> Array:
-    q, k, v = dense(w, f"{name}.c_attn", x).reshape(len(x), 3, HEADS, -1).transpose(1, 2, 0, 3)
-    mixed = softmax(q @ k.swapaxes(1, 2)) @ v
-    return dense(w, f"{name}.c_proj", mixed.swapaxes(0, 1).reshape(x.shape))
-
-
-def logits(softmax: Softmax, w: Weights, tokens: Array, position: Array) -> Array:
-    """The scores of the token that follows `position`."""
-    x = w["wte.weight"][tokens] + w["wpe.weight"][: len(tokens)]
+def forward(
+    ops: Ops, w: Weights, tokens: Array, start: Any = 0, cache: Cache | None = None
+) -> Array:
+    """The logits that follow the last token. With a cache, the tokens go into it at `start`."""
+    positions = start + jnp.arange(len(tokens))
+    x = w["wte.weight"][tokens] + w["wpe.weight"][positions]
     for layer in (f"h.{i}" for i in range(LAYERS)):
-        x += attention(w, f"{layer}.attn", layer_norm(w, f"{layer}.ln_1", x), softmax)
+        qkv = dense(w, f"{layer}.attn.c_attn", layer_norm(w, f"{layer}.ln_1", x))
+        qkv = qkv.reshape(len(x), 3, HEADS, -1).transpose(1, 2, 0, 3)
+        (q, k, v), mask = qkv, None
+        if cache is not None:
+            k, v = cache[layer] = jax.lax.dynamic_update_slice_in_dim(
+                cache[layer], qkv[1:], start, 2
+            )
+            mask = jnp.arange(k.shape[1]) <= positions[:, None]
+        mixed = ops.softmax(q @ k.mT, mask) @ v
+        x += dense(w, f"{layer}.attn.c_proj", mixed.swapaxes(0, 1).reshape(x.shape))
         hidden = dense(w, f"{layer}.mlp.c_fc", layer_norm(w, f"{layer}.ln_2", x))
         x += dense(w, f"{layer}.mlp.c_proj", jax.nn.gelu(hidden))
-    return w["wte.weight"] @ layer_norm(w, "ln_f", x[position])
+    return w["wte.weight"] @ layer_norm(w, "ln_f", x[-1])
+
+
+def generate(ops: Ops, count: int, w: Weights, prompt: Array) -> Array:
+    shape = (2, HEADS, len(prompt) + count, WIDTH // HEADS)
+    cache = {f"h.{i}": jnp.zeros(shape) for i in range(LAYERS)}
+    logits = forward(ops, w, prompt, 0, cache)
+
+    def step(carry: tuple[Array, Cache], position: Array) -> tuple[tuple[Array, Cache], Array]:
+        logits, cache = carry
+        token = ops.sample(jax.random.key(position), logits)
+        return (forward(ops, w, token[None], position, cache), cache), token
+
+    return jax.lax.scan(step, (logits, cache), len(prompt) + jnp.arange(count))[1]
 
 
 def random_weights() -> Weights:
@@ -97,41 +135,27 @@ def load() -> tuple[Weights, Callable[[str], list[int]], Callable[[list[int]], s
     return weights, lambda text: list(map(int, tokenizer.encode(text).ids)), tokenizer.decode
 
 
-def generate(model: Callable[..., Array], w: Weights, prompt: list[int], count: int) -> list[int]:
-    """Samples from the 40 likeliest tokens. Attention is causal, so the padding has no effect."""
-    tokens = np.array(prompt + [0] * count, np.int32)
-    for position in range(len(prompt), len(tokens)):
-        scores, candidates = jax.lax.top_k(model(w, tokens, position - 1), 40)
-        tokens[position] = candidates[
-            jax.random.categorical(jax.random.key(position), scores / 0.7)
-        ]
-    return tokens.tolist()
-
-
-def implementations_used() -> str:
-    """The extension counts what really ran. That is for reports such as this, and not public."""
-    return ", ".join(sorted({event.split("/")[0] for event in _jax_metal_ops.counts()})) or "xla"
-
-
-def compare(models: dict[str, Any], w: Weights, tokens: list[int]) -> None:
-    arguments = (w, np.resize(np.int32(tokens), CONTEXT), CONTEXT - 1)
-    compiled = {name: model.lower(*arguments).compile() for name, model in models.items()}
-    ours, plain = (model(*arguments) for model in compiled.values())
-    difference = float(abs(ours - plain).max())
-    print(f"implementation: {implementations_used()}")
-    print(f"largest logit difference from jax.nn.softmax: {difference:.2g}")
-
+def race(function: Callable[..., Array], models: dict[str, Ops], *arguments: Any) -> dict[str, Any]:
+    """For each model, its result, its median time in seconds, and its temporary bytes."""
+    compiled = {
+        name: jax.jit(functools.partial(function, ops)).lower(*arguments).compile()
+        for name, ops in models.items()
+    }
+    results = {name: model(*arguments).block_until_ready() for name, model in compiled.items()}
     times: dict[str, list[float]] = {name: [] for name in models}
     for _ in range(5):
         for name, model in compiled.items():
             start = time.perf_counter()
             model(*arguments).block_until_ready()
             times[name].append(time.perf_counter() - start)
-    print(f"prefill of {CONTEXT} tokens:")
-    for name, model in compiled.items():
-        milliseconds = statistics.median(times[name]) * 1e3
-        megabytes = model.memory_analysis().temp_size_in_bytes / 1e6
-        print(f"  {name:<15}{milliseconds:8.1f} ms {megabytes:8.1f} MB of temporary memory")
+    return {
+        name: (
+            results[name],
+            statistics.median(times[name]),
+            model.memory_analysis().temp_size_in_bytes,
+        )
+        for name, model in compiled.items()
+    }
 
 
 def main() -> None:
@@ -145,14 +169,24 @@ def main() -> None:
     prompt = encode(options.prompt)
     if not prompt or not 0 <= options.tokens <= CONTEXT - len(prompt):
         parser.error(f"the prompt must not be empty, and with --tokens must fit {CONTEXT} tokens")
-    softmax = functools.partial(our_softmax, implementation=options.implementation)
-    models = {
-        "jmo.softmax": jax.jit(functools.partial(logits, softmax)),
-        "jax.nn.softmax": jax.jit(functools.partial(logits, plain_softmax)),
-    }
-    tokens = generate(models["jmo.softmax"], w, prompt, options.tokens)
-    print(decode(tokens), end="\n\n")
-    compare(models, w, tokens)
+    models = {"jmo": our_ops(options.implementation), "plain JAX": Ops(plain_softmax, plain_sample)}
+
+    runs = race(lambda ops, *a: generate(ops, options.tokens, *a), models, w, np.int32(prompt))
+    print(decode(prompt + runs["jmo"][0].tolist()), end="\n\n")
+    same = "the same" if np.array_equal(runs["jmo"][0], runs["plain JAX"][0]) else "other"
+    print(f"generating {options.tokens} tokens with top-p {TOP_P}; plain JAX draws {same} tokens:")
+    for name, (_, seconds, _) in runs.items():
+        print(f"  {name:<12}{options.tokens / seconds:8.1f} tokens per second")
+
+    tokens = np.resize(np.append(prompt, runs["jmo"][0]), CONTEXT).astype(np.int32)
+    runs = race(forward, models, w, tokens)
+    print(f"prefill of {CONTEXT} tokens:")
+    for name, (_, seconds, size) in runs.items():
+        print(f"  {name:<12}{seconds * 1e3:8.1f} ms {size / 1e6:8.1f} MB of temporary memory")
+    difference = float(abs(runs["jmo"][0] - runs["plain JAX"][0]).max())
+    print(f"largest logit difference from jax.nn.softmax: {difference:.2g}")
+    used = jmo.explain(functools.partial(forward, models["jmo"]), w, tokens)
+    print(f"implementation: {used.implementation}")
 
 
 if __name__ == "__main__":

@@ -17,12 +17,22 @@ struct Array {
   T at[N];
 };
 
+// The highest power comes first.
+template <int N>
+inline float polynomial(float x, Array<float, N> coefficients) {
+  float sum = coefficients.at[0];
+#pragma unroll
+  for (int i = 1; i < N; ++i) sum = metal::fma(sum, x, coefficients.at[i]);
+  return sum;
+}
+
 // A dtype is stored as Bits and computed on as Value, which is at least 32 bits wide.
 
 struct F32 {
   using Bits = uint;
   using Value = float;
   static constant constexpr bool floating = true;
+  static constant constexpr int fraction_bits = 23;
 
   static float decode(uint bits) { return as_type<float>(bits); }
   static uint encode(float value) { return as_type<uint>(value); }
@@ -35,6 +45,7 @@ struct Float16 {
   using Bits = ushort;
   using Value = float;
   static constant constexpr bool floating = true;
+  static constant constexpr int fraction_bits = Brain ? 7 : 10;
 
   static float decode(ushort bits) {
     return Brain ? as_type<float>(uint(bits) << 16) : widen_f16(bits);

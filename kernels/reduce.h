@@ -7,6 +7,22 @@ inline void write_results(Memory m, constant Params&, Task task, Array<V, N> val
   store_pack(m.output, task.line * N, encode(values, typename Walk::Config::Output()));
 }
 
+// A line's several values, which need not fill a pack.
+template <int Count>
+inline void write_values(Memory m, ulong line, Array<float, Count> values) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    store_pack(m.output, line * Count + i, encode(Array<float, 1>{{values.at[i]}}, F32()));
+  }
+}
+
+template <typename Walk, int Count, int N>
+inline void write_results(Memory m, constant Params&, Task task,
+                          Array<Array<float, Count>, N> lines) {
+#pragma unroll
+  for (int r = 0; r < N; ++r) write_values(m, task.line * N + r, lines.at[r]);
+}
+
 template <typename Walk, typename V, typename Ordinal, int N>
 inline void write_results(Memory m, constant Params& p, Task task,
                           Array<Best<V, Ordinal>, N> best) {
@@ -20,15 +36,24 @@ inline void write_results(Memory m, constant Params& p, Task task,
     positions.at[r] =
         best.at[r].found() ? Position(Walk::position(p, task, best.at[r].ordinal)) : Position(-1);
   }
-  if (C::yields_values) write_results<Walk>(m, p, task, values);
+  if (C::yields_best_values) write_results<Walk>(m, p, task, values);
   store_pack(m.index, task.line * N, encode(positions, typename C::Index()));
+}
+
+template <typename T>
+struct Tag {};
+
+// An operator that needs more than Scalars has an overload.
+template <typename Op>
+inline Op operator_for(Memory, Task task, Tag<Op>) {
+  return {task.scalars};
 }
 
 template <typename Walk, typename Op>
 struct Reduce {
   static void run(Memory m, constant Params& p, ulong group, uint tid) {
     const Task task = assign<Walk>(m, p, group, tid);
-    const Op op = {task.scalars};
+    const Op op = operator_for(m, task, Tag<Op>());
     const States<Walk, Op> states = accumulate<Walk>(op, m, p, task);
     if (Walk::Config::suspends) {
       suspend<Walk, Op>(m, p, task, states);

@@ -10,6 +10,7 @@
 namespace jmo {
 
 constant constexpr float kLargest = 3.40282347e38f;
+constant constexpr float kSmallest = 1.17549435e-38f;
 constant constexpr float kLog2E = 1.44269504f;
 
 template <typename C, typename E, typename Monoid>
@@ -216,11 +217,12 @@ inline Exponentials merge_lanes(Op op, Exponentials e) {
   return {peak, combine_lanes<First, End, Plus<F32>>(sum)};
 }
 
-template <typename C>
-struct LogSumExp {
+// `Form` turns the final state into the result.
+template <typename C, typename Form>
+struct Exponential {
   using Value = float;
   using State = Exponentials;
-  using Result = float;
+  using Result = typename Form::Result;
   Scalars scalars;
 
   float rate() const { return kLog2E; }
@@ -234,10 +236,62 @@ struct LogSumExp {
   }
 
   State merge(State a, State b) const { return add(a, b, rate()); }
+  Result finish(State e) const { return Form::of(e); }
+};
 
-  float finish(State e) const {
+struct AsLogarithm {
+  using Result = float;
+
+  static float of(Exponentials e) {
     return metal::isfinite(e.peak) ? e.peak + metal::precise::log(e.sum) : e.peak;
   }
+};
+
+struct AsPair {
+  using Result = Array<float, 2>;
+
+  static Result of(Exponentials e) { return {{e.peak, e.sum}}; }
+};
+
+template <typename C>
+using LogSumExp = Exponential<C, AsLogarithm>;
+
+template <typename C>
+using Statistics = Exponential<C, AsPair>;
+
+struct Summary {
+  Exponentials seen;
+  Tally tally;
+};
+
+inline Summary across(Summary s, ushort d) {
+  return {{across(s.seen.peak, d), across(s.seen.sum, d)}, across(s.tally, d)};
+}
+
+template <typename C>
+struct StatisticsWithMean {
+  using Value = float;
+  using State = Summary;
+  using Result = Array<float, 3>;
+  Scalars scalars;
+
+  float lift(Element<C> e) const { return e.x; }
+  float neutral() const { return -INFINITY; }
+  State identity() const { return {Statistics<C>().identity(), Mean<C>().identity()}; }
+
+  template <typename R>
+  State fold(State state, R run) const {
+    const Exponentials seen = Statistics<C>().fold(state.seen, run);
+#pragma unroll
+    for (int i = 0; i < R::size; ++i) run.values.at[i] = run.has(i) ? run.values.at[i] : 0.0f;
+    return {seen, Mean<C>().fold(state.tally, run)};
+  }
+
+  State merge(State a, State b) const {
+    return {Statistics<C>().merge(a.seen, b.seen), Mean<C>().merge(a.tally, b.tally)};
+  }
+
+  Result finish(State s) const { return {{s.seen.peak, s.seen.sum, Mean<C>().finish(s.tally)}}; }
 };
 
 // The largest ordinal stands for none, and so loses every tie.

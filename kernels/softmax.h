@@ -32,34 +32,6 @@ inline Packs<C> apply_tile(Op op, Results<Walk, Op> results, Tile<C> tile) {
   return packs;
 }
 
-template <typename C>
-inline void store_partial(Memory m, ulong offset, Pack<typename C::Input, C::width> pack,
-                          uint inside) {
-#pragma unroll
-  for (int j = 0; j < C::width; ++j) {
-    const Pack<typename C::Input, 1> one = {{pack.get(j)}};
-    if (inside >> j & 1) store_pack(m.output, offset + j, one);
-  }
-}
-
-// Writes the elements that are `inside`.
-template <typename C>
-inline void store_packs(Memory m, Footprint<C> at, Packs<C> packs) {
-  uint left = at.inside;
-#pragma unroll
-  for (int k = 0; k < C::depth; ++k) {
-    if (pack_bits<C>(at.inside, k) != low_bits(C::width)) continue;
-    store_pack(m.output, at.offset[k], packs.at[k]);
-    left &= ~(low_bits(C::width) << (k * C::width));
-  }
-  if (!C::ragged || !left) return;
-#pragma unroll
-  for (int k = 0; k < C::depth; ++k) {
-    const uint inside = pack_bits<C>(left, k);
-    if (inside) store_partial<C>(m, at.offset[k], packs.at[k], inside);
-  }
-}
-
 // Two ragged rows share the pack where they meet, and writing it piecemeal costs more than all the
 // rest of a short row. So where both are in one SIMD group, the earlier row takes over the later
 // one's head. Every lane must call this.

@@ -72,14 +72,13 @@ struct Task {
 };
 
 template <typename Walk>
-inline Task assign(Memory m, constant Params& p, ulong group, uint tid) {
+inline Task assign_part(Memory m, constant Params& p, ulong line_group, ulong part, uint tid) {
   using C = typename Walk::Config;
-  const bool split = C::resumes || C::suspends;
   Task task = {};
   task.tid = tid;
   task.lane = Walk::lane(tid);
-  task.part = split ? quotient(group, p.line_groups) : 0;
-  task.line = (group - task.part * p.line_groups) * (C::threads / C::lanes) + Walk::team(tid);
+  task.part = part;
+  task.line = line_group * (C::threads / C::lanes) + Walk::team(tid);
   task.exists = task.line < p.lines;
   task.start = locate(task.start, p, 0, p.kept_rank, task.line);
   task.first_tile = task.part * p.part_tiles;
@@ -90,6 +89,13 @@ inline Task assign(Memory m, constant Params& p, ulong group, uint tid) {
     task.visible = smaller(ulong(larger(m.lengths[task.start.lengths], 0)), ulong(p.along.size));
   }
   return task;
+}
+
+template <typename Walk>
+inline Task assign(Memory m, constant Params& p, ulong group, uint tid) {
+  const bool split = Walk::Config::resumes || Walk::Config::suspends;
+  const ulong part = split ? quotient(group, p.line_groups) : 0;
+  return assign_part<Walk>(m, p, group - part * p.line_groups, part, tid);
 }
 
 template <typename C>

@@ -135,6 +135,34 @@ inline Tile<C> load_tile(Memory m, constant Params& p, Footprint<C> at) {
   return tile;
 }
 
+template <typename C>
+inline void store_partial(Memory m, ulong offset, Pack<typename C::Input, C::width> pack,
+                          uint inside) {
+#pragma unroll
+  for (int j = 0; j < C::width; ++j) {
+    const Pack<typename C::Input, 1> one = {{pack.get(j)}};
+    if (inside >> j & 1) store_pack(m.output, offset + j, one);
+  }
+}
+
+// Writes the elements that are `inside`.
+template <typename C>
+inline void store_packs(Memory m, Footprint<C> at, Packs<C> packs) {
+  uint left = at.inside;
+#pragma unroll
+  for (int k = 0; k < C::depth; ++k) {
+    if (pack_bits<C>(at.inside, k) != low_bits(C::width)) continue;
+    store_pack(m.output, at.offset[k], packs.at[k]);
+    left &= ~(low_bits(C::width) << (k * C::width));
+  }
+  if (!C::ragged || !left) return;
+#pragma unroll
+  for (int k = 0; k < C::depth; ++k) {
+    const uint inside = pack_bits<C>(left, k);
+    if (inside) store_partial<C>(m, at.offset[k], packs.at[k], inside);
+  }
+}
+
 // The elements of a tile that go to one result, in order. Dead ones hold the operator's neutral
 // value. An element's ordinal grows with its position in the line, and is cheaper to find.
 template <typename Walk, typename V>

@@ -7,7 +7,9 @@ import sys
 import _jax_metal_ops as native
 import jax
 import numpy as np
+import pytest
 
+from jax_metal_ops._src import compat
 from jax_metal_ops._src.check import launches_since
 from jax_metal_ops._src.implementations import PLATFORMS
 
@@ -27,6 +29,16 @@ class Backend:
     @property
     def is_emulated(self):
         return self.name == "metal" and sys.platform != "darwin"
+
+    def named(self, strategy):
+        """A strategy that every implementation with kernels has."""
+        return None if self.name == "xla" else strategy
+
+    def holding(self, dtype):
+        """A context with x64 on if the dtype needs it. Skips the test if there is no kernel."""
+        if self.is_gpu and dtype == "float64":
+            pytest.skip("GPUs have no f64 kernels")
+        return compat.enable_x64(dtype.endswith("64"))
 
     @contextlib.contextmanager
     def selected(self):

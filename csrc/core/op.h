@@ -67,7 +67,7 @@ struct OpInfo {
   size_t values = 1;     // for each line; several lie along one more axis
   size_t fields = 0;     // in its settings
   bool indexed = false;  // it also yields positions
-  bool light = false;    // so little arithmetic that combining a team's states is next to free
+  bool light = false;    // it does so little arithmetic that memory binds
 
   constexpr bool reduces() const { return family == Family::kReduce || family == Family::kSample; }
 
@@ -119,7 +119,7 @@ constexpr OpInfo fill(Name name, Name msl, Takes takes, size_t fields, size_t mi
 }
 
 constexpr OpInfo map(Name name, Name msl, Takes takes, size_t fields, size_t mib) {
-  return fill(name, msl, takes, fields, mib).with(&OpInfo::inputs, 1);
+  return fill(name, msl, takes, fields, mib).with(&OpInfo::inputs, 1).with(&OpInfo::light, true);
 }
 
 }  // namespace rows
@@ -147,7 +147,7 @@ inline constexpr OpInfo kOps[] = {
     rows::statistics("softmax_statistics", "Statistics", 2),
     rows::statistics("softmax_statistics_with_mean", "StatisticsWithMean", 3),
     rows::sampler("sample", "Draw", SampleFields::count, 8),
-    rows::fill("full", "Full", Takes::kAny, FullFields::count, 512),
+    rows::fill("full", "Full", Takes::kAny, FullFields::count, 512).with(&OpInfo::light, true),
     rows::fill("sequence", "Sequence", Takes::kNumbers, SequenceFields::count, 32),
     rows::fill("trig", "Trig", Takes::kFloats, TrigFields::count, 8),
     rows::map("sparsify", "Sparsify", Takes::kAny, SparsifyFields::count, 256),

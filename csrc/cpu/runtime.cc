@@ -79,6 +79,12 @@ void run(const Problem& problem, const Buffers& buffers, const ThreadPool& pool)
   traverse(problem, buffers, plan, pool);
 }
 
+std::string strategy_for(const Problem& problem) {
+  if (info(problem.op).family == Family::kFill) return "fill";
+  if (info(problem.op).family == Family::kSample) return "sample";
+  return strategy(problem, make_plan(problem, chosen().load()->select_kernels));
+}
+
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
   for (const InstructionSet& set : kSets) {

@@ -18,6 +18,9 @@ struct ThreadPool {
 // Runs a checked problem that has at least one element.
 void run(const Problem& problem, const Buffers& buffers, const ThreadPool& pool);
 
+// The name of the strategy that run() would take.
+std::string strategy_for(const Problem& problem);
+
 // The instruction sets that this processor can run, best first.
 std::vector<std::string> instruction_sets();
 

@@ -29,6 +29,8 @@ struct Driver {
   int (*launch)(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                 unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream,
                 void** arguments, void** extra) = library["cuLaunchKernel"];
+  int (*fill_bytes)(void* data, unsigned char byte, size_t count,
+                    void* stream) = library["cuMemsetD8Async"];
 
   void check(int status, const char* doing) const {
     if (status == 0) return;

@@ -113,6 +113,10 @@ void run(const Problem& problem, const Buffers& buffers, void* stream) {
   const ContextScope scope(stream);
   Device& device = Device::get(scope);
   Plan plan = device.plan(problem, buffers);
+  if (plan.byte) {
+    const auto [data, bytes] = buffers[kOutput];
+    driver().check(driver().fill_bytes(data, *plan.byte, bytes, stream), "to fill memory");
+  }
 
   Buffers pointers = buffers;
   void* arguments[kSlotCount + 1];

@@ -44,13 +44,6 @@ Thresholds read_thresholds() {
   return thresholds;
 }
 
-bool prefers_metal(const Call& call) {
-  if (!metal::is_built() || !has_gpu_kernel(call.problem)) return false;
-  static const Thresholds thresholds = read_thresholds();
-  const size_t bytes = call.problem.geometry.elements() * info(call.problem.input).bytes;
-  return bytes >= thresholds[static_cast<size_t>(call.problem.op)];
-}
-
 // A handler cannot take the GIL safely, so this is not a Python warning.
 void warn_once(const std::exception& failure) {
   static std::atomic<bool> warned{false};
@@ -61,12 +54,20 @@ void warn_once(const std::exception& failure) {
 
 }  // namespace
 
+bool tries_metal(std::string_view implementation, const Problem& problem) {
+  if (implementation != "auto") return implementation == "metal";
+  if (!metal::is_built() || !has_gpu_kernel(problem)) return false;
+  static const Thresholds thresholds = read_thresholds();
+  const size_t bytes = problem.geometry.elements() * info(problem.input).bytes;
+  return bytes >= thresholds[static_cast<size_t>(problem.op)];
+}
+
 void run_on_host(const Call& call, const cpu::ThreadPool& pool) {
-  if (call.implementation == "metal") return metal::run(call.problem, call.buffers);
-  if (call.implementation == "auto" && prefers_metal(call)) {
+  if (tries_metal(call.implementation, call.problem)) {
     try {
       return metal::run(call.problem, call.buffers);
     } catch (const std::exception& failure) {
+      if (call.implementation == "metal") throw;
       warn_once(failure);
     }
   }

@@ -107,6 +107,11 @@ void Bindings::bind(MTL::ComputeCommandEncoder* encoder) const {
   }
 }
 
+void Bindings::fill_output(MTL::BlitCommandEncoder* encoder, uint8_t byte) const {
+  const Binding& output = bindings_[kOutput];
+  encoder->fillBuffer(output.buffer.get(), NS::Range(output.offset, buffers_[kOutput].bytes), byte);
+}
+
 void Bindings::copy_back() const {
   for (size_t slot = 0; slot < kSlotCount; ++slot) {
     if (bindings_[slot].copied && is_result(slot)) {

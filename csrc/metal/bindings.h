@@ -15,6 +15,7 @@ class Bindings {
   Bindings(MTL::Device* device, const Buffers& buffers, size_t workspace_bytes);
 
   void bind(MTL::ComputeCommandEncoder* encoder) const;
+  void fill_output(MTL::BlitCommandEncoder* encoder, uint8_t byte) const;
 
   // Delivers the results that could not be written in place. The GPU must have finished.
   void copy_back() const;

@@ -39,6 +39,36 @@ CompiledPlan compile_plan(Device& device, const Problem& problem) {
   throw std::runtime_error("this GPU cannot run the kernel in groups of even 32 threads");
 }
 
+template <typename Object>
+Object* created(Object* object) {
+  if (!object) throw std::runtime_error("Metal could not create a command buffer");
+  return object;
+}
+
+// In these two, nothing may throw while the encoder is open: Metal aborts if it is released so.
+
+void encode_fill(MTL::CommandBuffer* commands, const Bindings& bindings, uint8_t byte) {
+  MTL::BlitCommandEncoder* encoder = created(commands->blitCommandEncoder());
+  bindings.fill_output(encoder, byte);
+  encoder->endEncoding();
+}
+
+void encode_launches(MTL::CommandBuffer* commands, const Bindings& bindings,
+                     const CompiledPlan& compiled) {
+  MTL::ComputeCommandEncoder* encoder = created(commands->computeCommandEncoder());
+  bindings.bind(encoder);
+  // The encoder is serial, so each dispatch sees what the one before wrote.
+  for (size_t i = 0; i < compiled.plan.launches.size(); ++i) {
+    const Launch& launch = compiled.plan.launches[i];
+    encoder->setComputePipelineState(compiled.pipelines[i]);
+    encoder->setBytes(&launch.params, sizeof launch.params, kSlotCount);
+    encoder->setThreadgroupMemoryLength(launch.shared_bytes, 0);
+    encoder->dispatchThreadgroups(MTL::Size(launch.groups, 1, 1),
+                                  MTL::Size(launch.kernel.threads, 1, 1));
+  }
+  encoder->endEncoding();
+}
+
 }  // namespace
 
 bool is_built() { return true; }
@@ -52,31 +82,22 @@ std::string device_name() {
 void run(const Problem& problem, const Buffers& buffers) {
   const auto pool = autorelease_pool();
   Device& device = Device::get();
-  const auto [plan, pipelines] = compile_plan(device, problem);
-  const Bindings bindings(device.handle(), buffers, plan.workspace_bytes);
+  const CompiledPlan compiled = compile_plan(device, problem);
+  const Bindings bindings(device.handle(), buffers, compiled.plan.workspace_bytes);
 
-  // Nothing may throw between here and endEncoding: Metal aborts if an open encoder is released.
-  MTL::CommandBuffer* commands = device.queue()->commandBuffer();
-  MTL::ComputeCommandEncoder* encoder = commands ? commands->computeCommandEncoder() : nullptr;
-  if (!encoder) throw std::runtime_error("Metal could not create a command buffer");
-  bindings.bind(encoder);
-  // The encoder is serial, so each dispatch sees what the one before wrote.
-  for (size_t i = 0; i < plan.launches.size(); ++i) {
-    const Launch& launch = plan.launches[i];
-    encoder->setComputePipelineState(pipelines[i]);
-    encoder->setBytes(&launch.params, sizeof launch.params, kSlotCount);
-    encoder->setThreadgroupMemoryLength(launch.shared_bytes, 0);
-    encoder->dispatchThreadgroups(MTL::Size(launch.groups, 1, 1),
-                                  MTL::Size(launch.kernel.threads, 1, 1));
+  MTL::CommandBuffer* commands = created(device.queue()->commandBuffer());
+  if (compiled.plan.byte) {
+    encode_fill(commands, bindings, *compiled.plan.byte);
+  } else {
+    encode_launches(commands, bindings, compiled);
   }
-  encoder->endEncoding();
   commands->commit();
   commands->waitUntilCompleted();
   if (commands->status() != MTL::CommandBufferStatusCompleted) {
     throw std::runtime_error("a Metal command buffer failed: " + describe(commands->error()));
   }
   bindings.copy_back();
-  count("metal", plan.strategy);
+  count("metal", compiled.plan.strategy);
 }
 
 }  // namespace jmo::metal

@@ -17,6 +17,8 @@ constexpr uint64_t kTileElements = 32;  // a thread tracks them in one word
 constexpr uint64_t kMaxScratchBytes = 16 * 1024;
 constexpr uint64_t kManyWaves = 6;
 constexpr uint64_t kLongPartTiles = 32;
+constexpr uint64_t kMaxBins = 2048;  // three rounds settle an f32
+constexpr uint64_t kHistogramExtraBytes = 272;
 
 uint64_t ceil_div(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
 
@@ -39,7 +41,7 @@ class Planner {
       : problem_(problem),
         tuning_(tuning),
         placement_(placement),
-        reduces_(info(problem.op).family == Family::kReduce),
+        reduces_(info(problem.op).reduces()),
         element_bytes_(info(problem.input).bytes) {
     k_.op = problem.op;
     k_.input = problem.input;
@@ -50,12 +52,26 @@ class Planner {
     k_.masked = problem.has_mask;
     k_.scaled = problem.has_scale;
     k_.limited = problem.has_lengths;
-    k_.state_bytes = info(problem.op).family == Family::kSoftmax ? 8 : 16;
+    k_.fused = problem.fused && problem.op == Op::kUniform;
+    k_.state_bytes = problem.op == Op::kStatisticsWithMean         ? 24
+                     : info(problem.op).family == Family::kSoftmax ? 8
+                                                                   : 16;
     choose_packs();
     describe_lines();
   }
 
-  Plan plan() { return reduces_ ? plan_reduction() : plan_softmax(); }
+  Plan plan() {
+    switch (info(problem_.op).family) {
+      case Family::kReduce:
+        return plan_reduction();
+      case Family::kSample:
+        return plan_sample();
+      case Family::kFill:
+        return plan_fill();
+      default:
+        return plan_softmax();
+    }
+  }
 
  private:
   Plan plan_reduction() {
@@ -101,12 +117,50 @@ class Planner {
     return whole();
   }
 
+  Plan plan_sample() {
+    Plan cutoffs;
+    Planner(*this).launch_cutoffs(cutoffs);
+    form_teams(1, tuning_.part_threads, 0, busy_depth());
+    Plan plan = split_parts() > 1 ? split() : whole();
+    plan.launches.insert(plan.launches.begin(), cutoffs.launches.begin(), cutoffs.launches.end());
+    plan.strategy = plan.workspace_bytes ? "split_sample" : "sample";
+    return plan;
+  }
+
+  // A group has a whole row, since each round of its selection depends on the one before.
+  void launch_cutoffs(Plan& plan) {
+    form_teams(1, tuning_.stream_threads, 0);
+    k_.threads = k_.lanes = std::max<uint64_t>(k_.lanes, kSimdWidth);
+    cut_tiles(depth_class(std::min<uint64_t>(k_.depth, ceil_div(p_.slots, k_.lanes))));
+    k_.bins = std::min<uint64_t>(k_.threads * 8, kMaxBins);
+    launch(plan, p_.line_groups = p_.lines, 8 * k_.bins + kHistogramExtraBytes);
+  }
+
+  Plan plan_fill() {
+    const Tuning& t = tuning_;
+    Plan plan;
+    const uint64_t bytes = p_.elements * element_bytes_;
+    if (problem_.byte && bytes % t.byte_fill_unit == 0 && bytes <= t.byte_fill_limit) {
+      plan.strategy = "byte_fill";
+      plan.byte = problem_.byte;
+      return plan;
+    }
+    plan.strategy = "fill";
+    form_teams(1, t.part_threads, 0, info(problem_.op).light ? full_depth(t.depth) : busy_depth());
+    const uint64_t waves = p_.line_groups * p_.tiles * k_.threads / (t.busy_threads + 1);
+    const uint64_t walk = std::clamp<uint64_t>(waves / kManyWaves, 1, t.fill_tiles);
+    p_.parts = std::min<uint64_t>(ceil_div(p_.tiles, walk), UINT32_MAX);
+    p_.part_tiles = ceil_div(p_.tiles, p_.parts);
+    launch(plan, p_.line_groups * p_.parts);
+    return plan;
+  }
+
   const Dim& contiguous() const {
     return (k_.rows ? problem_.geometry.reduced : problem_.geometry.kept).back();
   }
 
   uint64_t pack_bytes() const { return k_.width * element_bytes_; }
-  uint64_t inputs() const { return info(problem_.op).family == Family::kTangent ? 2 : 1; }
+  uint64_t inputs() const { return info(problem_.op).inputs; }
   uint64_t teams() const { return k_.threads / k_.lanes; }
   uint64_t results() const { return k_.rows ? 1 : k_.width; }
 
@@ -130,6 +184,7 @@ class Planner {
     }
     p_.elements = geometry.elements();
     p_.lines = geometry.lines() / results();
+    p_.period = problem_.period;
     p_.along = geometry.reduced.back();
     p_.mask_step = contiguous().mask_stride;
     p_.correction = static_cast<float>(problem_.correction);
@@ -155,6 +210,11 @@ class Planner {
   uint64_t full_depth(uint64_t wide_loads) const {
     const uint64_t most = k_.nested ? 4 : 16;
     return std::min({wide_loads * kPackBytes / pack_bytes(), kTileElements / k_.width, most});
+  }
+
+  // Where arithmetic binds, a deeper tile would only be more code.
+  uint64_t busy_depth() const {
+    return std::min(ceil_div(tuning_.busy_elements, k_.width), full_depth(tuning_.depth));
   }
 
   // Columns need several teams side by side for their loads to coalesce.
@@ -278,9 +338,9 @@ class Planner {
     launch(plan, p_.line_groups);
   }
 
-  void launch(Plan& plan, uint64_t groups, uint64_t stash_bytes = 0) {
+  void launch(Plan& plan, uint64_t groups, uint64_t more_shared_bytes = 0) {
     const uint64_t most = tuning_.max_grid_threads / k_.threads;
-    const auto shared = std::max<uint32_t>(k_.scratch_bytes + stash_bytes, 16);
+    const auto shared = std::max<uint32_t>(k_.scratch_bytes + more_shared_bytes, 16);
     for (p_.first_group = 0; p_.first_group < groups; p_.first_group += most) {
       const auto count = static_cast<uint32_t>(std::min(most, groups - p_.first_group));
       plan.launches.push_back({k_, p_, count, shared});

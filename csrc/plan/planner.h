@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -24,11 +25,13 @@ struct KernelSpec {
   uint32_t frame;
   uint32_t state_bytes;    // room for one operator state
   uint32_t scratch_bytes;  // threadgroup memory for combining states
+  uint32_t bins;           // in the histogram of the kernel that finds cutoffs, and else zero
   bool ragged;             // rows may start and end partway into a frame
   bool nested;             // there are several reduced dimensions
   bool masked;
   bool scaled;
   bool limited;  // rows have lengths
+  bool fused;
   bool wide_ordinals;
   bool stashes;
   bool resumes;
@@ -46,6 +49,7 @@ struct Plan {
   std::string_view strategy;
   std::vector<Launch> launches;  // each sees what the ones before it wrote
   uint64_t workspace_bytes = 0;
+  std::optional<uint8_t> byte;  // if set, the device's own byte fill does all the work
 };
 
 // What the planner needs to know about a call's buffers.

@@ -13,11 +13,14 @@ using std::string;
 std::vector<std::pair<const char*, bool>> flags(const KernelSpec& k) {
   return {{"resident", k.resident}, {"ragged", k.ragged},   {"nested", k.nested},
           {"masked", k.masked},     {"scaled", k.scaled},   {"limited", k.limited},
-          {"stashes", k.stashes},   {"resumes", k.resumes}, {"suspends", k.suspends}};
+          {"stashes", k.stashes},   {"resumes", k.resumes}, {"suspends", k.suspends},
+          {"fused", k.fused}};
 }
 
 string traversal(const KernelSpec& k) {
-  if (info(k.op).family == Family::kReduce) return "Reduce";
+  if (k.bins) return "Cutoff";
+  if (info(k.op).reduces()) return "Reduce";
+  if (info(k.op).family == Family::kFill) return "Fill";
   return k.resumes || k.suspends ? "Split" : "Whole";
 }
 
@@ -39,7 +42,9 @@ string specialisation(const KernelSpec& k) {
   type("Output", info(k.output).msl);
   type("Index", info(k.index).msl);
   type("Ordinal", k.wide_ordinals ? "ulong" : "uint");
-  number("inputs", op.family == Family::kTangent ? 2 : 1);
+  number("inputs", op.inputs);
+  number("fields", op.fields);
+  number("bins", k.bins);
   number("threads", k.threads);
   number("lanes", k.lanes);
   number("width", k.width);
@@ -47,10 +52,11 @@ string specialisation(const KernelSpec& k) {
   number("depth", k.depth);
   number("state_bytes", k.state_bytes);
   number("scratch_bytes", k.scratch_bytes);
-  flag("yields_values", op.yields != Yields::kNothing);
+  flag("yields_best_values", op.yields == Yields::kSame);
   for (const auto& [name, value] : flags(k)) flag(name, value);
-  return text + "};\nusing Kernel = " + traversal(k) + "<" + walk(k) + "<Config>, " +
-         string(op.msl) + "<Config>>;\n}  // namespace jmo\n";
+  const string op_argument = k.bins ? "" : ", " + string(op.msl) + "<Config>";
+  return text + "};\nusing Kernel = " + traversal(k) + "<" + walk(k) + "<Config>" + op_argument +
+         ">;\n}  // namespace jmo\n";
 }
 
 }  // namespace

@@ -13,6 +13,8 @@ constexpr Tuning nvidia() {
   t.max_threads = 1024;
   t.max_grid_threads = uint64_t{32} * 0x7fffffff;
   t.shared_bytes = 227 * 1024;
+  t.byte_fill_unit = 1;
+  t.byte_fill_limit = UINT64_MAX;
   t.ragged_from = 4;
   t.framed_from = 2048;
   t.column_width = 4;
@@ -35,6 +37,8 @@ constexpr Tuning nvidia() {
   t.busy_groups = 2 * 132;
   t.busy_threads = 1024 * 132;
   t.split_from = 4;
+  t.fill_tiles = 4;
+  t.busy_elements = 8;
   return t;
 }
 
@@ -44,6 +48,8 @@ constexpr Tuning apple() {
   Tuning t = nvidia();
   t.max_grid_threads = 0xffffffff;
   t.shared_bytes = 32 * 1024;
+  t.byte_fill_unit = 4;
+  t.byte_fill_limit = uint64_t{1} << 31;  // blits have left part of a buffer over 4 GiB unwritten
   t.stream_depth = 4;
   t.threads = t.resident_threads = t.stream_threads = t.reduce_threads = 256;
   t.stash_bytes = 0;
@@ -87,6 +93,9 @@ constexpr Field kFields[] = {
     {"busy_groups", &Tuning::busy_groups, 0, kAny, false},
     {"busy_threads", &Tuning::busy_threads, 0, kAny, false},
     {"split_from", &Tuning::split_from, 2, kAny, false},
+    {"byte_fill_limit", &Tuning::byte_fill_limit, 0, kAny, false},
+    {"fill_tiles", &Tuning::fill_tiles, 1, kAny, false},
+    {"busy_elements", &Tuning::busy_elements, 1, 32, true},
 };
 
 struct Tables {

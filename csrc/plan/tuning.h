@@ -12,6 +12,8 @@ struct Tuning {
   uint64_t max_threads;       // in a group
   uint64_t max_grid_threads;  // in a launch
   uint64_t shared_bytes;      // threadgroup memory for one group
+  uint64_t byte_fill_unit;    // the device's own fill takes multiples of this many bytes
+  uint64_t byte_fill_limit;   // and is used up to this many
 
   // Packs.
   uint64_t ragged_from;   // full packs in a row from which they beat narrower, exact ones
@@ -42,6 +44,10 @@ struct Tuning {
   uint64_t busy_groups;   // a softmax with fewer groups than this is split
   uint64_t busy_threads;  // as many as the device runs at once
   uint64_t split_from;    // tiles in a line from which a second launch pays
+
+  // Fills.
+  uint64_t fill_tiles;     // a thread's walk, where there is enough work
+  uint64_t busy_elements;  // in a thread's tile, where each takes much arithmetic
 };
 
 enum class Gpu { kApple, kNvidia };

@@ -6,13 +6,14 @@ import platform
 import sys
 from pathlib import Path
 
-from jax_metal_ops._src import check
+from jax_metal_ops._src import check, machine
 from jax_metal_ops._src.bench import report
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m jax_metal_ops")
     commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="show versions, devices, and what can run on them")
     commands.add_parser("check", help="compare every implementation with NumPy in float64")
     bench = commands.add_parser("bench", help="time the kernels against JAX and other libraries")
     bench.add_argument(
@@ -32,6 +33,9 @@ def _parser() -> argparse.ArgumentParser:
         const=Path("-"),
         help="also write the results as JSON; with no FILE, print that instead of the table",
     )
+    bench.add_argument(
+        "--chart", metavar="FILE", type=Path, help="also draw the speed-ups; needs matplotlib"
+    )
     return parser
 
 
@@ -45,11 +49,14 @@ def _restart_with_huge_pages() -> None:
 def main() -> int:
     parser = _parser()
     arguments = parser.parse_args()
+    if arguments.command == "info":
+        print(machine.report())
+        return 0
     if arguments.command == "check":
         return 0 if check.run() else 1
     _restart_with_huge_pages()
     try:
-        report.run(arguments.platform, arguments.filter.split(), arguments.json)
+        report.run(arguments.platform, arguments.filter.split(), arguments.json, arguments.chart)
     except report.CannotRun as error:
         parser.error(str(error))
     return 0

@@ -1,5 +1,6 @@
 """Describes the machine, for reports."""
 
+import collections
 import importlib.metadata
 import os
 import platform
@@ -30,8 +31,12 @@ def _device(name: str) -> str:
     if name == "cuda":
         return jax.devices("cuda")[0].device_kind
     if name == "cpu":
-        return f"{_processor()}, {os.cpu_count()} cores, {native.instruction_sets()[0]}"
+        return f"{_processor()}, {os.cpu_count()} cores, SIMD level {native.instruction_sets()[0]}"
     return f"on {jax.default_backend()}"
+
+
+def _devices() -> list[jax.Device]:
+    return list(dict.fromkeys([*jax.devices(), *jax.devices("cpu")]))
 
 
 def describe() -> dict[str, str]:
@@ -39,4 +44,10 @@ def describe() -> dict[str, str]:
         name: importlib.metadata.version(name) for name in ("jax-metal-ops", "jax", "jaxlib")
     }
     system = {"python": platform.python_version(), "system": platform.platform()}
+    kinds = collections.Counter(f"{d.platform} ({d.device_kind})" for d in _devices())
+    system["devices"] = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
     return packages | system | {name: _device(name) for name in NAMES}
+
+
+def report() -> str:
+    return "\n".join(f"{key}: {value}" for key, value in describe().items())

@@ -32,6 +32,16 @@ inline uint simd_shuffle_xor(uint value, ushort distance) {
 
 inline uint simd_shuffle(uint value, ushort lane) { return __shfl_sync(~0u, value, lane); }
 
+struct atomic_uint {
+  uint value;
+};
+
+enum memory_order { memory_order_relaxed };
+
+inline uint atomic_fetch_add_explicit(atomic_uint* object, uint value, memory_order) {
+  return atomicAdd(&object->value, value);
+}
+
 template <typename T>
 inline T min(T a, T b) {
   return b < a ? b : a;
@@ -52,6 +62,9 @@ inline float fmax(float a, float b) { return fmaxf(a, b); }
 inline float fmin(float a, float b) { return fminf(a, b); }
 inline bool isnan(float x) { return x != x; }
 inline bool isfinite(float x) { return fabsf(x) < __uint_as_float(0x7f800000); }
+inline float fabs(float x) { return fabsf(x); }
+inline float rint(float x) { return rintf(x); }
+inline uint clz(uint bits) { return __clz(bits); }
 inline uint popcount(uint bits) { return __popc(bits); }
 
 namespace fast {
@@ -61,6 +74,7 @@ inline float divide(float a, float b) { return __fdividef(a, b); }
 namespace precise {
 
 inline float log(float x) { return logf(x); }
+inline float sqrt(float x) { return sqrtf(x); }
 
 // Within 2 ulp, where MSL allows 4.
 inline float exp2(float x) { return exp2f(x); }

@@ -15,6 +15,10 @@ DECLARATIONS = """
 struct alignas(16) Pack { uint words[4]; };
 constant uint table[2] = {5, 7};
 inline void wait() { threadgroup_barrier(mem_flags::mem_none); }
+inline uint add(threadgroup uint* word, uint value) {
+  return atomic_fetch_add_explicit(reinterpret_cast<threadgroup atomic_uint*>(word), value,
+                                   memory_order_relaxed);
+}
 """
 GROUPS, THREADS = 2, 64
 INDEX = np.arange(GROUPS * THREADS, dtype=np.uint32)
@@ -58,6 +62,9 @@ RESULTS = {
     ],
     "out[i] = clamp(floor(precise::sqrt(i)), 2.0f, 9.0f);": np.sqrt(INDEX).astype(int).clip(2, 9),
     "out[i] = isinf(precise::exp(i)) + precise::log2(8.0f);": 3 + (INDEX > 88),
+    f"tile[t] = 1; {BARRIER} add(tile + t % 2, t); {BARRIER} out[i] = tile[t % 2];": (
+        1 + 992 + INDEX % 2 * 32
+    ),
     "if (i > 0) out[i] = 0;": [0xFBFBFBFB] + [0] * 127,
     "float unset; out[i] = isnan(unset);": np.ones(128),
 }
@@ -84,6 +91,10 @@ FAULTS = {
     f"tile[t] = 0; {BARRIER} uint x = tile[0]; wait(); if (t == 0) tile[0] = x;": (
         "race with a read by other threads"
     ),
+    "add(tile, 1);": "unwritten memory",
+    "tile[t] = 0; wait(); add(tile, 1);": "race with a write",
+    f"tile[t] = 0; {BARRIER} add(tile, 1); wait(); out[i] = tile[0];": "race with a sum",
+    f"tile[t] = 0; {BARRIER} out[i] = tile[0]; wait(); add(tile, 1);": "race with a read",
     "tile[0] = t;": "race with a write by thread",
     f"out[i] = 0; {BARRIER} uint x = out[i ^ 1];": "race with a write .* fences device",
     "if (t == 0) out[0] = group;": "race with a write by another group",

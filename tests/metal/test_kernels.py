@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import re
 
 import _jax_metal_ops as native
@@ -11,12 +12,13 @@ from tests.metal import paths
 from tests.metal.msl.check import check
 
 
-def names_in(header):
-    return re.findall(r'\{"(\w+)", "\w+", ', (paths.ROOT / "csrc" / "core" / header).read_text())
+def names_in(header, before):
+    text = (paths.ROOT / "csrc" / "core" / header).read_text()
+    return re.findall(before + r'"(\w+)", "\w+", ', text)
 
 
-OPS = names_in("op.h")
-DTYPES = names_in("dtype.h")  # less float64, which has no GPU type
+OPS = names_in("op.h", r"rows::\w+\(")
+DTYPES = names_in("dtype.h", r"\{")  # less float64, which has no GPU type
 
 LAYOUTS = [
     ((1000, 8), (1,)),
@@ -35,11 +37,14 @@ def plans(op, dtype, layout, masked):
     """A plan for each output dtype that the op can give."""
     shape, axes = layout
     options = {"index": "int64" if masked or max(shape) > 1 << 31 else "int32"}
-    if masked:
+    if words := 2 * native.op_info(op).fields:
+        shape = (math.prod(shape[:-1]), min(shape[-1], 1 << 30))
+        axes, options = (1,), {"settings": (shape[0] if masked else 1, words)}
+    elif masked:
         options["mask"] = shape
-    if masked and "softmax" in op:
+    if masked and "softmax" in op and "statistics" not in op:
         options["scale"] = (1,) * len(shape)
-    if masked and "softmax" in op and axes == (len(shape) - 1,):
+    if masked and "softmax" in op and "statistics" not in op and axes == (len(shape) - 1,):
         options["lengths"] = (*shape[:-1], 1)
     for output in DTYPES:
         with contextlib.suppress(ValueError):
@@ -58,7 +63,11 @@ def check_variant(op, dtype, masked, layout):
 
 
 def test_the_tables_are_read_whole():
-    assert {op for op, _ in PAIRS} == set(OPS) >= {"softmax", "min_with_index"}
+    assert (
+        {op for op, _ in PAIRS}
+        == set(OPS)
+        >= {"softmax", "min_with_index", "cross_entropy_gradient"}
+    )
     assert {dtype for _, dtype in PAIRS} == set(DTYPES) >= {"bool", "float32"}
 
 

@@ -9,29 +9,40 @@ import jax.numpy as jnp
 Shape = tuple[int, ...]
 
 SCALE = 0.125  # of the causal rows
+TOP_P, TOP_K = 0.9, 50
 _DTYPES = ("float32", "bfloat16")
+_FAMILIES = dict.fromkeys(("full", "uniform", "normal"), "fill")
+_FAMILIES |= dict.fromkeys(("cross_entropy", "top_p", "top_k"), "tokens")
+# How many times an op that writes a whole array must read or write one. Others read theirs once.
+_PASSES = {"softmax": 2, "causal": 1.5, "backward": 3, "cross_entropy": 3}
+_PASSES |= dict.fromkeys(("full", "uniform", "normal"), 1)
 
 
 class Case(NamedTuple):
-    op: str  # a function's name, "causal" or "backward"
+    op: str  # a function's name, "causal", "backward", "top_p" or "top_k"
     dtype: str
     shape: Shape
     axis: int | None
 
     def __str__(self) -> str:
         axis = "all axes" if self.axis is None else f"axis={self.axis}"
-        return f"{self.op} {self.dtype} {'x'.join(map(str, self.shape))} {axis}"
+        name = f"{self.op} {self.dtype} {'x'.join(map(str, self.shape))}"
+        return f"{name} {axis}" if self.family == "array" else name
+
+    @property
+    def family(self) -> str:
+        return _FAMILIES.get(self.op, "array")
 
     @property
     def reduces(self) -> bool:
-        return self.op not in ("softmax", "causal", "backward")
+        return self.op not in _PASSES
 
     @property
     def least_bytes(self) -> float:
         """What any implementation must move."""
         size = math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
         if not self.reduces:
-            return size * {"softmax": 2, "causal": 1.5, "backward": 3}[self.op]
+            return size * _PASSES[self.op]
         lines = 1 if self.axis is None else math.prod(self.shape) // self.shape[self.axis]
         return size + lines * (4 if self.op == "argmax" else jnp.dtype(self.dtype).itemsize)
 
@@ -44,6 +55,11 @@ def _rows(*shapes: Shape) -> list[tuple[Shape, int | None]]:
     return [(shape, -1) for shape in shapes]
 
 
+def _constants(*shapes: Shape) -> Iterator[Case]:
+    yield from (Case("full", dtype, (1024, 1024), None) for dtype in ("uint8", "float32"))
+    yield from (Case("full", dtype, s, None) for s in shapes for dtype in ("uint8", *_DTYPES))
+
+
 def for_cpu() -> Iterator[Case]:
     rows, columns, middle = ((4096, 1024), -1), ((4096, 1024), 0), ((64, 256, 256), 1)
     whole, odd = ((2**24,), None), ((4099, 1001), -1)
@@ -53,6 +69,12 @@ def for_cpu() -> Iterator[Case]:
     yield from _each("argmax", rows, odd, *_rows((32, 128256)), columns, middle, whole)
     for op in ("logsumexp", "var", "sum", "max"):
         yield from _each(op, rows, columns, middle, whole)
+    yield from _constants((4096, 1024))
+    for op in ("uniform", "normal"):
+        yield from _each(op, ((4096, 1024), None), ((4099, 1001), None))
+    yield from _each("cross_entropy", *_rows((512, 50257)))
+    for op in ("top_p", "top_k"):
+        yield from _each(op, *_rows((1, 50257), (8, 128256)))
 
 
 def for_gpu() -> Iterator[Case]:
@@ -69,3 +91,9 @@ def for_gpu() -> Iterator[Case]:
         yield from _each(op, rows, odd_rows, columns, odd_columns, middle, whole)
     yield from _each("argmax", *_rows((4194304, 32), (4096, 128256)))
     yield from _each("logsumexp", *_rows((8192, 50257)))
+    yield from _constants((2**27,), (33000, 4099))
+    for op in ("uniform", "normal"):
+        yield from _each(op, whole)
+    yield from _each("cross_entropy", *_rows((8192, 50257), (2048, 128256)))
+    for op in ("top_p", "top_k"):
+        yield from _each(op, *_rows((1, 50257), (32, 128256), (512, 32000)))

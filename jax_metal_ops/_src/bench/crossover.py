@@ -17,13 +17,21 @@ _STANDS_FOR = {
     "var": ["var"],
     "logsumexp": ["logsumexp"],
     "argmax": ["argmax", "argmin", "max_with_index", "min_with_index"],
+    "full": ["full", "sparsify"],
+    "uniform": ["uniform", "randint"],
+    "normal": ["normal", "trig", "sequence"],
+    "cross_entropy": [
+        "softmax_statistics",
+        "softmax_statistics_with_mean",
+        "cross_entropy_gradient",
+    ],
+    "top_p": ["sample"],
 }
 
 
 def _metal_wins(op: str, size: int) -> bool:
     case = Case(op, "float32", (size // (4 * _ROW), _ROW), -1)
-    x = contenders.make_input(case.shape, case.dtype)
-    times = clocks.on_host({name: contenders.ours(case, x, name) for name in ("metal", "cpu")})
+    times = clocks.on_host(contenders.ways(case, ("metal", "cpu")))
     return times["metal"] < times["cpu"]
 
 

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_metal_ops._src import machine
-from jax_metal_ops._src.bench import cases, clocks, contenders, crossover
+from jax_metal_ops._src.bench import cases, chart, clocks, contenders, crossover
+from jax_metal_ops._src.bench.calls import Call, is_installed, make_input
 from jax_metal_ops._src.bench.cases import Case
-from jax_metal_ops._src.bench.contenders import Call
 from jax_metal_ops._src.implementations import obstacle
 
 
@@ -27,39 +27,37 @@ def _progress(text: str) -> None:
 
 def _bandwidths(clock: clocks.Clock, rows: int) -> dict[str, float]:
     """Bytes a second for XLA's plainest copy and read, counting reads and writes."""
-    x = contenders.make_input((rows, 4096), "float32")
+    x = make_input((rows, 4096), "float32")
     reads = [Call(jax.jit(lambda x, axis=axis: x.sum(axis)), (x,)) for axis in (1, None)]
     times = clock({"copy": [Call(jax.jit(jnp.negative), (x,))], "read": reads})
     return {"copy": 2 * x.nbytes / times["copy"], "read": x.nbytes / times["read"]}
 
 
-def _peers(platform: str) -> dict[str, Any]:
-    peers: dict[str, Any] = {"jax": contenders.of_jax}
-    if contenders.is_installed("torch") and (
+def _peers(platform: str) -> list[str]:
+    peers = ["jax", "tuned jax"]
+    if is_installed("torch") and (
         platform == "cpu" or importlib.import_module("torch").cuda.is_available()
     ):
-        peers["torch"] = contenders.of_torch
+        peers.append("torch")
     if platform == "cpu" and obstacle("metal") is None:
-        peers["cpu"] = lambda case, x: contenders.ours(case, x, "cpu")
-        peers["metal"] = lambda case, x: contenders.ours(case, x, "metal")
+        peers += ["cpu", "metal"]
         # The build needs only mlx-metal, whose files make "mlx" look installed.
-        if contenders.is_installed("mlx") and contenders.is_installed("mlx.core"):
-            peers["mlx"] = contenders.of_mlx
+        if is_installed("mlx") and is_installed("mlx.core"):
+            peers.append("mlx")
     return peers
 
 
 def _row(
-    case: Case, clock: clocks.Clock, peers: dict[str, Any], bandwidths: dict[str, float]
+    case: Case, clock: clocks.Clock, peers: list[str], bandwidths: dict[str, float]
 ) -> dict[str, Any]:
-    x = contenders.make_input(case.shape, case.dtype)
-    others = {name: make(case, x) for name, make in peers.items()}
-    seconds = clock({"ours": contenders.ours(case, x, None), **others})
+    seconds = clock(contenders.ways(case, ["ours", *peers]))
     floor = case.least_bytes / bandwidths["read" if case.reduces else "copy"]
     return {
         "name": str(case),
         **case._asdict(),
         "microseconds": {name: time * 1e6 for name, time in seconds.items()},
-        "speedup": {name: seconds[name] / seconds["ours"] for name in peers},
+        "speedup": {name: seconds[name] / seconds["ours"] for name in peers if name in seconds},
+        "gigabytes_per_second": case.least_bytes / seconds["ours"] / 1e9,
         "bandwidth_share": floor / seconds["ours"],
     }
 
@@ -70,15 +68,16 @@ def _table(results: dict[str, Any]) -> str:
         f"{kind} {rate / 1e9:.0f} GB/s" for kind, rate in results["bandwidth"].items()
     )
     lines += [f"bandwidth on {results['platform']}: {rates}", ""]
-    peers = list(results["rows"][0]["speedup"])
-    lines.append(
-        f"{'':<44}{'ours, us':>10}{'bandwidth':>11}" + "".join(f"{'vs ' + p:>10}" for p in peers)
-    )
+    peers = list(dict.fromkeys(peer for row in results["rows"] for peer in row["speedup"]))
+    header = f"{'':<44}{'ours, us':>10}{'GB/s':>8}{'bandwidth':>11}"
+    lines.append(header + "".join(f"{'vs ' + peer:>14}" for peer in peers))
     for row in results["rows"]:
         ours = (
-            f"{row['name']:<44}{row['microseconds']['ours']:>10.1f}{row['bandwidth_share']:>11.0%}"
+            f"{row['name']:<44}{row['microseconds']['ours']:>10.1f}"
+            f"{row['gigabytes_per_second']:>8.1f}{row['bandwidth_share']:>11.0%}"
         )
-        lines.append(ours + "".join(f"{row['speedup'][peer]:>9.2f}x" for peer in peers))
+        ratios = (f"{row['speedup'][p]:.2f}x" if p in row["speedup"] else "-" for p in peers)
+        lines.append(ours + "".join(f"{ratio:>14}" for ratio in ratios))
     if crossovers := results.get("crossover_bytes"):
         lines += ["", "Metal beats the CPU kernels:"]
         for op, size in crossovers.items():
@@ -89,14 +88,21 @@ def _table(results: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def run(platform: str | None, words: list[str], json_path: Path | None) -> None:
+def run(
+    platform: str | None, words: list[str], json_path: Path | None, chart_path: Path | None
+) -> None:
     # PyTorch needs some of the GPU's memory.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     platform = platform or ("cpu" if obstacle("cuda") else "cuda")
     if reason := obstacle(platform):
         raise CannotRun(f"cannot run on {platform}: {reason}")
-    if json_path and not os.access(json_path.parent, os.W_OK):
-        raise CannotRun(f"cannot write to {json_path}")
+    for path in (json_path, chart_path):
+        if path and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+            raise CannotRun(f"cannot write to {path}")
+    if chart_path and chart_path.suffix not in (".svg", ".png", ".pdf"):
+        raise CannotRun("the chart must be an .svg, .png or .pdf file")
+    if chart_path and not is_installed("matplotlib"):
+        raise CannotRun("the chart needs matplotlib")
     on_gpu = platform == "cuda"
     everything = cases.for_gpu() if on_gpu else cases.for_cpu()
     chosen = [case for case in everything if all(word in str(case) for word in words)]
@@ -117,3 +123,5 @@ def run(platform: str | None, words: list[str], json_path: Path | None) -> None:
     print(json.dumps(results, indent=1) if json_path == Path("-") else _table(results))
     if json_path and json_path != Path("-"):
         json_path.write_text(json.dumps(results, indent=1) + "\n")
+    if chart_path:
+        chart.draw(results, chart_path)

@@ -141,7 +141,7 @@ void Encoder::dispatch(Size groups, Size threads) {
   for (const Binding& binding : bindings_) {
     if (binding.buffer) commands_->use(binding.buffer.get());
   }
-  commands_->add(std::move(dispatch));
+  commands_->add([dispatch] { emulator::run(dispatch); });
 }
 
 }  // namespace metal_double

@@ -1,5 +1,6 @@
 #include "tests/metal/double/queue.h"
 
+#include "tests/metal/double/blit.h"
 #include "tests/metal/double/control.h"
 #include "tests/metal/double/encoder.h"
 
@@ -12,24 +13,26 @@ CommandBuffer* CommandQueue::command_buffer() {
   return settings().fail_command_buffer ? nullptr : autoreleased(new CommandBuffer);
 }
 
+template <typename Kind>
+Object* CommandBuffer::encoder() {
+  if (!require(status_ == kNotEnqueued, "an encoder is made after commit") ||
+      !require(!encoding_, "an encoder is made while another is open")) {
+    return nullptr;
+  }
+  encoding_ = true;
+  return autoreleased(new Kind(this));
+}
+
 const Class CommandBuffer::kClass = {
     "MTLCommandBuffer",
-    {method<&CommandBuffer::compute_encoder>("computeCommandEncoder"),
+    {method<&CommandBuffer::encoder<Encoder>>("computeCommandEncoder"),
+     method<&CommandBuffer::encoder<BlitEncoder>>("blitCommandEncoder"),
      method<&CommandBuffer::commit>("commit"), method<&CommandBuffer::wait>("waitUntilCompleted"),
      method<&CommandBuffer::status>("status"), method<&CommandBuffer::error>("error")}};
 
 CommandBuffer::~CommandBuffer() {
   require(status_ != kCommitted, "nothing waits for a committed command buffer");
   require(status_ < kCompleted || checked_, "nothing checks a command buffer's status");
-}
-
-Object* CommandBuffer::compute_encoder() {
-  if (!require(status_ == kNotEnqueued, "an encoder is made after commit") ||
-      !require(!encoding_, "an encoder is made while another is open")) {
-    return nullptr;
-  }
-  encoding_ = true;
-  return autoreleased(new Encoder(this));
 }
 
 // Metal tracks hazards by buffer, so it cannot order accesses through two wrappers of one page.
@@ -56,7 +59,7 @@ void CommandBuffer::wait() {
 
 void CommandBuffer::execute() {
   try {
-    for (const emulator::Dispatch& dispatch : dispatches_) emulator::run(dispatch);
+    for (const auto& command : commands_) command();
   } catch (const emulator::Fault& fault) {
     violation(fault.what());
     error_.reset(new Error(fault.what()));

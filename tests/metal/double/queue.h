@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <vector>
 
 #include "tests/metal/double/buffer.h"
@@ -17,14 +18,15 @@ class CommandBuffer : public Object {
 
   // For its encoder.
   void use(Buffer* buffer);
-  void add(emulator::Dispatch dispatch) { dispatches_.push_back(std::move(dispatch)); }
+  void add(std::function<void()> command) { commands_.push_back(std::move(command)); }
   void spoil() { error_.reset(new Error("a dispatch broke the rules")); }
   void end_encoding() { encoding_ = false; }
 
  private:
   enum Status : size_t { kNotEnqueued = 0, kCommitted = 2, kCompleted = 4, kError = 5 };
 
-  Object* compute_encoder();
+  template <typename Kind>
+  Object* encoder();
   void commit();
   void wait();
   void execute();
@@ -36,7 +38,7 @@ class CommandBuffer : public Object {
   bool encoding_ = false;
   bool checked_ = false;
   std::vector<Ref<Buffer>> buffers_;
-  std::vector<emulator::Dispatch> dispatches_;
+  std::vector<std::function<void()>> commands_;
   Ref<Error> error_;
 };
 

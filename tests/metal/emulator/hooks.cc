@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 #include <string>
+#include <utility>
 
 #include "tests/metal/emulator/scheduler.h"
 
@@ -27,6 +28,12 @@ uint32_t checked_lane(uint32_t lane) {
 extern "C" {
 
 void __emulator_barrier(uint32_t flags) { scheduler().barrier(flags); }
+
+// A thread runs until it waits, so nothing can come between the read and the write.
+uint32_t __emulator_atomic_add(uint32_t* word, uint32_t value) {
+  scheduler().access(Access::kAtomic, word, sizeof *word);
+  return std::exchange(*word, *word + value);
+}
 
 uint32_t __emulator_ballot(bool vote) {
   const auto& votes = scheduler().exchange(vote, 0);

@@ -12,7 +12,8 @@ constexpr uint16_t kSeveralThreads = 0xffff;
 constexpr size_t kGapBytes = 4096;
 
 std::string describe(Access access, size_t size) {
-  return (access == Access::kRead ? "read of " : "write of ") + std::to_string(size) + " bytes";
+  constexpr const char* kNames[] = {"read of ", "write of ", "atomic update of "};
+  return kNames[static_cast<int>(access)] + std::to_string(size) + " bytes";
 }
 
 std::string describe(uint16_t thread) {
@@ -71,7 +72,7 @@ void Memory::access(Access access, uintptr_t address, size_t size, uint16_t thre
   for (Region& region : regions_) {
     const size_t offset = address - region.begin;
     if (offset >= region.size || size > region.size - offset) continue;
-    if (region.writable || region.written || access == Access::kWrite) {
+    if (region.writable || region.written || access != Access::kRead) {
       track(region, access, offset, size, thread);
     }
     return;
@@ -84,7 +85,7 @@ void Memory::track(Region& region, Access access, size_t offset, size_t size, ui
     throw Fault(fault + ": " + describe(access, size) + " at offset " + std::to_string(offset) +
                 " of " + region.name);
   };
-  if (access == Access::kWrite && !region.writable) fail("read-only memory");
+  if (access != Access::kRead && !region.writable) fail("read-only memory");
   if (region.history.empty()) region.history.resize(region.size);
 
   // Each group has fresh threadgroup memory, so there the past of other groups means nothing.
@@ -108,8 +109,9 @@ void Memory::track(Region& region, Access access, size_t offset, size_t size, ui
   for (size_t byte = offset; byte < offset + size; ++byte) {
     History& history = region.history[byte];
     check_ordered(history.write, "write");
+    if (access != Access::kAtomic) check_ordered(history.atomic, "sum");
+    if (access != Access::kRead) check_ordered(history.read, "read");
     if (access == Access::kWrite) {
-      check_ordered(history.read, "read");
       history.write = {epoch, thread};
       if (region.written) region.written[byte] = true;
       continue;
@@ -117,9 +119,8 @@ void Memory::track(Region& region, Access access, size_t offset, size_t size, ui
     const bool defined =
         device ? !region.written || region.written[byte] : history.write.epoch >= group_epoch_;
     if (!defined) fail("unwritten memory, or a race with its first write");
-    if (!from_other_group(history.read)) {
-      history.read = {epoch, concurrent(history.read) ? kSeveralThreads : thread};
-    }
+    Touch& touch = access == Access::kRead ? history.read : history.atomic;
+    if (!from_other_group(touch)) touch = {epoch, concurrent(touch) ? kSeveralThreads : thread};
   }
 }
 

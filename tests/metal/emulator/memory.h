@@ -8,7 +8,7 @@
 
 namespace emulator {
 
-enum class Access { kRead, kWrite };
+enum class Access { kRead, kWrite, kAtomic };
 
 // The values of mem_flags in msl/metal_stdlib.
 enum Fence : uint32_t { kDeviceFence = 1, kThreadgroupFence = 2 };
@@ -18,7 +18,8 @@ enum Fence : uint32_t { kDeviceFence = 1, kThreadgroupFence = 2 };
 //
 // Time is counted in epochs: each group starts a new one, and so does each barrier that fences the
 // memory in question. Two threads race if they touch a byte, one of them writing, in the same epoch
-// or from different groups. That holds in whichever order they happened to run.
+// or from different groups, unless both touches are atomic. That holds in whichever order they
+// happened to run.
 class Memory {
  public:
   explicit Memory(const Dispatch& dispatch);
@@ -40,7 +41,7 @@ class Memory {
   };
 
   struct History {
-    Touch write, read;
+    Touch write, read, atomic;
   };
 
   struct Region {

@@ -1,0 +1,36 @@
+"""Draws the benchmark's rows, one dot each."""
+
+import importlib
+from pathlib import Path
+from typing import Any
+
+_COLOURS = {"float32": "#0072b2", "bfloat16": "#d55e00", "uint8": "#009e73"}
+_NAMES = {"causal": "causal softmax", "backward": "softmax backward"}
+
+
+def draw(results: dict[str, Any], path: Path) -> None:
+    """The file's suffix decides its format."""
+    rows = results["rows"]
+    ops = list(dict.fromkeys(row["op"] for row in rows))
+    figure_type = importlib.import_module("matplotlib.figure").Figure
+    figure = figure_type(figsize=(8, 1.4 + 0.28 * len(ops)), layout="constrained")
+    axes = figure.subplots()
+    for offset, (dtype, colour) in zip((-0.15, 0.15, 0), _COLOURS.items(), strict=True):
+        if chosen := [row for row in rows if row["dtype"] == dtype]:
+            speedups = [row["speedup"]["jax"] for row in chosen]
+            heights = [ops.index(row["op"]) + offset for row in chosen]
+            axes.scatter(speedups, heights, 22, colour, alpha=0.7, linewidths=0, label=dtype)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.set_xlabel("Speed-up over jitted JAX, one dot for each shape")
+    axes.set_yticks(range(len(ops)), [_NAMES.get(op, op) for op in ops])
+    axes.invert_yaxis()
+    axes.set_title(results["machine"][results["platform"]])
+    axes.grid(alpha=0.25)
+    axes.legend()
+    # Text as text, and no date, keep an SVG small and its diffs short.
+    with importlib.import_module("matplotlib").rc_context(
+        {"svg.fonttype": "none", "svg.hashsalt": ""}
+    ):
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

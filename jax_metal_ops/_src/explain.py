@@ -1,0 +1,131 @@
+"""Tells what a call would run, from the program that it lowers to."""
+
+import importlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import _jax_metal_ops as native
+import jax
+import numpy as np
+from jax.extend.mlir import ir
+
+_DTYPES = {"i1": "bool", "bf16": "bfloat16"}
+_KINDS = {"i": "int", "ui": "uint", "f": "float"}
+
+
+class Launch(NamedTuple):
+    kernel: str
+    groups: int
+    threads: int  # in each group
+
+
+class Explanation(NamedTuple):
+    implementation: str
+    strategy: str | None
+    launches: tuple[Launch, ...]
+
+
+def _custom_calls(operation: Any) -> Iterator[Any]:
+    if operation.operation.name == "stablehlo.custom_call":
+        if operation.attributes["call_target_name"].value.startswith("jax_metal_ops_"):
+            yield operation
+        return
+    for block in (block for region in operation.regions for block in region.blocks):
+        for inner in block.operations:
+            yield from _custom_calls(inner)
+
+
+def _array(value: Any) -> tuple[str, list[int]]:
+    """The dtype and shape."""
+    tensor = ir.RankedTensorType(value.type)
+    element = str(tensor.element_type)
+    kind = element.rstrip("0123456789")
+    return _DTYPES.get(element) or _KINDS[kind] + element.removeprefix(kind), tensor.shape
+
+
+def _explain_call(call: Any, on_gpu: bool) -> Explanation:
+    """Reads a custom call as docs/ffi.md defines it."""
+    stored = "mhlo.backend_config" if "mhlo.backend_config" in call.attributes else "backend_config"
+    attributes = {entry.name: entry.attr for entry in ir.DictAttr(call.attributes[stored])}
+    op, implementation = attributes["op"].value, attributes["implementation"].value
+    operands, results = [*map(_array, call.operands)], [*map(_array, call.results)][:-1]
+    facts = native.op_info(op)
+
+    flags = {side: attributes.get(f"has_{side}") for side in ("mask", "scale", "lengths")}
+    sides = [side for side, flag in flags.items() if flag is not None and flag.value]
+    shapes = [shape for _, shape in operands[facts.inputs :]]
+    options: dict[str, Any] = dict(
+        zip(["settings"] if facts.fields else sides, shapes, strict=True)
+    )
+    if "byte" in attributes and attributes["byte"].value >= 0:
+        options["byte"] = attributes["byte"].value
+    dtype, shape = (operands if facts.inputs else results)[0]
+    if facts.indexed:
+        options["index"] = results.pop()[0]
+    if results:
+        options["output"] = results[0][0]
+    problem = op, dtype, shape, list(attributes["axes"])
+
+    if not on_gpu and (strategy := native.cpu_strategy(implementation, *problem, **options)):
+        return Explanation("cpu", strategy, ())
+    implementation = "cuda" if on_gpu else "metal"
+    plan = native.plan(implementation, *problem, **options)
+    launches = tuple(Launch(launch.name, launch.groups, launch.threads) for launch in plan.launches)
+    return Explanation(implementation, plan.strategy, launches)
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+
+
+def _device(arrays: list[Any]) -> Any:
+    """Where JAX would run a call on these."""
+    for x in arrays:
+        if getattr(x, "sharding", None) is not None and getattr(x, "committed", True):
+            return min(x.sharding.addressable_devices, key=operator.attrgetter("id"))
+    return jax.device_put(0).device
+
+
+def explain(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Explanation:
+    """What `op(*args, **kwargs)` would run on one device. Nothing is compiled or run.
+
+    `op` is one of this package's functions, its name, or any function that calls them. An array may
+    be given as a `jax.ShapeDtypeStruct`.
+
+    Returns:
+      A named tuple. `implementation` and `strategy` are names, joined by " + " if several kernel
+      calls differ; "xla" has no strategy. `launches` lists a GPU's kernels, each with its `kernel`
+      name, its `groups`, and the `threads` in each. Strategies and launches are for reading, and
+      may change in any release.
+
+    >>> import jax
+    >>> explain("softmax", jax.ShapeDtypeStruct((8, 100), "float32"), implementation="xla")
+    Explanation(implementation='xla', strategy=None, launches=())
+    """
+    package = importlib.import_module("jax_metal_ops")
+    try:
+        function = operator.attrgetter(op)(package) if isinstance(op, str) else op
+    except AttributeError:
+        raise ValueError(f"explain: jax_metal_ops has no function named {op!r}") from None
+    leaves, structure = jax.tree.flatten((args, kwargs))
+    arrays = [leaf for leaf in leaves if _is_array(leaf)]
+
+    def call(*traced: Any) -> Any:
+        rest = iter(traced)
+        args, kwargs = structure.unflatten([next(rest) if _is_array(x) else x for x in leaves])
+        return function(*args, **kwargs)
+
+    device = _device(arrays)
+    with jax.default_device(device):
+        lowered = jax.jit(call).lower(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays))
+    module: Any = lowered.compiler_ir()
+    parts = [_explain_call(c, device.platform != "cpu") for c in _custom_calls(module.operation)]
+    if not parts:
+        return Explanation("xla", None, ())
+    implementations, strategies, launches = zip(*parts, strict=True)
+    return Explanation(
+        " + ".join(dict.fromkeys(implementations)),
+        " + ".join(dict.fromkeys(strategies)),
+        sum(launches, ()),
+    )

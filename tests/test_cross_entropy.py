@@ -1,0 +1,192 @@
+"""cross_entropy and its derivatives."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.test_util import check_grads
+
+import jax_metal_ops as jmo
+from jax_metal_ops._src import compat, reference_tokens
+from tests import data
+from tests.reference import assert_close
+from tests.strategies import covering
+
+
+def labels_for(rows, classes):
+    return np.random.default_rng(3).integers(0, classes, rows, np.int32)
+
+
+def loss_and_gradient(x, labels, weights=1, **options):
+    loss, pull_back = jax.vjp(lambda x: jmo.cross_entropy(x, labels, **options), x)
+    return loss, *pull_back(jnp.full_like(loss, weights))
+
+
+def compare(backend, x, labels, axis=-1, strategy=None, **options):
+    loss, gradient = backend.run(
+        loss_and_gradient, x, labels, axis=axis, strategy=strategy, **options
+    )
+    expected = reference_tokens.cross_entropy(np.moveaxis(x, axis, -1), labels, **options)
+    assert (loss.dtype, gradient.dtype) == (np.promote_types(x.dtype, np.float32), x.dtype)
+    assert_close(loss, expected[0], scale=0.1)
+    # At the label, a probability may cancel against its target.
+    assert_close(np.moveaxis(gradient, axis, -1), expected[1], scale=0.02)
+
+
+@pytest.mark.parametrize(
+    "layout, dtype, smoothing",
+    [row for row in covering(data.FLOATS, [0.0, 0.1]) if len(row[0].axes) == 1],
+    ids=str,
+)
+def test_every_strategy(backend, layout, dtype, smoothing):
+    layout = layout.on(backend)
+    [axis] = layout.axes
+    labels = labels_for(np.delete(layout.shape, axis), layout.length)
+    compare(backend, data.values(layout.shape, dtype), labels, axis, label_smoothing=smoothing)
+
+
+def test_small_probabilities_are_right_too(backend):
+    x, labels = data.values((9, 1001)), labels_for(9, 1001)
+    weights = np.float32(np.arange(9) - 4)
+    _, actual = backend.run(loss_and_gradient, x, labels, weights, strategy=backend.named("fill"))
+    expected = reference_tokens.cross_entropy(x, labels)[1] * weights[:, None]
+    others = np.arange(1001) != labels[:, None]
+    assert_close(actual[others], expected[others])
+
+
+def test_f64(backend):
+    with backend.holding("float64"):
+        compare(backend, data.values((5, 77), "float64"), labels_for(5, 77), label_smoothing=0.2)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.25])
+def test_ignored_and_invalid_labels(backend, smoothing):
+    x = data.values((9, 1001))
+    x[0] = np.nan
+    labels = np.int32([-100, -100, -1, 1001, 2**31 - 1, -(2**31), 0, 1000, 5])
+    compare(backend, x, labels, ignore_index=-100, label_smoothing=smoothing)
+    compare(backend, x.T, labels, 0, ignore_index=5, label_smoothing=smoothing)
+
+
+def test_a_row_that_the_caller_masks_has_no_gradient(backend):
+    x, labels = data.values((9, 1001)), np.int32([-100] + [3] * 8)
+    _, gradient = backend.run(loss_and_gradient, x, labels, np.float32(labels >= 0))
+    assert not gradient[0].any() and gradient[1:].all()
+
+
+@pytest.mark.parametrize(
+    "row, label, smoothing, loss",
+    [
+        ([1e8, 1e8], 0, 0, np.log(2)),
+        ([3e38, -3e38], 0, 0, 0),
+        ([0, -np.inf], 0, 0, 0),
+        ([0, -np.inf], 1, 0, np.inf),
+        ([0, -np.inf], 0, 0.1, np.inf),
+        ([0, -np.inf], 1, 1.0, np.inf),
+        ([0, np.inf], 0, 0, np.inf),
+        ([-np.inf, -np.inf], 0, 0, np.nan),
+        ([0, np.nan], 0, 0, np.nan),
+    ],
+)
+def test_special_values(backend, row, label, smoothing, loss):
+    for amount in (smoothing, np.float32(smoothing)):
+        actual = backend.run(jmo.cross_entropy, np.float32(row), label, label_smoothing=amount)
+        assert_close(actual, loss)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "uint32", "int64", "uint64"])
+def test_label_dtypes(dtype):
+    x, labels = data.values((3, 300)), np.array([0, 127, np.iinfo(dtype).max], dtype)
+    with compat.enable_x64():
+        actual = jmo.cross_entropy(x, labels, ignore_index=-100)
+    assert_close(actual, reference_tokens.cross_entropy(x, labels.astype(object))[0])
+
+
+@pytest.mark.parametrize("axis, classes", [(-1, 5), (0, 3), ((2, 0), 15)])
+def test_it_is_optaxs(axis, classes):
+    optax = pytest.importorskip("optax")
+    x = data.values((3, 4, 5))
+    labels = labels_for(np.delete(x.shape, axis), classes)
+    expected = optax.softmax_cross_entropy_with_integer_labels(x, labels, axis)
+    assert_close(jmo.cross_entropy(x, labels, axis), np.float64(expected), scale=1)
+
+
+def test_smoothing_is_optaxs():
+    optax = pytest.importorskip("optax")
+    x, labels = data.values((4, 9)), labels_for(4, 9)
+    expected = optax.softmax_cross_entropy(x, optax.smooth_labels(jax.nn.one_hot(labels, 9), 0.3))
+    assert_close(jmo.cross_entropy(x, labels, label_smoothing=0.3), np.float64(expected), scale=1)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_derivatives_of_any_order(axis):
+    def function(x, smoothing):
+        labels = np.int32([2, -1, 0])
+        return jmo.cross_entropy(x, labels, axis, ignore_index=-1, label_smoothing=smoothing) ** 2
+
+    with compat.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        arguments = data.values((3, 3), "float64"), np.float64(0.2)
+        check_grads(jax.jit(function), arguments, 2)
+        if axis:
+            check_grads(jax.jit(partial(function, smoothing=0.0)), arguments[:1], 3, ["rev"])
+
+
+@pytest.mark.parametrize("in_axes", [(1, 0), (2, None), (None, 1)])
+def test_vmap(backend, in_axes):
+    xs, labels = data.values((2, 3, 40)), labels_for((2, 3), 40)
+    arguments = [
+        v[0] if axis is None else np.moveaxis(v, 0, axis)
+        for v, axis in zip((xs, labels), in_axes, strict=True)
+    ]
+    whole = [
+        v[[0, 0]] if axis is None else v for v, axis in zip((xs, labels), in_axes, strict=True)
+    ]
+    actual = backend.run(
+        lambda *a, **k: jax.vmap(partial(loss_and_gradient, **k), in_axes)(*a), *arguments
+    )
+    for ours, expected in zip(actual, reference_tokens.cross_entropy(*whole), strict=True):
+        assert_close(ours, expected, scale=0.1)
+
+
+def test_grad_of_vmap():
+    xs, labels = data.values((2, 3, 40)), labels_for((2, 3), 40)
+    actual = jax.grad(lambda xs: jax.vmap(jmo.cross_entropy)(xs, labels).sum())(xs)
+    assert_close(actual, reference_tokens.cross_entropy(xs, labels)[1], scale=0.1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_nothing_of_the_logits_size_is_made_but_the_gradient(dtype, smoothing):
+    x, labels = data.values((64, 5001), dtype), labels_for(64, 5001)
+    function = partial(jmo.cross_entropy, labels=labels, label_smoothing=smoothing)
+    compiled = jax.jit(jax.value_and_grad(lambda x: function(x).mean())).lower(x).compile()
+    assert compiled.as_text().count('custom_call_target="jax_metal_ops_') == 2
+    assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes / 10
+    residuals = jax.tree.leaves(jax.vjp(function, x)[1])
+    assert sum(np.asarray(r).nbytes for r in residuals) < 1.1 * x.nbytes
+
+
+def test_no_rows():
+    loss, gradient = loss_and_gradient(np.zeros((0, 5), np.float32), np.zeros(0, np.int32))
+    assert (loss.shape, gradient.shape) == ((0,), (0, 5))
+
+
+@pytest.mark.parametrize(
+    "changes, error, cause",
+    [
+        (dict(labels=np.zeros(2)), TypeError, "labels must be integers"),
+        (dict(labels=np.zeros((2, 3), int)), ValueError, r"which need \(2,\)"),
+        (dict(labels=[0, 1]), TypeError, "ndarray or scalar"),
+        (dict(logits=np.zeros((2, 0))), ValueError, "no classes"),
+        (dict(logits=np.zeros((2, 3), complex)), TypeError, "complex64"),
+        (dict(axis=2), ValueError, "out of bounds"),
+        (dict(label_smoothing=1.5), ValueError, r"in \[0, 1\]"),
+        (dict(label_smoothing=np.zeros(2)), ValueError, "must be a scalar"),
+        (dict(ignore_index=0.5), TypeError, "integer"),
+    ],
+)
+def test_bad_arguments(changes, error, cause):
+    with pytest.raises(error, match=cause):
+        jmo.cross_entropy(**dict(logits=np.zeros((2, 3)), labels=np.zeros(2, int)) | changes)

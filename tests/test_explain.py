@@ -1,0 +1,69 @@
+"""explain and info tell what really runs."""
+
+import subprocess
+import sys
+from functools import partial
+
+import _jax_metal_ops as native
+import jax
+import numpy as np
+import pytest
+
+import jax_metal_ops as jmo
+from jax_metal_ops._src.check import launches_since
+from tests import data
+
+X, KEY = data.values((5, 1001)), np.uint32([1, 2])
+
+
+@pytest.mark.parametrize(
+    "op, arguments, options",
+    [
+        (jmo.softmax, (X,), dict(where=X > 0, scale=2.0, is_causal=True)),
+        (jmo.max_with_index, (X.astype("int8"), 0), {}),
+        (jmo.any, (X > 0,), {}),
+        (jmo.zeros, ((4, 8), "bfloat16"), {}),
+        (jmo.random.uniform, (KEY, (3, 347)), {}),
+        (jmo.sample, (KEY, X.astype("float16")), dict(top_k=3)),
+        (jmo.cross_entropy, (X, np.arange(5)), {}),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_it_names_what_then_runs(backend, op, arguments, options):
+    before = native.counts()
+    told = jmo.explain(op, *arguments, **options, implementation=backend.name)
+    assert native.counts() == before
+    jax.block_until_ready(op(*arguments, **options, implementation=backend.name))
+    ran = launches_since(before) or {"xla": [None]}
+    assert ran == {told.implementation: [told.strategy]}
+    assert bool(told.launches) == (backend.is_gpu and told.strategy != "byte_fill")
+
+
+def test_it_needs_no_array(backend):
+    huge = jax.ShapeDtypeStruct((1, 2**30), np.float32)
+    told = jmo.explain("softmax", huge, implementation=backend.name)
+    assert told.strategy == {"cpu": "split_rows", "xla": None}.get(backend.name, "split")
+    assert all(launch.threads % 32 == 0 and "softmax" in launch.kernel for launch in told.launches)
+
+
+def test_it_follows_the_default_choice():
+    cpu = partial(jax.device_put, device=jax.devices("cpu")[0])
+    assert jmo.explain(jmo.sum, cpu(X)).implementation == "cpu"
+    assert jmo.explain(jmo.sum, cpu(X + 1j)).implementation == "xla"
+    gradient = jax.grad(lambda x: jmo.cross_entropy(x, np.arange(5)).sum())
+    assert jmo.explain(gradient, cpu(X)).strategy == "rows + fill"
+
+
+def test_an_unknown_name_is_an_error():
+    with pytest.raises(ValueError, match="no function named"):
+        jmo.explain("random.gamma", KEY)
+
+
+def test_info():
+    command = [sys.executable, "-m", "jax_metal_ops", "info"]
+    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    lines = dict(line.split(": ", 1) for line in text.splitlines())
+    assert lines["jax"] == jax.__version__ and "cpu" in lines["devices"]
+    assert lines["cpu"].endswith(native.instruction_sets()[0])
+    for name in ("metal", "cuda"):
+        assert lines[name].startswith("not available: ") != (name in jmo.implementations())

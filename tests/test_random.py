@@ -1,0 +1,264 @@
+"""jmo.random. Its oracle is `jax.random` on the same device, since it promises the same bits."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jax_metal_ops as jmo
+from tests import data
+from tests.reference import assert_close, assert_same_bits
+
+SHAPE = (3, 347)
+FLOATS = [*data.FLOATS, "float64"]
+
+
+def key(seed=0):
+    return jax.random.key(seed)
+
+
+def draw(backend, name, *arguments, seed=0, **options):
+    function = getattr(jmo.random, name)
+    return backend.run(lambda key, **k: function(key, *arguments, **k), key(seed), **options)
+
+
+def test_the_first_draws_of_key_zero(backend):
+    expected = np.float32([0.947667, 0.9785799, 0.33229148, 0.46866846])
+    assert_same_bits(draw(backend, "uniform", (4,)), expected)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("bounds", [(0, 1), (-1.3, 2.9), (5, -5)])
+def test_uniform(backend, dtype, bounds):
+    with backend.holding(dtype):
+        actual = draw(backend, "uniform", SHAPE, dtype, *bounds, seed=2**31 - 7)
+        assert_same_bits(actual, jax.random.uniform(key(2**31 - 7), SHAPE, dtype, *bounds))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_normal(backend, dtype):
+    shape = (4001,) if backend.is_emulated else (10**6,)
+    with backend.holding(dtype):
+        actual, expected = (
+            draw(backend, "normal", shape, dtype),
+            jax.random.normal(key(), shape, dtype),
+        )
+    assert np.isfinite(actual).all()
+    assert_close(actual, np.float64(expected), ulps=4)
+
+
+def test_the_extreme_normals_are_finite(backend):
+    """bf16 has 128 draws, so this reaches both ends. In f32 only a far larger array does."""
+    assert len(np.unique(np.float32(draw(backend, "normal", (4001,), "bfloat16")))) == 128
+    if not backend.is_emulated and backend.name != "xla":
+        z = draw(backend, "normal", (2 * 10**7,))
+        assert 5 < z.max() < 5.5 and 5 < -z.min() < 5.5
+
+
+def test_mean_and_stddev(backend):
+    mean = np.float32([[-1], [0], [50]])
+    actual = draw(backend, "normal", SHAPE, mean=mean, stddev=3)
+    assert_close(actual, mean + 3 * np.float64(jax.random.normal(key(), SHAPE)), ulps=6, scale=1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name, options", [("uniform", {"maxval": 90}), ("normal", {"stddev": 40})])
+def test_integer_valued(backend, name, options, dtype):
+    plain = draw(backend, name, SHAPE, dtype, **options)
+    whole = draw(backend, name, SHAPE, dtype, **options, integer_valued=True)
+    assert_same_bits(whole, np.rint(np.float32(plain)).astype(plain.dtype))
+
+
+@pytest.mark.parametrize(
+    "dtype, bounds",
+    [
+        (
+            "int32",
+            [(0, 10), (-5, 3), (-(2**31), 2**31 - 1), (7, 7), (9, 2), (0, 100_003), (0.5, 9.5)],
+        ),
+        ("uint32", [(0, np.uint32(2**32 - 1)), (-4, 1000)]),
+        ("int8", [(-128, 128), (-1000, 1000), (3, 100)]),
+        ("uint8", [(0, 256), (10, 21)]),
+        ("int16", [(-300, 301)]),
+        ("uint16", [(0, 65536)]),
+        ("int64", [(-(2**63), 2**63 - 1), (-3, 10**6), (0, 2**40 + 1)]),
+        ("uint64", [(5, 1000)]),
+    ],
+)
+def test_randint(backend, dtype, bounds):
+    def function(key, low, high, **options):
+        return jmo.random.randint(key, SHAPE, low, high, dtype, **options)
+
+    with backend.holding(dtype):
+        for low, high in bounds:
+            expected = jax.random.randint(key(), SHAPE, low, high, dtype)
+            assert_same_bits(backend.run(function, key(), low, high), expected)
+
+
+def test_randint_over_a_whole_dtype(backend):
+    with backend.holding("int64"):
+        actual = draw(backend, "randint", SHAPE, 0, 2**32, "uint32")
+        assert_same_bits(actual, jax.random.randint(key(), SHAPE, 0, 2**32, "uint32"))
+
+
+@pytest.mark.parametrize("dtype, low", [("int4", -8), ("uint4", 0)])
+def test_four_bit_draws_take_all_values_independently(backend, dtype, low):
+    values = draw(backend, "randint", (8000,), low, low + 16, dtype)
+    assert values.dtype == jnp.dtype(dtype)
+    assert_same_bits(np.int32(values), jax.random.randint(key(), (8000,), low, low + 16, "int32"))
+    assert len(set(map(tuple, np.int32(values).reshape(-1, 2)))) == 256
+
+
+@pytest.mark.parametrize("bound_shape", [(3, 1), (37,), (3, 37)])
+def test_bounds_broadcast(backend, bound_shape):
+    high = np.int32(5 + abs(data.values(bound_shape)) * 100)
+    expected = jax.random.randint(key(), (3, 37), 2, high)
+    assert_same_bits(draw(backend, "randint", (3, 37), 2, high), expected)
+    assert_same_bits(jmo.random.randint(key(), (3, 37), 2, high), expected)
+    expected = jax.random.uniform(key(), (3, 37), maxval=high)
+    assert_same_bits(draw(backend, "uniform", (3, 37), maxval=high), expected)
+
+
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+@pytest.mark.parametrize("shape", [(), (2, 35)])
+def test_vmap_over_typed_and_raw_keys(backend, make_key, shape):
+    def both(module, keys, highs, **options):
+        def one(key, high):
+            return (
+                module.uniform(key, shape, maxval=high, **options),
+                module.randint(key, shape, 0, high, **options),
+            )
+
+        return jax.vmap(jax.vmap(one, (None, 0)), (0, None))(keys, highs)
+
+    arguments = jax.random.split(make_key(0), 3), np.int32([5, 50])
+    actual = backend.run(partial(both, jmo.random), *arguments)
+    jax.tree.map(assert_same_bits, actual, both(jax.random, *arguments))
+
+
+@pytest.mark.parametrize("impl, partitionable", [("rbg", True), ("threefry2x32", False)])
+def test_other_keys_are_left_to_xla(impl, partitionable):
+    other = jax.random.key(0, impl=impl)
+    with jax.threefry_partitionable(partitionable):
+        for name, arguments in (("uniform", ()), ("normal", ()), ("randint", (0, 99))):
+            ours, theirs = (getattr(module, name) for module in (jmo.random, jax.random))
+            assert_same_bits(ours(other, SHAPE, *arguments), theirs(other, SHAPE, *arguments))
+            with pytest.raises(ValueError, match="partitionable Threefry"):
+                ours(other, SHAPE, *arguments, implementation="cpu")
+        assert len(np.unique(jmo.random.unique(other, (99,), int, 0, 10**4))) == 99
+
+
+@pytest.mark.parametrize(
+    "name, shape, dtype",
+    [("normal", (5,), "complex64"), ("uniform", (5,), "float8_e4m3fn"), ("normal", (0, 2), float)],
+)
+def test_draws_that_have_no_kernel(name, shape, dtype):
+    actual, expected = (getattr(m, name)(key(), shape, dtype) for m in (jmo.random, jax.random))
+    assert_same_bits(actual, expected)
+
+
+def test_derivatives():
+    def uniform(module, bounds):
+        return (module.uniform(key(), SHAPE, float, *bounds) ** 2).sum()
+
+    bounds = np.float32([1, 3])
+    for derivative in (jax.grad, jax.hessian):
+        actual, expected = (
+            derivative(partial(uniform, m))(bounds) for m in (jmo.random, jax.random)
+        )
+        assert_close(actual, np.float64(expected))
+    slopes = jax.jacfwd(lambda v: jmo.random.normal(key(), (9,), mean=v[0], stddev=v[1]))(bounds)
+    assert_close(slopes, np.stack([np.ones(9), jax.random.normal(key(), (9,))], 1))
+
+
+def assert_distinct_within(values, low, high):
+    numbers = np.asarray(values).astype(np.float64 if values.dtype.kind in "fV" else object).ravel()
+    assert len(set(numbers)) == numbers.size
+    assert low <= min(numbers) and max(numbers) < high
+
+
+@pytest.mark.parametrize(
+    "dtype, low, high, count",
+    [
+        ("float32", -5, 5, 2000),
+        ("float16", 0, 1000, 500),
+        ("int32", -(2**31), 2**31, 2000),
+        ("uint8", 0, 256, 200),
+        ("int64", -(2**63), 2**63, 2000),
+        ("float32", -3e38, 3e38, 2000),
+    ],
+)
+def test_unique_values_are_spread_and_shuffled(backend, dtype, low, high, count):
+    with backend.holding(dtype):
+        values = draw(backend, "unique", (2, count // 2), dtype, low, high)
+    assert values.shape == (2, count // 2) and values.dtype == jnp.dtype(dtype)
+    assert_distinct_within(values, low, high)
+    for half in np.float64(values):
+        quarters, _ = np.histogram(half, 4, (float(low), float(high)))
+        assert abs(quarters - count / 8).max() < 4 * np.sqrt(count / 8)
+
+
+@pytest.mark.parametrize(
+    "dtype, low, high, size",
+    [
+        ("bfloat16", -5, 5, 33088),
+        ("bfloat16", 1, 2, 128),
+        ("float16", -np.inf, np.inf, 63487),
+        ("float16", 0, 1e-6, 17),
+        ("float32", 1 + 1e-9, 1 + 1e-6, 8),
+        ("int8", -1000, 3.5, 132),
+        ("int4", -8, 8, 16),
+        ("bool", 0, 2, 2),
+        ("uint16", 9, 2, 0),
+    ],
+)
+def test_unique_can_give_every_value_and_no_more(dtype, low, high, size):
+    if size:
+        assert_distinct_within(jmo.random.unique(key(), (size,), dtype, low, high), low, high)
+    with pytest.raises(ValueError, match=f"only {size} {dtype} values"):
+        jmo.random.unique(key(), (size + 1,), dtype, low, high)
+
+
+@given(st.floats(-1e4, 1e4), st.floats(1e-3, 1e4), st.sampled_from(data.FLOATS))
+def test_unique_in_any_range(low, width, dtype):
+    try:
+        values = jmo.random.unique(key(), (40,), dtype, low, low + width)
+    except ValueError as error:
+        size = int(str(error).split("only ")[1].split()[0])
+        assert size < 40
+        if not size:
+            return
+        values = jmo.random.unique(key(), (size,), dtype, low, low + width)
+    assert_distinct_within(values, low, low + width)
+
+
+def test_unique_under_vmap():
+    keys = jax.random.split(key(), 3)
+    function = partial(jmo.random.unique, shape=(50,), dtype="bfloat16", minval=0, maxval=1)
+    assert_same_bits(jax.vmap(function)(keys), np.stack([function(k) for k in keys]))
+
+
+@pytest.mark.parametrize(
+    "call, error, cause",
+    [
+        (lambda: jmo.random.uniform(0), TypeError, "unexpected PRNG key type"),
+        (lambda: jmo.random.normal(jax.random.split(key())), ValueError, "accepts a single key"),
+        (lambda: jmo.random.uniform(key(), (-1,)), TypeError, "nonnegative"),
+        (lambda: jmo.random.uniform(key(), (2,), int), ValueError, "must be a float dtype"),
+        (lambda: jmo.random.normal(key(), (2,), int), ValueError, "float or complex dtype"),
+        (lambda: jmo.random.normal(key(), (2,), mean=np.ones(3)), ValueError, "broadcast"),
+        (lambda: jmo.random.randint(key(), (2,), 0, 3, float), TypeError, "only accepts integer"),
+        (lambda: jmo.random.randint(key(), (2,), -8, 9, "int4"), ValueError, "does not fit int4"),
+        (lambda: jmo.random.randint(key(), (2,), -1, 3, "uint4"), ValueError, "does not fit uint4"),
+        (lambda: jmo.random.unique(key(), (2,), float, 0, np.nan), ValueError, "NaN"),
+        (lambda: jmo.random.unique(key(), (2,), complex, 0, 1), TypeError, "complex64"),
+        (lambda: jax.jit(partial(jmo.random.unique, key(), 2, int, 0))(9), TypeError, "statically"),
+    ],
+)
+def test_bad_arguments(call, error, cause):
+    with pytest.raises(error, match=cause):
+        call()

@@ -1,0 +1,201 @@
+"""sample: its support against a sorting reference, its draws, and their frequencies."""
+
+import _jax_metal_ops as native
+import jax
+import numpy as np
+import pytest
+import scipy.stats
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jax_metal_ops as jmo
+from jax_metal_ops._src import compat, reference_tokens, sampling
+from tests import data
+from tests.strategies import SPLIT, STREAMED
+
+WORDS = np.uint32([12, 34])  # a raw key
+
+
+def with_cutoffs(x, temperature, top_p, *, top_k, implementation):
+    return sampling.sample(WORDS, x, temperature, top_k, top_p, implementation)
+
+
+def compare(backend, x, temperature=1.0, top_k=None, top_p=None, strategy=None):
+    values, actual = backend.run(
+        with_cutoffs, x, temperature, top_p, top_k=top_k, strategy=strategy
+    )
+    kept = np.float64(x) >= values[..., 1:]
+    # f32 cannot tell which side of top_p a mass within a few roundings of it lies.
+    least, most = (
+        reference_tokens.support(x, temperature, top_k, None if top_p is None else top_p + slack)
+        for slack in (-1e-6, 1e-6)
+    )
+    assert (least <= kept).all() and (kept <= most).all()
+    assert actual.dtype == np.int32
+    np.testing.assert_array_equal(actual, reference_tokens.sample(WORDS, x, kept, temperature))
+    return kept
+
+
+FILTERS = [{}, dict(top_k=7), dict(top_p=0.9), dict(temperature=2.5, top_k=50, top_p=0.6)]
+
+
+@pytest.mark.parametrize(
+    "shape, dtype, tuning",
+    [
+        ((9, 1), "float32", {}),
+        ((2, 9, 3), "float32", {}),
+        ((9, 64), "bfloat16", {}),
+        ((5, 1001), "float16", {}),
+        ((3, 3301), "float32", STREAMED),
+        ((3, 3301), "bfloat16", SPLIT),
+        ((1, 9000), "float32", {}),
+    ],
+    ids=str,
+)
+def test_support_and_draw(backend, shape, dtype, tuning):
+    native.override_tuning(tuning)
+    strategy = "split_sample" if tuning is SPLIT and backend.is_gpu else None
+    for options in FILTERS:
+        compare(backend, data.values(shape, dtype), strategy=strategy, **options)
+
+
+@pytest.mark.parametrize("shape", [(1, 50257), (33, 128256)])
+@pytest.mark.parametrize("spread, offset", [(1 / 3, 0), (1, -110)])
+def test_whole_vocabularies(backend, shape, spread, offset):
+    if backend.is_emulated or (backend.name == "xla" and shape[0] > 1):
+        pytest.skip("too slow at this size")
+    rows = shape[0] if backend.is_gpu else min(shape[0], 3)
+    for options in FILTERS[1:]:
+        compare(backend, data.values((rows, shape[1])) * np.float32(spread) + offset, **options)
+
+
+@settings(max_examples=40)
+@given(source=st.data())
+def test_ties_and_infinities_anywhere(backend, source):
+    numbers = st.sampled_from([-np.inf, -3e38, -2, -0.0, 0, 1e-30, 1, 1 + 2**-23, 3e38, np.inf])
+    x = np.float32(source.draw(st.lists(numbers, min_size=12, max_size=12))).reshape(4, 3)
+    temperature = source.draw(st.sampled_from([0.0, 1e-30, 1.0, 1e30]))
+    top_p = source.draw(st.sampled_from([1e-5, 0.4, 0.7, 0.99]))
+    compare(backend, x, temperature, source.draw(st.sampled_from([1, 2])), top_p)
+
+
+def test_ties_at_a_cutoff_are_kept(backend):
+    x = np.float32([[3, 1, 2, 2, 2, 0, -np.inf]])
+    assert compare(backend, x, top_k=2).sum() == compare(backend, x, top_p=0.5).sum() == 4
+    assert compare(backend, x, top_k=99).sum() == 6
+
+
+def test_top_p_applies_to_what_top_k_leaves(backend):
+    x = np.log(np.float32([[0.3, 0.25, 0.2, 0.15, 0.06, 0.04, 1e-30]]))
+    assert compare(backend, x, top_p=0.5).sum() == 2
+    assert compare(backend, x, top_k=2, top_p=0.5).sum() == 1
+    assert backend.run(with_cutoffs, x, 1.0, 1.0, top_k=None)[0][0, 1] <= x.min()
+
+
+def test_settings_for_each_row(backend):
+    temperature, top_p = np.float32([0, 0.5, 1, 2, 9]), np.float32([0.9, 0.01, 0.5, 0.99, 0.3])
+    compare(backend, data.values((5, 1001), "float16"), temperature, top_p=top_p)
+
+
+def test_temperature_zero_is_argmax(backend):
+    x = np.round(data.values((5, 1001), "float16"))
+    actual = backend.run(jmo.sample, WORDS, x, temperature=0, top_k=5, top_p=0.3)
+    np.testing.assert_array_equal(actual, x.argmax(-1))
+
+
+@pytest.mark.parametrize("length", [3, 1001])
+def test_special_rows(backend, length):
+    x, _ = data.special_lines(length)
+    for options in (FILTERS[0], FILTERS[3], dict(temperature=0.0)):
+        assert not compare(backend, np.float16(x), **options)[np.isnan(x).any(-1)].any()
+
+
+def test_traced_arguments_out_of_range(backend):
+    x = data.values((9, 64), "bfloat16")
+    temperature = np.float32([-1, np.nan, np.inf, 1, 1, 1, 1, 1, 1])
+    top_p = np.float32([1, 1, 1, np.nan, 0, -5, -np.inf, 7, 1])
+    actual = backend.run(jmo.sample, WORDS, x, temperature=temperature, top_p=top_p)
+    assert (actual[:4] == -1).all()
+    np.testing.assert_array_equal(x[np.arange(4, 7), actual[4:7]], x[4:7].max(-1))
+    np.testing.assert_array_equal(actual[7:], backend.run(jmo.sample, WORDS, x)[7:])
+
+
+@pytest.mark.parametrize("options", [{}, dict(temperature=3.0, top_k=9, top_p=0.9)])
+def test_frequencies(backend, options):
+    row, draws = data.values(12) / 3, 400 if backend.is_emulated else 40_000
+    drawn = backend.run(jmo.sample, WORDS, np.tile(row, (draws, 1)), **options)
+    kept = reference_tokens.support(row, **options)
+    masses = np.exp(np.float64(row[kept]) / options.get("temperature", 1))
+    counts = np.bincount(drawn, minlength=12)
+    assert not counts[~kept].any()
+    assert scipy.stats.chisquare(counts[kept], draws * masses / masses.sum()).pvalue > 0.001
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_with_no_filter_it_is_categorical(impl):
+    key, x = jax.random.key(5, impl=impl), data.values((50, 300)) / 3
+    np.testing.assert_array_equal(jmo.sample(key, x), jax.random.categorical(key, x))
+    kept = reference_tokens.support(x, 1.0, 20, 0.5)
+    expected = jax.random.categorical(key, np.where(kept, x, -np.inf))
+    np.testing.assert_array_equal(jmo.sample(key, x, top_k=20, top_p=0.5), expected)
+
+
+@pytest.mark.parametrize("in_axes", [(0, None, None), (None, 2, None), (0, 1, 0), (None, None, 0)])
+def test_vmap(backend, in_axes):
+    def function(key, x, temperature, implementation=None):
+        return jmo.sample(key, x, temperature=temperature, top_p=0.9, implementation=implementation)
+
+    stacks = np.uint32([[1, 2], [3, 4]]), data.values((2, 9, 64), "bfloat16"), np.float32([1, 4])
+    pairs = list(zip(stacks, in_axes, strict=True))
+    arguments = [v[0] if axis is None else np.moveaxis(v, 0, axis) for v, axis in pairs]
+    actual = backend.run(
+        lambda *a, **k: jax.vmap(lambda *a: function(*a, **k), in_axes)(*a), *arguments
+    )
+    for i in range(2):
+        key, x, temperature = (v[0 if axis is None else i] for v, axis in pairs)
+        kept = reference_tokens.support(x, temperature, top_p=0.9)
+        np.testing.assert_array_equal(actual[i], reference_tokens.sample(key, x, kept, temperature))
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_nothing_is_sorted(implementation):
+    def function(x):
+        return jmo.sample(WORDS, x, top_k=5, top_p=0.5, implementation=implementation)
+
+    text = jax.jit(function).lower(data.values((2, 99))).as_text(debug_info=False)
+    assert "stablehlo.sort" not in text and "chlo.top_k" not in text
+
+
+def test_other_dtypes_and_empty_arrays():
+    assert jmo.sample(WORDS, np.int32([1, 900, 3])) == 1
+    assert jmo.sample(WORDS, np.zeros((0, 5))).shape == (0,)
+    np.testing.assert_array_equal(jmo.sample(WORDS, np.zeros((2, 0))), [-1, -1])
+    with compat.enable_x64():
+        x = np.float64([1, 1 + 1e-12, 1 - 1e-12])
+        assert jmo.sample(WORDS, x, top_k=1) == jmo.sample(WORDS, x, top_p=0.1) == 1
+
+
+def test_it_works_inside_grad():
+    x = np.float32([0, 50, 0])
+    gradient = jax.grad(lambda x: x[jmo.sample(WORDS, x, temperature=x[0] + 1)])(x)
+    np.testing.assert_array_equal(gradient, [0, 1, 0])
+
+
+@pytest.mark.parametrize(
+    "changes, error, cause",
+    [
+        (dict(temperature=-1), ValueError, "temperature must be finite and at least 0"),
+        (dict(temperature=np.float32([1, np.nan])), ValueError, "temperature must be"),
+        (dict(temperature=np.ones(3)), ValueError, "does not broadcast to the rows"),
+        (dict(top_p=0), ValueError, r"top_p must be in \(0, 1\]"),
+        (dict(top_p=1.01), ValueError, r"top_p must be in \(0, 1\]"),
+        (dict(top_k=0), ValueError, "top_k must be at least 1"),
+        (dict(top_k=2.5), TypeError, "integer"),
+        (dict(logits=np.float32(1)), ValueError, "need a last axis"),
+        (dict(logits=np.ones(3, bool)), TypeError, "dtype bool"),
+        (dict(key=np.uint32([WORDS, WORDS])), ValueError, "accepts a single key"),
+    ],
+)
+def test_bad_arguments(changes, error, cause):
+    with pytest.raises(error, match=cause):
+        jmo.sample(**dict(key=WORDS, logits=np.zeros((2, 3))) | changes)

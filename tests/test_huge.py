@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
+from jax_metal_ops._src.compat import enable_x64
 
 
 @pytest.fixture
@@ -17,12 +18,12 @@ def run(backend):
         with backend.expecting_kernels():
             return jax.block_until_ready(function(x, **options, implementation=backend.name))
 
-    with jax.enable_x64(True):
+    with enable_x64(True):
         yield run
 
 
 def test_an_axis_past_2_to_the_32_lowers():
-    with jax.enable_x64(True):
+    with enable_x64(True):
         lowered = jax.jit(jmo.argmax).lower(jax.ShapeDtypeStruct((2**32 + 64,), np.uint8))
     assert "jax_metal_ops_reduce" in lowered.as_text()
 

@@ -7,6 +7,7 @@ import sys
 
 import _jax_metal_ops as native
 import jax
+import jax.export
 import numpy as np
 import pytest
 

@@ -1,11 +1,11 @@
 """Inputs on which other libraries' kernels failed, and where we differ from JAX on purpose."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
+from jax_metal_ops._src.compat import enable_x64
 
 inf, nan = np.inf, np.nan
 f32, f16, bf16 = np.float32, np.float16, jnp.bfloat16
@@ -58,7 +58,7 @@ CASES = [
 
 @pytest.mark.parametrize("op, x, options, expected, dtype", CASES)
 def test_case(backend, op, x, options, expected, dtype):
-    with jax.enable_x64(dtype == "int64"):
+    with enable_x64(dtype == "int64"):
         actual = backend.run(getattr(jmo, op), x, **options)
     assert actual.dtype == dtype
     np.testing.assert_array_equal(actual.astype(np.float64), np.float64(expected))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
+from jax_metal_ops._src.compat import enable_x64
 from tests import data
 from tests.reference import assert_close
 
@@ -71,7 +72,7 @@ def test_two_orders_in_both_modes(backend, op):
         )
 
     actual = backend.run(lambda x, **extra: derivatives(getattr(jmo, op), x, **extra), x)
-    with jax.enable_x64(True):
+    with enable_x64(True):
         peer = jax.nn.logsumexp if op == "logsumexp" else getattr(jnp, op)
         expected = jax.jit(lambda x: derivatives(peer, x))(x.astype(np.float64))
     for a, e in zip(actual, expected, strict=True):

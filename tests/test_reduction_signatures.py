@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
+from jax_metal_ops._src.compat import enable_x64
 from tests import data
 
 NUMPY_OPS = ["sum", "prod", "max", "min", "mean", "var", "std", "any", "all", "argmax", "argmin"]
@@ -44,7 +45,7 @@ def test_parameters_extend_those_of_jax(op):
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize("op", OPS)
 def test_result_dtypes(op, x64):
-    with jax.enable_x64(x64):
+    with enable_x64(x64):
         for dtype in DTYPES:
             x = jax.ShapeDtypeStruct((2, 3), jax.dtypes.canonicalize_dtype(jnp.dtype(dtype)))
             if (op.startswith("arg") and dtype == "complex64") or (op, dtype) == (
@@ -181,7 +182,7 @@ def test_an_index_too_large_for_int32_names_x64():
     x = jax.ShapeDtypeStruct((2**31 + 8,), np.uint8)
     with pytest.raises(ValueError, match="x64"):
         jax.eval_shape(jmo.argmax, x)
-    with jax.enable_x64(True):
+    with enable_x64(True):
         assert jax.eval_shape(jmo.argmax, x).dtype == np.int64
 
 

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
+from jax_metal_ops._src.compat import enable_x64
 from tests import data, reference
 from tests.reference import assert_close
 from tests.strategies import LAYOUTS, LENGTHS, boundary_lengths, covering
@@ -52,7 +53,7 @@ def inputs(op, shape, dtype):
 
 def check_layout(backend, layout, op, dtype, masked):
     wide = jnp.dtype(dtype).itemsize == 8
-    with jax.enable_x64(wide):
+    with enable_x64(wide):
         if (
             backend.is_gpu
             and wide

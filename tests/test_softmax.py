@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
+from jax_metal_ops._src.compat import enable_x64
 from tests import data, reference
 from tests.reference import assert_close
 from tests.strategies import LAYOUTS, LENGTHS, boundary_lengths, covering
@@ -168,7 +169,7 @@ def test_integers(backend, x):
 
 @pytest.mark.parametrize("layout, op", covering(OPS), ids=str)
 def test_f64(backend, layout, op):
-    with jax.enable_x64(True):
+    with enable_x64(True):
         if backend.is_gpu:
             with pytest.raises(ValueError, match="no kernel for float64"):
                 jmo.softmax(np.zeros(3), implementation=backend.name)

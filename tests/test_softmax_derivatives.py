@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
+from jax_metal_ops._src.compat import enable_x64
 from tests import data, reference
 from tests.reference import assert_close
 from tests.strategies import LAYOUTS, covering
@@ -110,7 +111,7 @@ def test_higher_orders_in_both_modes(backend, name):
 
     with backend.expecting_kernels():
         actual = jax.block_until_ready(jax.jit(derivatives, static_argnums=0)(ours, (x, -0.8)))
-    with jax.enable_x64(True):
+    with enable_x64(True):
         expected = jax.jit(derivatives, static_argnums=0)(theirs, (x.astype(np.float64), -0.8))
     for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(a, e, rtol=1e-4, atol=1e-4)

@@ -1,0 +1,7 @@
+try:
+    import _jax_metal_ops  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        f"jax_metal_ops cannot load its compiled extension: {error}. Reinstall jax-metal-ops with "
+        "this Python and on this machine. JAX itself is not affected."
+    ) from error

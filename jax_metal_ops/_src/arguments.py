@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import concrete_or_error
 from jax.typing import ArrayLike
+
+from jax_metal_ops._src.compat import concrete_or_error
 
 Axis = int | Sequence[int] | None
 Axes = tuple[int, ...]

@@ -8,19 +8,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax.export import is_symbolic_dim
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
+from jax_metal_ops._src import compat
 from jax_metal_ops._src.arguments import Axes
 
 
 def is_static(shape: Sequence[Any]) -> bool:
-    return not any(map(is_symbolic_dim, shape))
+    return all(isinstance(size, int) for size in shape)
 
 
 def _may_be_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
     context = ctx.module_context.axis_context
+    if not compat.PARTITIONS:
+        return False
     if isinstance(context, mlir.SPMDAxisContext):
         return bool(set(context.mesh.axis_names) - set(context.manual_axes))
     return getattr(context, "num_devices", 1) > 1
@@ -51,10 +53,13 @@ def prepare(
 
 def attributes(ctx: mlir.LoweringRuleContext, batch_rank: int) -> dict[str, ir.Attribute]:
     """One attribute for Shardy and one for the partitioner: either alone leaves an all-gather."""
+    if not compat.PARTITIONS:
+        return {}
     result = {"mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(batch_rank)})}
     avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
     # Shardy's parser takes neither symbolic sizes nor 64-bit ones.
-    if not is_static(avals[0].shape) or max(avals[0].shape, default=0) >= 2**31:
+    every_size = [size for aval in avals for size in aval.shape]
+    if not is_static(every_size) or max(every_size) >= 2**31:
         return result
 
     # Shardy's names for factors are i to z, then z_1, z_2 and so on.

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.export import is_symbolic_dim
 
 from jax_metal_ops._src.arguments import Axes
 from jax_metal_ops._src.dtypes import arithmetic, extreme, is_float
@@ -54,7 +53,7 @@ def count(x: Array, mask: Array | None, axes: Axes, dtype: np.dtype) -> Array:
     """The live entries in each line. It broadcasts against a result with kept dimensions."""
     repeats = math.prod(x.shape[axis] for axis in axes if mask is None or mask.shape[axis] == 1)
     # NumPy's cast wraps a count that an integer dtype cannot hold, as JAX's mean does.
-    number = repeats if is_symbolic_dim(repeats) else np.int64(repeats).astype(dtype)
+    number = np.int64(repeats).astype(dtype) if isinstance(repeats, int) else repeats
     if mask is None:
         return jnp.asarray(number, dtype)
     return jnp.sum(mask, axes, dtype, keepdims=True) * jnp.asarray(number, dtype)

@@ -4,14 +4,14 @@ Each takes its data, then its sides, and gives a list of results. Its parameters
 `axes`, `sides` and `implementation`.
 """
 
-import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
@@ -22,7 +22,8 @@ from jax_metal_ops._src.implementations import uses_kernel
 from jax_metal_ops._src.sides import Sides, split
 
 # At import, so that a saved program finds its targets.
-targets.register()
+if _reason := targets.register():
+    warnings.warn(f"jax_metal_ops will run no kernels: {_reason}", RuntimeWarning, stacklevel=2)
 
 
 def define(
@@ -46,27 +47,27 @@ def define(
     for platform in ("cpu", "cuda", None):
         rule = functools.partial(_lower, target, portable, attributes, platform)
         # A cached rule would see a placeholder, not the operand that in_place.py looks at.
-        mlir.register_lowering(primitive, rule, platform=platform, cacheable=False)
+        compat.register_uncached_lowering(primitive, rule, platform)
     return primitive
 
 
 def _sharded_like_all(data: Sequence[Array], sides: Sides) -> Sequence[Array]:
     """On an explicit mesh: what an elementwise op on all the operands would give, or raise."""
     operands = [*data, *sides.operands()]
-    specs = {jax.typeof(x).sharding.spec for x in operands}
+    specs = {compat.explicit_spec(compat.typeof(x)) for x in operands}
     if len(specs) == 1 or sides.settings is not None or not any(map(any, specs)):
         return data
     together = jax.eval_shape(lambda *xs: sum(x != x for x in xs), *operands).sharding
-    return [jax.sharding.reshard(x, together) for x in data]
+    return [compat.reshard(x, together) for x in data]
 
 
 def bind(primitive: Primitive, data: Sequence[Array], sides: Sides, **params: Any) -> list[Array]:
     """Applies a primitive, once the data has the sharding and varying axes of all the operands."""
     operands = [*_sharded_like_all(data, sides), *sides.operands()]
-    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    varying = [compat.varying_axes(x) for x in operands]
     for i, own in enumerate(varying):
         if missing := frozenset().union(*varying) - own:
-            operands[i] = lax.pcast(operands[i], tuple(sorted(missing)), to="varying")
+            operands[i] = compat.vary(operands[i], tuple(sorted(missing)))
     return primitive.bind(*operands, sides=sides.names(), **params)
 
 
@@ -144,6 +145,9 @@ def _lower(
         data, side_operands = split(operands, sides)
         return portable(*data, side_operands, **params)
 
+    rule = mlir.lower_fun(compute, multiple_results=True)
+    if "settings" not in sides:
+        return rule(ctx, *operands)
     # Settings are 64 bits wide.
-    with compat.enable_x64() if "settings" in sides else contextlib.nullcontext():
-        return mlir.lower_fun(compute, multiple_results=True)(ctx, *operands)
+    with compat.enable_x64(True):
+        return rule(compat.with_long_sizes(ctx), *operands)

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
-from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from jax_metal_ops._src import portable
+from jax_metal_ops._src import compat, portable
 from jax_metal_ops._src.arguments import Axes
 from jax_metal_ops._src.dtypes import arithmetic, extreme, is_inexact
 from jax_metal_ops._src.primitive import bind, define
@@ -24,13 +23,11 @@ def _abstract_eval(
     def kept(entries: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(entry for axis, entry in enumerate(entries) if axis not in axes)
 
-    sharding = x.sharding.update(spec=PartitionSpec(*kept(x.sharding.spec)))
+    spec = kept(compat.explicit_spec(x))
     shape = (
         (*kept(x.shape), portable.STATISTICS[op]) if op in portable.STATISTICS else kept(x.shape)
     )
-    return [
-        x.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding) for dtype in dtypes
-    ]
+    return [compat.retyped(x, spec, shape=shape, dtype=dtype, weak_type=False) for dtype in dtypes]
 
 
 def _attributes(*, sides: tuple[str, ...], correction: float, **_: Any) -> dict[str, Any]:
@@ -88,7 +85,7 @@ def _logsumexp_tangent(
 
 
 def _zero_tangents(results: Sequence[Array]) -> list[Any]:
-    return [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    return [ad.Zero(compat.typeof(result).to_tangent_aval()) for result in results]
 
 
 def _jvp(

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.export import is_symbolic_dim
 from jax.typing import DTypeLike
 
 from jax_metal_ops._src import arguments, dtypes, portable, reduce_primitive
@@ -160,7 +159,7 @@ def position(lines: Lines) -> Array | tuple[Array, Array]:
         raise ValueError(f"attempt to get {op} of an empty sequence")
     index = jax.dtypes.canonicalize_dtype(np.int64)
     length = math.prod(x.shape[axis] for axis in lines.axes)
-    if not is_symbolic_dim(length) and length - 1 > np.iinfo(index).max:
+    if isinstance(length, int) and length - 1 > np.iinfo(index).max:
         raise ValueError(
             f"{op} over {length} elements has indices too large for {index}; "
             "enable x64 with jax.config.update('jax_enable_x64', True)"

@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import PartitionSpec
 
-from jax_metal_ops._src import arguments, dtypes, fields, keys, portable_sample
+from jax_metal_ops._src import arguments, compat, dtypes, fields, keys, portable_sample
 from jax_metal_ops._src.implementations import check_implementation, refuse_kernels
 from jax_metal_ops._src.primitive import bind, define
 from jax_metal_ops._src.sides import Sides
@@ -20,12 +19,8 @@ _LONGEST_ROW = 2**31 - 1
 
 
 def _abstract_eval(x: Any, _: Any, **__: Any) -> list[Any]:
-    rows = x.update(
-        shape=x.shape[:-1],
-        dtype=np.dtype(np.int32),
-        weak_type=False,
-        sharding=x.sharding.update(spec=PartitionSpec(*tuple(x.sharding.spec)[: x.ndim - 1])),
-    )
+    spec = compat.explicit_spec(x)[:-1]
+    rows = compat.retyped(x, spec, shape=x.shape[:-1], dtype=np.dtype(np.int32), weak_type=False)
     return [rows.update(shape=(*rows.shape, 2), dtype=dtypes.arithmetic(x.dtype)), rows]
 
 

@@ -8,13 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src import arguments, dtypes, softmax_primitives
+from jax_metal_ops._src import arguments, compat, dtypes, softmax_primitives
 from jax_metal_ops._src.arguments import Axes, Axis, resolve_axes, with_mask
 from jax_metal_ops._src.implementations import check_implementation
 from jax_metal_ops._src.sides import Sides
-
-# in_place.py must see what made the input. From jax 0.11, True inlines too late for that.
-_INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 
 def _causal_lengths(op: str, shape: tuple[int, ...], axes: Axes) -> Array:
@@ -55,8 +52,11 @@ def apply(
     )
 
 
+# in_place.py must see what made the input.
 @functools.partial(
-    jax.jit, static_argnames=("op", "axis", "is_causal", "implementation"), inline=_INLINE
+    jax.jit,
+    static_argnames=("op", "axis", "is_causal", "implementation"),
+    inline=compat.INLINE_EARLY,
 )
 def _apply(
     x: Array,

@@ -7,6 +7,8 @@ from pathlib import Path
 import _jax_metal_ops as native
 import jax
 
+from jax_metal_ops._src import compat
+
 
 def runtime_ffi_version() -> tuple[int, ...] | None:
     """The FFI version of the installed jaxlib, if it ships the header that tells."""
@@ -29,5 +31,5 @@ def register() -> str | None:
     for name, handlers in native.handlers().items():
         for platform, handler in handlers.items():
             jax.ffi.register_ffi_target(name, handler, platform=platform)
-        jax.ffi.register_ffi_target_as_batch_partitionable(name)
+        compat.register_batch_partitionable(name)
     return None

@@ -1,0 +1,113 @@
+"""One small call of every public op, for the tests that put them all through the same thing.
+
+Each takes `x`, a key and keyword options. Those in ALONG take `axis`, and the rest of the options
+go to the op. A fill takes only its shape from `x`.
+"""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_metal_ops as jmo
+from tests import data
+
+X = data.values((4, 8, 16)) / 3
+TARGETS = {
+    f"jax_metal_ops_{family}"
+    for family in ("softmax", "softmax_tangent", "reduce", "sample", "fill")
+}
+
+
+def _plain(op):
+    return lambda x, key, axis=-1, **options: op(x, axis, **options)
+
+
+def _masked(op, **fixed):
+    return lambda x, key, axis=-1, **options: op(x, axis, where=x < 1, **fixed, **options)
+
+
+def _cross_entropy(x, key, axis=-1, **options):
+    labels = jax.lax.iota(np.int32, x.shape[axis - 1]) % 5 - 1
+    if axis == 1:
+        labels = labels[:, None]
+    return jmo.cross_entropy(x, labels, axis, ignore_index=-1, label_smoothing=0.1, **options)
+
+
+ALONG = {
+    "softmax": _masked(jmo.softmax, scale=0.5),
+    "log_softmax": _plain(jmo.log_softmax),
+    "logsumexp": _masked(jmo.logsumexp),
+    "cross_entropy": _cross_entropy,
+    "sum": _plain(jmo.sum),
+    "prod": _plain(jmo.prod),
+    "max": _masked(jmo.max, initial=-9),
+    "min": _plain(jmo.min),
+    "mean": _masked(jmo.mean),
+    "var": _masked(jmo.var),
+    "std": _plain(functools.partial(jmo.std, ddof=1)),
+    "any": lambda x, key, axis=-1, **options: jmo.any(x > 1.5, axis, **options),
+    "all": lambda x, key, axis=-1, **options: jmo.all(x < 1.5, axis, **options),
+    "argmax": _masked(jmo.argmax),
+    "argmin": _plain(jmo.argmin),
+    "max_with_index": _plain(jmo.max_with_index),
+    "min_with_index": _masked(jmo.min_with_index),
+}
+BY_INDEX = {
+    "softmax causal": lambda x, key, **options: jmo.softmax(x, is_causal=True, **options),
+    "sparsify": lambda x, key, **options: jmo.sparsify(x, start=3, **options),
+    "sample": lambda x, key, **options: jmo.sample(
+        key, x, temperature=2.0, top_k=9, top_p=0.9, **options
+    ),
+}
+FILLS = {
+    "full": lambda x, key, **options: jmo.full(x.shape, 2.5, x.dtype, **options),
+    "zeros": lambda x, key, **options: jmo.zeros(x.shape, np.int8, **options),
+    "ones": lambda x, key, **options: jmo.ones(x.shape, jnp.bfloat16, **options),
+    "sequence": lambda x, key, **options: jmo.sequence(x.shape, 0.5, 0.25, stop=90, **options),
+    "trig": lambda x, key, **options: jmo.trig(x.shape, **options),
+    "uniform": lambda x, key, **options: jmo.random.uniform(key, x.shape, x.dtype, **options),
+    "normal": lambda x, key, **options: jmo.random.normal(key, x.shape, x.dtype, mean=1, **options),
+    "randint": lambda x, key, **options: jmo.random.randint(key, x.shape, -5, 1000, **options),
+}
+CALLS = {
+    **ALONG,
+    **BY_INDEX,
+    **FILLS,
+    "unique": lambda x, key, **options: jmo.random.unique(key, (6,), np.int32, 0, 99, **options),
+}
+
+
+def with_gradient(call, x, key, **options):
+    """The results, and the gradient too if the first is a float that depends on `x`."""
+
+    def first(x):
+        results = jax.tree.leaves(call(x, key, **options))
+        return results[0], results
+
+    if call in FILLS.values() or not jnp.issubdtype(jax.eval_shape(first, x)[0].dtype, np.floating):
+        return first(x)[1]
+    y, pull_back, results = jax.vjp(first, x, has_aux=True)
+    return [*results, *pull_back(jnp.cos(y))]
+
+
+def everything(x, key, calls=CALLS, **options):
+    """All the calls and their gradients in one program, which compiles faster than one each."""
+    return {name: with_gradient(call, x, key, **options) for name, call in calls.items()}
+
+
+def assert_same(actual, expected):
+    """For two results of `everything`."""
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        for a, e in zip(actual[name], expected[name], strict=True):
+            assert (a.shape, a.dtype) == (e.shape, e.dtype), name
+            a, e = np.asarray(a, np.float64), np.asarray(e, np.float64)
+            np.testing.assert_allclose(a, e, rtol=2e-5, atol=1e-5, err_msg=name)
+
+
+def custom_calls(text):
+    """The targets in a program's StableHLO or HLO."""
+    return set(re.findall(r'custom_call(?: @|_target=")([\w.]+)', text))

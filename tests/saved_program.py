@@ -1,0 +1,36 @@
+"""The source of saved_program.bin, which `python -m tests.saved_program` wrote under jax 0.5.0.
+
+The file stands for the programs that users have saved. If it stops running, fix the package.
+"""
+
+from pathlib import Path
+
+import jax
+import jax.export
+import numpy as np
+
+import jax_metal_ops as jmo
+from tests.calls import TARGETS, X
+
+PATH = Path(__file__).with_suffix(".bin")
+
+
+def program(x, key, **options):
+    """Uses every FFI target."""
+    logits = x + jmo.random.uniform(key, x.shape, **options)
+    y, pull_back = jax.vjp(lambda x: jmo.softmax(x, scale=0.5, is_causal=True, **options), logits)
+    loss, gradient = jax.value_and_grad(lambda x: jmo.cross_entropy(x, 3, **options).sum())(x)
+    return {
+        "softmax": [y, *pull_back(x)],
+        "cross_entropy": [loss, gradient],
+        "max_with_index": list(jmo.max_with_index(x, 1, where=x < 1, **options)),
+        "sample": [jmo.sample(key, x, top_k=9, top_p=0.9, **options)],
+    }
+
+
+if __name__ == "__main__":
+    # Locations would put this machine's paths in the file.
+    jax.config.update("jax_hlo_source_file_canonicalization_regex", ".*/")
+    checks = [jax.export.DisabledSafetyCheck.custom_call(target) for target in sorted(TARGETS)]
+    export = jax.export.export(jax.jit(program), platforms=["cpu"], disabled_checks=checks)
+    PATH.write_bytes(export(X, np.uint32([0, 0])).serialize())

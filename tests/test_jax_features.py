@@ -1,0 +1,179 @@
+"""Every op under JAX's modes and tools."""
+
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import _jax_metal_ops as native
+import jax
+import jax.export
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_metal_ops as jmo
+from jax_metal_ops._src.compat import enable_x64
+from tests import saved_program
+from tests.backends import Backend
+from tests.calls import CALLS, TARGETS, X, assert_same, custom_calls, everything
+
+pytestmark = pytest.mark.core
+
+KEY = np.uint32([0, 7])
+CPU = Backend("cpu")
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    with CPU.selected():
+        yield
+
+
+def run(x=X, **options):
+    return jax.block_until_ready(jax.jit(functools.partial(everything, **options))(x, KEY))
+
+
+@functools.cache
+def expected():
+    return run(implementation="xla")
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_default_is_a_kernel(name):
+    assert custom_calls(jax.jit(CALLS[name]).lower(X, KEY).as_text()) & TARGETS
+
+
+def test_eval_shape():
+    shapes = jax.eval_shape(everything, X, KEY)
+    describe = functools.partial(jax.tree.map, lambda x: (x.shape, x.dtype))
+    assert describe(shapes) == describe(expected())
+
+
+@pytest.mark.parametrize(
+    "shape, implementation",
+    [("4, 8, 16", "cpu"), ("batch, rows, 2 * half", "cpu"), ("batch, rows, 2 * half", "xla")],
+)
+def test_export(shape, implementation):
+    # As in JAX, the gradient of a product needs static shapes.
+    calls = {name: call for name, call in CALLS.items() if name != "prod" or shape[0].isdigit()}
+    function = jax.jit(functools.partial(everything, calls=calls, implementation=implementation))
+    targets = TARGETS if implementation == "cpu" else set()
+    checks = [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), X.dtype)
+    saved = jax.export.export(function, disabled_checks=checks)(x, KEY).serialize()
+    with Backend(implementation).expecting_kernels():
+        actual = jax.block_until_ready(jax.export.deserialize(saved).call(X, KEY))
+    assert_same(actual, {name: expected()[name] for name in calls})
+
+
+def test_a_program_saved_earlier_still_runs():
+    exported = jax.export.deserialize(bytearray(saved_program.PATH.read_bytes()))
+    assert custom_calls(exported.mlir_module()) >= TARGETS
+    with CPU.expecting_kernels():
+        actual = jax.block_until_ready(exported.call(X, KEY))
+    plain = jax.jit(functools.partial(saved_program.program, implementation="xla"))
+    assert_same(actual, plain(X, KEY))
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("implementation", ["cpu", "xla"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_strict_promotion(implementation, x64, dtype):
+    with enable_x64(x64), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        function = jax.jit(functools.partial(everything, implementation=implementation))
+        lowered = function.lower(X.astype(dtype), KEY)
+    assert lowered.out_info["softmax"][0].dtype == dtype
+    assert lowered.out_info["argmax"][0].dtype == (np.int64 if x64 else np.int32)
+
+
+def test_x64():
+    with enable_x64(True):
+        with CPU.expecting_kernels():
+            actual = run(X.astype(np.float64))
+        assert_same(actual, run(X.astype(np.float64), implementation="xla"))
+    assert {y.dtype.name for y in jax.tree.leaves(actual)} == {
+        *("float64", "int64", "bool"),
+        *("int8", "bfloat16", "int32"),  # asked for by name, or by sample
+    }
+
+
+def test_donation():
+    x = jnp.array(X)
+    assert_same(jax.jit(everything, donate_argnums=0)(x, KEY), expected())
+    assert x.is_deleted()
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_debug_nans_finds_none_in_an_eager_call(name):
+    with jax.debug_nans(True), CPU.expecting_kernels():
+        results = jax.block_until_ready(jax.tree.leaves(CALLS[name](X, KEY)))
+    assert_same({name: results}, {name: expected()[name][: len(results)]})
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        jmo.softmax,
+        jmo.var,
+        lambda x: jmo.cross_entropy(x, 0),
+        lambda x: jmo.random.normal(KEY, (3,), mean=x[0], stddev=x[1]) * 0,
+    ],
+)
+def test_debug_nans_finds_one(function, wrap):
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="nan"):
+        wrap(function)(np.float32([-np.inf, -np.inf]))
+
+
+def test_the_persistent_cache(tmp_path):
+    code = """
+import jax, numpy as np
+from tests import saved_program
+from tests.calls import X
+hits = []
+jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("cache_hits")))
+results = jax.jit(saved_program.program)(X, np.uint32([0, 7]))
+print(sum(hits), *(np.asarray(y).tobytes().hex() for y in jax.tree.leaves(results)))
+"""
+    settings = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    first, second = (
+        subprocess.check_output(
+            [sys.executable, "-c", code], cwd=Path(__file__).parents[1], env=os.environ | settings
+        ).split()
+        for _ in range(2)
+    )
+    assert (first[0], second[0]) == (b"0", b"1")
+    assert first[1:] == second[1:]
+
+
+def test_cuda_graph_capture_inside_scan(on_the_cpu, backend):
+    if backend.name != "cuda":
+        pytest.skip("only CUDA captures graphs")
+
+    def loop(xs, implementation):
+        def step(key, x):
+            results = saved_program.program(x, key, implementation=implementation)
+            return key + np.uint32(1), results
+
+        return jax.lax.scan(step, KEY, xs)[1]
+
+    options = {
+        "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,WHILE",
+        "xla_gpu_graph_min_graph_size": 1,
+    }
+    captured = jax.jit(loop, static_argnums=1, compiler_options=options)
+    # XLA may run a graph's contents directly the first time. New arrays then make it update.
+    for xs in (np.stack([X + i, -X, X * i]) for i in range(4)):
+        assert_same(captured(xs, "cuda"), loop(xs, "xla"))
+
+    # The counters see each launch that is recorded, but not those that a graph replays.
+    xs = jnp.asarray(np.stack([X] * 200))
+    jax.block_until_ready(captured(xs, "cuda"))
+    before = sum(native.counts().values())
+    jax.block_until_ready(captured(xs, "cuda"))
+    assert sum(native.counts().values()) - before < len(xs)

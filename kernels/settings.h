@@ -28,7 +28,7 @@ inline Key key_in(Settings s, int field) { return {s.low(field), s.high(field)};
 
 template <int Rotation>
 inline Key mixed(Key x) {
-  const uint sum = x.first + x.second;
+  const uint sum = add_words(x.second, x.first);
   return {sum, (x.second << Rotation | x.second >> (32 - Rotation)) ^ sum};
 }
 
@@ -39,7 +39,7 @@ inline Key threefry(Key key, ulong index) {
   for (uint n = 1; n <= 5; ++n) {
     x = n % 2 ? mixed<6>(mixed<26>(mixed<15>(mixed<13>(x))))
               : mixed<24>(mixed<16>(mixed<29>(mixed<17>(x))));
-    x = {x.first + schedule[n % 3], x.second + (schedule[(n + 1) % 3] + n)};
+    x = {add_words(x.first, schedule[n % 3]), add_words(x.second, schedule[(n + 1) % 3] + n)};
   }
   return x;
 }

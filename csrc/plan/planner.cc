@@ -146,9 +146,11 @@ class Planner {
       return plan;
     }
     plan.strategy = "fill";
-    form_teams(1, t.part_threads, 0, info(problem_.op).light ? full_depth(t.depth) : busy_depth());
+    const bool light = info(problem_.op).light;
+    form_teams(1, t.part_threads, 0, light ? full_depth(t.depth) : busy_depth());
     const uint64_t waves = p_.line_groups * p_.tiles * k_.threads / (t.busy_threads + 1);
-    const uint64_t walk = std::clamp<uint64_t>(waves / kManyWaves, 1, t.fill_tiles);
+    const uint64_t walk =
+        std::clamp<uint64_t>(waves / kManyWaves, 1, light ? t.fill_tiles : t.busy_tiles);
     p_.parts = std::min<uint64_t>(ceil_div(p_.tiles, walk), UINT32_MAX);
     p_.part_tiles = ceil_div(p_.tiles, p_.parts);
     launch(plan, p_.line_groups * p_.parts);

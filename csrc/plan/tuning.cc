@@ -37,7 +37,8 @@ constexpr Tuning nvidia() {
   t.busy_groups = 2 * 132;
   t.busy_threads = 1024 * 132;
   t.split_from = 4;
-  t.fill_tiles = 4;
+  t.fill_tiles = 2;
+  t.busy_tiles = 16;
   t.busy_elements = 8;
   return t;
 }
@@ -95,6 +96,7 @@ constexpr Field kFields[] = {
     {"split_from", &Tuning::split_from, 2, kAny, false},
     {"byte_fill_limit", &Tuning::byte_fill_limit, 0, kAny, false},
     {"fill_tiles", &Tuning::fill_tiles, 1, kAny, false},
+    {"busy_tiles", &Tuning::busy_tiles, 1, kAny, false},
     {"busy_elements", &Tuning::busy_elements, 1, 32, true},
 };
 

@@ -46,8 +46,9 @@ struct Tuning {
   uint64_t split_from;    // tiles in a line from which a second launch pays
 
   // Fills.
-  uint64_t fill_tiles;     // a thread's walk, where there is enough work
-  uint64_t busy_elements;  // in a thread's tile, where each takes much arithmetic
+  uint64_t fill_tiles;     // a thread's walk where memory binds, if there is enough work
+  uint64_t busy_tiles;     // and where arithmetic does
+  uint64_t busy_elements;  // in one of those tiles
 };
 
 enum class Gpu { kApple, kNvidia };

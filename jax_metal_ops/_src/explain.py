@@ -79,6 +79,11 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
 
 
+def _unplaced(x: Any) -> jax.ShapeDtypeStruct:
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
+    return jax.ShapeDtypeStruct(x.shape, dtype, weak_type=getattr(x, "weak_type", False))
+
+
 def _device(arrays: list[Any]) -> Any:
     """Where JAX would run a call on these."""
     for x in arrays:
@@ -118,7 +123,7 @@ def explain(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Expla
 
     device = _device(arrays)
     with jax.default_device(device):
-        lowered = jax.jit(call).lower(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays))
+        lowered = jax.jit(call).lower(*map(_unplaced, arrays))
     module: Any = lowered.compiler_ir()
     parts = [_explain_call(c, device.platform != "cpu") for c in _custom_calls(module.operation)]
     if not parts:

@@ -96,6 +96,10 @@ inline float smaller(float a, float b) {
   return y;
 }
 
+// Grids have one dimension, which the compiler cannot know. So this is a multiply-add, and leaves
+// the integer unit to the shifts and logic that keep it busy.
+inline uint add_words(uint a, uint b) { return a * gridDim.y + b; }
+
 inline float widen_f16(ushort bits) {
   float y;
   asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(bits));

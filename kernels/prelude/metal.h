@@ -8,6 +8,8 @@ namespace jmo {
 inline float larger(float a, float b) { return a > b || metal::isnan(a) ? a : b; }
 inline float smaller(float a, float b) { return a < b || metal::isnan(a) ? a : b; }
 
+inline uint add_words(uint a, uint b) { return a + b; }
+
 inline float widen_f16(ushort bits) { return float(as_type<half>(bits)); }
 
 // Each rounds two floats to the halves of one word.

@@ -9,6 +9,20 @@ include_directories("${root}")
 add_compile_options(-Wall -Wextra -Werror)
 add_subdirectory("${root}/csrc/cpu" cpu)
 
-add_executable(driver driver.cc "${root}/csrc/core/counters.cc" "${root}/csrc/core/geometry.cc"
-                      "${root}/csrc/core/problem.cc")
-target_link_libraries(driver PRIVATE jmo_cpu)
+file(GLOB core CONFIGURE_DEPENDS "${root}/csrc/core/*.cc")
+add_library(core STATIC ${core})
+
+add_executable(driver driver.cc)
+target_link_libraries(driver PRIVATE jmo_cpu core)
+
+# build.py configures before each build, which keeps this fresh.
+execute_process(
+  COMMAND "${CMAKE_COMMAND}" "-DKERNELS=${root}/kernels"
+          "-DOUTPUT=${PROJECT_BINARY_DIR}/generated/embedded_kernels.h"
+          -P "${root}/cmake/embed_kernels.cmake"
+  COMMAND_ERROR_IS_FATAL ANY)
+file(GLOB planner CONFIGURE_DEPENDS "${root}/csrc/plan/*.cc")
+add_executable(planner_load planner_load.cc ${planner})
+target_include_directories(planner_load PRIVATE "${PROJECT_BINARY_DIR}/generated")
+find_package(Threads REQUIRED)
+target_link_libraries(planner_load PRIVATE core Threads::Threads)

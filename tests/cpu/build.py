@@ -1,4 +1,4 @@
-"""Builds the driver with the CMake files that the package uses. Builds are kept under build/."""
+"""Builds the test programs with the package's own CMake files. Builds are kept under build/."""
 
 import fcntl
 import importlib.util
@@ -11,14 +11,14 @@ HERE = Path(__file__).resolve().parent
 BUILD = HERE.parents[1] / "build"
 
 
-def with_sanitizers(names: str) -> Path:
+def with_sanitizers(names: str, program: str = "driver") -> Path:
     # Flattened loops, and checks of each pointer that ASan already covers, would make the build
     # several times slower.
     flags = f"-fsanitize={names} -fno-sanitize-recover=all -Dflatten=hot"
     flags += (
         " -fno-sanitize=null,object-size,pointer-overflow -fno-sanitize-address-use-after-scope"
     )
-    return _build("cpu-" + names.replace(",", "-"), {"CMAKE_CXX_FLAGS": flags})
+    return _build("cpu-" + names.replace(",", "-"), {"CMAKE_CXX_FLAGS": flags}, program)
 
 
 def for_arm64_linux() -> Path:
@@ -28,13 +28,14 @@ def for_arm64_linux() -> Path:
         "CMAKE_SYSTEM_NAME": "Linux",
         "CMAKE_SYSTEM_PROCESSOR": "aarch64",
         "CMAKE_CXX_COMPILER": f"{zig};c++;-target;aarch64-linux-musl",
-        "CMAKE_CXX_FLAGS": "-g0",
+        # Without -O, CMake's probes would make zig build a second copy of libc++.
+        "CMAKE_CXX_FLAGS": "-g0 -O2",
         "CMAKE_LINK_DEPENDS_USE_LINKER": "OFF",  # zig's linker has no such option
     }
-    return _build("cpu-arm64", settings)
+    return _build("cpu-arm64", settings, "driver")
 
 
-def _build(name: str, settings: dict[str, str]) -> Path:
+def _build(name: str, settings: dict[str, str], program: str) -> Path:
     folder = BUILD / name
     folder.mkdir(parents=True, exist_ok=True)
     configure = ["-S", HERE, "-B", folder, "-G", "Ninja", "-DCMAKE_BUILD_TYPE=Release"]
@@ -43,6 +44,6 @@ def _build(name: str, settings: dict[str, str]) -> Path:
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # pytest's workers share the build
-        for arguments in (configure, ["--build", folder]):
+        for arguments in (configure, ["--build", folder, "--target", program]):
             subprocess.run(["cmake", *arguments], env=os.environ | {"PATH": path}, check=True)
-    return folder / "driver"
+    return folder / program

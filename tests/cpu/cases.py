@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from jax_metal_ops._src.dtypes import is_float
-from tests.cpu.driver import INDEXED, REDUCTIONS, SOFTMAXES, TANGENTS, Call
+from tests.cpu.driver import INDEXED, REDUCTIONS, SOFTMAXES, STATISTICS, TANGENTS, Call
 
 OPS = (*SOFTMAXES, *TANGENTS, *REDUCTIONS)
 FLOATS = [np.dtype(dtype) for dtype in (np.float32, ml_dtypes.bfloat16, np.float16, np.float64)]
@@ -61,6 +61,13 @@ def generator(*key) -> np.random.Generator:
     return np.random.default_rng(zlib.crc32(repr(key).encode()))
 
 
+def garbage(rng, shape) -> np.ndarray:
+    """Random words, of which half are special as integers or as floats."""
+    floats = np.float32([-0.0, np.inf, -np.inf, np.nan, 1e-45, 3e38, 0.5, 1, -1])
+    special = rng.choice(np.uint32([0, 0, 0, 3, 2**32 - 1, 0x7F800001, *floats.view("u4")]), shape)
+    return np.where(rng.random(shape) < 0.5, special, rng.integers(2**32, size=shape, dtype="u4"))
+
+
 def limits(dtype) -> tuple:
     if is_float(dtype):
         return -np.inf, np.inf
@@ -69,10 +76,12 @@ def limits(dtype) -> tuple:
 
 def dtype_pairs(op: str) -> Iterator[tuple[np.dtype, np.dtype]]:
     """Each input and output dtype that check_dtypes accepts."""
-    for dtype in FLOATS + (INTEGERS if op in REDUCTIONS else []):
+    for dtype in FLOATS + (INTEGERS if op in REDUCTIONS and op not in STATISTICS else []):
         floating = np.dtype("f8" if dtype.itemsize == 8 else "f4")
         if op in ("any", "all"):
             outputs = [bool]
+        elif op in STATISTICS:
+            outputs = [floating]
         elif op not in ("sum", "prod", "mean", "var", "logsumexp"):
             outputs = [dtype]
         elif is_float(dtype):
@@ -134,12 +143,12 @@ def special_values(op: str) -> Iterator[Call]:
     """Lines of one special value with another at some place, as rows and as columns."""
     rng = generator(op, "special")
     for dtype, output in dtype_pairs(op):
-        if dtype != output and output != np.bool_:
+        if dtype != output and output != np.bool_ and op not in STATISTICS:
             continue
         values = [0, 1, *limits(dtype)]
         if is_float(dtype):
             values.append(np.nan)
-            if op in (*SOFTMAXES, "logsumexp", "max", "min", *INDEXED):
+            if op in (*SOFTMAXES, "logsumexp", "max", "min", *INDEXED, STATISTICS[0]):
                 values += [ml_dtypes.finfo(dtype).min, ml_dtypes.finfo(dtype).max]
         triples = np.array(list(itertools.product(values, repeat=3)), dtype)
         for length, masked in itertools.product((3, 77, 150), (False, True)):

@@ -2,13 +2,13 @@
 // sanitizer. It serves calls from standard input until that ends: see driver.py for the format.
 #include <cstdio>
 #include <cstdlib>
-#include <memory>
 #include <optional>
 #include <stdexcept>
 #include <thread>
 
 #include "csrc/core/counters.h"
 #include "csrc/cpu/runtime.h"
+#include "tests/cpu/pool.h"
 
 namespace jmo {
 namespace {
@@ -36,15 +36,6 @@ std::optional<Shape> receive_side() {
   return receive_sequence<Shape>();
 }
 
-template <class Enum, class Table>
-Enum receive_name(const Table& table) {
-  const auto name = receive_sequence<std::string>();
-  for (size_t i = 0; i < std::size(table); ++i) {
-    if (table[i].name == name) return static_cast<Enum>(i);
-  }
-  throw std::runtime_error("unknown name " + name);
-}
-
 void send(const void* data, int64_t bytes) {
   std::fwrite(&bytes, sizeof bytes, 1, stdout);
   if (bytes > 0) std::fwrite(data, 1, bytes, stdout);
@@ -52,72 +43,86 @@ void send(const void* data, int64_t bytes) {
 
 Problem receive_problem() {
   Problem problem;
-  problem.op = receive_name<Op>(kOps);
-  problem.input = receive_name<DType>(kDTypes);
-  problem.output = receive_name<DType>(kDTypes);
-  problem.index = receive_name<DType>(kDTypes);
+  problem.op = op_named(receive_sequence<std::string>());
+  for (DType* dtype : {&problem.input, &problem.output, &problem.index}) {
+    *dtype = dtype_named(receive_sequence<std::string>());
+  }
   problem.correction = receive<double>();
+  if (const int64_t byte = receive(); byte >= 0) problem.byte = byte;
   const auto shape = receive_sequence<Shape>();
   const auto axes = receive_sequence<Shape>();
-  const SideShapes sides{receive_side(), receive_side(), receive_side()};
-  problem.geometry = make_geometry(shape, axes, sides);
-  problem.has_mask = sides.mask.has_value();
-  problem.has_scale = sides.scale.has_value();
-  problem.has_lengths = sides.lengths.has_value();
+  set_shapes(problem, shape, axes,
+             {receive_side(), receive_side(), receive_side(), receive_side()});
   check_dtypes(problem);
   return problem;
 }
 
-// Starts a thread for each task: at once or, if `late`, only in finish().
-struct Pool {
-  bool late;
-  std::vector<std::function<void()>> waiting = {};
-  std::vector<std::thread> running = {};
+// Ends with its allocation, and starts one element in so that it is not aligned.
+struct Array {
+  size_t element = 0;
+  std::vector<char> memory;
 
-  void schedule(std::function<void()> task) {
-    if (late) return waiting.push_back(std::move(task));
-    running.emplace_back(std::move(task));
-  }
-
-  int64_t finish() {
-    for (auto& task : waiting) running.emplace_back(std::move(task));
-    for (auto& thread : running) thread.join();
-    return running.size();
+  Buffer buffer() {
+    return memory.empty() ? Buffer() : Buffer{&memory[element], memory.size() - element};
   }
 };
 
-// The one event that has been counted since `before`.
-std::string new_event(std::map<std::string, uint64_t> before) {
+Array receive_array() {
+  Array array;
+  array.element = receive();
+  if (const size_t bytes = receive()) {
+    array.memory.resize(array.element + bytes);
+    receive(array.buffer().data, bytes);
+  }
+  return array;
+}
+
+// The events that have been counted since `before`, each once.
+std::string new_events(std::map<std::string, uint64_t> before, uint64_t callers) {
   std::string events;
   for (const auto& [event, total] : counts()) {
-    for (uint64_t i = before[event]; i < total; ++i) events += event;
+    for (uint64_t i = before[event]; i < total; i += callers) events += event;
   }
   return events;
 }
 
-void run_and_reply(Pool& pool, int64_t threads) {
+// Several callers make the call at once. They share its inputs and the pool.
+void run_and_reply(const cpu::ThreadPool& pool, size_t callers) {
   const Problem problem = receive_problem();
-  // Each buffer ends with its allocation, and starts one element in so that it is not aligned.
-  std::unique_ptr<char[]> memory[kSlotCount];
-  Buffers buffers;
+  std::array<Array, kWorkspace> arrays;
+  Buffers shared;
   for (size_t slot = 0; slot < kWorkspace; ++slot) {
-    const size_t element = receive(), bytes = receive();
-    if (bytes == 0) continue;
-    memory[slot].reset(new char[element + bytes]);
-    buffers[slot] = {&memory[slot][element], bytes};
-    receive(buffers[slot].data, bytes);
+    arrays[slot] = receive_array();
+    shared[slot] = arrays[slot].buffer();
   }
+  std::vector<Array> values(callers, arrays[kOutput]), positions(callers, arrays[kIndex]);
+  const auto call = [&](size_t caller) {
+    Buffers buffers = shared;
+    buffers[kOutput] = values[caller].buffer();
+    buffers[kIndex] = positions[caller].buffer();
+    cpu::run(problem, buffers, pool);
+  };
+
   const auto before = counts();
-  cpu::run(problem, buffers, {threads, [&](auto task) { pool.schedule(std::move(task)); }});
-  const std::string event = new_event(before);
-  send(event.data(), event.size());
-  for (Slot slot : {kOutput, kIndex}) send(buffers[slot].data, buffers[slot].bytes);
+  std::vector<std::thread> others;
+  for (size_t caller = 1; caller < callers; ++caller) others.emplace_back(call, caller);
+  call(0);
+  for (std::thread& other : others) other.join();
+  const std::string events = new_events(before, callers);
+  send(events.data(), events.size());
+  for (std::vector<Array>* results : {&values, &positions}) {
+    for (const Array& result : *results) {
+      if (result.memory != results->front().memory) throw std::logic_error("two callers differ");
+    }
+    const Buffer buffer = results->front().buffer();
+    send(buffer.data, buffer.bytes);
+  }
 }
 
 void serve() {
-  const int64_t threads = receive();
-  Pool pool{receive() != 0};
-  run_and_reply(pool, threads);
+  const int64_t threads = receive(), late = receive(), callers = receive();
+  Pool pool(threads - 1, late);  // one caller asks for no more
+  run_and_reply({threads, [&](auto task) { pool.schedule(std::move(task)); }}, callers);
   const int64_t scheduled = pool.finish();  // the problem and its buffers are gone by now
   send(&scheduled, sizeof scheduled);
   std::fflush(stdout);

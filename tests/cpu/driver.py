@@ -12,12 +12,22 @@ import numpy as np
 SOFTMAXES = ("softmax", "log_softmax")
 TANGENTS = ("softmax_tangent", "log_softmax_jvp", "log_softmax_vjp")
 INDEXED = ("argmax", "argmin", "max_with_index", "min_with_index")
-REDUCTIONS = ("sum", "prod", "max", "min", "any", "all", "mean", "var", "logsumexp", *INDEXED)
+STATISTICS = ("softmax_statistics", "softmax_statistics_with_mean")
+REDUCTIONS = ("sum", "prod", "max", "min", "any", "all", "mean", "var", "logsumexp")
+REDUCTIONS += (*INDEXED, *STATISTICS)
+MAPS = ("sparsify", "cross_entropy_gradient")
+FILLS = ("full", "sequence", "trig", "uniform", "normal", "randint", *MAPS)
+
+# For each line, where it is not 1.
+_VALUES = {"argmax": 0, "argmin": 0, "sample": 2, STATISTICS[0]: 2, STATISTICS[1]: 3}
 
 
 @dataclass
 class Call:
-    """A problem and its inputs. The side operands have the rank of `x`."""
+    """A problem and its inputs. The side operands have the rank of `x`.
+
+    A fill that reads no array takes only its shape and dtype from `x`.
+    """
 
     op: str
     x: np.ndarray
@@ -28,10 +38,12 @@ class Call:
     mask: np.ndarray | None = None
     scale: np.ndarray | None = None
     lengths: np.ndarray | None = None
+    settings: np.ndarray | None = None
     correction: float = 0.0
+    byte: int = -1
 
     def __str__(self) -> str:
-        sides = {name: getattr(self, name) for name in ("mask", "scale", "lengths")}
+        sides = {name: getattr(self, name) for name in ("mask", "scale", "lengths", "settings")}
         shapes = {name: side.shape for name, side in sides.items() if side is not None}
         return (
             f"{self.op} of {self.x.dtype}{self.x.shape} over {self.axes} to {self.output} {shapes}"
@@ -57,20 +69,33 @@ class Driver:
         self._process.communicate()
         assert self._process.returncode == 0
 
-    def run(self, call: Call, threads: int = 2, late: bool = False) -> Reply:
-        """With `late`, the pool starts its tasks only after the call has returned."""
-        lines = call.x.size // np.prod([call.x.shape[axis] for axis in call.axes], dtype=int)
-        size = lines if call.op in REDUCTIONS else call.x.size
-        values = _poisoned(0 if call.op.startswith("arg") else size, call.output)
-        positions = _poisoned(lines if call.op in INDEXED else 0, call.index)
-        sides = (call.mask, call.scale, call.lengths)
+    def run(
+        self, call: Call, threads: int = 2, late: bool = False, callers: int = 1, poison: int = 0x5A
+    ) -> Reply:
+        """With `late`, the pool starts its tasks only after the call has returned.
 
-        message = [_words(threads, late)]
+        Several `callers` each make the call at once, and must get the same bits. The results start
+        as bytes of `poison`, so that an element that was never written shows.
+        """
+        lines = call.x.size // np.prod([call.x.shape[axis] for axis in call.axes], dtype=int)
+        reduces = call.op in (*REDUCTIONS, "sample")
+        values = _filled(
+            lines * _VALUES.get(call.op, 1) if reduces else call.x.size, call.output, poison
+        )
+        positions = _filled(lines if call.op in (*INDEXED, "sample") else 0, call.index, poison)
+        x = None if call.op in FILLS and call.op not in MAPS else call.x
+        sides = (call.mask, call.scale, call.lengths, call.settings)
+
+        message = [_words(threads, late, callers)]
         for name in (call.op, call.x.dtype.name, values.dtype.name, call.index):
             message += [_words(len(name)), name.encode()]
-        message += [struct.pack("d", call.correction), _shape(call.x.shape), _shape(call.axes)]
+        message += [
+            struct.pack("dq", call.correction, call.byte),
+            _shape(call.x.shape),
+            _shape(call.axes),
+        ]
         message += [_words(0) if s is None else _words(1) + _shape(s.shape) for s in sides]
-        for array in (call.x, call.tangent, *sides, values, positions):
+        for array in (x, call.tangent, *sides, values, positions):
             array = np.empty(0) if array is None else array
             message += [_words(array.itemsize, array.nbytes), array.tobytes()]
         self._process.stdin.writelines(message)
@@ -82,6 +107,14 @@ class Driver:
             np.frombuffer(self._receive(call), positions.dtype),
             *struct.unpack("q", self._receive(call)),
         )
+
+    def run_with_any_pool(self, call: Call) -> Reply:
+        """Demands that threads get a share of the call, and that they change no bit."""
+        pools = [(0, False), (1, False), (2, False), (7, False), (7, True)]
+        replies = [self.run(call, threads, late) for threads, late in pools]
+        assert len({r.values.tobytes() + r.positions.tobytes() for r in replies}) == 1, str(call)
+        assert replies[-1].scheduled > 0, str(call)
+        return replies[-1]
 
     def _receive(self, call: Call) -> bytes:
         header = self._process.stdout.read(8)
@@ -101,6 +134,5 @@ def _shape(sizes: tuple[int, ...]) -> bytes:
     return _words(len(sizes), *sizes)
 
 
-def _poisoned(size: int, dtype) -> np.ndarray:
-    """An output in which an element that was never written shows."""
-    return np.full(size * np.dtype(dtype).itemsize, 0x5A, np.uint8).view(dtype)
+def _filled(size: int, dtype, byte: int) -> np.ndarray:
+    return np.full(size * np.dtype(dtype).itemsize, byte, np.uint8).view(dtype)

@@ -5,7 +5,7 @@ import numpy as np
 
 from jax_metal_ops._src.dtypes import is_float
 from tests import reference
-from tests.cpu.driver import INDEXED, REDUCTIONS, Call, Reply
+from tests.cpu.driver import INDEXED, REDUCTIONS, STATISTICS, Call, Reply
 
 
 @np.errstate(all="ignore")
@@ -18,7 +18,9 @@ def check(call: Call, reply: Reply) -> None:
         if call.op.endswith("with_index"):
             np.testing.assert_array_equal(reply.values.astype(best.dtype), best, str(call))
         return
-    if call.op in REDUCTIONS:
+    if call.op in STATISTICS:
+        actual, expected, magnitude = _statistics(call, reply, x, live)
+    elif call.op in REDUCTIONS:
         actual, (expected, magnitude) = reply.values, _reduce(call, x, live)
     else:
         actual = _lines(call, reply.values.reshape(call.x.shape))
@@ -26,7 +28,11 @@ def check(call: Call, reply: Reply) -> None:
     if not is_float(call.output):
         np.testing.assert_array_equal(actual, expected.astype(call.output), str(call))
         return
+    check_close(call, actual, expected, magnitude)
 
+
+@np.errstate(all="ignore")
+def check_close(call: Call, actual: np.ndarray, expected: np.ndarray, magnitude) -> None:
     # A few roundings of the arithmetic on terms of this magnitude, then one to the output's dtype.
     # In float64 the reference's own errors count too.
     arithmetic = 64 * np.finfo(np.float64).eps if call.output == np.float64 else 4 * 2.0**-23
@@ -68,6 +74,20 @@ def _reduce(call: Call, x: np.ndarray, live: np.ndarray) -> tuple:
     if call.op == "var":
         return np.where(live.any(1), value, np.nan), 2 * value
     return value, 1 + abs(value) + np.log(live.sum(1))
+
+
+def _statistics(call: Call, reply: Reply, x: np.ndarray, live: np.ndarray) -> tuple:
+    """The reply's values, with what is expected of them as from _reduce."""
+    actual = reply.values.reshape(len(x), -1).copy()
+    peak = reference.reduce("max", x, 1, live)
+    total = np.where(live & (x > -np.inf), np.exp(x - peak[:, None]), 0).sum(1)
+    assert (actual[np.isfinite(peak), 1] >= 1).all(), f"{call}: a loss could be negative"
+    actual[~(peak < np.inf), 1] = total[~(peak < np.inf)] = 0  # it has no meaning there
+    columns = [(peak, 0 * total), (total, total * (1 + np.log(live.sum(1))))]
+    if call.op.endswith("with_mean"):
+        terms, count = np.where(live, x, 0), live.sum(1)
+        columns.append((terms.sum(1) / count, abs(terms).sum(1) / count / 2))
+    return actual, *(np.stack(column, 1) for column in zip(*columns, strict=True))
 
 
 def _softmax(call: Call, x: np.ndarray, live: np.ndarray) -> tuple:

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 
 from tests.cpu import cases, oracle
-from tests.cpu.driver import REDUCTIONS, SOFTMAXES, Call
+from tests.cpu.driver import REDUCTIONS, SOFTMAXES, STATISTICS, Call
+from tests.cpu.fill_suite import FillSuite
+from tests.cpu.sample_suite import SampleSuite
 
 F32 = np.dtype(np.float32)
 
 
-class KernelSuite:
+class KernelSuite(FillSuite, SampleSuite):
     @pytest.mark.parametrize("tiles", cases.GEOMETRIES)
     @pytest.mark.parametrize("op", cases.OPS)
     def test_every_dtype(self, driver, op, tiles):
@@ -30,14 +32,12 @@ class KernelSuite:
 
     @pytest.mark.parametrize("op", ["softmax", "softmax_tangent", "sum", "var", "max_with_index"])
     def test_same_bits_with_any_pool(self, driver, op):
-        pools = [(0, False), (1, False), (2, False), (7, False), (7, True)]
         for call, _ in cases.split(op):
-            replies = [driver.run(call, threads, late) for threads, late in pools]
-            assert len({r.values.tobytes() + r.positions.tobytes() for r in replies}) == 1, str(
-                call
-            )
+            driver.run_with_any_pool(call)
 
-    @pytest.mark.parametrize("op", [*SOFTMAXES, "logsumexp", "max", "argmax", "argmin"])
+    @pytest.mark.parametrize(
+        "op", [*SOFTMAXES, "logsumexp", "max", "argmax", "argmin", STATISTICS[0]]
+    )
     @pytest.mark.parametrize("last", [0, -np.inf, np.inf, np.nan])
     def test_parts_with_nothing_but_minus_infinity(self, driver, op, last):
         x = np.full((270000, 2), -np.inf, F32)

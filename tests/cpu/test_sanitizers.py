@@ -1,36 +1,62 @@
-"""Each of this processor's instruction sets, under AddressSanitizer and UBSan."""
+"""The CPU kernels and the GPU planner under AddressSanitizer, UBSan and ThreadSanitizer."""
 
 import platform
 import subprocess
 
 import pytest
 
-from tests.cpu import build
-from tests.cpu.driver import Driver, instruction_sets
+from tests.cpu import build, cases, fill_cases, sample_suite
+from tests.cpu.driver import FILLS, Driver, instruction_sets
 from tests.cpu.suite import KernelSuite
 
+pytestmark = pytest.mark.slow
+
 X86_64 = platform.machine() == "x86_64"
+MEMORY, THREADS = "address,undefined", "thread"
 
 
 @pytest.fixture(scope="module", params=["avx2", "baseline"] if X86_64 else ["neon"])
 def driver(request):
-    program = build.with_sanitizers("address,undefined")
+    program = build.with_sanitizers(MEMORY)
     if request.param not in instruction_sets([program]):
         pytest.skip(f"this processor has no {request.param}")
     with Driver([program, request.param]) as running:
         yield running
 
 
-@pytest.mark.slow
 class TestSanitized(KernelSuite):
     pass
 
 
-@pytest.mark.slow
+@pytest.fixture(scope="module", params=[MEMORY, THREADS])
+def sanitizers(request):
+    return request.param
+
+
+@pytest.mark.parametrize("op", [*cases.OPS, *FILLS, "sample"])
+def test_callers_share_a_pool(sanitizers, op):
+    """Each op has a new process, so that its callers also race to set up what is static."""
+    if op == "sample":
+        calls = [sample_suite.random_call(cases.generator(op), cases.FLOATS[0], 40, 5001)]
+    else:
+        calls = fill_cases.large(op) if op in FILLS else (call for call, _ in cases.split(op))
+    program = build.with_sanitizers(sanitizers)
+    with Driver([program, instruction_sets([program])[0]]) as driver:
+        for call in calls:
+            assert driver.run(call, threads=4, callers=3).scheduled > 0, str(call)
+
+
+def test_planner(sanitizers):
+    program = build.with_sanitizers(sanitizers, "planner_load")
+    report = subprocess.check_output([program, "4", "100000"], text=True)
+    strategies = {line.split()[0] for line in report.splitlines()}
+    assert strategies >= {"tiny", "resident", "streamed", "split", "split_columns"}
+
+
 @pytest.mark.skipif(not X86_64, reason="only x86-64 has two instruction sets")
 def test_avx2_code_stays_in_its_namespace():
     """A symbol that other objects also define could bring AVX2 to a processor without it."""
-    objects = list(build.with_sanitizers("address,undefined").parent.glob("cpu/*/*avx2.dir/*/*.o"))
+    objects = list(build.with_sanitizers(MEMORY).parent.glob("cpu/*/*avx2.dir/*/*.o"))
     listing = subprocess.check_output(
         ["nm", "--defined-only", "--extern-only", *objects], text=True
     )

@@ -12,7 +12,8 @@ namespace {
 // Work that repays handing it to another thread.
 constexpr uint64_t kTaskElements = 32 << 10;
 constexpr uint64_t kTaskBytes = 512 << 10;  // for a fill that only moves bits
-constexpr uint64_t kLineCost = 16;          // starting a line takes as long as this many elements
+constexpr uint64_t kShortLine = 16;  // under this, starting a line costs more than its elements
+constexpr uint64_t kRowCost = 64;    // starting a draw takes as long as this many elements
 
 // Enough to even out the threads' work. With many more, threads would meet on each fresh huge page
 // of the output, and the system would clear it once for each.
@@ -49,7 +50,7 @@ void fill_range(const Problem& problem, const Buffers& buffers, FillKernel kerne
   uint64_t offset = begin;
   uint64_t position = begin % problem.period;
   const auto fill_line = [&](uint64_t line, const uint32_t* settings) {
-    const uint64_t first = settings[0] | uint64_t{settings[1]} << 32;
+    const uint64_t first = settings[0] | uint64_t{settings[1]} << 32;  // every op's first field
     for (const uint64_t stop = std::min(end, (line + 1) * length); offset < stop;) {
       const uint64_t index = first + position;
       const uint64_t count = std::min(stop - offset, (~index & UINT32_MAX) + 1);
@@ -77,7 +78,7 @@ void traverse_fill(const Problem& problem, const Buffers& buffers, FillKernel ke
   }
   const bool moves_bits = problem.op == Op::kFull || problem.op == Op::kSparsify;
   uint64_t step = moves_bits ? kTaskBytes / bytes : kTaskElements;
-  if (problem.geometry.line_length() < kLineCost) step = kTaskElements / 4;
+  if (problem.geometry.line_length() < kShortLine) step = kTaskElements / 4;
   parallel_ranges(pool, elements, step, [&](uint64_t begin, uint64_t end) {
     fill_range(problem, buffers, kernel, begin, end);
   });
@@ -97,7 +98,7 @@ void traverse_sample(const Problem& problem, const Buffers& buffers, SampleKerne
     positions[line] = drawn.position;
   };
   parallel_ranges(
-      pool, problem.geometry.lines(), kTaskElements / (length + 4 * kLineCost) + 1,
+      pool, problem.geometry.lines(), kTaskElements / (length + kRowCost) + 1,
       [&](uint64_t begin, uint64_t end) { for_each_line(problem, buffers, begin, end, draw); });
 }
 

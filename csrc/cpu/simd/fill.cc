@@ -245,11 +245,12 @@ struct CrossEntropyGradient {
       const Vec<T> x = load_up_to<T>(input + i, piece.readable - i);
       return exp(smaller(overflow, x - peak)) * scale - target;
     };
-    write_elements(output, piece.count, [&](size_t i) { return gradient(i, miss); });
     const uint64_t label = settings.integer(GradientFields::label) - piece.index;
-    if (label < piece.count) {
-      store_up_to(output + label, gradient(label, settings.number<T>(GradientFields::hit)), 1);
-    }
+    const bool labelled = label < piece.count;
+    const Vec<T> at_label =
+        labelled ? gradient(label, settings.number<T>(GradientFields::hit)) : Vec<T>{};
+    write_elements(output, piece.count, [&](size_t i) { return gradient(i, miss); });
+    if (labelled) store_up_to(output + label, at_label, 1);
   }
 };
 

@@ -132,7 +132,7 @@ struct Normal {
   [[gnu::flatten]] static void fill(const Piece& piece) {
     const FloatDraw<S> draw({piece.settings});
     const Vec<T> root_two = rounded_to<S>(splat(T(1.4142135623730951)));
-    constexpr T kLeast = T(1) / (uint64_t{2} << kDrawnBits<S>)-1;
+    constexpr T kLeast = -1 + T(1) / (uint64_t{2} << kDrawnBits<S>);
     RandomBitsFor<T> bits;
     T z[kBlock], w[kBlock];
     for_each_block<S>(piece, [&](S* target, uint64_t index, size_t count) {

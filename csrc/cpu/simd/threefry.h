@@ -17,7 +17,8 @@ struct Threefry {
   Words high[kVectors];
   Words low[kVectors];
 
-  void encrypt(uint64_t key) {
+  // Clang would otherwise make this a call, with the state in memory.
+  [[gnu::always_inline]] void encrypt(uint64_t key) {
     const auto a = static_cast<uint32_t>(key);
     const auto b = static_cast<uint32_t>(key >> 32);
     const uint32_t c = a ^ b ^ 0x1BD11BDA;

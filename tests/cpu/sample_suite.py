@@ -91,8 +91,9 @@ class SampleSuite:
         largest = ml_dtypes.finfo(dtype).max
         values = [-0.0, 0.0, 1, -np.inf, np.inf, np.nan, largest, -largest]
         x = np.array(list(itertools.product(values, repeat=3)), dtype).repeat([1, 35, 1], 1)
-        call = make(rng, x, 1, rng.choice([0, 2, 36], len(x)), rng.choice([1, 0.6], len(x)))
-        check(call, driver.run(call))
+        for top_k, top_p in itertools.product([0, 2, 36], [1, 0.6]):
+            call = make(rng, x, 1, top_k, top_p)
+            check(call, driver.run(call))
 
     def test_sample_with_garbage_settings(self, driver):
         rng = cases.generator("sample", "garbage")

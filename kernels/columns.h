@@ -1,5 +1,8 @@
 // The walk for lines that are strided. A line is a pack of adjacent columns, each with a result of
 // its own. Adjacent threads belong to different teams, so that they read adjacent memory.
+//
+// Where the array's rows do not start on aligned addresses, C::fold of them may be walked as one
+// row that does. Each true column is then spread over that many, which a later launch merges.
 
 namespace jmo {
 
@@ -42,6 +45,16 @@ struct Columns {
     const uint room =
         task.exists ? uint(smaller(ulong(p.slots - first), ulong(C::depth * C::lanes))) : 0;
     at.inside = at.visible = low_bits((room + C::lanes - 1) / C::lanes * C::width);
+    if (C::fold > 1 && at.offset[C::depth - 1] + C::width > p.elements) {
+      // The last folded row may be short.
+      at.near_end = true;
+#pragma unroll
+      for (int k = 0; k < C::depth; ++k) {
+        const ulong left = p.elements - smaller(at.offset[k], ulong(p.elements));
+        const uint beyond = low_bits(C::width) & ~low_bits(int(smaller(left, ulong(C::width))));
+        at.inside = at.visible &= ~(beyond << (k * C::width));
+      }
+    }
     return at;
   }
 

@@ -20,6 +20,7 @@ struct Params {
   uint64_t lines;        // rows, or packs of adjacent columns
   uint64_t line_groups;  // groups that it takes to cover the lines once
   uint64_t first_group;  // of this launch: a grid can be too large for one
+  uint64_t columns;      // before folding
   uint64_t period;       // elements after which a fill's index starts again
 
   Dim along;               // the innermost reduced dimension: one segment of a line

@@ -303,6 +303,11 @@ struct alignas(8) Best {
   bool found() const { return ordinal != ~Ordinal(0); }
 };
 
+template <typename V, typename Ordinal>
+inline Best<V, Ordinal> unfolded(Best<V, Ordinal> best, uint fold, uint row) {
+  return {best.value, best.found() ? best.ordinal * fold + row : best.ordinal};
+}
+
 template <int First, int End, typename Op, typename V, typename Ordinal>
 inline Best<V, Ordinal> merge_lanes(Op, Best<V, Ordinal> best) {
   using Earliest = Least<typename Choose<sizeof(Ordinal) == 8, U64, U32>::Type>;

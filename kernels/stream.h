@@ -48,9 +48,36 @@ inline device States<Walk, Op>* saved_states(Memory m, constant Params& p, Task 
   return reinterpret_cast<device States<Walk, Op>*>(m.workspace) + task.line * p.parts;
 }
 
+// The states of the true column that a folded one belongs to, laid out for a walk of single
+// columns.
+template <typename Walk, typename Op>
+inline device typename Op::State* unfolded_states(Memory m, constant Params& p, ulong folded) {
+  const ulong column = folded - quotient(folded, p.columns) * p.columns;
+  return reinterpret_cast<device typename Op::State*>(m.workspace) +
+         column * p.parts * Walk::Config::fold;
+}
+
+// A state that holds a position has an overload.
+template <typename State>
+inline State unfolded(State state, uint, uint) {
+  return state;
+}
+
 template <typename Walk, typename Op>
 inline void suspend(Memory m, constant Params& p, Task task, States<Walk, Op> states) {
-  if (task.exists && task.lane == 0) saved_states<Walk, Op>(m, p, task)[task.part] = states;
+  constexpr int fold = Walk::Config::fold;
+  if (!task.exists || task.lane != 0) return;
+  if (fold == 1) {
+    saved_states<Walk, Op>(m, p, task)[task.part] = states;
+    return;
+  }
+#pragma unroll
+  for (int r = 0; r < Walk::results; ++r) {
+    const ulong folded = task.line * Walk::results + r;
+    const uint row = uint(quotient(folded, p.columns));
+    unfolded_states<Walk, Op>(m, p, folded)[task.part * fold + row] =
+        unfolded(states.at[r], fold, row);
+  }
 }
 
 template <typename Walk, typename Op, typename C>
@@ -82,6 +109,15 @@ template <typename Walk, typename Op>
 inline States<Walk, Op> resume(Op op, Memory m, constant Params& p, Task task) {
   States<Walk, Op> states = identities<Walk>(op);
   const uint partials = task.exists ? p.partials : 0;
+  if (Walk::Config::fold > 1) {
+    // Each true column's states have been merged into its first.
+#pragma unroll
+    for (int r = 0; r < Walk::results; ++r) {
+      if (task.lane >= partials) continue;
+      states.at[r] = *unfolded_states<Walk, Op>(m, p, task.line * Walk::results + r);
+    }
+    return states;
+  }
 #pragma unroll 4
   for (uint part = task.lane; part < partials; part += Walk::Config::lanes) {
     const States<Walk, Op> saved = saved_states<Walk, Op>(m, p, task)[part];

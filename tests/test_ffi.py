@@ -6,7 +6,9 @@ The well-formed calls here are the format in docs/ffi.md. They must keep working
 import jax
 import numpy as np
 import pytest
+import scipy.special
 
+from jax_metal_ops._src import reference_fill, reference_tokens
 from tests import data, reference
 from tests.reference import assert_close
 from tests.strategies import covering
@@ -19,6 +21,15 @@ def spec(shape, dtype=np.float32):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
+def word(value):
+    return int(np.float32(value).view(np.uint32))
+
+
+def settings(*fields):
+    return np.array([fields], np.uint64).view(np.uint32)
+
+
+KEY, KEY_WORDS = 5 + (6 << 32), (5, 6)
 WORKSPACE = spec((0,), np.uint8)
 CALLS = {
     "softmax": dict(
@@ -40,6 +51,20 @@ CALLS = {
         results=[spec((3,)), spec((3,), np.int32), WORKSPACE],
         op="max_with_index",
         correction=np.float64(0),
+    ),
+    "sample": dict(
+        operands=[X, settings(10, KEY, word(2), 4, word(0.75))],
+        results=[spec((3, 2)), spec((3,), np.int32), WORKSPACE],
+        op="sample",
+        has_mask=None,
+    ),
+    "fill": dict(
+        operands=[settings(0, 7)],
+        results=[spec((3, 8)), WORKSPACE],
+        op="full",
+        axes=np.int64([0, 1]),
+        byte=np.int64(-1),
+        has_mask=None,
     ),
 }
 
@@ -77,6 +102,54 @@ def test_reduce(call):
     np.testing.assert_array_equal(
         (values, positions), reference.reduce("max_with_index", X, 1, MASK)
     )
+
+
+def test_statistics(call):
+    results = [spec((3, 3)), WORKSPACE]
+    actual, _ = call("reduce", op="softmax_statistics_with_mean", results=results)
+    peak, total, mean = (reference.reduce(op, X, 1, MASK) for op in ("max", "logsumexp", "mean"))
+    assert_close(actual, np.stack([peak, np.exp(total - peak), mean], 1), scale=1)
+    pairs, _ = call("reduce", op="softmax_statistics", results=[spec((3, 2)), WORKSPACE])
+    assert_close(pairs, actual[:, :2])
+
+
+def test_sample(call):
+    values, positions, _ = call("sample")
+    kept = reference_tokens.support(X, 2, 4, 0.75)
+    assert_close(values, np.stack([X.max(1), X.min(1, where=kept, initial=np.inf)], 1))
+    # The rows share their settings, and so their noise.
+    u = reference_fill.unit(KEY_WORDS, reference_fill.indices((8,), 10), np.float32)
+    np.testing.assert_array_equal(
+        positions, np.where(kept, X / 2 - np.log(-np.log(u)), -np.inf).argmax(1)
+    )
+
+
+INDEX = reference_fill.indices((3, 8), 5)
+UNIT, BITS = (
+    reference_fill.unit(KEY_WORDS, INDEX, np.float32),
+    reference_fill.bits(KEY_WORDS, INDEX, 32),
+)
+FILLS = {
+    "full": ([word(1.5)], np.full((3, 8), 1.5)),
+    "sequence": ([word(2), word(0.5), 6], 2 + INDEX % 7 / 2),
+    "trig": ([1, 1], abs(np.sin(INDEX))),
+    "sparsify": ([], reference_fill.sparsify(INDEX, X)),
+    "uniform": ([KEY, word(1), word(64), 1], np.rint(1 + 64 * UNIT)),
+    "normal": ([KEY, word(9), word(2), 0], 9 + 2 * scipy.special.ndtri(UNIT + 2.0**-24)),
+    "randint": ([KEY, KEY, 3, 10, 6, 255], 3 + (BITS & 255) % 10 * 7 % 10),
+    "cross_entropy_gradient": (
+        [9, word(20), word(2), word(1), word(4)],
+        2 * np.exp(np.float64(X) - 20) - np.where(INDEX == 9, 4, 1),
+    ),
+}
+
+
+@pytest.mark.parametrize("op", FILLS)
+def test_fill(call, op):
+    fields, expected = FILLS[op]
+    operands = [X] * (op in ("sparsify", "cross_entropy_gradient")) + [settings(5, *fields)]
+    results = [spec((3, 8), np.int32 if op == "randint" else np.float32), WORKSPACE]
+    assert_close(call("fill", op=op, operands=operands, results=results)[0], expected)
 
 
 @pytest.mark.parametrize("workspace", [0, 100, 2**20])
@@ -117,6 +190,17 @@ def test_any_workspace_will_do(call, workspace):
         ("reduce", dict(results=[spec((3,)), spec((2,), np.int32), WORKSPACE]), "the positions"),
         ("reduce", dict(op="sum", results=[spec((3,)), WORKSPACE, WORKSPACE]), "too many results"),
         ("reduce", dict(operands=[X[:, :0], MASK[:, :0]]), "an empty axis"),
+        ("sample", dict(axes=np.int64([0])), "needs the last axis"),
+        ("sample", dict(axes=np.int64([0, 1])), "needs the last axis"),
+        ("sample", dict(operands=[X, settings(0)]), "a last axis of 10"),
+        ("sample", dict(results=[spec((3,)), spec((3,), np.int32), WORKSPACE]), r"shape \(3, 2\)"),
+        ("fill", dict(axes=np.int64([])), "needs the last axis"),
+        ("fill", dict(axes=np.int64([-1, 0, 1])), "within the input's rank"),
+        ("fill", dict(operands=[settings(0, 7)[0]]), "the array's rank"),
+        ("fill", dict(operands=[settings(0, 7)[[0, 0]]]), "size 2 along axis 0"),
+        ("fill", dict(operands=[np.int32(settings(0, 7))]), "must be uint32"),
+        ("fill", dict(byte=np.int64(256)), "from 0 to 255"),
+        ("fill", dict(op="randint", operands=[settings(*range(7))]), "an integer output"),
     ],
 )
 def test_a_malformed_call_is_an_error(call, target, changes, cause):

@@ -56,3 +56,12 @@ class TestHuge:
         x = jax.jit(lambda: jnp.zeros((rows, 4096), jnp.bfloat16).at[-1, -1].set(100))()
         y = run(jmo.softmax, x)
         assert (y[0, 0], y[-2, -1], y[-1, -1]) == (1 / 4096, 1 / 4096, 1)
+
+    @pytest.mark.parametrize("traced", [False, True])
+    def test_a_constant_past_4_gib(self, run, traced):
+        x = run(jmo.full, (2, 2**31 + 5), fill_value=jnp.int8(1) if traced else 1, dtype="int8")
+        assert run(jmo.min, x) == run(jmo.max, x) == 1
+
+    def test_a_sequence(self, run):
+        x = run(jmo.sequence, 2**32 + 77, stop=250, dtype="uint8")
+        np.testing.assert_array_equal(x[-200:], np.arange(x.size - 200, x.size) % 251)

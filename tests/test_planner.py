@@ -15,6 +15,18 @@ SIZES = st.one_of(st.integers(1, 70), st.integers(1, 5000), st.integers(1, 2**22
 ITEM_BYTES = {"int8": 1, "bfloat16": 2, "float32": 4, "int64": 8}
 
 
+def assert_within_limits(gpu, plan):
+    assert plan.launches
+    for launch in plan.launches:
+        assert launch.threads % 32 == 0 and 32 <= launch.threads <= (
+            256 if gpu == "metal" else 1024
+        )
+        assert 0 < launch.groups < 2**31
+        assert launch.shared_bytes % 16 == 0
+        assert 0 < launch.shared_bytes <= (32 if gpu == "metal" else 227) * 1024
+        assert gpu == "cuda" or launch.groups * launch.threads < 2**32
+
+
 @pytest.mark.parametrize("gpu", GPUS)
 @settings(max_examples=1500)
 @given(st.lists(SIZES, min_size=1, max_size=4).filter(lambda s: math.prod(s) < 2**38), st.data())
@@ -26,15 +38,16 @@ def test_every_plan_is_within_the_limits(gpu, shape, source):
     plan = native.plan(gpu, op, dtype, shape, axes, index="int64", aligned=aligned)
 
     assert plan.workspace_bytes <= max(math.prod(shape) * ITEM_BYTES[dtype] / 100, 2**20)
-    assert plan.launches
-    for launch in plan.launches:
-        assert launch.threads % 32 == 0 and 32 <= launch.threads <= (
-            256 if gpu == "metal" else 1024
-        )
-        assert 0 < launch.groups < 2**31
-        assert launch.shared_bytes % 16 == 0
-        assert 0 < launch.shared_bytes <= (32 if gpu == "metal" else 227) * 1024
-        assert gpu == "cuda" or launch.groups * launch.threads < 2**32
+    assert_within_limits(gpu, plan)
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@settings(max_examples=500)
+@given(SIZES, SIZES, st.sampled_from(["sample", "full", "normal", "cross_entropy_gradient"]))
+def test_every_plan_with_settings_is_within_the_limits(gpu, rows, length, op):
+    options = dict(settings=(rows, 2 * native.op_info(op).fields))
+    options["output"] = "float32" if op == "sample" else "bfloat16"
+    assert_within_limits(gpu, native.plan(gpu, op, "bfloat16", (rows, length), (1,), **options))
 
 
 def test_a_grid_too_large_for_metal_is_launched_in_pieces():
@@ -89,4 +102,13 @@ def test_nvrtc_compiles_the_same_text(op, shape, axes):
         pytest.skip("needs NVRTC")
     plan = native.plan("cuda", op, "bfloat16", shape, axes, mask=shape)
     for launch in plan.launches:
+        assert launch.name.encode() in launch.cubin(80)
+
+
+@pytest.mark.parametrize("op", ["sample", "sequence", "trig", "normal", "cross_entropy_gradient"])
+def test_nvrtc_compiles_the_ops_with_settings(op):
+    if not cuda.load_nvrtc(13):
+        pytest.skip("needs NVRTC")
+    fields = (1, 2 * native.op_info(op).fields)
+    for launch in native.plan("cuda", op, "float32", (3, 4001), (1,), settings=fields).launches:
         assert launch.name.encode() in launch.cubin(80)

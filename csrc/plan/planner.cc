@@ -17,7 +17,8 @@ constexpr uint64_t kTileElements = 32;  // a thread tracks them in one word
 constexpr uint64_t kMaxScratchBytes = 16 * 1024;
 constexpr uint64_t kManyWaves = 6;
 constexpr uint64_t kLongPartTiles = 32;
-constexpr uint64_t kMaxBins = 2048;  // three rounds settle an f32
+constexpr uint64_t kFoldedRows = 32;  // the fewest; else merging would be most of the work
+constexpr uint64_t kMaxBins = 2048;   // three rounds settle an f32
 constexpr uint64_t kHistogramExtraBytes = 272;
 
 uint64_t ceil_div(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
@@ -56,6 +57,7 @@ class Planner {
     k_.state_bytes = problem.op == Op::kStatisticsWithMean         ? 24
                      : info(problem.op).family == Family::kSoftmax ? 8
                                                                    : 16;
+    k_.fold = choose_fold();
     choose_packs();
     describe_lines();
   }
@@ -95,11 +97,15 @@ class Planner {
     if (p_.line_groups * k_.threads <= t.busy_threads / 2) {
       form_teams(1, t.reduce_threads, t.column_bytes);
     }
-    return split_parts() > 1 ? split() : whole();
+    return split_parts() > 1 || k_.fold > 1 ? split() : whole();
   }
 
   Plan plan_softmax() {
     const Tuning& t = tuning_;
+    if (k_.fold > 1) {
+      form_teams(1, t.part_threads, t.column_bytes);
+      return split();
+    }
     form_teams(1, t.resident_threads, t.held_bytes);
     if (p_.tiles == 1) {
       trim_team();
@@ -166,10 +172,30 @@ class Planner {
   uint64_t teams() const { return k_.threads / k_.lanes; }
   uint64_t results() const { return k_.rows ? 1 : k_.width; }
 
+  uint64_t workspace_limit() const {
+    const uint64_t bytes = problem_.geometry.elements() * element_bytes_;
+    return std::min(std::max<uint64_t>(bytes / 100, kMiB), placement_.workspace_bytes);
+  }
+
+  uint64_t choose_fold() const {
+    const Geometry& geometry = problem_.geometry;
+    if (k_.rows || k_.nested || k_.masked || geometry.kept.size() > 1) return 1;
+    // Misaligned reads cost far less than misaligned writes.
+    const uint64_t from = tuning_.fold_from * (reduces_ ? 16 : 1);
+    if (!placement_.aligned || geometry.elements() * element_bytes_ < from) return 1;
+    // The workspace must still hold a few states for every folded column.
+    const uint64_t columns = geometry.lines();
+    const uint64_t most = std::min(workspace_limit() / (4 * columns * k_.state_bytes),
+                                   geometry.line_length() / kFoldedRows);
+    uint64_t fold = tuning_.fold_bytes / std::gcd(columns * element_bytes_, tuning_.fold_bytes);
+    while (fold > 1 && fold > most) fold /= 2;
+    return fold;
+  }
+
   void choose_packs() {
     uint64_t full = placement_.aligned ? kPackBytes / element_bytes_ : 1;
     if (!k_.rows) full = std::min(full, tuning_.column_width);
-    const uint64_t size = contiguous().size;
+    const uint64_t size = contiguous().size * k_.fold;
     // Where SIMD groups write parts of one cache line at different times, each part costs as much
     // as the whole. Long rows can afford the idle lanes that avoid this.
     const bool long_rows = !reduces_ && full > 1 && size / full >= tuning_.framed_from;
@@ -177,6 +203,7 @@ class Planner {
     k_.ragged = k_.rows && size % frame != 0 && size / full >= tuning_.ragged_from;
     k_.width = k_.ragged ? full : std::gcd(size, full);
     k_.frame = k_.ragged ? frame : k_.width;
+    k_.ragged |= problem_.geometry.line_length() % k_.fold != 0;
   }
 
   void describe_lines() {
@@ -185,7 +212,8 @@ class Planner {
       throw InvalidArgument("the array has too many dimensions that cannot be merged");
     }
     p_.elements = geometry.elements();
-    p_.lines = geometry.lines() / results();
+    p_.columns = geometry.lines();
+    p_.lines = geometry.lines() * k_.fold / results();
     p_.period = problem_.period;
     p_.along = geometry.reduced.back();
     p_.mask_step = contiguous().mask_stride;
@@ -199,13 +227,15 @@ class Planner {
       const uint64_t longest_lead = k_.frame - std::gcd<uint64_t>(p_.along.size, k_.frame);
       p_.segment_slots = ceil_div(longest_lead + p_.along.size, k_.width);
     } else {
-      p_.segment_slots = p_.along.size;
-      p_.dims[0].size /= k_.width;
+      p_.segment_slots = p_.along.size = ceil_div(p_.along.size, k_.fold);
+      p_.along.stride *= k_.fold;
+      p_.dims[0].size = p_.dims[0].size * k_.fold / k_.width;
       p_.dims[0].stride *= k_.width;
       p_.dims[0].mask_stride *= k_.width;
     }
-    p_.slots = geometry.line_length() / p_.along.size * p_.segment_slots;
-    k_.wide_ordinals = info(problem_.op).indexed && p_.slots * (k_.width / results()) >= UINT32_MAX;
+    p_.slots = geometry.line_length() / geometry.reduced.back().size * p_.segment_slots;
+    k_.wide_ordinals =
+        info(problem_.op).indexed && p_.slots * k_.fold * (k_.width / results()) >= UINT32_MAX;
   }
 
   // Narrow packs go deeper, to keep as many bytes in flight. A nested pack costs a division.
@@ -274,7 +304,8 @@ class Planner {
   // Whether neighbouring groups of a softmax write parts of the same memory sectors. They must then
   // do it at nearly the same time, which short parts see to.
   bool shares_sectors() const {
-    return !reduces_ && !k_.rows && contiguous().size * element_bytes_ % kSectorBytes != 0;
+    return !reduces_ && !k_.rows &&
+           contiguous().size * k_.fold * element_bytes_ % kSectorBytes != 0;
   }
 
   uint64_t bytes_per_part() const { return p_.lines * results() * k_.state_bytes; }
@@ -287,8 +318,7 @@ class Planner {
     const uint64_t wanted =
         threads <= busy ? std::min(p_.tiles, busy / threads)
                         : std::min(p_.tiles / kLongPartTiles, ceil_div(kManyWaves * busy, threads));
-    const uint64_t allowed = std::max<uint64_t>(p_.elements * element_bytes_ / 100, kMiB);
-    return std::min(wanted, std::min(allowed, placement_.workspace_bytes) / bytes_per_part());
+    return std::max<uint64_t>(std::min(wanted, workspace_limit() / bytes_per_part()), 1);
   }
 
   Plan whole() {
@@ -324,7 +354,7 @@ class Planner {
     k_.resumes = true;
     k_.suspends = false;
     // Every part of a softmax needs its line's total. If that is long to merge, merge it once.
-    if (reduces_ || p_.parts > k_.lanes) {
+    if (reduces_ || p_.parts > k_.lanes || k_.fold > 1) {
       Planner(*this).launch_merge(plan);
       p_.partials = 1;
     }
@@ -334,6 +364,12 @@ class Planner {
 
   // Its lanes take partial states instead of packs, so it has teams of its own.
   void launch_merge(Plan& plan) {
+    if (k_.fold > 1) {
+      p_.parts = p_.partials = p_.parts * k_.fold;
+      k_.fold = k_.width = k_.frame = 1;
+      k_.ragged = false;
+      describe_lines();
+    }
     form_groups(ceil_pow2(ceil_div(p_.parts, 2)), tuning_.part_threads, pack_bytes());
     k_.depth = 1;
     k_.suspends = !reduces_;

@@ -23,6 +23,7 @@ struct KernelSpec {
   uint32_t width;
   uint32_t depth;
   uint32_t frame;
+  uint32_t fold;
   uint32_t state_bytes;    // room for one operator state
   uint32_t scratch_bytes;  // threadgroup memory for combining states
   uint32_t bins;           // in the histogram of the kernel that finds cutoffs, and else zero

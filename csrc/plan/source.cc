@@ -49,6 +49,7 @@ string specialisation(const KernelSpec& k) {
   number("lanes", k.lanes);
   number("width", k.width);
   number("frame", k.frame);
+  number("fold", k.fold);
   number("depth", k.depth);
   number("state_bytes", k.state_bytes);
   number("scratch_bytes", k.scratch_bytes);
@@ -68,6 +69,7 @@ string kernel_name(const KernelSpec& k) {
   name += "_t" + std::to_string(k.threads) + "_l" + std::to_string(k.lanes) + "_w" +
           std::to_string(k.width) + "_d" + std::to_string(k.depth);
   if (k.frame != k.width) name += "_f" + std::to_string(k.frame);
+  if (k.fold > 1) name += "_x" + std::to_string(k.fold);
   if (k.wide_ordinals) name += "_wide";
   for (const auto& [flag, value] : flags(k)) {
     if (value) name.append("_").append(flag);

@@ -18,6 +18,8 @@ constexpr Tuning nvidia() {
   t.ragged_from = 4;
   t.framed_from = 2048;
   t.column_width = 4;
+  t.fold_bytes = 128;
+  t.fold_from = 8 << 20;
   t.depth = 4;
   t.stream_depth = 8;
   t.threads = 128;
@@ -39,7 +41,7 @@ constexpr Tuning nvidia() {
   t.split_from = 4;
   t.fill_tiles = 2;
   t.busy_tiles = 16;
-  t.busy_elements = 8;
+  t.busy_elements = 16;
   return t;
 }
 
@@ -54,6 +56,7 @@ constexpr Tuning apple() {
   t.stream_depth = 4;
   t.threads = t.resident_threads = t.stream_threads = t.reduce_threads = 256;
   t.stash_bytes = 0;
+  t.busy_elements = 8;
   t.busy_groups = 128;
   t.busy_threads = 1 << 16;
   return t;
@@ -79,6 +82,8 @@ constexpr Field kFields[] = {
     {"ragged_from", &Tuning::ragged_from, 1, kAny, false},
     {"framed_from", &Tuning::framed_from, 256, kAny, false},
     {"column_width", &Tuning::column_width, 1, 16, true},
+    {"fold_bytes", &Tuning::fold_bytes, 16, 128, true},
+    {"fold_from", &Tuning::fold_from, 0, kAny, false},
     {"column_bytes", &Tuning::column_bytes, 16, 2048, true},
     {"held_bytes", &Tuning::held_bytes, 16, 2048, true},
     {"resident_threads", &Tuning::resident_threads, 32, 1024, true},

@@ -19,6 +19,8 @@ struct Tuning {
   uint64_t ragged_from;   // full packs in a row from which they beat narrower, exact ones
   uint64_t framed_from;   // and from which a softmax aligns them to cache lines
   uint64_t column_width;  // most columns in a pack: each needs a state of its own
+  uint64_t fold_bytes;    // the alignment that folding gives to the rows of a walk down columns
+  uint64_t fold_from;     // input bytes from which that pays for a softmax
   uint64_t depth;         // 16-byte loads that a thread has in flight
   uint64_t stream_depth;  // the same for a streamed softmax
 

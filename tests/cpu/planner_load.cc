@@ -87,7 +87,7 @@ void check(const Plan& plan, const Tuning& tuning, const Placement& placement) {
   const auto require = [&](bool holds, const char* what) {
     if (!holds) throw std::logic_error(std::string(plan.strategy) + " plan: " + what);
   };
-  require(!plan.launches.empty(), "no launch");
+  require(plan.launches.empty() == plan.byte.has_value(), "needs launches or a byte, not both");
   require(plan.workspace_bytes <= placement.workspace_bytes, "too much workspace");
   for (const Launch& launch : plan.launches) {
     const uint64_t threads = launch.kernel.threads;
@@ -120,6 +120,7 @@ Outcome plan_problems(int count) {
     const Plan plan = make_plan(problem, tuning, placement);
     check(plan, tuning, placement);
     ++outcome.strategies[std::string(plan.strategy)];
+    if (plan.byte) continue;
     const Launch& last = plan.launches.back();
     const std::string text = i % 64 ? kernel_name(last.kernel) : kernel_source(last.kernel, gpu);
     outcome.digest = 31 * outcome.digest + std::hash<std::string>()(text) + last.groups;

@@ -51,6 +51,7 @@ def test_planner(sanitizers):
     report = subprocess.check_output([program, "4", "100000"], text=True)
     strategies = {line.split()[0] for line in report.splitlines()}
     assert strategies >= {"tiny", "resident", "streamed", "split", "split_columns"}
+    assert strategies >= {"fill", "byte_fill", "sample", "split_sample"}
 
 
 @pytest.mark.skipif(not X86_64, reason="only x86-64 has two instruction sets")

@@ -13,6 +13,18 @@ from jax_metal_ops._src import compat
 from jax_metal_ops._src.check import launches_since
 from jax_metal_ops._src.implementations import PLATFORMS
 
+_COMPILED = {}
+
+
+def compile_once(lowered):
+    """XLA's compiler takes most of the suite's time, and tests often repeat a recent program."""
+    key = lowered.as_text(), lowered.in_tree, lowered.out_tree, str(lowered.in_avals)
+    if key not in _COMPILED:
+        if len(_COMPILED) == 64:
+            del _COMPILED[next(iter(_COMPILED))]
+        _COMPILED[key] = lowered.compile()
+    return _COMPILED[key]
+
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
@@ -61,11 +73,12 @@ class Backend:
             assert strategy in ran[self.name]
 
     def run(self, function, *arrays, strategy=None, **options):
-        """`function(*arrays, **options)` under a new jit. Arrays among the options are traced."""
+        """`function(*arrays, **options)` under jit. Arrays among the options are traced."""
         traced = {name: v for name, v in options.items() if isinstance(v, np.ndarray | np.generic)}
 
         def call(arrays, traced):
             return function(*arrays, **(options | traced), implementation=self.name)
 
+        compiled = compile_once(jax.jit(call).lower(arrays, traced))
         with self.expecting_kernels(strategy):
-            return jax.tree.map(np.asarray, jax.jit(call)(arrays, traced))
+            return jax.tree.map(np.asarray, compiled(arrays, traced))

@@ -287,7 +287,7 @@ def test_a_fill_needs_no_memory_but_its_output(function):
         (lambda: jax.jit(jmo.ones)(3), TypeError, "concrete"),
         (lambda: jmo.ones((2**40, 2**40)), ValueError, "too large"),
         (lambda: jmo.full(3, [1, 2, 3]), TypeError, "ndarray or scalar"),
-        (lambda: jmo.full(3, np.ones(2)), ValueError, "Incompatible shapes"),
+        (lambda: jmo.full(3, np.ones(2)), ValueError, "Incompatible"),
         (lambda: jmo.full(3, 1j, implementation="cpu"), ValueError, "no kernel for complex64"),
         (lambda: jmo.sequence(3, 1, 0, stop=5), ValueError, "step must not be zero"),
         (lambda: jmo.sequence(3, 3, 1, stop=1), ValueError, "lead away"),

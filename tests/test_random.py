@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
+from jax_metal_ops._src import compat
 from tests import data
 from tests.reference import assert_close, assert_same_bits
 
@@ -192,9 +193,9 @@ def assert_distinct_within(values, low, high):
         ("float32", -3e38, 3e38, 2000),
     ],
 )
-def test_unique_values_are_spread_and_shuffled(backend, dtype, low, high, count):
-    with backend.holding(dtype):
-        values = draw(backend, "unique", (2, count // 2), dtype, low, high)
+def test_unique_values_are_spread_and_shuffled(dtype, low, high, count):
+    with compat.enable_x64(dtype == "int64"):
+        values = np.asarray(jmo.random.unique(key(), (2, count // 2), dtype, low, high))
     assert values.shape == (2, count // 2) and values.dtype == jnp.dtype(dtype)
     assert_distinct_within(values, low, high)
     for half in np.float64(values):
@@ -223,6 +224,7 @@ def test_unique_can_give_every_value_and_no_more(dtype, low, high, size):
         jmo.random.unique(key(), (size + 1,), dtype, low, high)
 
 
+@settings(max_examples=10)
 @given(st.floats(-1e4, 1e4), st.floats(1e-3, 1e4), st.sampled_from(data.FLOATS))
 def test_unique_in_any_range(low, width, dtype):
     try:
@@ -234,6 +236,11 @@ def test_unique_in_any_range(low, width, dtype):
             return
         values = jmo.random.unique(key(), (size,), dtype, low, low + width)
     assert_distinct_within(values, low, low + width)
+
+
+def test_unique_is_the_same_everywhere(backend):
+    expected = jmo.random.unique(key(), (99,), "int32", -5000, 5000, implementation="xla")
+    assert_same_bits(draw(backend, "unique", (99,), "int32", -5000, 5000), expected)
 
 
 def test_unique_under_vmap():

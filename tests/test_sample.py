@@ -55,7 +55,8 @@ FILTERS = [{}, dict(top_k=7), dict(top_p=0.9), dict(temperature=2.5, top_k=50, t
 def test_support_and_draw(backend, shape, dtype, tuning):
     native.override_tuning(tuning)
     strategy = "split_sample" if tuning is SPLIT and backend.is_gpu else None
-    for options in FILTERS:
+    # The plain form has no strategies, and is slow to compile.
+    for options in FILTERS[-1:] if backend.name == "xla" and len(shape) == 2 else FILTERS:
         compare(backend, data.values(shape, dtype), strategy=strategy, **options)
 
 

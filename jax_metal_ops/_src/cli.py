@@ -26,6 +26,9 @@ def _parser() -> argparse.ArgumentParser:
         help="run only the rows whose name contains each word of TEXT",
     )
     bench.add_argument(
+        "--scale", metavar="N", type=int, default=1, help="make each first axis N times as long"
+    )
+    bench.add_argument(
         "--json",
         metavar="FILE",
         type=Path,
@@ -56,7 +59,13 @@ def main() -> int:
         return 0 if check.run() else 1
     _restart_with_huge_pages()
     try:
-        report.run(arguments.platform, arguments.filter.split(), arguments.json, arguments.chart)
+        report.run(
+            arguments.platform,
+            arguments.filter.split(),
+            arguments.scale,
+            arguments.json,
+            arguments.chart,
+        )
     except report.CannotRun as error:
         parser.error(str(error))
     return 0

@@ -29,6 +29,9 @@ class Case(NamedTuple):
         name = f"{self.op} {self.dtype} {'x'.join(map(str, self.shape))}"
         return f"{name} {axis}" if self.family == "array" else name
 
+    def scaled(self, factor: int) -> "Case":
+        return self._replace(shape=(factor * self.shape[0], *self.shape[1:]))
+
     @property
     def family(self) -> str:
         return _FAMILIES.get(self.op, "array")

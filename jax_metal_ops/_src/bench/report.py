@@ -89,13 +89,19 @@ def _table(results: dict[str, Any]) -> str:
 
 
 def run(
-    platform: str | None, words: list[str], json_path: Path | None, chart_path: Path | None
+    platform: str | None,
+    words: list[str],
+    scale: int,
+    json_path: Path | None,
+    chart_path: Path | None,
 ) -> None:
     # PyTorch needs some of the GPU's memory.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     platform = platform or ("cpu" if obstacle("cuda") else "cuda")
     if reason := obstacle(platform):
         raise CannotRun(f"cannot run on {platform}: {reason}")
+    if scale < 1:
+        raise CannotRun("the scale must be at least 1")
     for path in (json_path, chart_path):
         if path and (path.is_dir() or not os.access(path.parent, os.W_OK)):
             raise CannotRun(f"cannot write to {path}")
@@ -105,7 +111,7 @@ def run(
         raise CannotRun("the chart needs matplotlib")
     on_gpu = platform == "cuda"
     everything = cases.for_gpu() if on_gpu else cases.for_cpu()
-    chosen = [case for case in everything if all(word in str(case) for word in words)]
+    chosen = [case.scaled(scale) for case in everything if all(word in str(case) for word in words)]
     if not chosen:
         raise CannotRun(f"no row's name contains {' and '.join(words)}")
 

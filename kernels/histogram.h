@@ -15,7 +15,7 @@ struct Prefix {
   ulong total;
 };
 
-// The functions must be called in the order written. All but add() end in a barrier or hold one, so
+// A round is clear(), any number of add(), scan() and find(). All but add() hold a barrier, so
 // every thread must call them.
 template <typename C>
 struct Histogram {
@@ -54,22 +54,16 @@ struct Histogram {
 
   Prefix scan() const {
     metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-    Prefix prefix = {0, 0};
+    ulong sum = 0;
 #pragma unroll
-    for (int i = 0; i < own_bins; ++i) prefix.total += own(i);
-#pragma unroll
-    for (uint distance = 1; distance < 32; distance *= 2) {
-      const ulong other = across(prefix.total, ushort(distance));
-      prefix = {prefix.before + (tid & distance ? other : 0), prefix.total + other};
-    }
-    if (tid % 32 == 0) storage->simdgroup_totals[tid / 32] = prefix.total;
+    for (int i = 0; i < own_bins; ++i) sum += own(i);
+    const Prefix lanes = scan_lanes(sum);
+    if (tid % 32 == 0) storage->simdgroup_totals[tid / 32] = lanes.total;
     metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-    prefix.total = 0;
-    for (uint simdgroup = 0; simdgroup < uint(C::threads / 32); ++simdgroup) {
-      const ulong other = storage->simdgroup_totals[simdgroup];
-      prefix = {prefix.before + (simdgroup < tid / 32 ? other : 0), prefix.total + other};
-    }
-    return prefix;
+    // Each lane stands for one SIMD group.
+    const ulong other = tid % 32 < uint(C::threads / 32) ? storage->simdgroup_totals[tid % 32] : 0;
+    const ulong earlier = combine_lanes<1, 32, Plus<U64>>(tid % 32 < tid / 32 ? other : 0);
+    return {earlier + lanes.before, combine_lanes<1, 32, Plus<U64>>(other)};
   }
 
   // The target must be from 1 to the total, so that exactly one bin crosses it.
@@ -86,6 +80,16 @@ struct Histogram {
     }
     metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
     return {storage->crossing.remaining, storage->crossing.bin};
+  }
+
+  Prefix scan_lanes(ulong weight) const {
+    Prefix prefix = {0, weight};
+#pragma unroll
+    for (uint distance = 1; distance < 32; distance *= 2) {
+      const ulong other = across(prefix.total, ushort(distance));
+      prefix = {prefix.before + (tid & distance ? other : 0), prefix.total + other};
+    }
+    return prefix;
   }
 
   ulong own(int i) const {

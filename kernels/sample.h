@@ -95,6 +95,23 @@ struct Cutoff {
   using C = typename Walk::Config;
   using Rank = Ranks<typename C::Input>;
 
+  // The highest ranks go to the first bin.
+  template <typename Weigher>
+  static void count(Histogram<C> histogram, Weigher weigher, RankRange range, uint shift,
+                    Tile<C> tile) {
+    // After the first round few entries are in range, and floats tell so in the fewest steps.
+    const float low = Rank::value(range.low);
+    const float high = Rank::value(range.high);
+#pragma unroll
+    for (int e = 0; e < Walk::run_size; ++e) {
+      const float x = tile.element(e).x;
+      if (!(tile.has(e) && x >= low && x <= high)) continue;
+      // Those comparisons may have taken a subnormal for zero.
+      const uint depth = uint(range.high) - uint(Rank::of(x));
+      if (depth <= range.span()) histogram.add(depth >> shift, weigher.weight(x));
+    }
+  }
+
   // The highest rank in the range such that the entries from there to its top reach the target, or
   // `otherwise` if the target is zero. Each round narrows the range to one bin of its histogram.
   template <typename Weigher>
@@ -103,18 +120,15 @@ struct Cutoff {
     const Histogram<C> histogram = Histogram<C>::in(m, task.tid);
     ulong target = 0;
     do {
-      uint shift = 0;
-      while (range.span() >> shift >= uint(C::bins)) ++shift;
+      const uint shift = 32 - metal::clz(range.span() / C::bins);
       histogram.clear();
 #pragma unroll 1
       for (ulong t = 0; t < task.end_tile; ++t) {
-        const Tile<C> tile = load_tile<C>(m, p, Walk::footprint(p, task, t));
-#pragma unroll
-        for (int e = 0; e < Walk::run_size; ++e) {
-          const float x = tile.element(e).x;
-          const uint depth = uint(range.high) - uint(Rank::of(x));
-          if (tile.has(e) && depth <= range.span())
-            histogram.add(depth >> shift, weigher.weight(x));
+        const Footprint<C> at = Walk::footprint(p, task, t);
+        if (is_interior<C>(at)) {
+          count(histogram, weigher, range, shift, load_tile<C>(m, p, as_interior<C>(at)));
+        } else if (at.inside) {
+          count(histogram, weigher, range, shift, load_tile<C>(m, p, at));
         }
       }
       const Prefix prefix = histogram.scan();

@@ -126,7 +126,8 @@ class Planner {
   Plan plan_sample() {
     Plan cutoffs;
     Planner(*this).launch_cutoffs(cutoffs);
-    form_teams(1, tuning_.part_threads, 0, busy_depth());
+    // Shallower than a fill, so that a few rows still spread over many groups.
+    form_teams(1, tuning_.part_threads, 0, ceil_div(busy_depth(), 2));
     Plan plan = split_parts() > 1 ? split() : whole();
     plan.launches.insert(plan.launches.begin(), cutoffs.launches.begin(), cutoffs.launches.end());
     plan.strategy = plan.workspace_bytes ? "split_sample" : "sample";

@@ -62,7 +62,7 @@ def _draw(op: str, x: np.ndarray, name: Any) -> tuple[Any, Any]:
 
 
 def _token(op: str, x: np.ndarray, name: Any) -> tuple[Any, Any]:
-    key, labels = np.uint32([1, 2]), np.arange(len(x))
+    key, labels = np.array([1, 2], np.uint32), np.arange(len(x))
     if op == "sample":
         expected = reference_tokens.sample(key, x, reference_tokens.support(x, 1.0, 500, 0.7))
         return jmo.sample(key, x, top_k=500, top_p=0.7, implementation=name), expected

@@ -47,7 +47,8 @@ def _array(value: Any) -> tuple[str, list[int]]:
 def _explain_call(call: Any, on_gpu: bool) -> Explanation:
     """Reads a custom call as docs/ffi.md defines it."""
     stored = "mhlo.backend_config" if "mhlo.backend_config" in call.attributes else "backend_config"
-    attributes = {entry.name: entry.attr for entry in ir.DictAttr(call.attributes[stored])}
+    entries: Any = ir.DictAttr(call.attributes[stored])
+    attributes = {entry.name: entry.attr for entry in entries}
     op, implementation = attributes["op"].value, attributes["implementation"].value
     operands, results = [*map(_array, call.operands)], [*map(_array, call.results)][:-1]
     facts = native.op_info(op)
@@ -118,7 +119,9 @@ def explain(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Expla
 
     def call(*traced: Any) -> Any:
         rest = iter(traced)
-        args, kwargs = structure.unflatten([next(rest) if _is_array(x) else x for x in leaves])
+        args, kwargs = jax.tree.unflatten(
+            structure, [next(rest) if _is_array(x) else x for x in leaves]
+        )
         return function(*args, **kwargs)
 
     device = _device(arrays)

@@ -35,7 +35,7 @@ def ours(case: Case, x: Array, implementation: Any) -> list[Call]:
 def _of_torch(case: Case, x: Array) -> list[Call]:
     """Its draws come from other generators, and so have other bits."""
     torch = importlib.import_module("torch")
-    device = "cpu" if x.device.platform == "cpu" else "cuda"
+    device = "cpu" if x.devices().pop().platform == "cpu" else "cuda"
     options = {"dtype": getattr(torch, case.dtype), "device": device}
     if case.op == "full":
         return [Call(functools.partial(torch.full, **options), (case.shape, _VALUE))]

@@ -7,7 +7,6 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_metal_ops._src import arguments as _arguments
 from jax_metal_ops._src import fills as _fills
-from jax_metal_ops._src import placement as _placement
 from jax_metal_ops._src import sequence as _sequence
 from jax_metal_ops._src.implementations import Implementation
 
@@ -29,9 +28,7 @@ def full(
     [[7 7]
      [7 7]]
     """
-    return _placement.placed(
-        lambda: _fills.full(shape, fill_value, dtype, implementation), device, out_sharding
-    )
+    return _fills.full(shape, fill_value, dtype, device, out_sharding, implementation)
 
 
 def zeros(

@@ -9,7 +9,6 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_metal_ops._src import draws as _draws
-from jax_metal_ops._src import placement as _placement
 from jax_metal_ops._src import unique as _unique
 from jax_metal_ops._src.implementations import Implementation
 
@@ -35,11 +34,8 @@ def uniform(
     >>> print(uniform(jax.random.key(0), (4,), maxval=100, integer_valued=True))
     [95. 98. 33. 47.]
     """
-    return _placement.placed(
-        lambda: _draws.float_draw(
-            "uniform", key, shape, dtype, minval, maxval, integer_valued, implementation
-        ),
-        out_sharding=out_sharding,
+    return _draws.float_draw(
+        "uniform", key, shape, dtype, minval, maxval, integer_valued, implementation, out_sharding
     )
 
 
@@ -62,11 +58,8 @@ def normal(
     >>> print(normal(jax.random.key(0), (4,), mean=100, stddev=10, integer_valued=True))
     [116. 120.  96.  99.]
     """
-    return _placement.placed(
-        lambda: _draws.float_draw(
-            "normal", key, shape, dtype, mean, stddev, integer_valued, implementation
-        ),
-        out_sharding=out_sharding,
+    return _draws.float_draw(
+        "normal", key, shape, dtype, mean, stddev, integer_valued, implementation, out_sharding
     )
 
 
@@ -86,10 +79,7 @@ def randint(
     >>> print(randint(jax.random.key(0), (4,), -8, 8, "int4"))
     [-3 -8 0 5]
     """
-    return _placement.placed(
-        lambda: _draws.randint(key, shape, minval, maxval, dtype, implementation),
-        out_sharding=out_sharding,
-    )
+    return _draws.randint(key, shape, minval, maxval, dtype, implementation, out_sharding)
 
 
 def unique(

@@ -5,6 +5,7 @@ go to the op. A fill takes only its shape from `x`.
 """
 
 import functools
+import math
 import re
 
 import jax
@@ -19,6 +20,9 @@ TARGETS = {
     f"jax_metal_ops_{family}"
     for family in ("softmax", "softmax_tangent", "reduce", "sample", "fill")
 }
+
+# Most of these tests' time is LLVM's.
+jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def _plain(op):
@@ -111,3 +115,13 @@ def assert_same(actual, expected):
 def custom_calls(text):
     """The targets in a program's StableHLO or HLO."""
     return set(re.findall(r'custom_call(?: @|_target=")([\w.]+)', text))
+
+
+def exchanges(text):
+    """The kind and size of each array that a compiled program's collectives give."""
+    kinds = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
+    return [
+        (kind, math.prod(int(size) for size in shape.split(",") if size))
+        for types, kind in re.findall(rf" = (.*?) ({kinds})(?:-start)?\(", text)
+        for shape in re.findall(r"\[([\d,]*)\]", types)
+    ]

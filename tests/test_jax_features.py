@@ -1,10 +1,6 @@
 """Every op under JAX's modes and tools."""
 
 import functools
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import _jax_metal_ops as native
 import jax
@@ -17,9 +13,7 @@ import jax_metal_ops as jmo
 from jax_metal_ops._src.compat import enable_x64
 from tests import saved_program
 from tests.backends import Backend
-from tests.calls import CALLS, TARGETS, X, assert_same, custom_calls, everything
-
-pytestmark = pytest.mark.core
+from tests.calls import CALLS, TARGETS, X, assert_same, custom_calls, everything, jit
 
 KEY = np.uint32([0, 7])
 CPU = Backend("cpu")
@@ -32,7 +26,7 @@ def on_the_cpu():
 
 
 def run(x=X, **options):
-    return jax.block_until_ready(jax.jit(functools.partial(everything, **options))(x, KEY))
+    return jax.block_until_ready(jit(functools.partial(everything, **options))(x, KEY))
 
 
 @functools.cache
@@ -64,7 +58,7 @@ def test_export(shape, implementation):
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), X.dtype)
     saved = jax.export.export(function, disabled_checks=checks)(x, KEY).serialize()
     with Backend(implementation).expecting_kernels():
-        actual = jax.block_until_ready(jax.export.deserialize(saved).call(X, KEY))
+        actual = jax.block_until_ready(jit(jax.export.deserialize(saved).call)(X, KEY))
     assert_same(actual, {name: expected()[name] for name in calls})
 
 
@@ -73,7 +67,7 @@ def test_a_program_saved_earlier_still_runs():
     assert custom_calls(exported.mlir_module()) >= TARGETS
     with CPU.expecting_kernels():
         actual = jax.block_until_ready(exported.call(X, KEY))
-    plain = jax.jit(functools.partial(saved_program.program, implementation="xla"))
+    plain = jit(functools.partial(saved_program.program, implementation="xla"))
     assert_same(actual, plain(X, KEY))
 
 
@@ -101,7 +95,7 @@ def test_x64():
 
 def test_donation():
     x = jnp.array(X)
-    assert_same(jax.jit(everything, donate_argnums=0)(x, KEY), expected())
+    assert_same(jit(everything, donate_argnums=0)(x, KEY), expected())
     assert x.is_deleted()
 
 
@@ -125,30 +119,6 @@ def test_debug_nans_finds_none_in_an_eager_call(name):
 def test_debug_nans_finds_one(function, wrap):
     with jax.debug_nans(True), pytest.raises(FloatingPointError, match="nan"):
         wrap(function)(np.float32([-np.inf, -np.inf]))
-
-
-def test_the_persistent_cache(tmp_path):
-    code = """
-import jax, numpy as np
-from tests import saved_program
-from tests.calls import X
-hits = []
-jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("cache_hits")))
-results = jax.jit(saved_program.program)(X, np.uint32([0, 7]))
-print(sum(hits), *(np.asarray(y).tobytes().hex() for y in jax.tree.leaves(results)))
-"""
-    settings = {
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-    first, second = (
-        subprocess.check_output(
-            [sys.executable, "-c", code], cwd=Path(__file__).parents[1], env=os.environ | settings
-        ).split()
-        for _ in range(2)
-    )
-    assert (first[0], second[0]) == (b"0", b"1")
-    assert first[1:] == second[1:]
 
 
 def test_cuda_graph_capture_inside_scan(on_the_cpu, backend):

@@ -11,8 +11,6 @@ import pytest
 import jax_metal_ops as jmo
 from tests.calls import CALLS, X, custom_calls, everything
 
-pytestmark = pytest.mark.core
-
 
 def python(code):
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

@@ -1,4 +1,4 @@
-"""Eager calls, vmap, scan, checkpoint, sharding and export."""
+"""Eager calls, vmap, scan and checkpoint."""
 
 import functools
 import itertools
@@ -8,14 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 import jax_metal_ops as jmo
 from tests import data, reference
 from tests.reference import assert_close
-
-TARGETS = ["jax_metal_ops_softmax", "jax_metal_ops_softmax_tangent", "jax_metal_ops_reduce"]
 
 
 @pytest.mark.parametrize("disable_jit", [False, True])
@@ -24,11 +20,6 @@ def test_eager(backend, disable_jit):
     with backend.expecting_kernels(), jax.disable_jit(disable_jit):
         assert_close(jmo.softmax(x, implementation=backend.name), reference.softmax(x))
         assert_close(jmo.argmax(x, 1, implementation=backend.name), x.argmax(1))
-
-
-def test_the_default_is_a_kernel():
-    text = jax.jit(lambda x: jmo.sum(jmo.softmax(x))).lower(data.values(8)).as_text()
-    assert re.findall(r"custom_call @(\w+)", text) == [TARGETS[0], TARGETS[2]]
 
 
 def stack(function, arrays, in_axes):
@@ -139,98 +130,3 @@ def test_grad_through_scan_and_checkpoint(backend):
     xs = data.values((4, 3, 8))
     expected = gradient(jax.nn.softmax, jax.nn.logsumexp, xs)
     np.testing.assert_allclose(backend.run(ours, xs), expected, rtol=1e-4, atol=1e-6)
-
-
-def attention_like(x, where):
-    y, pull_back = jax.vjp(lambda x: jmo.softmax(x, where=where, scale=0.5, is_causal=True), x)
-    spread, spread_pull_back = jax.vjp(
-        lambda x: jmo.var(x, -1) + jmo.sum(x, -1) + jmo.max(x, -1), x
-    )
-    return y, pull_back(x)[0], spread_pull_back(spread)[0], *jmo.max_with_index(x, -1, where=where)
-
-
-def assert_attention_like(actual, x, where):
-    for a, e in zip(actual, attention_like(x, where), strict=True):
-        np.testing.assert_allclose(a, e, rtol=1e-5, atol=1e-5)
-    assert_close(actual[0], reference.softmax(x, where=where, scale=0.5, is_causal=True))
-
-
-def cpu_mesh(axis_type):
-    return jax.make_mesh((2, 2), ("a", "b"), (axis_type,) * 2, devices=jax.devices("cpu"))
-
-
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
-@pytest.mark.parametrize("spec", [P("a", "b"), P(None, ("a", "b")), P("a", None, "b")], ids=str)
-def test_sharding(axis_type, spec):
-    x, where = data.values((2, 8, 8)), data.mask(8)
-    mesh = cpu_mesh(axis_type)
-    with jax.set_mesh(mesh):
-        sharded = jax.device_put(x, NamedSharding(mesh, spec))
-        compiled = jax.jit(attention_like).lower(sharded, where).compile()
-        actual = compiled(sharded, where)
-    assert_attention_like(actual, x, where)
-    if len(spec) < 3:
-        assert not re.search(
-            "all-gather|all-reduce|all-to-all|collective-permute", compiled.as_text()
-        )
-        assert actual[0].sharding.is_equivalent_to(sharded.sharding, 3)
-
-
-def test_vmap_over_an_explicitly_sharded_axis():
-    x, masks = data.values(8), data.mask((4, 8))
-    mesh = cpu_mesh(AxisType.Explicit)
-    with jax.set_mesh(mesh):
-        sharded = jax.device_put(masks, NamedSharding(mesh, P("a")))
-        actual = jax.vmap(lambda where: jmo.softmax(x, where=where) + where)(sharded)
-    assert_close(actual, reference.softmax(np.broadcast_to(x, (4, 8)), where=masks) + masks)
-
-
-@pytest.mark.parametrize(
-    "ours, theirs", [(jmo.sum, jnp.sum), (jmo.var, jnp.var), (jmo.softmax, jax.nn.softmax)]
-)
-def test_an_explicitly_sharded_mask_shards_the_result(ours, theirs):
-    x, mesh = data.values((4, 8)) / 3, cpu_mesh(AxisType.Explicit)
-    with jax.set_mesh(mesh):
-        where = jax.device_put(data.mask((4, 8)), NamedSharding(mesh, P("a")))
-        assert jax.typeof(ours(x, 1, where=where)) == jax.typeof(theirs(x, 1, where=where))
-        actual, expected = (
-            jax.grad(lambda x, f=f: jnp.tanh(f(x, 1, where=where)).sum())(x) for f in (ours, theirs)
-        )
-    np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-6)
-
-
-def test_shard_map():
-    x, where = data.values((4, 8, 8)), data.mask(8)
-    mesh = cpu_mesh(AxisType.Auto)
-    mapped = jax.shard_map(attention_like, mesh=mesh, in_specs=(P("a"), P()), out_specs=P("a"))
-    assert_attention_like(jax.jit(mapped)(x, where), x, where)
-
-
-def test_shard_map_where_only_the_mask_varies():
-    x, masks = data.values(8), data.mask((4, 8))
-
-    def loss(x, masks):
-        return (jmo.softmax(x, where=masks) ** 2).sum(1)
-
-    mapped = jax.shard_map(
-        loss, mesh=cpu_mesh(AxisType.Auto), in_specs=(P(), P("a")), out_specs=P("a")
-    )
-    actual, expected = (jax.grad(lambda x, f=f: f(x, masks).sum())(x) for f in (mapped, loss))
-    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-7)
-
-
-@pytest.mark.parametrize("shape", ["2, 8, 8", "batch, n, n"])
-def test_export(shape):
-    x, where = data.values((2, 8, 8)), data.mask(8)
-    shape = jax.export.symbolic_shape(shape)
-    checks = [jax.export.DisabledSafetyCheck.custom_call(target) for target in TARGETS]
-    exported = jax.export.export(jax.jit(attention_like), disabled_checks=checks)(
-        jax.ShapeDtypeStruct(shape, x.dtype), jax.ShapeDtypeStruct(shape[-1:], bool)
-    )
-    assert all(f"@{target}(" in exported.mlir_module() for target in TARGETS)
-    assert_attention_like(exported.call(x, where), x, where)
-
-
-def test_other_platforms_get_plain_stablehlo():
-    exported = jax.export.export(jax.jit(attention_like), platforms=["tpu"])
-    assert "custom_call" not in exported(jnp.ones((2, 8, 8)), jnp.ones(8, bool)).mlir_module()

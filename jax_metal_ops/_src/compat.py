@@ -24,7 +24,7 @@ def _first(*paths: str) -> Any:
 
 # Before this, a narrower integer was drawn from that many bits.
 RANDINT_DRAWS_32_BITS = jax.__version_info__ >= (0, 7, 2)
-# Before this, our calls are not split over devices: their operands are gathered.
+# Before this, XLA cannot split our kernels over devices.
 PARTITIONS = jax.__version_info__ >= (0, 8, 2)
 # jit's `inline`, such that a lowering sees what made its operands. From 0.11, True is too late.
 INLINE_EARLY: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
@@ -56,6 +56,10 @@ def with_long_sizes(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
     )
 
 
+def uses_shardy() -> bool:
+    return jax.config.values.get("jax_use_shardy_partitioner", True)
+
+
 def register_batch_partitionable(target: str) -> None:
     if PARTITIONS:
         jax.ffi.register_ffi_target_as_batch_partitionable(target)
@@ -75,8 +79,23 @@ def retyped(aval: Any, spec: tuple[Any, ...], **changes: Any) -> Any:
     return aval.update(**changes)
 
 
-def reshard(x: Array, sharding: Any) -> Array:
+def reshard(x: Any, sharding: Any) -> Any:
     return _first("jax.sharding.reshard", "jax.experimental.shard.reshard")(x, sharding)
+
+
+def explicit_mesh(sharding: Any) -> Any:
+    """The mesh that a NamedSharding or a PartitionSpec refers to, if it has explicit axes."""
+    if not PARTITIONS:
+        return None
+    mesh = getattr(sharding, "mesh", None) or jax.sharding.get_abstract_mesh()
+    return mesh if mesh.explicit_axes else None
+
+
+def with_auto_axes(function: Callable[..., Any], mesh: Any, shardings: Any) -> Callable[..., Any]:
+    """Leaves the shardings within `function` to XLA. `shardings` are those of its results."""
+    if not PARTITIONS:
+        return function
+    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
 
 
 def varying_axes(x: Array) -> frozenset[Any]:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jax_metal_ops._src import arguments, dtypes, reduce_primitive
+from jax_metal_ops._src import arguments, compat, dtypes, placement, reduce_primitive
 from jax_metal_ops._src.arguments import Axes, Axis
 from jax_metal_ops._src.cross_entropy_tangent import IGNORED, INVALID, tangent
 from jax_metal_ops._src.implementations import check_implementation
@@ -88,14 +88,24 @@ def _cross_entropy(
         axes = (len(rows),)
     x = x.astype(dtypes.inexact(x.dtype))
     labels = jnp.broadcast_to(_classify(labels, classes, ignore_index), rows)
+    [x] = placement.sharded_alike([x], [jnp.expand_dims(labels, axes)])
     amount = jnp.full(rows, 0 if smoothing is None else smoothing, dtypes.arithmetic(x.dtype))
+    if any(spec := compat.explicit_spec(compat.typeof(x))):
+        row_type = compat.retyped(
+            compat.typeof(x), (*spec[: axes[0]], *spec[axes[0] + 1 :]), shape=rows
+        )
+        amount, labels = compat.reshard((amount, labels), row_type.sharding)
     return _loss(axes[0], smoothing is not None, implementation, x, amount, labels)[0]
 
 
 def _picked(x: Array, labels: Array, axis: int) -> Array:
     """Each row's logit at its label."""
-    index = jnp.expand_dims(jnp.maximum(labels, 0), axis)
-    picked = jnp.take_along_axis(x, index, axis, mode="promise_in_bounds").squeeze(axis)
+
+    def pick(x: Array, labels: Array) -> list[Array]:
+        index = jnp.expand_dims(jnp.maximum(labels, 0), axis)
+        return [jnp.take_along_axis(x, index, axis, mode="promise_in_bounds").squeeze(axis)]
+
+    [picked] = placement.untyped(pick, [compat.typeof(x)], [compat.typeof(labels)])(x, labels)
     return picked.astype(dtypes.arithmetic(x.dtype))
 
 

@@ -25,6 +25,7 @@ def emit_custom_call(
     target: str,
     platform: str | None,
     sides: tuple[str, ...],
+    fresh: bool,
     *,
     op: str,
     axes: Axes,
@@ -40,7 +41,7 @@ def emit_custom_call(
     workspace = ShapedArray((*batch, size // math.prod(batch)), np.dtype(np.uint8))
     ctx = ctx.replace(avals_out=[*ctx.avals_out, workspace])
     overwrites = target == "jax_metal_ops_softmax" and in_place.overwrites(
-        operands[0], sides, platform, implementation
+        fresh, sides, platform, implementation
     )
     rule = jax.ffi.ffi_lowering(
         target,

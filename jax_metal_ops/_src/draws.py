@@ -1,6 +1,5 @@
 """Random draws with the bits of `jax.random`."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src import arguments, compat, dtypes, fields, keys
+from jax_metal_ops._src import arguments, compat, dtypes, fields, keys, placement
 from jax_metal_ops._src.fill_primitive import differentiated_as, fill, is_elementwise
 from jax_metal_ops._src.implementations import (
     KERNEL_DTYPES,
@@ -57,6 +56,7 @@ def float_draw(
     b: Any,
     integer_valued: bool,
     implementation: str | None,
+    out_sharding: Any = None,
 ) -> Array:
     """`a` and `b` are the bounds for "uniform", and the mean and deviation for "normal"."""
     check_implementation(implementation)
@@ -67,10 +67,10 @@ def float_draw(
     work = dtype if op == "uniform" else dtypes.arithmetic(dtype)
     a, b = (lax.convert_element_type(arguments.array(op, x), work) for x in (a, b))
     shape = arguments.static_shape(shape)
-    return _float_draw(key, a, b, op, shape, dtype, bool(integer_valued), implementation)
+    static = op, shape, dtype, bool(integer_valued), implementation
+    return placement.make(_float_draw, (key, a, b), static, out_sharding=out_sharding)
 
 
-@functools.partial(jax.jit, static_argnums=range(3, 8), inline=True)
 def _float_draw(
     key: Array,
     a: Array,
@@ -120,7 +120,13 @@ def _check_nibble_range(dtype: np.dtype, minval: Any, maxval: Any) -> None:
 
 
 def randint(
-    key: Any, shape: Any, minval: Any, maxval: Any, dtype: Any, implementation: str | None
+    key: Any,
+    shape: Any,
+    minval: Any,
+    maxval: Any,
+    dtype: Any,
+    implementation: str | None,
+    out_sharding: Any = None,
 ) -> Array:
     check_implementation(implementation)
     key, dtype = keys.typed("randint", key), arguments.static_dtype(dtype, int)
@@ -129,7 +135,8 @@ def randint(
     bounds = _integers(minval), _integers(maxval)
     if jnp.iinfo(dtype).bits < 8:
         _check_nibble_range(dtype, minval, maxval)
-    return _randint(key, *bounds, arguments.static_shape(shape), dtype, implementation)
+    static = arguments.static_shape(shape), dtype, implementation
+    return placement.make(_randint, (key, *bounds), static, out_sharding=out_sharding)
 
 
 def _saturate(x: Array, dtype: np.dtype) -> Array:
@@ -151,7 +158,6 @@ def _range_fields(minval: Array, maxval: Array, dtype: np.dtype) -> list[fields.
     return [least, span, root * root % jnp.maximum(span, 1), 2**info.bits - 1]
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5), inline=True)
 def _randint(
     key: Array,
     minval: Array,

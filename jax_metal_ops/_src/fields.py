@@ -37,7 +37,9 @@ def words(field: Field) -> Words:
 
 def pack(fields: Sequence[Field]) -> Array:
     """The fields' common shape, and one more axis for their words."""
-    return jnp.stack(jnp.broadcast_arrays(*(w for field in fields for w in words(field))), -1)
+    columns = jnp.broadcast_arrays(*(word for field in fields for word in words(field)))
+    # jnp.stack fails under vmap over an explicit mesh axis.
+    return jnp.concatenate([column[..., None] for column in columns], -1)
 
 
 def _high_product(a: Array, b: Any) -> Array:
@@ -49,6 +51,12 @@ def _high_product(a: Array, b: Any) -> Array:
 def add(a: Words, b: Words) -> Words:
     low = a[0] + b[0]
     return low, a[1] + b[1] + (low < a[0]).astype(np.uint32)
+
+
+def times(a: Array, b: int) -> Words:
+    """`a` fits one word."""
+    a, (low, high) = jnp.asarray(a).astype(np.uint32), words(b)
+    return a * low, a * high + _high_product(a, low)
 
 
 def row_starts(shape: Sequence[Any]) -> Words:

@@ -1,5 +1,6 @@
 """The primitive that writes each element as a function of its index."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,16 +10,19 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import batching
 
-from jax_metal_ops._src import fields, portable_fill
+from jax_metal_ops._src import compat, fields, portable_fill
 from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.primitive import bind, define
+from jax_metal_ops._src.primitive import Rules, bind, define
+from jax_metal_ops._src.shards import Shard
 from jax_metal_ops._src.sides import Sides
 
 
 def _abstract_eval(
     first: Any, *_: Any, shape: tuple[Any, ...], dtype: np.dtype, weak_type: bool, **__: Any
 ) -> list[Any]:
-    return [first.update(shape=shape, dtype=dtype, weak_type=weak_type)]
+    """It is sharded as the array that it reads, or else as its settings are."""
+    spec = compat.explicit_spec(first)
+    return [compat.retyped(first, spec, shape=shape, dtype=dtype, weak_type=weak_type)]
 
 
 def _attributes(*, byte: int, **_: Any) -> dict[str, Any]:
@@ -45,8 +49,34 @@ def _batch(
     return bind(fill_p, data, Sides(settings=settings), axes=axes, shape=shape, **params), [0]
 
 
+def _on_shard(
+    kernel: Callable[..., list[Array]], shard: Shard, *operands: Any, axes: Axes, **_: Any
+) -> list[Array]:
+    """From the last split axis on, a shard's indices run on without a gap. Each such run gets its
+    own `first`."""
+    *data, sides = operands
+    split = [axis for axis in axes if shard.names[axis]]
+    if not split:
+        return kernel(data, sides, shape=shard.shape)
+    first = sides.settings[..., :1], sides.settings[..., 1:2]
+    for axis in range(axes[0], split[-1] + 1):
+        stride = math.prod(shard.whole[axis + 1 :])
+        first = fields.add(first, fields.times(shard.number(axis), shard.shape[axis] * stride))
+        if axis < split[-1]:
+            places = [size if i == axis else 1 for i, size in enumerate(shard.shape)]
+            first = fields.add(
+                first, fields.times(lax.broadcasted_iota(np.uint32, places, axis), stride)
+            )
+    rest = sides.settings[..., 2:]
+    parts = [jnp.broadcast_to(x, (*first[0].shape[:-1], x.shape[-1])) for x in (*first, rest)]
+    settings = Sides(settings=jnp.concatenate(parts, -1))
+    return kernel(data, settings, shape=shard.shape, axes=tuple(range(split[-1], len(shard.shape))))
+
+
 fill_p = define(
-    "jax_metal_ops_fill", _abstract_eval, portable_fill.fill, _attributes, reduces=False
+    "jax_metal_ops_fill",
+    _abstract_eval,
+    Rules(portable_fill.fill, _attributes, _on_shard, reduces=False),
 )
 batching.primitive_batchers[fill_p] = _batch
 

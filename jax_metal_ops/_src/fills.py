@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_metal_ops._src import arguments, dtypes
+from jax_metal_ops._src import arguments, dtypes, placement
 from jax_metal_ops._src.fill_primitive import differentiated_as, fill, is_elementwise
 from jax_metal_ops._src.implementations import (
     KERNEL_DTYPES,
@@ -31,18 +31,25 @@ def _repeated_byte(value: Any, dtype: np.dtype) -> int:
     return distinct.pop() if len(distinct) == 1 and cast.item() == value else -1
 
 
-def full(shape: Any, fill_value: Any, dtype: Any, implementation: str | None) -> Array:
+def full(
+    shape: Any,
+    fill_value: Any,
+    dtype: Any,
+    device: Any,
+    out_sharding: Any,
+    implementation: str | None,
+) -> Array:
     check_implementation(implementation)
     shape = arguments.static_shape(shape)
     fill_value = arguments.array("full", fill_value)
     value = jnp.full(np.shape(fill_value), fill_value, dtype)
     if value.dtype not in KERNEL_DTYPES["cpu"]:
         refuse_kernels(implementation, str(value.dtype))
-        return jnp.broadcast_to(value, shape)
-    return _full(value, shape, _repeated_byte(fill_value, value.dtype), implementation)
+        return placement.make(jnp.broadcast_to, (value,), (shape,), device, out_sharding)
+    static = shape, _repeated_byte(fill_value, value.dtype), implementation
+    return placement.make(_full, (value,), static, device, out_sharding)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
 def _full(value: Array, shape: tuple[Any, ...], byte: int, implementation: str | None) -> Array:
     def plain(value: Array) -> Array:
         return jnp.broadcast_to(value, shape)

@@ -9,14 +9,14 @@ from typing import Any
 import _jax_metal_ops as native
 from jax.extend.mlir import ir
 
-_VIEWS = {"stablehlo.reshape", "stablehlo.transpose"}
+_VIEWS = {"stablehlo.reshape", "stablehlo.transpose", "sdy.sharding_constraint"}
 _COMPUTATIONS = {
     "func.call",
     *(f"stablehlo.{name}" for name in ("dot_general", "add", "multiply", "divide", "convert")),
 }
 
 
-def _is_fresh(value: Any) -> bool:
+def is_fresh(value: Any) -> bool:
     """Whether the program has just computed this, and nothing has used it yet."""
     users = 0
     while isinstance(value.owner, ir.Operation | ir.OpView) and len(list(value.uses)) == users:
@@ -27,8 +27,10 @@ def _is_fresh(value: Any) -> bool:
     return False
 
 
-def overwrites(x: Any, sides: tuple[str, ...], platform: str | None, implementation: str) -> bool:
+def overwrites(
+    fresh: bool, sides: tuple[str, ...], platform: str | None, implementation: str
+) -> bool:
     # If Metal fails halfway, the CPU kernels need the input whole.
     may_use_metal = platform == "cpu" and implementation != "cpu" and native.metal_is_built()
     # Scores that are scaled or masked are seldom used again. Plain logits often are.
-    return bool(sides) and not may_use_metal and _is_fresh(x)
+    return bool(sides) and not may_use_metal and fresh

@@ -1,5 +1,6 @@
 """Lets XLA split a custom call over devices, along the axes before the first reduced one.
 
+It serves where shards.py cannot, as in an exported program.
 XLA's batch partitioner needs every operand and result to have those axes at full size.
 """
 
@@ -19,13 +20,17 @@ def is_static(shape: Sequence[Any]) -> bool:
     return all(isinstance(size, int) for size in shape)
 
 
-def _may_be_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
+def may_be_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
     context = ctx.module_context.axis_context
-    if not compat.PARTITIONS:
-        return False
     if isinstance(context, mlir.SPMDAxisContext):
         return bool(set(context.mesh.axis_names) - set(context.manual_axes))
     return getattr(context, "num_devices", 1) > 1
+
+
+def suits(shape: Sequence[Any], axes: Axes) -> bool:
+    """Whether a call has rows, and can be split along every axis that it keeps."""
+    kept = len(shape) - len(axes)
+    return compat.PARTITIONS and is_static(shape) and 0 < kept == min(axes, default=kept)
 
 
 def prepare(
@@ -35,7 +40,7 @@ def prepare(
     avals: list[Any] = list(ctx.avals_in)
     shape = avals[0].shape
     batch = shape[: min(axes, default=len(shape))] if is_static(shape) else ()
-    if not _may_be_partitioned(ctx):
+    if not may_be_partitioned(ctx):
         while any(aval.shape[: len(batch)] != batch for aval in avals):
             batch = batch[:-1]
         return ctx, operands, batch

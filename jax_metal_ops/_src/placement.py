@@ -1,22 +1,71 @@
-"""Puts a new array where `device=` or `out_sharding=` asks."""
+"""Gives a result its device or sharding, so that each device makes only its own shard."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jax_metal_ops._src import compat
 
 
-def placed(make: Callable[[], Array], device: Any = None, out_sharding: Any = None) -> Array:
+def sharded_alike(arrays: Sequence[Array], others: Sequence[Array]) -> Sequence[Array]:
+    """On an explicit mesh, shards `arrays` as an elementwise op on all these would, or raises."""
+    specs = {compat.explicit_spec(compat.typeof(x)) for x in (*arrays, *others)}
+    if len(specs) == 1 or not any(map(any, specs)):
+        return arrays
+    [together] = jax.make_jaxpr(lambda *xs: sum(x != x for x in xs))(*arrays, *others).out_avals
+    return [compat.reshard(x, together.sharding) for x in arrays]
+
+
+def untyped(
+    function: Callable[..., Any], operands: Sequence[Any], results: Sequence[Any]
+) -> Callable[..., Any]:
+    """For a function, with these types, whose steps JAX cannot all follow on an explicit mesh."""
+    sharded = [aval for aval in (*operands, *results) if any(compat.explicit_spec(aval))]
+    if not sharded:
+        return function
+    mesh = sharded[0].sharding.mesh
+    shardings = [NamedSharding(mesh, aval.sharding.spec) for aval in results]
+    return compat.with_auto_axes(function, mesh, shardings)
+
+
+def make(
+    function: Callable[..., Array],
+    operands: tuple[Any, ...],
+    static: tuple[Any, ...],
+    device: Any = None,
+    out_sharding: Any = None,
+) -> Array:
+    """`function(*operands, *static)` under jit, put where `device=` or `out_sharding=` asks."""
     if device is not None and out_sharding is not None:
         raise ValueError(
             f"Only one of `device` or `out_sharding` can be set. Got {device=} and {out_sharding=}"
         )
-    if out_sharding is not None:
-        return jax.sharding.reshard(make(), out_sharding)
-    if device is None:
-        return make()
-    if not isinstance(device, jax.Device):
-        return jax.device_put(make(), device)
-    with jax.default_device(device):
-        return jax.device_put(make(), device)
+    if not isinstance(out_sharding, NamedSharding | PartitionSpec | None):
+        raise TypeError(
+            f"out_sharding must be a NamedSharding or a PartitionSpec; got {out_sharding!r}"
+        )
+    sharding = device if isinstance(device, NamedSharding) else out_sharding
+    with jax.default_device(device) if isinstance(device, jax.Device) else contextlib.nullcontext():
+        result = _make(function, static, sharding, *operands)
+    return result if device is None else jax.device_put(result, device)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _make(
+    function: Callable[..., Array], static: tuple[Any, ...], sharding: Any, *operands: Any
+) -> Array:
+    def run(*operands: Any) -> Array:
+        return function(*operands, *static)
+
+    if sharding is None:
+        return run(*operands)
+    if mesh := compat.explicit_mesh(sharding):
+        result = compat.with_auto_axes(run, mesh, sharding)(*operands)
+        # Outside `jax.set_mesh`, this is what tells jit the devices.
+        return jax.device_put(result, sharding) if isinstance(mesh, Mesh) else result
+    return lax.with_sharding_constraint(run(*operands), sharding)

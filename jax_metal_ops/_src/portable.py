@@ -1,7 +1,7 @@
 """Every op in plain JAX: the lowering for platforms and dtypes that have no kernel."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -35,18 +35,26 @@ def softmax(x: Array, sides: Sides, *, op: str, axes: Axes) -> list[Array]:
 
 def softmax_tangent(x: Array, g: Array, sides: Sides, *, op: str, axes: Axes) -> list[Array]:
     """`x` is the softmax's result for "softmax_tangent", and else the logits."""
-    live, dtype = sides.live(x.shape), g.dtype
-    x, g = (keep(live, v).astype(arithmetic(dtype)) for v in (x, g))
-    [p] = [x] if op == "softmax_tangent" else softmax(x, sides, op="softmax", axes=axes)
+    if op != "softmax_tangent":
+        [x] = softmax(x.astype(arithmetic(g.dtype)), sides, op="softmax", axes=axes)
+    return [tangent_at(x, g, sides, op, axes, lambda sums: sums)]
+
+
+def tangent_at(
+    p: Array, g: Array, sides: Sides, op: str, axes: Axes, merge: Callable[[Array], Array]
+) -> Array:
+    """`p` is the softmax's result. `merge` adds the sums from other devices' parts of a line."""
+    live, dtype = sides.live(p.shape), g.dtype
+    p, g = (keep(live, v).astype(arithmetic(dtype)) for v in (p, g))
     if op == "log_softmax_vjp":
-        out = g - p * jnp.sum(g, axes, keepdims=True)
+        out = g - p * merge(jnp.sum(g, axes, keepdims=True))
     else:
-        out = g - jnp.sum(p * g, axes, keepdims=True)
+        out = g - merge(jnp.sum(p * g, axes, keepdims=True))
     if op == "softmax_tangent":
         out = p * out
     if sides.scale is not None:
         out = out * sides.scale.astype(out.dtype)
-    return [keep(live, out).astype(dtype)]
+    return keep(live, out).astype(dtype)
 
 
 def count(x: Array, mask: Array | None, axes: Axes, dtype: np.dtype) -> Array:

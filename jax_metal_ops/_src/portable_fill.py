@@ -21,8 +21,12 @@ _LIMB_BITS = 12  # half of an f32's digits, so that the product of two limbs is 
 
 
 def index(settings: Reader, shape: tuple[Any, ...], axes: Axes) -> Array:
-    counted = shape[axes[0] :]
-    positions = lax.iota(np.uint64, math.prod(counted)).reshape((1,) * axes[0] + counted)
+    # XLA could not split one long iota that is reshaped.
+    counted = (1,) * axes[0] + shape[axes[0] :]
+    positions = lax.broadcasted_iota(np.uint64, counted, axes[0])
+    for axis in axes[1:]:
+        size = jnp.asarray(shape[axis], np.uint64)
+        positions = positions * size + lax.broadcasted_iota(np.uint64, counted, axis)
     return settings.number() + positions
 
 

@@ -7,7 +7,7 @@ Each takes its data, then its sides, and gives a list of results. Its parameters
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jax_metal_ops._src import compat, targets
+from jax_metal_ops._src import compat, in_place, partitioning, placement, shards, targets
 from jax_metal_ops._src.arguments import Axes
 from jax_metal_ops._src.custom_call import emit_custom_call
 from jax_metal_ops._src.implementations import uses_kernel
@@ -26,44 +26,37 @@ if _reason := targets.register():
     warnings.warn(f"jax_metal_ops will run no kernels: {_reason}", RuntimeWarning, stacklevel=2)
 
 
-def define(
-    target: str,
-    abstract_eval: Callable[..., Sequence[Any]],
-    portable: Callable[..., Sequence[Array]],
-    attributes: Callable[..., dict[str, Any]],
-    *,
-    reduces: bool,
-) -> Primitive:
-    """Makes the primitive for an FFI target.
+class Rules(NamedTuple):
+    # `portable(*data, sides, **params)` computes the same in plain JAX.
+    portable: Callable[..., Sequence[Array]]
+    # `attributes(**params)` gives those of the custom call's attributes that not every target has.
+    attributes: Callable[..., dict[str, Any]]
+    # `on_shard(kernel, shard, *data, sides, **params)` gives one device's results, and may call
+    # `kernel(data, sides, **changed_params)`. Without it, each device gets whole lines.
+    on_shard: Callable[..., list[Array]] | None
+    reduces: bool
 
-    `portable(*data, sides, **params)` computes the same in plain JAX. `attributes(**params)` gives
-    those of the custom call's attributes that not every target has.
-    """
+
+def define(target: str, abstract_eval: Callable[..., Sequence[Any]], rules: Rules) -> Primitive:
+    """Makes the primitive for an FFI target."""
     primitive = Primitive(target)
     primitive.multiple_results = True
     primitive.def_abstract_eval(abstract_eval)
     primitive.def_impl(functools.partial(_evaluate, primitive))
-    batching.primitive_batchers[primitive] = functools.partial(_batch, primitive, reduces)
+    batching.primitive_batchers[primitive] = functools.partial(_batch, primitive, rules.reduces)
     for platform in ("cpu", "cuda", None):
-        rule = functools.partial(_lower, target, portable, attributes, platform)
+        rule = functools.partial(_lower, primitive, rules, platform)
         # A cached rule would see a placeholder, not the operand that in_place.py looks at.
         compat.register_uncached_lowering(primitive, rule, platform)
     return primitive
 
 
-def _sharded_like_all(data: Sequence[Array], sides: Sides) -> Sequence[Array]:
-    """On an explicit mesh: what an elementwise op on all the operands would give, or raise."""
-    operands = [*data, *sides.operands()]
-    specs = {compat.explicit_spec(compat.typeof(x)) for x in operands}
-    if len(specs) == 1 or sides.settings is not None or not any(map(any, specs)):
-        return data
-    together = jax.eval_shape(lambda *xs: sum(x != x for x in xs), *operands).sharding
-    return [compat.reshard(x, together) for x in data]
-
-
 def bind(primitive: Primitive, data: Sequence[Array], sides: Sides, **params: Any) -> list[Array]:
     """Applies a primitive, once the data has the sharding and varying axes of all the operands."""
-    operands = [*_sharded_like_all(data, sides), *sides.operands()]
+    others = sides._replace(settings=None).operands()
+    if sides.settings is not None and any(compat.explicit_spec(compat.typeof(sides.settings))):
+        others = (sides.settings[..., :1],)
+    operands = [*placement.sharded_alike(data, others), *sides.operands()]
     varying = [compat.varying_axes(x) for x in operands]
     for i, own in enumerate(varying):
         if missing := frozenset().union(*varying) - own:
@@ -120,34 +113,95 @@ def _batch(
 
 
 def _lower(
-    target: str,
-    portable: Callable[..., Sequence[Array]],
-    attributes: Callable[..., dict[str, Any]],
+    primitive: Primitive,
+    rules: Rules,
     platform: str | None,
     ctx: mlir.LoweringRuleContext,
     *operands: Any,
     sides: tuple[str, ...],
+    fresh: bool = False,
+    **params: Any,
+) -> Sequence[Any]:
+    """`fresh` is for a shard: it tells what in_place.py found for the whole array."""
+    fresh = fresh or in_place.is_fresh(operands[0])
+    implementation, axes = params["implementation"], params["axes"]
+    avals: list[Any] = [ctx.avals_in[0], *ctx.avals_out]
+    main = avals[0] if len(operands) > len(sides) else avals[1]
+    empty = any(0 in aval.shape for aval in avals)
+    if not uses_kernel(implementation, platform, [aval.dtype for aval in avals]) or empty:
+        return _lower_portable(rules, ctx, operands, sides, **params)
+
+    if partitioning.may_be_partitioned(ctx):
+        if compat.PARTITIONS and partitioning.is_static(main.shape):
+            call = _describe(primitive, rules, ctx, main, sides, fresh, params)
+            if results := shards.lower(ctx, operands, call):
+                return results
+        # XLA can split the plain form along any axis, where it would gather for the kernel.
+        if implementation is None and not partitioning.suits(main.shape, axes):
+            return _lower_portable(rules, ctx, operands, sides, **params)
+
+    common = {"op": params["op"], "axes": axes, "implementation": implementation or "auto"}
+    own = rules.attributes(sides=sides, **params)
+    return emit_custom_call(ctx, operands, primitive.name, platform, sides, fresh, **common, **own)
+
+
+def _lower_portable(
+    rules: Rules,
+    ctx: mlir.LoweringRuleContext,
+    operands: Sequence[Any],
+    sides: tuple[str, ...],
+    *,
     implementation: str | None,
     **params: Any,
 ) -> Sequence[Any]:
-    avals: list[Any] = [ctx.avals_in[0], *ctx.avals_out]
-    empty = any(0 in aval.shape for aval in avals)
-    if uses_kernel(implementation, platform, [aval.dtype for aval in avals]) and not empty:
-        common = {
-            "op": params["op"],
-            "axes": params["axes"],
-            "implementation": implementation or "auto",
-        }
-        own = attributes(sides=sides, **params)
-        return emit_custom_call(ctx, operands, target, platform, sides, **common, **own)
-
     def compute(*operands: Array) -> Sequence[Array]:
         data, side_operands = split(operands, sides)
-        return portable(*data, side_operands, **params)
+        return rules.portable(*data, side_operands, **params)
 
-    rule = mlir.lower_fun(compute, multiple_results=True)
+    rule = mlir.lower_fun(placement.untyped(compute, ctx.avals_in, ctx.avals_out))
     if "settings" not in sides:
         return rule(ctx, *operands)
     # Settings are 64 bits wide.
     with compat.enable_x64(True):
         return rule(compat.with_long_sizes(ctx), *operands)
+
+
+def _describe(
+    primitive: Primitive,
+    rules: Rules,
+    ctx: mlir.LoweringRuleContext,
+    main: Any,
+    sides: tuple[str, ...],
+    fresh: bool,
+    params: dict[str, Any],
+) -> shards.Call:
+    shape = main.shape
+    kept = [axis for axis in range(len(shape)) if axis not in params["axes"]]
+    splittable = range(len(shape)) if rules.on_shard else kept
+
+    def tied(aval: Any) -> shards.Ties:
+        return tuple(
+            i if i in splittable and n == shape[i] else None for i, n in enumerate(aval.shape)
+        )
+
+    def reduced(aval: Any) -> shards.Ties:
+        return (*kept, None)[: aval.ndim]
+
+    def kernel(data: Sequence[Array], side_operands: Sides, **changes: Any) -> list[Array]:
+        return bind(primitive, data, side_operands, fresh=fresh, **(params | changes))
+
+    def on_shard(shard: shards.Shard, *operands: Array) -> list[Array]:
+        data, side_operands = split(operands, sides)
+        if rules.on_shard is None:
+            return kernel(data, side_operands)
+        return rules.on_shard(kernel, shard, *data, side_operands, **params)
+
+    operands = [*map(tied, ctx.avals_in)]
+    if "settings" in sides:
+        operands[-1] = (*operands[-1][:-1], None)
+    results = [*map(reduced if rules.reduces else tied, ctx.avals_out)]
+    on_whole = functools.partial(primitive.bind, sides=sides, **params)
+    description = repr((sides, fresh, sorted(params.items())))
+    return shards.Call(
+        description, main, len(operands) > len(sides), operands, results, on_whole, on_shard
+    )

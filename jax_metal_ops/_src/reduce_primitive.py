@@ -10,10 +10,10 @@ from jax import Array, lax
 from jax.interpreters import ad
 from jax.typing import DTypeLike
 
-from jax_metal_ops._src import compat, portable
+from jax_metal_ops._src import compat, placement, portable, split_reduce
 from jax_metal_ops._src.arguments import Axes
 from jax_metal_ops._src.dtypes import arithmetic, extreme, is_inexact
-from jax_metal_ops._src.primitive import bind, define
+from jax_metal_ops._src.primitive import Rules, bind, define
 from jax_metal_ops._src.sides import Sides, keep, split
 
 
@@ -35,7 +35,9 @@ def _attributes(*, sides: tuple[str, ...], correction: float, **_: Any) -> dict[
 
 
 reduce_p = define(
-    "jax_metal_ops_reduce", _abstract_eval, portable.reduce, _attributes, reduces=True
+    "jax_metal_ops_reduce",
+    _abstract_eval,
+    Rules(portable.reduce, _attributes, split_reduce.reduce, reduces=True),
 )
 
 
@@ -105,8 +107,8 @@ def _jvp(
     def run(x: Array, dtypes: Sequence[np.dtype] = dtypes) -> list[Array]:
         return reduce(x, side.mask, op, axes, dtypes, implementation, correction)
 
-    def plain(x: Array) -> Array:
-        return portable.reduce(x, side, op=op, axes=axes, dtypes=dtypes, correction=correction)[0]
+    def plain(x: Array, side: Sides) -> list[Array]:
+        return portable.reduce(x, side, op=op, axes=axes, dtypes=dtypes, correction=correction)
 
     if isinstance(x_dot, ad.Zero) or not (is_inexact(x.dtype) and is_inexact(dtype)):
         results = run(x)
@@ -122,7 +124,8 @@ def _jvp(
     elif op.startswith(("max", "min")):
         dot = _share_among_ties(x, x_dot, side.mask, axes, results[0], op.startswith("min"))
     else:
-        dot = jax.jvp(plain, (x,), (x_dot,))[1]
+        function = placement.untyped(plain, [compat.typeof(x)], [compat.typeof(results[0])])
+        [dot] = jax.jvp(lambda x: function(x, side), (x,), (x_dot,))[1]
     return results, [dot.astype(dtype), *_zero_tangents(results[1:])]
 
 

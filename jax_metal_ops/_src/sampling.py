@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jax_metal_ops._src import arguments, compat, dtypes, fields, keys, portable_sample
 from jax_metal_ops._src.implementations import check_implementation, refuse_kernels
-from jax_metal_ops._src.primitive import bind, define
+from jax_metal_ops._src.primitive import Rules, bind, define
 from jax_metal_ops._src.sides import Sides
 
 _LONGEST_ROW = 2**31 - 1
@@ -25,7 +25,9 @@ def _abstract_eval(x: Any, _: Any, **__: Any) -> list[Any]:
 
 
 sample_p = define(
-    "jax_metal_ops_sample", _abstract_eval, portable_sample.sample, lambda **_: {}, reduces=True
+    "jax_metal_ops_sample",
+    _abstract_eval,
+    Rules(portable_sample.sample, lambda **_: {}, on_shard=None, reduces=True),
 )
 
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad
 
-from jax_metal_ops._src import portable
+from jax_metal_ops._src import portable, split_softmax
 from jax_metal_ops._src.arguments import Axes
 from jax_metal_ops._src.dtypes import arithmetic
-from jax_metal_ops._src.primitive import bind, define
+from jax_metal_ops._src.primitive import Rules, bind, define
 from jax_metal_ops._src.sides import Sides, split
 
 _FORWARD = {"softmax": "softmax_tangent", "log_softmax": "log_softmax_jvp"}
@@ -31,14 +31,14 @@ def _attributes(*, sides: tuple[str, ...], **_: Any) -> dict[str, Any]:
 
 
 softmax_p = define(
-    "jax_metal_ops_softmax", _abstract_eval, portable.softmax, _attributes, reduces=False
+    "jax_metal_ops_softmax",
+    _abstract_eval,
+    Rules(portable.softmax, _attributes, split_softmax.softmax, reduces=False),
 )
 tangent_p = define(
     "jax_metal_ops_softmax_tangent",
     _abstract_eval,
-    portable.softmax_tangent,
-    _attributes,
-    reduces=False,
+    Rules(portable.softmax_tangent, _attributes, split_softmax.tangent, reduces=False),
 )
 
 

@@ -1,0 +1,185 @@
+"""Runs a call shard by shard, in a program with several devices.
+
+On an explicit mesh the types give the sharding, so `shard_map` serves. On an auto mesh only XLA
+knows it, and tells us through `custom_partitioning` as it compiles.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.interpreters import mlir
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jax_metal_ops._src import compat
+
+# Axes of a mesh.
+Names = tuple[str, ...]
+# For each axis of an operand or result, the axis of the main array that it is split with, if any.
+Ties = tuple[int | None, ...]
+
+
+class Shard(NamedTuple):
+    """One device's part of a call's main array: its data, or a fill's result."""
+
+    whole: tuple[int, ...]
+    shape: tuple[int, ...]
+    names: tuple[Names, ...]  # what each axis is split over
+
+    def across(self, axes: Sequence[int]) -> Names:
+        return tuple(name for axis in axes for name in self.names[axis])
+
+    def number(self, axis: int) -> Any:
+        """How many shards come before this one along an axis."""
+        return lax.axis_index(self.names[axis]) if self.names[axis] else np.int32(0)
+
+
+class Call(NamedTuple):
+    description: str  # all that it depends on but its operands
+    main: Any  # the main array's type
+    has_data: bool
+    operands: list[Ties]
+    results: list[Ties]
+    on_whole: Callable[..., list[Array]]  # takes the operands
+    on_shard: Callable[..., list[Array]]  # takes a Shard, and the operands' shards
+
+    def split(self, mesh: Any, names: Sequence[Names]) -> tuple[Callable[..., Any], Any, Any]:
+        """The function for each device, and the shardings of its operands and its results."""
+        whole = self.main.shape
+        tied = {axis for ties in (*self.operands, *self.results) for axis in ties}
+        counts = [math.prod(mesh.shape[name] for name in group) for group in names]
+        splits = [i in tied and n > 1 and whole[i] % n == 0 for i, n in enumerate(counts)]
+        shard = Shard(
+            whole,
+            tuple(size // counts[i] if splits[i] else size for i, size in enumerate(whole)),
+            tuple(group if splits[i] else () for i, group in enumerate(names)),
+        )
+
+        def sharding(ties: Ties) -> NamedSharding:
+            spec = (None if axis is None else shard.names[axis] or None for axis in ties)
+            return NamedSharding(mesh, PartitionSpec(*spec))
+
+        return (
+            lambda *operands: tuple(self.on_shard(shard, *operands)),
+            tuple(map(sharding, self.operands)),
+            tuple(map(sharding, self.results)),
+        )
+
+
+def lower(
+    ctx: mlir.LoweringRuleContext, operands: Sequence[Any], call: Call
+) -> Sequence[Any] | None:
+    """Returns None if there is no way to learn the sharding."""
+    mesh, spec = call.main.sharding.mesh, compat.explicit_spec(call.main)
+    if any(spec) and not mesh.auto_axes:
+        return mlir.lower_fun(_on_explicit_mesh(call, mesh, spec))(ctx, *operands)
+    if not (devices := _devices_for_callback(ctx)):
+        return None
+    # JAX gives a lowering the devices only for its own primitives. Just their number matters.
+    context = mlir.ShardingContext(len(devices), devices)
+    ctx = ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
+    return mlir.lower_fun(_on_auto_mesh(call, _finest_mesh(devices, mesh)))(ctx, *operands)
+
+
+def _on_explicit_mesh(call: Call, mesh: Any, spec: tuple[Any, ...]) -> Callable[..., Any]:
+    names = [entry if isinstance(entry, tuple) else (entry,) if entry else () for entry in spec]
+    function, inputs, outputs = call.split(mesh, names)
+    mapped = jax.shard_map(
+        function,
+        mesh=mesh,
+        axis_names=set(mesh.explicit_axes),
+        in_specs=tuple(sharding.spec for sharding in inputs),
+        out_specs=tuple(sharding.spec for sharding in outputs),
+        check_vma=False,
+    )
+
+    def run(*operands: Array) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return mapped(*compat.reshard(operands, inputs))
+
+    return run
+
+
+def _devices_for_callback(ctx: mlir.LoweringRuleContext) -> tuple[Any, ...] | None:
+    """As many devices as the program has, or None if XLA must not call back into Python.
+
+    The program holds the callback's address, which cannot be saved, and would miss the cache.
+    """
+    module, config = ctx.module_context, jax.config.values
+    misses_cache = (
+        config["jax_enable_compilation_cache"]
+        and config["jax_compilation_cache_dir"]
+        and not config["jax_remove_custom_partitioning_ptr_from_cache_key"]
+    )
+    if misses_cache or module.lowering_parameters.for_export or not compat.uses_shardy():
+        return None
+    if not isinstance(module.axis_context, mlir.ShardingContext) or module.backend is None:
+        return None
+    count, devices = module.axis_context.num_devices, module.backend.devices()
+    return tuple(devices[:count]) if count <= len(devices) else None
+
+
+def _finest_mesh(devices: Sequence[Any], known: Any) -> Mesh:
+    """Axes of prime sizes can describe any sharding on the program's mesh, which may be unknown."""
+    sizes = []
+    for size in known.axis_sizes if known.size == len(devices) else [len(devices)]:
+        for factor in range(2, size + 1):
+            while size % factor == 0:
+                sizes.append(factor)
+                size //= factor
+    return Mesh(np.reshape(np.array(devices), sizes), [f"jmo{i}" for i in range(len(sizes))])
+
+
+def _names(sharding: Any, ndim: int, mesh: Mesh) -> list[Names]:
+    """A mesh axis splits the array's axis along which a step to the next device moves the shard."""
+    places = sharding.devices_indices_map((mesh.size,) * ndim)
+    steps: list[dict[str, int]] = [{} for _ in range(ndim)]
+    for name, neighbour in zip(mesh.axis_names, np.eye(mesh.devices.ndim, dtype=int), strict=True):
+        moves = [(i, s.start) for i, s in enumerate(places[mesh.devices[*neighbour]]) if s.start]
+        for axis, step in moves[:1]:
+            steps[axis][name] = step
+    return [tuple(sorted(moved, key=moved.__getitem__, reverse=True)) for moved in steps]
+
+
+def _rule(call: Call) -> str:
+    """Tells Shardy which axes are split alike."""
+
+    def factors(arrays: list[Ties], prefix: str) -> str:
+        return ", ".join(
+            " ".join(f"{prefix}{n}_{i}" if tie is None else f"a{tie}" for i, tie in enumerate(ties))
+            for n, ties in enumerate(arrays)
+        )
+
+    return f"{factors(call.operands, 'in')} -> {factors(call.results, 'out')}"
+
+
+def _on_auto_mesh(call: Call, mesh: Mesh) -> Callable[..., Any]:
+    # These would add to the time that importing the package takes.
+    from jax.experimental.custom_partitioning import custom_partitioning
+    from jax.experimental.xla_metadata import set_xla_metadata
+
+    # XLA calls back on a thread of its own.
+    x64 = jax.config.read("jax_enable_x64")
+
+    def partition(_: Any, operands: Any, results: Any) -> Any:
+        main = (operands if call.has_data else results)[0]
+        function, inputs, outputs = call.split(mesh, _names(main.sharding, main.ndim, mesh))
+
+        def on_shard(*operands: Array) -> Any:
+            with compat.enable_x64(x64):
+                return function(*operands)
+
+        return mesh, on_shard, outputs, inputs
+
+    partitioned: Any = custom_partitioning(lambda *operands: tuple(call.on_whole(*operands)))
+    partitioned.def_partition(partition, decode_shardings=False, sharding_rule=_rule(call))
+
+    def run(*operands: Array) -> Any:
+        # Without the callback's address, nothing else in the cache's key would tell calls apart.
+        with set_xla_metadata(jax_metal_ops=call.description):
+            return partitioned(*operands)
+
+    return run

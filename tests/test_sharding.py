@@ -1,0 +1,322 @@
+"""Every op on four CPU devices: what each device runs, and what the devices exchange."""
+
+import functools
+import math
+import re
+
+import jax
+import jax.export
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_metal_ops as jmo
+from jax_metal_ops._src import compat, fields
+from tests import data, reference
+from tests.backends import Backend
+from tests.calls import ALONG, BY_INDEX, FILLS, TARGETS, X, assert_same, everything, exchanges, jit
+from tests.reference import assert_close
+
+KEY = np.uint32([0, 7])
+ROWS = math.prod(X.shape[:-1])
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    with Backend("cpu").selected():
+        yield
+
+
+def make_mesh(*kinds):
+    if not compat.PARTITIONS:
+        pytest.skip("this jax cannot split the kernels")
+    types = tuple(getattr(jax.sharding.AxisType, kind) for kind in kinds)
+    return jax.make_mesh((2, 2), ("a", "b"), types, devices=jax.devices("cpu"))
+
+
+@pytest.fixture(params=["Auto", "Explicit"])
+def mesh(request):
+    return make_mesh(request.param, request.param)
+
+
+def put(x, mesh, *spec):
+    return jax.device_put(x, NamedSharding(mesh, P(*spec)))
+
+
+def run(function, *arrays, **jit_options):
+    """The results, and the program that each device runs."""
+    compiled = jit(function, **jit_options).lower(*arrays).compile()
+    return compiled(*arrays), compiled.as_text()
+
+
+def kernels(text):
+    return sorted(re.findall(r'custom_call_target="jax_metal_ops_(\w+)"', text))
+
+
+def holds(text, shape):
+    return f"[{','.join(map(str, shape))}]" in text
+
+
+def along(axis, calls=ALONG):
+    return functools.partial(everything, key=KEY, calls=calls, axis=axis)
+
+
+by_index = functools.partial(everything, key=KEY, calls=BY_INDEX)
+fills = functools.partial(everything, X, calls=FILLS)
+FUNCTIONS = {"rows": along(-1), "columns": along(1), "by index": by_index}
+
+
+@functools.cache
+def unsharded(name):
+    return run(FUNCTIONS[name], X)
+
+
+def assert_shard_by_shard(name, actual, text):
+    expected, whole_text = unsharded(name)
+    assert_same(actual, expected)
+    assert not exchanges(text)
+    assert kernels(text) == kernels(whole_text)
+    assert holds(whole_text, X.shape) and not holds(text, X.shape)
+
+
+@pytest.mark.parametrize(
+    "name, spec",
+    [("rows", ("a", "b")), ("columns", ("a", None, "b")), ("by index", (None, ("b", "a")))],
+)
+def test_kept_axes(mesh, name, spec):
+    assert_shard_by_shard(name, *run(FUNCTIONS[name], put(X, mesh, *spec)))
+
+
+def test_shard_map():
+    mesh, spec = make_mesh("Auto", "Auto"), P(("a", "b"))
+    function = functools.partial(everything, key=KEY)
+    actual, text = run(jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec), X)
+    assert not exchanges(text)
+    assert {f"jax_metal_ops_{kernel}" for kernel in kernels(text)} == TARGETS
+    assert_same({name: actual[name] for name in ALONG}, unsharded("rows")[0])
+    # Here an index is the shard's own.
+    np.testing.assert_array_equal(actual["trig"][0], np.tile(jmo.trig((1, 8, 16)), (4, 1, 1)))
+
+
+def test_a_split_line_exchanges_only_statistics(mesh):
+    calls = {
+        name: call for name, call in (ALONG | BY_INDEX).items() if name not in ("prod", "sample")
+    }
+    actual, text = run(
+        functools.partial(everything, key=KEY, calls=calls), put(X, mesh, "a", None, "b")
+    )
+    expected = unsharded("rows")[0] | unsharded("by index")[0]
+    assert_same(actual, {name: expected[name] for name in calls})
+    assert {kind for kind, _ in exchanges(text)} == {"all-reduce"}
+    assert max(size for _, size in exchanges(text)) == ROWS // 2
+    assert set(kernels(text)) == {"reduce", "fill"}
+
+
+def test_a_split_line_for_sample_and_prod(mesh):
+    calls = {"sample": BY_INDEX["sample"], "prod": ALONG["prod"]}
+    x = put(X, mesh, "a", None, "b")
+    expected = unsharded("rows")[0] | unsharded("by index")[0]
+    actual, text = run(functools.partial(everything, key=KEY, calls=calls), x)
+    assert_same(actual, {name: expected[name] for name in calls})
+    assert not holds(text, X.shape)
+    # One product from each part of a line.
+    assert exchanges(run(lambda x: jmo.prod(x, -1), x)[1]) == [("all-gather", ROWS)]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_special_values_in_a_split_line(dtype):
+    x, where = data.special_lines(8)
+    x = x.astype(dtype)
+    ops = ["sum", "prod", "mean", "var", "logsumexp", "any", "all", "argmax", "argmin"]
+
+    def function(x, where):
+        results = {op: getattr(jmo, op)(x, -1, where=where) for op in ops}
+        results |= {op: getattr(jmo, op)(x, -1, where) for op in ("softmax", "log_softmax")}
+        results["max"], results["min"] = (
+            f(x, -1, where=where)[0] for f in (jmo.max_with_index, jmo.min_with_index)
+        )
+        return results | {"loss": jmo.cross_entropy(x, 5)}
+
+    mesh = make_mesh("Auto", "Auto")
+    actual = jit(function)(*(put(v, mesh, None, ("b", "a")) for v in (x, where)))
+    for op, expected in jit(function)(x, where).items():
+        assert actual[op].dtype == expected.dtype
+        a, e = (np.asarray(v, np.float64) for v in (actual[op], expected))
+        np.testing.assert_allclose(a, e, 1e-5 if dtype == "float32" else 1e-2, 1e-6, err_msg=op)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "bool", "int64"])
+def test_several_split_axes(mesh, dtype):
+    x, axes = data.values((4, 3, 6), dtype), (0, 2)
+    ops = ["sum", "max", "min", "argmax", "argmin", "mean", "var"]
+    with compat.enable_x64(dtype == "int64"):
+        function = jit(lambda x: {op: [getattr(jmo, op)(x, axes)] for op in ops})
+        assert_same(function(put(x, mesh, "b", None, "a")), function(x))
+
+
+def test_a_split_variance_far_from_zero(mesh):
+    x = np.float32(1e7) + np.float32([0, 1, 1, 0, 3, 0, 0, 2])
+    assert_close(jmo.var(put(x, mesh, ("a", "b"))), x.astype(np.float64).var())
+
+
+@pytest.mark.parametrize("spec", [(("b", "a"),), (None, "a", "b")], ids=str)
+def test_fills_with_the_out_shardings_of_jit(mesh, spec):
+    actual, text = run(fills, KEY, out_shardings=NamedSharding(mesh, P(*spec)))
+    jax.tree.map(np.testing.assert_array_equal, actual, jit(fills)(KEY))
+    assert not exchanges(text) and not holds(text, X.shape)
+    assert kernels(text) == ["fill"] * len(FILLS)
+
+
+@pytest.mark.parametrize(
+    "implementation, names",
+    [(None, ["uniform", "normal", "randint", "ones"]), ("xla", ["uniform"])],
+)
+def test_fills_with_a_sharding_argument(mesh, implementation, names):
+    sharding, calls = NamedSharding(mesh, P("b", None, "a")), {name: FILLS[name] for name in names}
+
+    def function(key, sharding=None, **options):
+        full = jmo.full(X.shape, jnp.arange(8.0)[:, None], device=sharding, **options)
+        return everything(X, key, calls, out_sharding=sharding, **options) | {"full": [full]}
+
+    actual, text = run(lambda key: function(key, sharding, implementation=implementation), KEY)
+    assert not exchanges(text) and not holds(text, X.shape)
+    assert len(kernels(text)) == (0 if implementation else len(names) + 1)
+    expected = jit(function)(KEY)
+    for results in (actual, function(KEY, sharding)):
+        assert_same(results, expected)
+        assert all(y.sharding.is_equivalent_to(sharding, 3) for y in jax.tree.leaves(results))
+
+
+def test_out_sharding_as_a_spec():
+    mesh = make_mesh("Explicit", "Explicit")
+    with jax.set_mesh(mesh):
+        y = jmo.random.uniform(KEY, (4, 6), out_sharding=P("a", "b"))
+        assert jax.typeof(y) == jax.typeof(
+            jax.random.uniform(KEY, (4, 6), out_sharding=P("a", "b"))
+        )
+        with pytest.raises(TypeError, match="out_sharding must be"):
+            jmo.zeros(4, out_sharding="a")
+        with pytest.raises(ValueError, match="Only one of"):
+            jmo.zeros(4, device=y.sharding, out_sharding=P("a"))
+    np.testing.assert_array_equal(y, jax.random.uniform(KEY, (4, 6)))
+
+
+def test_a_shard_may_start_past_32_bits():
+    low, high = fields.times(np.uint32([3, 2**32 - 1]), 2**33 + 2**31 + 5)
+    expected = [n * (2**33 + 2**31 + 5) % 2**64 for n in (3, 2**32 - 1)]
+    assert [int(h) << 32 | int(w) for w, h in zip(low, high, strict=True)] == expected
+
+
+def per_row(x, numbers, where):
+    """Only the side operands need be sharded."""
+    keys = jax.vmap(lambda n: jax.random.fold_in(KEY, n))(numbers)
+    loss = jax.value_and_grad(lambda x: jmo.cross_entropy(x, numbers, label_smoothing=0.1).sum())
+    return {
+        "sample": [jmo.sample(KEY, x, temperature=numbers / 2)],
+        "mapped sample": [jax.vmap(lambda key: jmo.sample(key, x[0]))(keys)],
+        "mapped draw": [jax.vmap(lambda key: jmo.random.uniform(key, (3,)))(keys)],
+        "mapped sparsify": [jax.vmap(lambda n: jmo.sparsify(x[0], start=n))(numbers)],
+        "mapped softmax": [jax.vmap(lambda where: jmo.softmax(x[0], where=where) + where)(where)],
+        "full": [jmo.full((4, 5), numbers[:, None])],
+        "loss": list(loss(x)),
+        "masked": [
+            jax.grad(lambda x, f=f: jnp.tanh(f(x, 1, where=where)).sum())(x)
+            for f in (jmo.sum, jmo.var, jmo.softmax)
+        ],
+    }
+
+
+def test_sharded_side_operands(mesh):
+    x, numbers, where = X[0, :4], np.arange(4), data.mask((4, 16))
+    with jax.set_mesh(mesh):
+        actual = jit(per_row)(x, put(numbers, mesh, "a"), put(where, mesh, "a"))
+    assert_same(actual, jit(per_row)(x, numbers, where))
+    assert not actual["mapped draw"][0].is_fully_replicated
+
+
+@pytest.mark.parametrize(
+    "ours, theirs", [(jmo.sum, jnp.sum), (jmo.var, jnp.var), (jmo.softmax, jax.nn.softmax)]
+)
+def test_explicit_types_are_those_of_jax(ours, theirs):
+    mesh = make_mesh("Explicit", "Explicit")
+    with jax.set_mesh(mesh):
+        x, where = put(X[0], mesh, None, "b"), put(data.mask((8, 16)), mesh, "a")
+        assert jax.typeof(ours(x, 1, where=where)) == jax.typeof(theirs(x, 1, where=where))
+
+
+def test_the_plain_forms_on_an_explicit_mesh():
+    function = functools.partial(everything, key=KEY, calls=ALONG | BY_INDEX, implementation="xla")
+    actual, text = run(function, put(X, make_mesh("Explicit", "Explicit"), "a", None, "b"))
+    assert_same(actual, unsharded("rows")[0] | unsharded("by index")[0])
+    assert not kernels(text)
+
+
+def test_shard_map_where_only_the_mask_varies():
+    x, masks, mesh = data.values(8), data.mask((4, 8)), make_mesh("Auto", "Auto")
+
+    def loss(x, masks):
+        return (jmo.softmax(x, where=masks) ** 2).sum(1)
+
+    mapped = jax.shard_map(loss, mesh=mesh, in_specs=(P(), P("a")), out_specs=P("a"))
+    actual, expected = (jax.grad(lambda x, f=f: f(x, masks).sum())(x) for f in (mapped, loss))
+    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-7)
+
+
+FEW = {name: (ALONG | BY_INDEX)[name] for name in ("softmax causal", "var", "cross_entropy")}
+few = functools.partial(everything, key=KEY, calls=FEW)
+
+
+def assert_few(actual, text, may_gather=False):
+    expected = unsharded("rows")[0] | unsharded("by index")[0]
+    assert_same(actual, {name: expected[name] for name in FEW})
+    assert may_gather or not exchanges(text)
+    assert set(kernels(text)) == {"softmax", "softmax_tangent", "reduce", "fill"}
+
+
+def test_shard_map_over_some_of_the_axes(mesh):
+    mapped = jax.shard_map(few, mesh=mesh, in_specs=P("a"), out_specs=P("a"), axis_names={"a"})
+    with jax.set_mesh(mesh):
+        actual, text = run(mapped, put(X, mesh, "a", "b"))
+    # JAX itself gathers the other explicit axes on the way in and out.
+    assert_few(actual, text, may_gather=bool(mesh.explicit_axes))
+
+
+def test_a_mesh_with_both_kinds_of_axis():
+    mesh = make_mesh("Explicit", "Auto")
+    with jax.set_mesh(mesh):
+        assert_few(*run(few, put(X, mesh, "a", "b")))
+
+
+def test_export(mesh):
+    x = put(X, mesh, "a", "b")
+    checks = [jax.export.DisabledSafetyCheck.custom_call(target) for target in TARGETS]
+    saved = jax.export.export(jax.jit(few), disabled_checks=checks)(x).serialize()
+    with jax.set_mesh(mesh):
+        assert_few(*run(jax.export.deserialize(saved).call, x))
+
+
+def test_what_the_batch_partitioner_would_gather_is_left_to_xla():
+    x = put(X, make_mesh("Auto", "Auto"), "a", None, "b")
+    exported = jax.export.export(jax.jit(lambda x: jmo.softmax(x, 1)))(x)
+    actual, text = run(exported.call, x)
+    assert_close(actual, reference.softmax(X, 1))
+    assert not exchanges(text)
+
+
+def test_a_shard_of_attention_overwrites_its_scores(mesh):
+    def attention(x):
+        return jmo.softmax(x + x, is_causal=True, implementation="cpu")
+
+    assert "output_to_operand_aliasing" in run(attention, put(X, mesh, "a", "b"))[1]
+
+
+@pytest.mark.parametrize("implementation", [None, "cpu"])
+def test_any_jax_gives_the_unsharded_result(implementation):
+    """Also where the mesh is known only to jit, and is not in the devices' order."""
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu"))[[[2, 0], [1, 3]]], ("a", "b"))
+    calls = FEW | BY_INDEX | {"uniform": FILLS["uniform"]}
+    function = functools.partial(everything, key=KEY, calls=calls, implementation=implementation)
+    actual, _ = run(function, X, in_shardings=NamedSharding(mesh, P(None, "b", "a")))
+    assert_same(actual, jit(function)(X))

@@ -28,8 +28,7 @@ def for_arm64_linux() -> Path:
         "CMAKE_SYSTEM_NAME": "Linux",
         "CMAKE_SYSTEM_PROCESSOR": "aarch64",
         "CMAKE_CXX_COMPILER": f"{zig};c++;-target;aarch64-linux-musl",
-        # Without -O, CMake's probes would make zig build a second copy of libc++.
-        "CMAKE_CXX_FLAGS": "-g0 -O2",
+        "CMAKE_CXX_FLAGS": "-g0",
         "CMAKE_LINK_DEPENDS_USE_LINKER": "OFF",  # zig's linker has no such option
     }
     return _build("cpu-arm64", settings, "driver")

@@ -5,6 +5,9 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 #endif
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
 
 #include "csrc/core/counters.h"
 #include "csrc/core/error.h"
@@ -62,9 +65,23 @@ const char* strategy(const Problem& problem, const Plan& plan) {
   return plan.parts > 1 ? "split_columns" : "columns";
 }
 
+// glibc maps an array this large afresh each time, and faulting in its small pages takes longer
+// than most kernels do.
+void ask_for_huge_pages([[maybe_unused]] const Buffer& output) {
+#if defined(__linux__)
+  if (output.bytes < 32 * kMiB) return;
+  constexpr uintptr_t kPage = 2 * kMiB;
+  const auto start = reinterpret_cast<uintptr_t>(output.data);
+  const uintptr_t begin = (start + kPage - 1) / kPage * kPage;
+  const uintptr_t end = (start + output.bytes) / kPage * kPage;
+  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // only a hint
+#endif
+}
+
 }  // namespace
 
 void run(const Problem& problem, const Buffers& buffers, const ThreadPool& pool) {
+  ask_for_huge_pages(buffers[kOutput]);
   const InstructionSet& set = *chosen().load();
   if (info(problem.op).family == Family::kFill) {
     count("cpu", "fill");

@@ -1,16 +1,20 @@
 # Each target sets up what it needs in .venv.
 
 PYTHON ?= python3
+# For the two ends of the range of jax that we support.
+PYTHON_oldest ?= python3.11
+PYTHON_newest ?= python3.12
 BIN := $(CURDIR)/.venv/bin
 STAMPS := .venv/stamps
 PYTEST := "$(BIN)/python" -m pytest -n auto
+BUILD_OPTIONS := -C build-dir=build/package -C cmake.define.JMO_WERROR=$(if $(CI),ON,OFF)
 export PATH := $(BIN):$(PATH)
 
 NATIVE := $(shell find csrc kernels tests -name '*.h' -o -name '*.cc' -o -name '*.metal')
 SOURCES := $(shell find csrc kernels cmake jax_metal_ops -type f -not -name '*.pyc')
 
 .PHONY: build demo bench test test-host test-metal test-cross test-install test-slow
-.PHONY: test-mutations test-apple-compiler lint clean
+.PHONY: test-mutations test-versions test-jax-oldest test-jax-newest test-apple-compiler lint clean
 .PRECIOUS: $(STAMPS)/group-%
 
 build: $(STAMPS)/package
@@ -43,6 +47,25 @@ test-cross: build $(STAMPS)/group-test
 test-install: build $(STAMPS)/group-test
 	$(PYTEST) -m install
 
+# The core of the suite. test_jax_features.py has the plain form of every op.
+CORE := $(patsubst %,tests/test_%.py,sharding processes platforms jax_features ffi explain \
+  fill random cross_entropy sample)
+JAX_oldest := jax==0.5.0 absl-py
+JAX_newest := jax
+
+test-versions:
+	$(MAKE) test-jax-oldest
+	$(MAKE) test-jax-newest
+
+# The build is isolated, as a user's is, but reuses the kernels that `make build` has compiled.
+test-jax-oldest test-jax-newest: test-jax-%:
+	$(PYTHON_$*) -m venv build/jax-$*
+	build/jax-$*/bin/python -m pip install --quiet --upgrade --no-compile $(BUILD_OPTIONS) . \
+	  $(JAX_$*) flatbuffers hypothesis pytest pytest-xdist
+	build/jax-$*/bin/python -c 'import jax; print("jax", jax.__version__)'
+	build/jax-$*/bin/python -m pytest -n auto $(CORE) --without-implementation xla \
+	  -k 'not baseline and not in_any_range'
+
 test-apple-compiler: build $(STAMPS)/group-test
 	$(PYTEST) -m apple
 
@@ -71,6 +94,5 @@ $(STAMPS)/group-%: pyproject.toml $(STAMPS)/venv
 	@touch $@
 
 $(STAMPS)/package: $(SOURCES) CMakeLists.txt $(STAMPS)/group-build
-	"$(BIN)/python" -m pip install --quiet --no-build-isolation --no-deps \
-	  -C build-dir=build/package -C cmake.define.JMO_WERROR=$(if $(CI),ON,OFF) .
+	"$(BIN)/python" -m pip install --quiet --no-build-isolation --no-deps $(BUILD_OPTIONS) .
 	@touch $@

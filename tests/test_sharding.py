@@ -246,6 +246,13 @@ def test_explicit_types_are_those_of_jax(ours, theirs):
         assert jax.typeof(ours(x, 1, where=where)) == jax.typeof(theirs(x, 1, where=where))
 
 
+def test_strict_promotion_with_split_lines():
+    mesh = make_mesh("Explicit", "Explicit")
+    x = put(X.astype(jnp.bfloat16), mesh, "a", None, "b")
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"), jax.set_mesh(mesh):
+        assert "all_reduce" in jax.jit(everything).lower(x, KEY).as_text()
+
+
 def test_the_plain_forms_on_an_explicit_mesh():
     function = functools.partial(everything, key=KEY, calls=ALONG | BY_INDEX, implementation="xla")
     actual, text = run(function, put(X, make_mesh("Explicit", "Explicit"), "a", None, "b"))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +18,8 @@ def sharded_alike(arrays: Sequence[Array], others: Sequence[Array]) -> Sequence[
     specs = {compat.explicit_spec(compat.typeof(x)) for x in (*arrays, *others)}
     if len(specs) == 1 or not any(map(any, specs)):
         return arrays
-    [together] = jax.make_jaxpr(lambda *xs: sum(x != x for x in xs))(*arrays, *others).out_avals
+    elementwise = jax.make_jaxpr(lambda *xs: functools.reduce(operator.or_, (x != x for x in xs)))
+    [together] = elementwise(*arrays, *others).out_avals
     return [compat.reshard(x, together.sharding) for x in arrays]
 
 

@@ -81,7 +81,7 @@ def lower(
     # JAX gives a lowering the devices only for its own primitives. Just their number matters.
     context = mlir.ShardingContext(len(devices), devices)
     ctx = ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
-    return mlir.lower_fun(_on_auto_mesh(call, _finest_mesh(devices, mesh)))(ctx, *operands)
+    return mlir.lower_fun(_on_auto_mesh(call, devices))(ctx, *operands)
 
 
 def _on_explicit_mesh(call: Call, mesh: Any, spec: tuple[Any, ...]) -> Callable[..., Any]:
@@ -122,26 +122,24 @@ def _devices_for_callback(ctx: mlir.LoweringRuleContext) -> tuple[Any, ...] | No
     return tuple(devices[:count]) if count <= len(devices) else None
 
 
-def _finest_mesh(devices: Sequence[Any], known: Any) -> Mesh:
-    """Axes of prime sizes can describe any sharding on the program's mesh, which may be unknown."""
-    sizes = []
-    for size in known.axis_sizes if known.size == len(devices) else [len(devices)]:
-        for factor in range(2, size + 1):
-            while size % factor == 0:
-                sizes.append(factor)
-                size //= factor
-    return Mesh(np.reshape(np.array(devices), sizes), [f"jmo{i}" for i in range(len(sizes))])
+def _as_mesh(sharding: Any, ndim: int, devices: Sequence[Any]) -> tuple[Mesh, list[Names]]:
+    """A mesh that describes one of XLA's shardings, and what each array axis is split over.
 
-
-def _names(sharding: Any, ndim: int, mesh: Mesh) -> list[Names]:
-    """A mesh axis splits the array's axis along which a step to the next device moves the shard."""
-    places = sharding.devices_indices_map((mesh.size,) * ndim)
+    Along an axis of the mesh, the shards move in equal steps along one axis of the array, or none.
+    """
+    places = sharding.devices_indices_map((len(devices),) * ndim)
+    starts = np.array([[part.start or 0 for part in places[device]] for device in devices])
+    sizes: dict[str, int] = {}
     steps: list[dict[str, int]] = [{} for _ in range(ndim)]
-    for name, neighbour in zip(mesh.axis_names, np.eye(mesh.devices.ndim, dtype=int), strict=True):
-        moves = [(i, s.start) for i, s in enumerate(places[mesh.devices[*neighbour]]) if s.start]
-        for axis, step in moves[:1]:
-            steps[axis][name] = step
-    return [tuple(sorted(moved, key=moved.__getitem__, reverse=True)) for moved in steps]
+    while len(starts) > 1:
+        step, name, size = starts[1], f"axis{len(sizes)}", 2
+        while size < len(starts) and (len(starts) % size or (starts[size] == size * step).all()):
+            size += 1
+        for axis in np.flatnonzero(step)[:1]:
+            steps[axis][name] = step[axis]
+        sizes, starts = {name: size, **sizes}, starts[::size]
+    mesh = Mesh(np.reshape(np.array(devices), [*sizes.values()]), [*sizes])
+    return mesh, [tuple(sorted(moves, key=moves.__getitem__, reverse=True)) for moves in steps]
 
 
 def _rule(call: Call) -> str:
@@ -156,7 +154,7 @@ def _rule(call: Call) -> str:
     return f"{factors(call.operands, 'in')} -> {factors(call.results, 'out')}"
 
 
-def _on_auto_mesh(call: Call, mesh: Mesh) -> Callable[..., Any]:
+def _on_auto_mesh(call: Call, devices: Sequence[Any]) -> Callable[..., Any]:
     # These would add to the time that importing the package takes.
     from jax.experimental.custom_partitioning import custom_partitioning
     from jax.experimental.xla_metadata import set_xla_metadata
@@ -166,7 +164,8 @@ def _on_auto_mesh(call: Call, mesh: Mesh) -> Callable[..., Any]:
 
     def partition(_: Any, operands: Any, results: Any) -> Any:
         main = (operands if call.has_data else results)[0]
-        function, inputs, outputs = call.split(mesh, _names(main.sharding, main.ndim, mesh))
+        mesh, names = _as_mesh(main.sharding, main.ndim, devices)
+        function, inputs, outputs = call.split(mesh, names)
 
         def on_shard(*operands: Array) -> Any:
             with compat.enable_x64(x64):

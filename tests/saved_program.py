@@ -1,8 +1,10 @@
 """The source of saved_program.bin, which `python -m tests.saved_program` wrote under jax 0.5.0.
 
-The file stands for the programs that users have saved. If it stops running, fix the package.
+The file stands for the programs that users have saved. If it stops running, fix the package. It is
+only the StableHLO, since JAX refuses its own wrapping of that after six months.
 """
 
+import dataclasses
 from pathlib import Path
 
 import jax
@@ -28,9 +30,17 @@ def program(x, key, **options):
     }
 
 
+def export():
+    checks = [jax.export.DisabledSafetyCheck.custom_call(target) for target in sorted(TARGETS)]
+    exporter = jax.export.export(jax.jit(program), platforms=["cpu"], disabled_checks=checks)
+    return exporter(X, np.uint32([0, 0]))
+
+
+def load():
+    return dataclasses.replace(export(), mlir_module_serialized=PATH.read_bytes())
+
+
 if __name__ == "__main__":
     # Locations would put this machine's paths in the file.
     jax.config.update("jax_hlo_source_file_canonicalization_regex", ".*/")
-    checks = [jax.export.DisabledSafetyCheck.custom_call(target) for target in sorted(TARGETS)]
-    export = jax.export.export(jax.jit(program), platforms=["cpu"], disabled_checks=checks)
-    PATH.write_bytes(export(X, np.uint32([0, 0])).serialize())
+    PATH.write_bytes(export().mlir_module_serialized)

@@ -63,7 +63,7 @@ def test_export(shape, implementation):
 
 
 def test_a_program_saved_earlier_still_runs():
-    exported = jax.export.deserialize(bytearray(saved_program.PATH.read_bytes()))
+    exported = saved_program.load()
     assert custom_calls(exported.mlir_module()) >= TARGETS
     with CPU.expecting_kernels():
         actual = jax.block_until_ready(exported.call(X, KEY))

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 from jax.interpreters import mlir
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jax_metal_ops._src import compat
 
@@ -159,7 +159,7 @@ def _on_auto_mesh(call: Call, devices: Sequence[Any]) -> Callable[..., Any]:
     from jax.experimental.custom_partitioning import custom_partitioning
     from jax.experimental.xla_metadata import set_xla_metadata
 
-    # XLA calls back on a thread of its own.
+    # The callback may run on any thread, so it cannot rely on JAX's contexts.
     x64 = jax.config.read("jax_enable_x64")
 
     def partition(_: Any, operands: Any, results: Any) -> Any:
@@ -168,7 +168,7 @@ def _on_auto_mesh(call: Call, devices: Sequence[Any]) -> Callable[..., Any]:
         function, inputs, outputs = call.split(mesh, names)
 
         def on_shard(*operands: Array) -> Any:
-            with compat.enable_x64(x64):
+            with compat.enable_x64(x64), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
                 return function(*operands)
 
         return mesh, on_shard, outputs, inputs

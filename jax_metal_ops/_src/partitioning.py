@@ -1,7 +1,7 @@
 """Lets XLA split a custom call over devices, along the axes before the first reduced one.
 
-It serves where shards.py cannot, as in an exported program.
-XLA's batch partitioner needs every operand and result to have those axes at full size.
+It serves where shards.py cannot, as in an exported program. XLA's batch partitioner needs every
+operand and result to have those axes at full size.
 """
 
 import itertools

@@ -20,9 +20,9 @@ struct SparsifyFields {
   enum { first, count };
 };
 
-// For uniform and normal.
+// Uniform has all but the last.
 struct FloatDrawFields {
-  enum { first, key, shift, scale, whole, count };
+  enum { first, key, shift, scale, whole, accurate, count };
 };
 
 struct RandintFields {

@@ -29,7 +29,8 @@ struct Histogram {
   };
   static_assert(sizeof(Storage) <= 8 * C::bins + 272, "the planner left too little memory");
 
-  threadgroup Storage* storage;
+  // Volatile, because wgpu reports that an M1 can move reads of such an argument over a barrier.
+  volatile threadgroup Storage* storage;
   uint tid;
 
   static Histogram in(Memory m, uint tid) {
@@ -96,9 +97,10 @@ struct Histogram {
     return ulong(storage->high[tid * own_bins + i]) << 32 | storage->low[tid * own_bins + i];
   }
 
-  static uint fetch_add(threadgroup uint* word, uint value) {
-    return metal::atomic_fetch_add_explicit(reinterpret_cast<threadgroup metal::atomic_uint*>(word),
-                                            value, metal::memory_order_relaxed);
+  static uint fetch_add(volatile threadgroup uint* word, uint value) {
+    return metal::atomic_fetch_add_explicit(
+        reinterpret_cast<volatile threadgroup metal::atomic_uint*>(word), value,
+        metal::memory_order_relaxed);
   }
 };
 

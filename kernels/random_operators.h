@@ -7,10 +7,10 @@ inline float rounded_to(float x) {
   return E::decode(encode(Array<float, 1>{{x}}, E()).get(0));
 }
 
-// M. Giles, "Approximating the erfinv function". The square is rounded as XLA rounds it, which
-// moves the tails by some 90 ulps.
-inline float inverse_erf(float x) {
-  const float w = -metal::precise::log(1.0f - product(x, x));
+// M. Giles, "Approximating the erfinv function". XLA rounds the square, which moves the tails by
+// some 90 ulps.
+inline float inverse_erf(float x, bool accurate) {
+  const float w = -metal::precise::log(accurate ? metal::fma(-x, x, 1.0f) : 1.0f - product(x, x));
   if (w < 5.0f) {
     const Array<float, 9> centre = {{2.81022636e-08f, 3.43273939e-07f, -3.5233877e-06f,
                                      -4.39150654e-06f, 0.00021858087f, -0.00125372503f,
@@ -30,17 +30,19 @@ struct FloatDraw {
   float shift;
   float scale;
   bool whole;
+  bool accurate;
 
   static FloatDraw from(Settings s) {
     using F = FloatDrawFields;
-    return {key_in(s, F::key), s.real(F::shift), s.real(F::scale), s.low(F::whole) != 0};
+    return {key_in(s, F::key), s.real(F::shift), s.real(F::scale), s.low(F::whole) != 0,
+            Gaussian && s.low(F::accurate) != 0};
   }
 
   float at(ulong i) const {
     const float u = random_unit<E>(key, i);
     if (Gaussian) {
       const float centred = metal::fma(u, 2.0f, 0.5f / float(1 << E::fraction_bits) - 1.0f);
-      const float z = rounded_to<E>(1.41421356f) * rounded_to<E>(inverse_erf(centred));
+      const float z = rounded_to<E>(1.41421356f) * rounded_to<E>(inverse_erf(centred, accurate));
       return metal::fma(rounded_to<E>(z), scale, shift);
     }
     const bool fuses = C::fused && sizeof(typename E::Bits) == 4;

@@ -15,9 +15,6 @@ from jax_metal_ops._src.implementations import check_implementation
 from tests.backends import Backend
 
 jax.config.update("jax_num_cpu_devices", 4)
-# Our normal draws follow XLA's erfinv, which newer versions of JAX replace by default.
-if "jax_accurate_erf_inv" in jax.config.values:
-    jax.config.update("jax_accurate_erf_inv", False)
 
 hypothesis.settings.register_profile(
     "quick",

@@ -85,6 +85,9 @@ def test_a_row_that_the_caller_masks_has_no_gradient(backend):
         ([0, -np.inf], 1, 0, np.inf),
         ([0, -np.inf], 0, 0.1, np.inf),
         ([0, -np.inf], 1, 1.0, np.inf),
+        ([3e38, 3e38], 0, 0.1, np.log(2)),
+        ([123456.7] * 7, 0, 0.1, np.log(7)),
+        ([0, -3e38, -3e38], 0, 0.1, 2e37),
         ([0, np.inf], 0, 0, np.inf),
         ([-np.inf, -np.inf], 0, 0, np.nan),
         ([0, np.nan], 0, 0, np.nan),
@@ -102,6 +105,10 @@ def test_label_dtypes(dtype):
     with compat.enable_x64():
         actual = jmo.cross_entropy(x, labels, ignore_index=-100)
     assert_close(actual, reference_tokens.cross_entropy(x, labels.astype(object))[0])
+
+
+def test_a_huge_label_does_not_wrap_with_x64_off():
+    assert np.isnan(jmo.cross_entropy(np.zeros((1, 3)), np.int64([2**32]))).all()
 
 
 @pytest.mark.parametrize("axis, classes", [(-1, 5), (0, 3), ((2, 0), 15)])

@@ -54,6 +54,23 @@ def test_it_follows_the_default_choice():
     assert jmo.explain(gradient, cpu(X)).strategy == "rows + fill"
 
 
+def test_static_arrays_and_a_surrounding_jit():
+    expected = jmo.explain(jmo.sum, X, axis=0)
+    assert jmo.explain(jmo.sum, X, axis=np.array([0])) == expected
+    seen = []
+    jax.jit(lambda x: seen.append(jmo.explain(jmo.sum, x, axis=0)))(X)
+    assert seen == [expected]
+
+
+def test_a_sharded_call_is_told_whole():
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), ("rows",))
+    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("rows"))
+    x = jax.device_put(X[:4], sharding)
+    assert jmo.explain(lambda x: jmo.ones(8, device=sharding)[0] * jmo.sum(x), x) == (
+        ("cpu", "fill + rows", ())
+    )
+
+
 def test_an_unknown_name_is_an_error():
     with pytest.raises(ValueError, match="no function named"):
         jmo.explain("random.gamma", KEY)

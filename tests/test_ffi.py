@@ -106,9 +106,9 @@ def test_reduce(call):
 
 def test_statistics(call):
     results = [spec((3, 3)), WORKSPACE]
-    actual, _ = call("reduce", op="softmax_statistics_with_mean", results=results)
+    actual, _ = call("reduce", op="softmax_statistics_with_gap", results=results)
     peak, total, mean = (reference.reduce(op, X, 1, MASK) for op in ("max", "logsumexp", "mean"))
-    assert_close(actual, np.stack([peak, np.exp(total - peak), mean], 1), scale=1)
+    assert_close(actual, np.stack([peak, np.exp(total - peak), peak - mean], 1))
     pairs, _ = call("reduce", op="softmax_statistics", results=[spec((3, 2)), WORKSPACE])
     assert_close(pairs, actual[:, :2])
 
@@ -135,7 +135,7 @@ FILLS = {
     "trig": ([1, 1], abs(np.sin(INDEX))),
     "sparsify": ([], reference_fill.sparsify(INDEX, X)),
     "uniform": ([KEY, word(1), word(64), 1], np.rint(1 + 64 * UNIT)),
-    "normal": ([KEY, word(9), word(2), 0], 9 + 2 * scipy.special.ndtri(UNIT + 2.0**-24)),
+    "normal": ([KEY, word(9), word(2), 0, 1], 9 + 2 * scipy.special.ndtri(UNIT + 2.0**-24)),
     "randint": ([KEY, KEY, 3, 10, 6, 255], 3 + (BITS & 255) % 10 * 7 % 10),
     "cross_entropy_gradient": (
         [9, word(20), word(2), word(1), word(4)],

@@ -100,6 +100,10 @@ def test_zeros_and_ones_are_jaxs(name, shape, dtype):
     assert_same_bits(actual, expected)
 
 
+def test_a_shape_may_be_a_jax_array():
+    assert jmo.zeros(jnp.array([2, 3])).shape == jmo.trig((jnp.int32(2), 3)).shape == (2, 3)
+
+
 def test_full_goes_to_the_device_named():
     device = jax.devices("cpu")[-1]
     assert jmo.ones(3, device=device).devices() == {device}
@@ -155,6 +159,10 @@ STOPS = [
     ((1.0, -0.25, 0.3), [1, 0.75, 0.5]),
     ((0, 2, 4.5), [0, 2, 4]),
     ((-(2**31), 2**31 - 1, 2**31 - 1), [-(2**31), -1, 2**31 - 2]),
+    ((0, 1, np.uint32(3 * 10**9)), range(41)),
+    ((2, -3, -5), [2, -1, -4]),
+    ((-4, 3, np.uint32(3)), [-4, -1, 2]),
+    (tuple(np.float16([0, 0.3, 0.9])), np.float16(0.3) * np.arange(4)),
     ((0.0, 1.0, np.inf), range(41)),
 ]
 
@@ -260,6 +268,23 @@ def test_derivatives():
     expected = reference_fill.sparsify(indices((2, 6)), weights * weights)
     assert_close(gradient(jmo.sparsify, weights), expected)
     assert jax.hessian(lambda v: (jmo.full(4, v) ** 3).sum())(2.0) == 48
+
+
+def test_full_and_sparsify_are_linear():
+    g = data.values((2, 6))
+    [pulled] = jax.linear_transpose(partial(jmo.full, (2, 6)), g[:, :1])(g)
+    assert_close(pulled, g.sum(1, keepdims=True), scale=10)
+    assert_same_bits(jax.linear_transpose(jmo.sparsify, g)(g)[0], jmo.sparsify(g))
+
+
+def test_vmap_of_full(backend):
+    values = data.values((3, 5))
+
+    def function(values, **options):
+        return jax.vmap(partial(jmo.full, (2, 3, 7), **options), 1)(values[..., None])
+
+    expected = np.broadcast_to(values.T[:, None, :, None], (5, 2, 3, 7))
+    assert_same_bits(backend.run(function, values), expected)
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,9 @@ def test_ordinals_widen_only_when_they_must():
 
     assert "_wide" not in name(2**31 + 8)
     assert "_wide" in name(2**32)
+    # Folding rounds the length up, and the launch that merges must agree.
+    plan = native.plan("cuda", "argmax", "uint8", (2**32 - 100, 3), (0,), index="int64")
+    assert all("_wide" in launch.name for launch in plan.launches)
 
 
 def kernels(gpu, op, shapes):

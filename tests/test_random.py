@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src import compat
+from jax_metal_ops._src import compat, reference_fill
+from jax_metal_ops._src.fill_primitive import fill
 from tests import data
 from tests.reference import assert_close, assert_same_bits
 
@@ -40,6 +42,13 @@ def test_uniform(backend, dtype, bounds):
         assert_same_bits(actual, jax.random.uniform(key(2**31 - 7), SHAPE, dtype, *bounds))
 
 
+@pytest.mark.parametrize("dtype", data.FLOATS)
+def test_uniform_between_traced_bounds(backend, dtype):
+    bounds = dict(minval=np.float32(0.1), maxval=np.float32(0.7))
+    actual = draw(backend, "uniform", SHAPE, dtype, **bounds)
+    assert_same_bits(actual, jax.random.uniform(key(), SHAPE, dtype, **bounds))
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_normal(backend, dtype):
     shape = (4001,) if backend.is_emulated else (10**6,)
@@ -50,6 +59,16 @@ def test_normal(backend, dtype):
         )
     assert np.isfinite(actual).all()
     assert_close(actual, np.float64(expected), ulps=4)
+
+
+def test_normals_can_have_the_true_tails(backend):
+    """Newer versions of JAX ask for these."""
+    if backend.name == "xla":
+        pytest.skip("follows the installed JAX")
+    settings = [0, 0, 0, np.float32(1), False, True]
+    actual = backend.run(partial(fill, "normal", (8001,), np.dtype("float32"), settings))
+    u = reference_fill.unit((0, 0), reference_fill.indices((8001,)), np.float32)
+    assert_close(actual, scipy.special.ndtri(u + 2.0**-24), ulps=4)
 
 
 def test_the_extreme_normals_are_finite(backend):

@@ -187,6 +187,7 @@ def test_it_works_inside_grad():
     [
         (dict(temperature=-1), ValueError, "temperature must be finite and at least 0"),
         (dict(temperature=np.float32([1, np.nan])), ValueError, "temperature must be"),
+        (dict(temperature=1e39), ValueError, "temperature must be finite"),
         (dict(temperature=np.ones(3)), ValueError, "does not broadcast to the rows"),
         (dict(top_p=0), ValueError, r"top_p must be in \(0, 1\]"),
         (dict(top_p=1.01), ValueError, r"top_p must be in \(0, 1\]"),

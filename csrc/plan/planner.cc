@@ -54,12 +54,12 @@ class Planner {
     k_.scaled = problem.has_scale;
     k_.limited = problem.has_lengths;
     k_.fused = problem.fused && problem.op == Op::kUniform;
-    k_.state_bytes = problem.op == Op::kStatisticsWithMean         ? 24
-                     : info(problem.op).family == Family::kSoftmax ? 8
-                                                                   : 16;
+    k_.state_bytes = info(problem.op).family == Family::kSoftmax ? 8 : 16;
     k_.fold = choose_fold();
     choose_packs();
     describe_lines();
+    k_.wide_ordinals =
+        info(problem_.op).indexed && p_.slots * k_.fold * (k_.width / results()) >= UINT32_MAX;
   }
 
   Plan plan() {
@@ -235,8 +235,6 @@ class Planner {
       p_.dims[0].mask_stride *= k_.width;
     }
     p_.slots = geometry.line_length() / geometry.reduced.back().size * p_.segment_slots;
-    k_.wide_ordinals =
-        info(problem_.op).indexed && p_.slots * k_.fold * (k_.width / results()) >= UINT32_MAX;
   }
 
   // Narrow packs go deeper, to keep as many bytes in flight. A nested pack costs a division.

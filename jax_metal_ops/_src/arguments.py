@@ -37,11 +37,16 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def _is_concrete_array(value: Any) -> bool:
+    return isinstance(value, Array) and not is_traced(value)
+
+
 def static_shape(shape: Any) -> tuple[Any, ...]:
     """`shape` in a form that jit can take as static."""
     sizes = (shape,) if type(shape) is int else shape
     if not isinstance(sizes, tuple) or not all(type(n) is int and n >= 0 for n in sizes):
-        sizes = jax.eval_shape(lambda: jnp.zeros(shape, np.bool_)).shape
+        known = jax.tree.map(lambda n: np.asarray(n) if _is_concrete_array(n) else n, shape)
+        sizes = jax.eval_shape(lambda: jnp.zeros(known, np.bool_)).shape
     # XLA aborts the process if a size in bytes overflows.
     if math.prod(n or 1 for n in sizes if isinstance(n, int)) >= 2**56:
         raise ValueError(f"an array of shape {sizes} is too large")

@@ -56,6 +56,11 @@ def with_long_sizes(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
     )
 
 
+def has_accurate_erf_inv() -> bool:
+    """From 0.12, JAX's own replaces XLA's, which is off by up to 90 ulps in the tails."""
+    return jax.config.values.get("jax_accurate_erf_inv", False)
+
+
 def uses_shardy() -> bool:
     return jax.config.values.get("jax_use_shardy_partitioner", True)
 

@@ -36,9 +36,14 @@ def cross_entropy(
         if not 0 <= smoothing <= 1:
             raise ValueError(f"cross_entropy: label_smoothing must be in [0, 1]; got {smoothing}")
         smoothing = float(smoothing) or None
+    labels = arguments.array("cross_entropy", labels)
+    if isinstance(labels, np.ndarray | np.integer) and np.issubdtype(labels.dtype, np.integer):
+        # With x64 off, jit would wrap a label that is far out of range into it.
+        info = np.iinfo(jax.dtypes.canonicalize_dtype(labels.dtype))
+        labels = np.clip(labels, info.min, info.max)
     return _cross_entropy(
         arguments.array("cross_entropy", logits),
-        arguments.array("cross_entropy", labels),
+        labels,
         smoothing,
         arguments.static_axis(axis),
         None if ignore_index is None else operator.index(ignore_index),
@@ -118,14 +123,14 @@ def _loss(
     axis: int, smooths: bool, implementation: str | None, x: Array, smoothing: Array, labels: Array
 ) -> tuple[Array, Array, Array]:
     """The loss, and for its derivative, each row's peak and sum of exponentials."""
-    op = "softmax_statistics_with_mean" if smooths else "softmax_statistics"
+    op = "softmax_statistics_with_gap" if smooths else "softmax_statistics"
     [statistics] = reduce_primitive.reduce(x, None, op, (axis,), [smoothing.dtype], implementation)
     peak, total = statistics[..., 0], statistics[..., 1]
     # Measured from the peak, large logits lose no digits.
     gap = peak - _picked(x, labels, axis)
     if smooths:
         gap = keep(smoothing != 1, (1 - smoothing) * gap)
-        gap += keep(smoothing != 0, smoothing * (peak - statistics[..., 2]))
+        gap += keep(smoothing != 0, smoothing * statistics[..., 2])
     return _labelled(gap + keep(peak != np.inf, jnp.log(total)), labels), peak, total
 
 

@@ -89,9 +89,14 @@ def _float_draw(
         return jnp.round(values) if whole else values
 
     def kernel(key: Array, a: Array, b: Array) -> Array:
-        scale = b - a if op == "uniform" else b
-        terms = [x.astype(dtypes.arithmetic(dtype)) for x in (a, scale)]
-        return fill(op, shape, dtype, [0, keys.words(key), *terms, whole], implementation)
+        shift, scale = (x.astype(dtypes.arithmetic(dtype)) for x in (a, b))
+        if op == "normal":
+            own: list[fields.Field] = [scale, whole, compat.has_accurate_erf_inv()]
+        else:
+            # XLA may skip the rounding of a bf16 that is widened again, unless it is spelled out.
+            span = (b - a).astype(scale.dtype)
+            own = [lax.reduce_precision(span, 8, 7) if dtype == jnp.bfloat16 else span, whole]
+        return fill(op, shape, dtype, [0, keys.words(key), shift, *own], implementation)
 
     _check_broadcast(op, shape, a, b)
     operands = lax.broadcast_to_rank(a, len(shape)), lax.broadcast_to_rank(b, len(shape))
@@ -100,11 +105,8 @@ def _float_draw(
 
 def _integers(value: Any) -> Array:
     x = jnp.asarray(arguments.array("randint", value))
-    return (
-        x
-        if jnp.issubdtype(x.dtype, jnp.integer) and jnp.iinfo(x.dtype).bits >= 8
-        else x.astype(int)
-    )
+    whole_bytes = jnp.issubdtype(x.dtype, jnp.integer) and jnp.iinfo(x.dtype).bits >= 8
+    return x if whole_bytes else x.astype(int)
 
 
 def _check_nibble_range(dtype: np.dtype, minval: Any, maxval: Any) -> None:

@@ -10,6 +10,9 @@ import jax
 import numpy as np
 from jax.extend.mlir import ir
 
+from jax_metal_ops._src import partitioning
+from jax_metal_ops._src.arguments import is_traced
+
 _DTYPES = {"i1": "bool", "bf16": "bfloat16"}
 _KINDS = {"i": "int", "ui": "uint", "f": "float"}
 
@@ -77,7 +80,10 @@ def _explain_call(call: Any, on_gpu: bool) -> Explanation:
 
 
 def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+    """A few integers in a NumPy array may be a shape or axes, which must not be traced."""
+    if isinstance(leaf, np.ndarray):
+        return leaf.ndim > 1 or leaf.size > 64 or leaf.dtype.kind not in "iu"
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
 
 
 def _unplaced(x: Any) -> jax.ShapeDtypeStruct:
@@ -87,10 +93,11 @@ def _unplaced(x: Any) -> jax.ShapeDtypeStruct:
 
 def _device(arrays: list[Any]) -> Any:
     """Where JAX would run a call on these."""
-    for x in arrays:
+    for x in (x for x in arrays if not is_traced(x)):
         if getattr(x, "sharding", None) is not None and getattr(x, "committed", True):
             return min(x.sharding.addressable_devices, key=operator.attrgetter("id"))
-    return jax.device_put(0).device
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(0).device
 
 
 def explain(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Explanation:
@@ -125,7 +132,7 @@ def explain(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Expla
         return function(*args, **kwargs)
 
     device = _device(arrays)
-    with jax.default_device(device):
+    with jax.default_device(device), partitioning.as_one_device():
         lowered = jax.jit(call).lower(*map(_unplaced, arrays))
     module: Any = lowered.compiler_ir()
     parts = [_explain_call(c, device.platform != "cpu") for c in _custom_calls(module.operation)]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.interpreters import batching
+from jax.interpreters import ad, batching
 
 from jax_metal_ops._src import compat, fields, portable_fill
 from jax_metal_ops._src.arguments import Axes
@@ -73,12 +73,32 @@ def _on_shard(
     return kernel(data, settings, shape=shard.shape, axes=tuple(range(split[-1], len(shard.shape))))
 
 
+def _sparsify(
+    x: Any, settings: Array, *, op: str, sides: tuple[str, ...], **params: Any
+) -> list[Any]:
+    """The one fill that is linear in an array, and its own transpose. The others that can be
+    differentiated go through `differentiated_as`."""
+    if op != "sparsify":
+        raise NotImplementedError(f"{op} is not linear")
+    return bind(fill_p, [ad.instantiate_zeros(x)], Sides(settings=settings), op=op, **params)
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    return fill_p.bind(*primals, **params), _sparsify(tangents[0], primals[-1], **params)
+
+
+def _transpose(cotangents: Sequence[Any], _: Any, settings: Array, **params: Any) -> list[Any]:
+    return [*_sparsify(cotangents[0], settings, **params), None]
+
+
 fill_p = define(
     "jax_metal_ops_fill",
     _abstract_eval,
     Rules(portable_fill.fill, _attributes, _on_shard, reduces=False),
 )
 batching.primitive_batchers[fill_p] = _batch
+ad.primitive_jvps[fill_p] = _jvp
+ad.primitive_transposes[fill_p] = _transpose
 
 
 def fill(

@@ -10,14 +10,14 @@ import numpy as np
 from jax import Array
 
 from jax_metal_ops._src import arguments, dtypes, placement
-from jax_metal_ops._src.fill_primitive import differentiated_as, fill, is_elementwise
+from jax_metal_ops._src.fill_primitive import fill, is_elementwise
+from jax_metal_ops._src.full_primitive import full_p
 from jax_metal_ops._src.implementations import (
     KERNEL_DTYPES,
     check_implementation,
     refuse_kernels,
 )
 from jax_metal_ops._src.portable_fill import SPARSITY_PERIOD
-from jax_metal_ops._src.sides import keep
 
 
 def _repeated_byte(value: Any, dtype: np.dtype) -> int:
@@ -51,18 +51,10 @@ def full(
 
 
 def _full(value: Array, shape: tuple[Any, ...], byte: int, implementation: str | None) -> Array:
-    def plain(value: Array) -> Array:
-        return jnp.broadcast_to(value, shape)
-
-    def kernel(value: Array) -> Array:
-        return fill(
-            "full", shape, value.dtype, [0, value], implementation, weak_type=weak_type, byte=byte
-        )
-
-    weak_type = jax.eval_shape(plain, value).weak_type
+    plain = jnp.broadcast_to(value, shape)  # It also checks the value's shape.
     if implementation is None and is_elementwise(value):
-        return plain(value)
-    return differentiated_as(plain, kernel)(value)
+        return plain
+    return full_p.bind(value, shape=shape, byte=byte, implementation=implementation)
 
 
 def trig(shape: Any, fn: str, absolute: bool, dtype: Any, implementation: str | None) -> Array:
@@ -93,11 +85,5 @@ def sparsify(x: Any, start: Any, implementation: str | None) -> Array:
 
 @functools.partial(jax.jit, static_argnums=2, inline=True)
 def _sparsify(x: Array, start: Array, implementation: str | None) -> Array:
-    def run(implementation: str | None, x: Array, first: Array) -> Array:
-        return fill("sparsify", x.shape, x.dtype, [first], implementation, x=x)
-
-    def plain(x: Array, first: Array) -> Array:
-        return keep(run("xla", jnp.ones_like(x, np.bool_), first), x)
-
-    first = jnp.asarray(start % SPARSITY_PERIOD).astype(np.uint32)
-    return differentiated_as(plain, functools.partial(run, implementation))(jnp.asarray(x), first)
+    x, first = jnp.asarray(x), jnp.asarray(start % SPARSITY_PERIOD).astype(np.uint32)
+    return fill("sparsify", x.shape, x.dtype, [first], implementation, x=x)

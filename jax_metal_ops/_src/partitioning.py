@@ -4,8 +4,10 @@ It serves where shards.py cannot, as in an exported program. XLA's batch partiti
 operand and result to have those axes at full size.
 """
 
+import contextlib
+import contextvars
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,7 +22,22 @@ def is_static(shape: Sequence[Any]) -> bool:
     return all(isinstance(size, int) for size in shape)
 
 
+_ignores_devices = contextvars.ContextVar("ignores_devices", default=False)
+
+
+@contextlib.contextmanager
+def as_one_device() -> Iterator[None]:
+    """For a program that is only to be read: a partitioning callback would hide its kernels."""
+    token = _ignores_devices.set(True)
+    try:
+        yield
+    finally:
+        _ignores_devices.reset(token)
+
+
 def may_be_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
+    if _ignores_devices.get():
+        return False
     context = ctx.module_context.axis_context
     if isinstance(context, mlir.SPMDAxisContext):
         return bool(set(context.mesh.axis_names) - set(context.manual_axes))

@@ -12,7 +12,8 @@ from jax_metal_ops._src.dtypes import arithmetic, extreme, is_float
 from jax_metal_ops._src.sides import Sides, keep
 
 # The reductions that give several values for each line, along one more axis.
-STATISTICS = {"softmax_statistics": 2, "softmax_statistics_with_mean": 3}
+STATISTICS = {"softmax_statistics": 2, "softmax_statistics_with_gap": 3}
+_SHRINK = 2.0**-40  # keeps a sum of gaps from overflowing
 
 
 def softmax(x: Array, sides: Sides, *, op: str, axes: Axes) -> list[Array]:
@@ -107,7 +108,8 @@ def best(x: Array, mask: Array | None, axes: Axes, least: bool) -> Array:
 def _statistics(x: Array, mask: Array | None, axes: Axes, how_many: int) -> Array:
     peak = best(x, mask, axes, least=False)
     terms = keep(mask, jnp.exp(x - jnp.maximum(peak, jnp.finfo(x.dtype).min)))
-    columns = [peak, jnp.sum(terms, axes, keepdims=True), _mean(x, mask, axes)]
+    gap = _mean(peak * _SHRINK - x * _SHRINK, mask, axes) / _SHRINK
+    columns = [peak, jnp.sum(terms, axes, keepdims=True), gap]
     return jnp.stack([lax.squeeze(column, axes) for column in columns[:how_many]], -1)
 
 

@@ -54,7 +54,10 @@ def sample(
     """Each row's peak and cutoff, and the position drawn from it."""
     check_implementation(implementation)
     temperature = _checked(
-        "temperature", temperature, lambda t: (t >= 0) & (t < np.inf), "finite and at least 0"
+        "temperature",
+        temperature,
+        lambda t: (t >= 0) & (t <= np.finfo("f4").max),
+        "finite and at least 0",
     )
     if top_p is not None:
         top_p = _checked("top_p", top_p, lambda p: (p > 0) & (p <= 1), "in (0, 1], or None")

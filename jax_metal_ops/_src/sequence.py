@@ -38,6 +38,11 @@ def _exact(value: Any) -> Fraction:
     return Fraction(float(value) if _is_float(value) else int(value))
 
 
+def _coarsest_eps(*values: Any) -> float:
+    floats = (getattr(value, "dtype", np.float64) for value in values if _is_float(value))
+    return max((float(jnp.finfo(dtype).eps) for dtype in floats), default=0.0)
+
+
 def _last_known(start: Any, step: Any, stop: Any) -> int:
     if not (math.isfinite(start) and math.isfinite(step)) or math.isnan(stop):
         raise ValueError(f"sequence: cannot step from {start} to {stop} by {step}")
@@ -45,8 +50,7 @@ def _last_known(start: Any, step: Any, stop: Any) -> int:
         raise ValueError(f"sequence: steps of {step} from {start} lead away from stop={stop}")
     if math.isinf(stop):
         return _NEVER
-    floats = [value for value in (start, step, stop) if _is_float(value)]
-    eps = max((float(jnp.finfo(np.asarray(value).dtype).eps) for value in floats), default=0.0)
+    eps = _coarsest_eps(start, step, stop)
     start, step, stop = map(_exact, (start, step, stop))
     slack = _SLACK * Fraction(eps) * max(abs(start), abs(stop)) / abs(step)
     whole, fraction = divmod((stop - start) / step, 1)
@@ -56,13 +60,19 @@ def _last_known(start: Any, step: Any, stop: Any) -> int:
 def _last_traced(*values: Any) -> fields.Field:
     if any(map(_is_float, values)):
         start, step, stop = (jnp.asarray(value, float) for value in values)
-        slack = _SLACK * jnp.finfo(stop.dtype).eps * jnp.maximum(abs(start), abs(stop)) / abs(step)
+        slack = (
+            _SLACK * _coarsest_eps(*values, stop) * jnp.maximum(abs(start), abs(stop)) / abs(step)
+        )
         last = jnp.clip(jnp.floor((stop - start) / step + jnp.minimum(slack, 0.25)), 0, 2.0**62)
         high = jnp.floor(last / 2.0**32)
         return (last - high * 2.0**32).astype(np.uint32), high.astype(np.uint32)
-    start, step, stop = (jnp.asarray(value).astype(int) for value in values)
-    low, high = jnp.where(step > 0, start, stop), jnp.where(step > 0, stop, start)
-    return jnp.where(low <= high, fields.bits_of(high - low) // fields.bits_of(abs(step)), 0)
+    # Signed and unsigned bounds have no common dtype, so each is its sign and its wrapped bits.
+    rising = values[1] > 0
+    start, step, stop = (fields.bits_of(jnp.asarray(value).astype(int)) for value in values)
+    below = [jnp.asarray(value) < 0 for value in values]
+    ahead = jnp.where(below[0] == below[2], (stop > start) == rising, below[0] == rising)
+    distance = jnp.where(rising, stop - start, start - stop)
+    return jnp.where(ahead, distance // jnp.where(rising, step, -step), 0)
 
 
 def _last(start: Any, step: Any, stop: Any) -> Words:

@@ -51,9 +51,8 @@ def _whole_position(position: Array, shard: Shard, axes: Axes) -> Array:
     for axis in reversed(axes):
         size = position.dtype.type(shard.shape[axis])
         position, place = jnp.divmod(position, size)
-        result += (shard.number(axis).astype(position.dtype) * size + place) * size.dtype.type(
-            stride
-        )
+        place += shard.number(axis).astype(position.dtype) * size
+        result += place * position.dtype.type(stride)
         stride *= shard.whole[axis]
     return result
 
@@ -112,6 +111,9 @@ def reduce(
         peak, total = merge_statistics(jnp.stack([part, jnp.ones_like(part)], -1), names)
         result = peak + keep(jnp.isfinite(peak), jnp.log(total))
     else:
-        means = [_mean(part[..., 2], counts, names)] if op.endswith("mean") else []
-        result = jnp.stack([*merge_statistics(part, names), *means], -1)
+        columns = [*merge_statistics(part, names)]
+        if op.endswith("gap"):
+            gaps = keep(part[..., 0] != -np.inf, part[..., 2]) + (columns[0] - part[..., 0])
+            columns.append(_mean(gaps, counts, names))
+        result = jnp.stack(columns, -1)
     return [result.astype(dtypes[0])]

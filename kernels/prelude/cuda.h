@@ -38,8 +38,8 @@ struct atomic_uint {
 
 enum memory_order { memory_order_relaxed };
 
-inline uint atomic_fetch_add_explicit(atomic_uint* object, uint value, memory_order) {
-  return atomicAdd(&object->value, value);
+inline uint atomic_fetch_add_explicit(volatile atomic_uint* object, uint value, memory_order) {
+  return atomicAdd(const_cast<uint*>(&object->value), value);
 }
 
 template <typename T>

@@ -12,7 +12,7 @@ import numpy as np
 SOFTMAXES = ("softmax", "log_softmax")
 TANGENTS = ("softmax_tangent", "log_softmax_jvp", "log_softmax_vjp")
 INDEXED = ("argmax", "argmin", "max_with_index", "min_with_index")
-STATISTICS = ("softmax_statistics", "softmax_statistics_with_mean")
+STATISTICS = ("softmax_statistics", "softmax_statistics_with_gap")
 REDUCTIONS = ("sum", "prod", "max", "min", "any", "all", "mean", "var", "logsumexp")
 REDUCTIONS += (*INDEXED, *STATISTICS)
 MAPS = ("sparsify", "cross_entropy_gradient")

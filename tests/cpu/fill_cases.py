@@ -80,7 +80,7 @@ def random_call(rng, op: str, dtype: np.dtype, shape, counted: int, sides) -> Ca
         shift, scale = number(0, 0, -1.3, 100), number(1, 1, 2.9, 37.7, -3)
         if op == "uniform":
             shift, scale = (v.astype(dtype).astype(v.dtype) for v in (shift, scale))
-        fields = [anything(), shift, scale, pick(0, 0, 1)]
+        fields = [anything(), shift, scale, pick(0, 0, 1)] + [pick(0, 1)] * (op == "normal")
     axes = tuple(range(counted, len(shape)))
     return Call(op, x, axes, dtype, settings=settings.pack(sides, first, *fields))
 

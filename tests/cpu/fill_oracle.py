@@ -101,12 +101,13 @@ def _uniform(dtype, i, key, shift, scale, whole):
     return [np.where(whole, np.rint(value), value)] * 2
 
 
-def _normal(dtype, i, key, shift, scale, whole):
+def _normal(dtype, i, key, shift, scale, whole, accurate):
     u = 2 * reference_fill.unit(words(key), i, dtype) - 1 + float(ml_dtypes.finfo(dtype).epsneg)
     # XLA finds erfinv(u) / u from the rounded square of u.
     square = _rounded(u * u, arithmetic(dtype))
     root = np.sqrt(square)
     inverse = u / root * np.where(root < 0.5, erfinv(root), erfcinv((1 - square) / (1 + root)))
+    inverse = np.where(accurate, erfinv(u), inverse)
 
     def finished(inverse):
         z = _rounded(_rounded(inverse, dtype) * _rounded(np.sqrt(2), dtype), dtype)

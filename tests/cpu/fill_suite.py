@@ -70,11 +70,12 @@ class FillSuite:
         fill_oracle.check(call, reply)
 
     @pytest.mark.parametrize("dtype", cases.FLOATS, ids=str)
-    def test_normal_tails(self, driver, dtype):
+    @pytest.mark.parametrize("accurate", [0, 1])
+    def test_normal_tails(self, driver, dtype, accurate):
         """With key 0, these indices give the lowest float32 draw and a rarer float64 one."""
         first = np.array([[4276093], [24820701]])
         zero, one = np.array([0, 1], settings.arithmetic(dtype))
-        call = fill_cases.make("normal", dtype, (2, 2000), first, 0, zero, one, 0)
+        call = fill_cases.make("normal", dtype, (2, 2000), first, 0, zero, one, 0, accurate)
         reply = driver.run(call)
         assert abs(reply.values).max() > (5.4 if dtype.itemsize > 2 else 2.8)
         fill_oracle.check(call, reply)

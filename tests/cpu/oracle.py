@@ -84,9 +84,10 @@ def _statistics(call: Call, reply: Reply, x: np.ndarray, live: np.ndarray) -> tu
     assert (actual[np.isfinite(peak), 1] >= 1).all(), f"{call}: a loss could be negative"
     actual[~(peak < np.inf), 1] = total[~(peak < np.inf)] = 0  # it has no meaning there
     columns = [(peak, 0 * total), (total, total * (1 + np.log(live.sum(1))))]
-    if call.op.endswith("with_mean"):
-        terms, count = np.where(live, x, 0), live.sum(1)
-        columns.append((terms.sum(1) / count, abs(terms).sum(1) / count / 2))
+    if call.op.endswith("with_gap"):
+        gap = np.where(live, peak[:, None] - x, 0).sum(1) / live.sum(1)
+        actual[~np.isfinite(peak), 2] = gap[~np.isfinite(peak)] = 0
+        columns.append((gap, 2 * gap))
     return actual, *(np.stack(column, 1) for column in zip(*columns, strict=True))
 
 

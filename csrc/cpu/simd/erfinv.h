@@ -52,7 +52,8 @@ inline constexpr double kLog1pDenominator[] = {1.0,
 
 // The polynomials' argument, for u in (-1, 1). XLA rounds the square, which shows in the tails.
 template <class V>
-V erfinv_argument(V u) {
+V erfinv_argument(V u, bool accurate) {
+  if (accurate) return -log((1 - u) * (1 + u));
   const V x = -rounded_to<LaneOf<V>>(u * u);
   if constexpr (sizeof(LaneOf<V>) == 4) {
     return -log(1 + x);

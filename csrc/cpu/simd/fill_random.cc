@@ -131,6 +131,7 @@ struct Normal {
 
   [[gnu::flatten]] static void fill(const Piece& piece) {
     const FloatDraw<S> draw({piece.settings});
+    const bool accurate = Settings{piece.settings}.flag(FloatDrawFields::accurate);
     const Vec<T> root_two = rounded_to<S>(splat(T(1.4142135623730951)));
     constexpr T kLeast = -1 + T(1) / (uint64_t{2} << kDrawnBits<S>);
     RandomBitsFor<T> bits;
@@ -140,7 +141,7 @@ struct Normal {
       for (size_t i = 0; i < count; i += kLanes<T>) {
         const Vec<T> u = 2 * unit_draw<S, T>(read<Bits<T>>(bits.at + i)) + kLeast;
         store(z + i, u);
-        store(w + i, erfinv_argument(u));
+        store(w + i, erfinv_argument(u, accurate));
       }
       for (size_t i = 0; i < count; i += kLanes<T>) {
         store(z + i, erfinv_ratio(load<T>(w + i)) * load<T>(z + i));

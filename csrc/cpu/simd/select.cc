@@ -6,7 +6,7 @@ Kernels select_kernels(const Request& request) {
   if (kOps[static_cast<size_t>(request.op)].family != Family::kReduce) {
     return select_softmax(request);
   }
-  if (request.op == Op::kStatistics || request.op == Op::kStatisticsWithMean) {
+  if (request.op == Op::kStatistics || request.op == Op::kStatisticsWithGap) {
     return select_statistics(request);
   }
   // The output's dtype decides the arithmetic: an op that yields only positions has its input's.

@@ -36,39 +36,62 @@ struct Statistics : LogSumExp<T, 0> {
   }
 };
 
+// Label smoothing needs the mean. Measured from the peak, it keeps its digits far from zero.
 template <class T>
-struct StatisticsWithMean {
+struct StatisticsWithGap {
   using Lane = T;
+  using Seen = Statistics<T>;
   struct State {
-    StateOf<Statistics<T>> seen;
-    StateOf<Mean<T>> mean;
+    StateOf<Seen> seen;
+    StateOf<Mean<T>> gaps;  // shrunk, so that their sum cannot overflow
   };
+  static constexpr T kShrink = 0x1p-40;
 
-  static State start() { return {Statistics<T>::start(), Mean<T>::start()}; }
+  static State start() { return {Seen::start(), Mean<T>::start()}; }
 
   template <class B>
   static State add(const State& state, const B& batch) {
-    return {Statistics<T>::add(state.seen, batch), Mean<T>::add(state.mean, batch)};
+    const StateOf<Seen> seen = Seen::add(state.seen, batch);
+    return {seen, with(carried(state, seen.max), batch, seen.max)};
   }
 
   static State raise(const State& state, Vec<T> top) {
-    return {Statistics<T>::raise(state.seen, top), state.mean};
+    const StateOf<Seen> seen = Seen::raise(state.seen, top);
+    return {seen, carried(state, seen.max)};
   }
 
-  static bool spoiled(const State& state) { return Statistics<T>::spoiled(state.seen); }
+  static bool spoiled(const State& state) { return Seen::spoiled(state.seen); }
 
   template <class B>
   static State add_below(const State& state, const B& batch) {
-    return {Statistics<T>::add_below(state.seen, batch), Mean<T>::add(state.mean, batch)};
+    return {Seen::add_below(state.seen, batch), with(state.gaps, batch, state.seen.max)};
   }
 
   static State merge(const State& a, const State& b) {
-    return {Statistics<T>::merge(a.seen, b.seen), Mean<T>::merge(a.mean, b.mean)};
+    const StateOf<Seen> seen = Seen::merge(a.seen, b.seen);
+    return {seen, Mean<T>::merge(carried(a, seen.max), carried(b, seen.max))};
   }
 
   static Values<T, 3> finish(const State& state) {
-    const auto [peak, sum] = Statistics<T>::finish(state.seen).at;
-    return {{peak, sum, Mean<T>::finish(state.mean, 0)}};
+    const auto [peak, sum] = Seen::finish(state.seen).at;
+    return {{peak, sum, Mean<T>::finish(state.gaps, 0) / kShrink}};
+  }
+
+ private:
+  static Vec<T> gap(Vec<T> x, Vec<T> peak) { return peak * kShrink - x * kShrink; }
+
+  // The gaps, relative to a peak that is no lower.
+  static StateOf<Mean<T>> carried(const State& state, Vec<T> peak) {
+    const auto& [sum, count] = state.gaps;
+    return {sum.plus(count.rounded * gap(state.seen.max, peak)), count};
+  }
+
+  template <class B>
+  static StateOf<Mean<T>> with(StateOf<Mean<T>> gaps, const B& batch, Vec<T> peak) {
+    const auto term = [&](int i) { return batch.if_live(i, gap(batch.input(i), peak), 0); };
+    gaps.sum = gaps.sum.plus(batch.reduce(kPlus, term));
+    gaps.count.rounded += batch.live_count();
+    return gaps;
   }
 };
 
@@ -136,7 +159,7 @@ Kernels statistics(const Request& request) {
 template <class T>
 Kernels select_for(const Request& request) {
   return request.op == Op::kStatistics ? statistics<Statistics<T>>(request)
-                                       : statistics<StatisticsWithMean<T>>(request);
+                                       : statistics<StatisticsWithGap<T>>(request);
 }
 
 }  // namespace

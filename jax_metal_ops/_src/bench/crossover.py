@@ -22,7 +22,7 @@ _STANDS_FOR = {
     "normal": ["normal", "trig", "sequence"],
     "cross_entropy": [
         "softmax_statistics",
-        "softmax_statistics_with_mean",
+        "softmax_statistics_with_gap",
         "cross_entropy_gradient",
     ],
     "top_p": ["sample"],

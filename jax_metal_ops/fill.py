@@ -6,9 +6,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_metal_ops._src import arguments as _arguments
-from jax_metal_ops._src import fills as _fills
-from jax_metal_ops._src import sequence as _sequence
 from jax_metal_ops._src.implementations import Implementation
+from jax_metal_ops._src.ops import fills as _fills
+from jax_metal_ops._src.ops import sequence as _sequence
 
 __all__ = ["full", "ones", "sequence", "sparsify", "trig", "zeros"]
 

@@ -5,12 +5,12 @@ from typing import Any
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_metal_ops._src import cross_entropy as _cross_entropy
-from jax_metal_ops._src import reductions as _reductions
-from jax_metal_ops._src import sampling as _sampling
-from jax_metal_ops._src import softmax as _softmax
 from jax_metal_ops._src.arguments import Axis
 from jax_metal_ops._src.implementations import Implementation
+from jax_metal_ops._src.ops import cross_entropy as _cross_entropy
+from jax_metal_ops._src.ops import reductions as _reductions
+from jax_metal_ops._src.ops import sampling as _sampling
+from jax_metal_ops._src.ops import softmax as _softmax
 
 __all__ = ["cross_entropy", "log_softmax", "logsumexp", "sample", "softmax"]
 

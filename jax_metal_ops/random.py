@@ -8,9 +8,9 @@ from typing import Any
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_metal_ops._src import draws as _draws
-from jax_metal_ops._src import unique as _unique
 from jax_metal_ops._src.implementations import Implementation
+from jax_metal_ops._src.ops import draws as _draws
+from jax_metal_ops._src.ops import unique as _unique
 
 __all__ = ["normal", "randint", "uniform", "unique"]
 

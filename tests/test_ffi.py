@@ -135,7 +135,7 @@ FILLS = {
     "trig": ([1, 1], abs(np.sin(INDEX))),
     "sparsify": ([], reference_fill.sparsify(INDEX, X)),
     "uniform": ([KEY, word(1), word(64), 1], np.rint(1 + 64 * UNIT)),
-    "normal": ([KEY, word(9), word(2), 0, 1], 9 + 2 * scipy.special.ndtri(UNIT + 2.0**-24)),
+    "normal": ([KEY, word(9), word(2), 0, 1], 9 + 2 * scipy.special.ndtri(UNIT + 2.0**-25)),
     "randint": ([KEY, KEY, 3, 10, 6, 255], 3 + (BITS & 255) % 10 * 7 % 10),
     "cross_entropy_gradient": (
         [9, word(20), word(2), word(1), word(4)],

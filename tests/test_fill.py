@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src import reference_fill
-from jax_metal_ops._src.fill_primitive import fill
+from jax_metal_ops._src.primitives.fill_primitive import fill
 from jax_metal_ops._src.reference_fill import indices
 from tests import data
 from tests.reference import assert_close, assert_same_bits

@@ -12,14 +12,14 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
-from jax_metal_ops import nn, reductions
-from jax_metal_ops._src import check, targets
+from jax_metal_ops import fill, nn, random, reductions
+from jax_metal_ops._src import check, explain, targets
 from jax_metal_ops._src.bench import crossover
 
 X = np.zeros((2, 3), np.float32)
 
 
-@pytest.mark.parametrize("module", [nn, reductions])
+@pytest.mark.parametrize("module", [explain, fill, nn, random, reductions])
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module)
     assert attempted and not failed
@@ -95,6 +95,15 @@ def test_bench_reports_ratios():
     )
     assert "[1/1] softmax bfloat16" in result.stderr
     assert "no row's name contains cosine" in command("bench", "--filter", "cosine").stderr
+
+
+def test_bench_scales_its_rows_and_draws_them(tmp_path):
+    pytest.importorskip("matplotlib")
+    chart = tmp_path / "chart.svg"
+    options = ["--filter", "full 1024x1024", "--scale", "2", "--chart", chart]
+    lines = command("bench", "--platform", "cpu", *options).stdout.splitlines()
+    assert "GB/s" in lines[-3] and lines[-2].startswith("full uint8 2048x1024")
+    assert all(f">{word}<" in chart.read_text() for word in ("full", "uint8", "float32"))
 
 
 def test_the_crossover_is_where_metal_starts_to_win_for_good(monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jax_metal_ops._src import check, cuda
+from jax_metal_ops._src import check_cases, cuda
 from tests.strategies import LAYOUTS
 
 GPUS = ["metal", "cuda"]
@@ -87,7 +87,7 @@ def test_new_sizes_share_kernels(gpu, op):
 
 @pytest.mark.parametrize("gpu", GPUS)
 def test_check_reaches_every_strategy(gpu):
-    cases = [case for case in check.cases() if case.op.startswith("softmax")]
+    cases = [case for case in check_cases.cases() if case.op.startswith("softmax")]
     reached = {native.plan(gpu, c.op, c.dtype, c.shape, c.axes).strategy for c in cases}
     assert reached == {layout.strategy for layout in LAYOUTS}
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src import compat, reference_fill
-from jax_metal_ops._src.fill_primitive import fill
+from jax_metal_ops._src.primitives.fill_primitive import fill
 from tests import data
 from tests.reference import assert_close, assert_same_bits
 
@@ -68,7 +68,7 @@ def test_normals_can_have_the_true_tails(backend):
     settings = [0, 0, 0, np.float32(1), False, True]
     actual = backend.run(partial(fill, "normal", (8001,), np.dtype("float32"), settings))
     u = reference_fill.unit((0, 0), reference_fill.indices((8001,)), np.float32)
-    assert_close(actual, scipy.special.ndtri(u + 2.0**-24), ulps=4)
+    assert_close(actual, scipy.special.ndtri(u + 2.0**-25), ulps=4)
 
 
 def test_the_extreme_normals_are_finite(backend):

@@ -77,7 +77,8 @@ def for_cpu() -> Iterator[Case]:
         yield from _each(op, ((4096, 1024), None), ((4099, 1001), None))
     yield from _each("cross_entropy", *_rows((512, 50257)))
     for op in ("top_p", "top_k"):
-        yield from _each(op, *_rows((1, 50257), (8, 128256)))
+        yield Case(op, "float32", (1, 50257), -1)
+        yield from _each(op, *_rows((8, 128256)))
 
 
 def for_gpu() -> Iterator[Case]:

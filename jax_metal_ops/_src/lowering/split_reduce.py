@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src import fields, portable
+from jax_metal_ops._src import fields
 from jax_metal_ops._src.arguments import Axes
 from jax_metal_ops._src.dtypes import arithmetic, is_float
-from jax_metal_ops._src.shards import Names, Shard
+from jax_metal_ops._src.lowering import portable
+from jax_metal_ops._src.lowering.shards import Names, Shard
 from jax_metal_ops._src.sides import Sides, keep
 
 

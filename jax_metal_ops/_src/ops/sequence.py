@@ -12,8 +12,8 @@ from jax import Array
 
 from jax_metal_ops._src import arguments, dtypes, fields
 from jax_metal_ops._src.fields import Words
-from jax_metal_ops._src.fill_primitive import differentiated_as, fill
 from jax_metal_ops._src.implementations import check_implementation
+from jax_metal_ops._src.primitives.fill_primitive import differentiated_as, fill
 
 _NEVER = 2**64 - 1
 # A quotient this many roundings short of a whole number reaches it: 0.3 is three steps of 0.1.

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src import fields, keys, portable, portable_fill
+from jax_metal_ops._src import fields, keys
 from jax_metal_ops._src.arguments import Axes
 from jax_metal_ops._src.dtypes import arithmetic
+from jax_metal_ops._src.lowering import portable, portable_fill
 from jax_metal_ops._src.sides import Sides, keep
 
 

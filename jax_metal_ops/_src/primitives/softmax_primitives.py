@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad
 
-from jax_metal_ops._src import portable, split_softmax
 from jax_metal_ops._src.arguments import Axes
 from jax_metal_ops._src.dtypes import arithmetic
-from jax_metal_ops._src.primitive import Rules, bind, define
+from jax_metal_ops._src.lowering import portable, split_softmax
+from jax_metal_ops._src.primitives.primitive import Rules, bind, define
 from jax_metal_ops._src.sides import Sides, split
 
 _FORWARD = {"softmax": "softmax_tangent", "log_softmax": "log_softmax_jvp"}

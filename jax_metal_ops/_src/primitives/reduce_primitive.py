@@ -10,10 +10,11 @@ from jax import Array, lax
 from jax.interpreters import ad
 from jax.typing import DTypeLike
 
-from jax_metal_ops._src import compat, placement, portable, split_reduce
+from jax_metal_ops._src import compat, placement
 from jax_metal_ops._src.arguments import Axes
 from jax_metal_ops._src.dtypes import arithmetic, extreme, is_inexact
-from jax_metal_ops._src.primitive import Rules, bind, define
+from jax_metal_ops._src.lowering import portable, split_reduce
+from jax_metal_ops._src.primitives.primitive import Rules, bind, define
 from jax_metal_ops._src.sides import Sides, keep, split
 
 

@@ -11,10 +11,11 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jax_metal_ops._src import arguments, compat, dtypes, placement, reduce_primitive
+from jax_metal_ops._src import arguments, compat, dtypes, placement
 from jax_metal_ops._src.arguments import Axes, Axis
-from jax_metal_ops._src.cross_entropy_tangent import IGNORED, INVALID, tangent
 from jax_metal_ops._src.implementations import check_implementation
+from jax_metal_ops._src.primitives import reduce_primitive
+from jax_metal_ops._src.primitives.cross_entropy_tangent import IGNORED, INVALID, tangent
 from jax_metal_ops._src.sides import keep
 
 

@@ -10,14 +10,14 @@ import numpy as np
 from jax import Array
 
 from jax_metal_ops._src import arguments, dtypes, placement
-from jax_metal_ops._src.fill_primitive import fill, is_elementwise
-from jax_metal_ops._src.full_primitive import full_p
 from jax_metal_ops._src.implementations import (
     KERNEL_DTYPES,
     check_implementation,
     refuse_kernels,
 )
-from jax_metal_ops._src.portable_fill import SPARSITY_PERIOD
+from jax_metal_ops._src.lowering.portable_fill import SPARSITY_PERIOD
+from jax_metal_ops._src.primitives.fill_primitive import fill, is_elementwise
+from jax_metal_ops._src.primitives.full_primitive import full_p
 
 
 def _repeated_byte(value: Any, dtype: np.dtype) -> int:

@@ -10,25 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src import arguments, compat, dtypes, fields, keys, portable_sample
+from jax_metal_ops._src import arguments, dtypes, fields, keys
 from jax_metal_ops._src.implementations import check_implementation, refuse_kernels
-from jax_metal_ops._src.primitive import Rules, bind, define
+from jax_metal_ops._src.lowering import portable_sample
+from jax_metal_ops._src.primitives.primitive import bind
+from jax_metal_ops._src.primitives.sample_primitive import sample_p
 from jax_metal_ops._src.sides import Sides
 
 _LONGEST_ROW = 2**31 - 1
-
-
-def _abstract_eval(x: Any, _: Any, **__: Any) -> list[Any]:
-    spec = compat.explicit_spec(x)[:-1]
-    rows = compat.retyped(x, spec, shape=x.shape[:-1], dtype=np.dtype(np.int32), weak_type=False)
-    return [rows.update(shape=(*rows.shape, 2), dtype=dtypes.arithmetic(x.dtype)), rows]
-
-
-sample_p = define(
-    "jax_metal_ops_sample",
-    _abstract_eval,
-    Rules(portable_sample.sample, lambda **_: {}, on_shard=None, reduces=True),
-)
 
 
 def _checked(name: str, value: Any, is_valid: Callable[[Any], Any], expected: str) -> Any:

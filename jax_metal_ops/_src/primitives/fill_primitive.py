@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad, batching
 
-from jax_metal_ops._src import compat, fields, portable_fill
+from jax_metal_ops._src import compat, fields
 from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.primitive import Rules, bind, define
-from jax_metal_ops._src.shards import Shard
+from jax_metal_ops._src.lowering import portable_fill
+from jax_metal_ops._src.lowering.shards import Shard
+from jax_metal_ops._src.primitives.primitive import Rules, bind, define
 from jax_metal_ops._src.sides import Sides
 
 

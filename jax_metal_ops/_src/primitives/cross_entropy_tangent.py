@@ -15,8 +15,8 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jax_metal_ops._src import portable_fill
-from jax_metal_ops._src.fill_primitive import differentiated_as, fill
+from jax_metal_ops._src.lowering import portable_fill
+from jax_metal_ops._src.primitives.fill_primitive import differentiated_as, fill
 from jax_metal_ops._src.sides import keep
 
 # Labels that name no class.

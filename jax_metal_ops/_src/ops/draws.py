@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src import arguments, compat, dtypes, fields, keys, placement
-from jax_metal_ops._src.fill_primitive import differentiated_as, fill, is_elementwise
 from jax_metal_ops._src.implementations import (
     KERNEL_DTYPES,
     check_implementation,
     refuse_kernels,
 )
+from jax_metal_ops._src.primitives.fill_primitive import differentiated_as, fill, is_elementwise
 
 Shape = tuple[Any, ...]
 

@@ -10,13 +10,12 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.interpreters import mlir
 
-from jax_metal_ops._src import in_place, partitioning
 from jax_metal_ops._src.arguments import Axes
+from jax_metal_ops._src.lowering import in_place, partitioning
 from jax_metal_ops._src.sides import split
 
 # With symbolic shapes there is no plan yet. The planner makes do with what it is given.
 _SYMBOLIC_WORKSPACE_BYTES = 1 << 20
-_YIELD_POSITIONS = {"argmax", "argmin", "max_with_index", "min_with_index", "sample"}
 
 
 def emit_custom_call(
@@ -59,7 +58,7 @@ def _workspace_bytes(
         return _SYMBOLIC_WORKSPACE_BYTES
     results: list[Any] = [*ctx.avals_out]
     options = {name: getattr(sides, name).shape for name in names}
-    if op in _YIELD_POSITIONS:
+    if native.op_info(op).indexed:
         options["index"] = results.pop().dtype.name
     if results:
         options["output"] = results[0].dtype.name

@@ -1,0 +1,1 @@
+"""From the public functions' arguments to primitives: checks, dtypes and composition."""

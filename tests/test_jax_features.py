@@ -56,7 +56,9 @@ def test_export(shape, implementation):
     targets = TARGETS if implementation == "cpu" else set()
     checks = [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), X.dtype)
-    saved = jax.export.export(function, disabled_checks=checks)(x, KEY).serialize()
+    saved = jax.export.export(function, platforms=["cpu"], disabled_checks=checks)(
+        x, KEY
+    ).serialize()
     with Backend(implementation).expecting_kernels():
         actual = jax.block_until_ready(jit(jax.export.deserialize(saved).call)(X, KEY))
     assert_same(actual, {name: expected()[name] for name in calls})
@@ -125,25 +127,24 @@ def test_cuda_graph_capture_inside_scan(on_the_cpu, backend):
     if backend.name != "cuda":
         pytest.skip("only CUDA captures graphs")
 
-    def loop(xs, implementation):
-        def step(key, x):
-            results = saved_program.program(x, key, implementation=implementation)
-            return key + np.uint32(1), results
+    def loop(x, steps, implementation):
+        """XLA keeps a call out of its graphs if it reads a slice of the scanned arrays."""
 
-        return jax.lax.scan(step, KEY, xs)[1]
+        def results(x, key):
+            zeros = jmo.zeros(x.shape, implementation=implementation)
+            return saved_program.program(x + zeros, key, implementation=implementation)
 
-    options = {
-        "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,WHILE",
-        "xla_gpu_graph_min_graph_size": 1,
-    }
-    captured = jax.jit(loop, static_argnums=1, compiler_options=options)
+        def step(carry, _):
+            x, key, _ = carry
+            return (-x, key + np.uint32(1), results(x, key)), None
+
+        return jax.lax.scan(step, (x, KEY, results(x, KEY)), length=steps)[0][2]
+
+    options = {"xla_gpu_graph_min_graph_size": 1}
+    captured = jax.jit(loop, static_argnums=(1, 2), compiler_options=options)
     # XLA may run a graph's contents directly the first time. New arrays then make it update.
-    for xs in (np.stack([X + i, -X, X * i]) for i in range(4)):
-        assert_same(captured(xs, "cuda"), loop(xs, "xla"))
-
+    for i in range(4):
+        before = sum(native.counts().values())
+        assert_same(captured(X + i, 200, "cuda"), loop(X + i, 200, "xla"))
     # The counters see each launch that is recorded, but not those that a graph replays.
-    xs = jnp.asarray(np.stack([X] * 200))
-    jax.block_until_ready(captured(xs, "cuda"))
-    before = sum(native.counts().values())
-    jax.block_until_ready(captured(xs, "cuda"))
-    assert sum(native.counts().values()) - before < len(xs)
+    assert sum(native.counts().values()) - before < 200

@@ -299,14 +299,16 @@ def test_a_mesh_with_both_kinds_of_axis():
 def test_export(mesh):
     x = put(X, mesh, "a", "b")
     checks = [jax.export.DisabledSafetyCheck.custom_call(target) for target in TARGETS]
-    saved = jax.export.export(jax.jit(few), disabled_checks=checks)(x).serialize()
+    saved = jax.export.export(jax.jit(few), platforms=["cpu"], disabled_checks=checks)(
+        x
+    ).serialize()
     with jax.set_mesh(mesh):
         assert_few(*run(jax.export.deserialize(saved).call, x))
 
 
 def test_what_the_batch_partitioner_would_gather_is_left_to_xla():
     x = put(X, make_mesh("Auto", "Auto"), "a", None, "b")
-    exported = jax.export.export(jax.jit(lambda x: jmo.softmax(x, 1)))(x)
+    exported = jax.export.export(jax.jit(lambda x: jmo.softmax(x, 1)), platforms=["cpu"])(x)
     actual, text = run(exported.call, x)
     assert_close(actual, reference.softmax(X, 1))
     assert not exchanges(text)

@@ -71,6 +71,13 @@ def float_draw(
     return placement.make(_float_draw, (key, a, b), static, out_sharding=out_sharding)
 
 
+def _widened(x: Array) -> Array:
+    """XLA skips the rounding of a half that is widened again, unless it is spelled out."""
+    if x.dtype.itemsize >= 4:
+        return x
+    return lax.reduce_precision(x.astype(np.float32), 8, jnp.finfo(x.dtype).nmant)
+
+
 def _float_draw(
     key: Array,
     a: Array,
@@ -89,14 +96,12 @@ def _float_draw(
         return jnp.round(values) if whole else values
 
     def kernel(key: Array, a: Array, b: Array) -> Array:
-        shift, scale = (x.astype(dtypes.arithmetic(dtype)) for x in (a, b))
         if op == "normal":
-            own: list[fields.Field] = [scale, whole, compat.has_accurate_erf_inv()]
+            own: list[fields.Field] = [a, b, whole, compat.has_accurate_erf_inv()]
         else:
-            # XLA may skip the rounding of a bf16 that is widened again, unless it is spelled out.
-            span = (b - a).astype(scale.dtype)
-            own = [lax.reduce_precision(span, 8, 7) if dtype == jnp.bfloat16 else span, whole]
-        return fill(op, shape, dtype, [0, keys.words(key), shift, *own], implementation)
+            low, high = _widened(a), _widened(b)
+            own = [low, _widened((high - low).astype(dtype)), whole]
+        return fill(op, shape, dtype, [0, keys.words(key), *own], implementation)
 
     _check_broadcast(op, shape, a, b)
     operands = lax.broadcast_to_rank(a, len(shape)), lax.broadcast_to_rank(b, len(shape))

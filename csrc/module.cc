@@ -40,41 +40,41 @@ nb::dict handlers() {
   return by_name;
 }
 
-// Binds `action(implementation, problem, aligned)`, with the problem's parts as arguments.
+// Binds `action(implementation, problem, placement)`, with the problem's parts as arguments.
 template <typename Action>
 void def_for_problem(nb::module_& m, const char* name, Action action) {
   using MaybeShape = const std::optional<Shape>&;
-  const auto function = [action](const std::string& implementation, const std::string& op,
-                                 const std::string& dtype, const Shape& shape, const Shape& axes,
-                                 const std::optional<std::string>& output, const std::string& index,
-                                 MaybeShape mask, MaybeShape scale, MaybeShape lengths,
-                                 MaybeShape settings, std::optional<uint8_t> byte, bool aligned) {
-    Problem problem;
-    problem.op = op_named(op);
-    problem.input = dtype_named(dtype);
-    problem.output = dtype_named(output.value_or(dtype));
-    problem.index = dtype_named(index);
-    problem.byte = byte;
-    problem.fused = implementation != "cuda";
-    set_shapes(problem, shape, axes, {mask, scale, lengths, settings});
-    check_dtypes(problem);
-    if (problem.geometry.elements() == 0) throw InvalidArgument("an empty array has no plan");
-    return action(implementation, problem, aligned);
-  };
+  const auto function =
+      [action](const std::string& implementation, const std::string& op, const std::string& dtype,
+               const Shape& shape, const Shape& axes, const std::optional<std::string>& output,
+               const std::string& index, MaybeShape mask, MaybeShape scale, MaybeShape lengths,
+               MaybeShape settings, std::optional<uint8_t> byte, bool aligned, uint64_t workspace) {
+        Problem problem;
+        problem.op = op_named(op);
+        problem.input = dtype_named(dtype);
+        problem.output = dtype_named(output.value_or(dtype));
+        problem.index = dtype_named(index);
+        problem.byte = byte;
+        problem.fused = implementation != "cuda";
+        set_shapes(problem, shape, axes, {mask, scale, lengths, settings});
+        check_dtypes(problem);
+        if (problem.geometry.elements() == 0) throw InvalidArgument("an empty array has no plan");
+        return action(implementation, problem, Placement{aligned, workspace});
+      };
   m.def(name, function, "implementation"_a, "op"_a, "dtype"_a, "shape"_a, "axes"_a, nb::kw_only(),
         "output"_a = nb::none(), "index"_a = "int32", "mask"_a = nb::none(), "scale"_a = nb::none(),
         "lengths"_a = nb::none(), "settings"_a = nb::none(), "byte"_a = nb::none(),
-        "aligned"_a = true);
+        "aligned"_a = true, "workspace"_a = UINT64_MAX);
 }
 
-Plan plan(const std::string& gpu, const Problem& problem, bool aligned) {
+Plan plan(const std::string& gpu, const Problem& problem, Placement placement) {
   if (gpu != "metal" && gpu != "cuda") throw InvalidArgument("unknown GPU '" + gpu + "'");
-  return make_plan(problem, tuning_for(gpu == "metal" ? Gpu::kApple : Gpu::kNvidia), {aligned});
+  return make_plan(problem, tuning_for(gpu == "metal" ? Gpu::kApple : Gpu::kNvidia), placement);
 }
 
 // What a call on JAX's CPU platform would run, or nothing if it would go to Metal.
 std::optional<std::string> cpu_strategy(const std::string& implementation, const Problem& problem,
-                                        bool) {
+                                        Placement) {
   if (tries_metal(implementation, problem)) return std::nullopt;
   return cpu::strategy_for(problem);
 }

@@ -4,7 +4,7 @@ import math
 
 import _jax_metal_ops as native
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from jax_metal_ops._src import check_cases, cuda
@@ -48,6 +48,18 @@ def test_every_plan_with_settings_is_within_the_limits(gpu, rows, length, op):
     options = dict(settings=(rows, 2 * native.op_info(op).fields))
     options["output"] = "float32" if op == "sample" else "bfloat16"
     assert_within_limits(gpu, native.plan(gpu, op, "bfloat16", (rows, length), (1,), **options))
+
+
+@settings(max_examples=500)
+@given(SIZES, SIZES, st.sampled_from(["softmax", "var"]), st.integers(0, 1))
+@example(33000, 4099, "softmax", 0)
+def test_the_workspace_that_a_plan_asks_for_gives_that_plan(rows, columns, op, axis):
+    def launches(**options):
+        plan = native.plan("cuda", op, "bfloat16", (rows, columns), (axis,), **options)
+        return plan.workspace_bytes, [(launch.name, launch.groups) for launch in plan.launches]
+
+    size, wanted = launches()
+    assert launches(workspace=size) == (size, wanted)
 
 
 def test_a_grid_too_large_for_metal_is_launched_in_pieces():

@@ -173,9 +173,12 @@ class Planner {
   uint64_t teams() const { return k_.threads / k_.lanes; }
   uint64_t results() const { return k_.rows ? 1 : k_.width; }
 
+  uint64_t workspace_allowance() const {
+    return std::max<uint64_t>(problem_.geometry.elements() * element_bytes_ / 100, kMiB);
+  }
+
   uint64_t workspace_limit() const {
-    const uint64_t bytes = problem_.geometry.elements() * element_bytes_;
-    return std::min(std::max<uint64_t>(bytes / 100, kMiB), placement_.workspace_bytes);
+    return std::min(workspace_allowance(), placement_.workspace_bytes);
   }
 
   uint64_t choose_fold() const {
@@ -184,10 +187,11 @@ class Planner {
     // Misaligned reads cost far less than misaligned writes.
     const uint64_t from = tuning_.fold_from * (reduces_ ? 16 : 1);
     if (!placement_.aligned || geometry.elements() * element_bytes_ < from) return 1;
-    // The workspace must still hold a few states for every folded column.
+    // Every folded column needs a state, and should be allowed a few.
     const uint64_t columns = geometry.lines();
-    const uint64_t most = std::min(workspace_limit() / (4 * columns * k_.state_bytes),
-                                   geometry.line_length() / kFoldedRows);
+    const uint64_t room = std::min(workspace_allowance() / 4, placement_.workspace_bytes);
+    const uint64_t most =
+        std::min(room / (columns * k_.state_bytes), geometry.line_length() / kFoldedRows);
     uint64_t fold = tuning_.fold_bytes / std::gcd(columns * element_bytes_, tuning_.fold_bytes);
     while (fold > 1 && fold > most) fold /= 2;
     return fold;

@@ -35,6 +35,22 @@ class Candidates {
     return across_lanes(peaks[0], kMaximum)[0];
   }
 
+  // A value that at least `count` entries reach: the least of the peaks of that many stretches.
+  // The row has no NaN.
+  float reached_by(size_t count) const {
+    const size_t stretch = row_.length / kGroup / count * kGroup;
+    if (stretch == 0) return kLowest<float>;
+    float least = kHighest<float>;
+    for (const S* source = input_; source < input_ + count * stretch; source += stretch) {
+      V peak = splat(kLowest<float>);
+      for (size_t i = 0; i < stretch; i += 2 * kWidth) {
+        peak = larger(peak, larger(load<float>(source + i), load<float>(source + i + kWidth)));
+      }
+      least = smaller(least, across_lanes(peak, kLarger)[0]);
+    }
+    return least;
+  }
+
   // Of an entry that the row holds.
   int32_t first_position(float value) const {
     int32_t position = -1;

@@ -1,6 +1,7 @@
 // The fills that draw no random numbers.
 #include "csrc/cpu/simd/fill.h"
 
+#include "csrc/cpu/kernels.h"
 #include "csrc/cpu/simd/rounding.h"
 
 namespace jmo::cpu::JMO_ISA {
@@ -225,6 +226,8 @@ struct Sparsify {
 template <class S>
 struct CrossEntropyGradient {
   using T = Arithmetic<S>;
+  // The exponentials fill the processor's window, so it would not find the next misses by itself.
+  static constexpr size_t kAheadBytes = 2048;
 
   [[gnu::flatten]] static void fill(const Piece& shared) {
     const Piece piece = shared;
@@ -241,15 +244,31 @@ struct CrossEntropyGradient {
 
     // exp() gives infinity here, and nonsense further on.
     const Vec<T> overflow = splat(Limits<T>::max_exponent / kLog2E<T>);
-    const auto gradient = [&](size_t i, T target) {
-      const Vec<T> x = load_up_to<T>(input + i, piece.readable - i);
+    const auto of = [&](Vec<T> x, T target) {
       return exp(smaller(overflow, x - peak)) * scale - target;
+    };
+    const auto gradient = [&](size_t i, T target) {
+      return of(load_up_to<T>(input + i, piece.readable - i), target);
     };
     const uint64_t label = settings.integer(GradientFields::label) - piece.index;
     const bool labelled = label < piece.count;
     const Vec<T> at_label =
         labelled ? gradient(label, settings.number<T>(GradientFields::hit)) : Vec<T>{};
-    write_elements(output, piece.count, [&](size_t i) { return gradient(i, miss); });
+    constexpr size_t kStep = 2 * kCacheLine / sizeof(T);
+    size_t done = 0;
+    for (; done + kStep <= piece.count; done += kStep) {
+#pragma GCC unroll 2
+      for (size_t line = 0; line < kStep * sizeof(S); line += kCacheLine) {
+        prefetch(input + done, kAheadBytes + line);
+        prefetch(output + done, kAheadBytes + line);
+      }
+#pragma GCC unroll 8
+      for (size_t i = 0; i < kStep; i += kLanes<T>) {
+        store(output + done + i, of(load<T>(input + done + i), miss));
+      }
+    }
+    write_elements(output + done, piece.count - done,
+                   [&](size_t i) { return gradient(done + i, miss); });
     if (labelled) store_up_to(output + label, at_label, 1);
   }
 };

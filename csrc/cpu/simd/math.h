@@ -1,4 +1,4 @@
-// The exponential, the logarithm and the compensated sum that the operators share.
+// Fused products, the exponential, the logarithm and the compensated sum that the operators share.
 #pragma once
 
 #include "csrc/cpu/simd/vector.h"
@@ -13,6 +13,41 @@ inline constexpr int kFractionBits = Limits<T>::digits - 1;
 
 template <class T>
 inline constexpr int kExponentBias = Limits<T>::max_exponent - 1;
+
+// a * b + c, rounded once. Without the instruction, it is a call for each lane.
+template <class V>
+V fused(V a, V b, V c) {
+  for (size_t lane = 0; lane < kLanes<LaneOf<V>>; ++lane) {
+    if constexpr (sizeof(LaneOf<V>) == 4) {
+      c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
+    } else {
+      c[lane] = __builtin_fma(a[lane], b[lane], c[lane]);
+    }
+  }
+  return c;
+}
+
+#if defined(__AVX2__)
+inline Vec<float> fused(Vec<float> a, Vec<float> b, Vec<float> c) {
+  return _mm256_fmadd_ps(a, b, c);
+}
+inline Vec<double> fused(Vec<double> a, Vec<double> b, Vec<double> c) {
+  return _mm256_fmadd_pd(a, b, c);
+}
+#elif defined(__aarch64__)
+inline Vec<float> fused(Vec<float> a, Vec<float> b, Vec<float> c) { return vfmaq_f32(c, a, b); }
+inline Vec<double> fused(Vec<double> a, Vec<double> b, Vec<double> c) { return vfmaq_f64(c, a, b); }
+#endif
+
+// Fused where that is fast. Clang would leave a product unfused if two sums use it.
+template <class V>
+V multiply_add(V a, V b, V c) {
+#if defined(__AVX2__) || defined(__aarch64__)
+  return fused(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
 
 template <class V, class T, size_t N>
 V polynomial(V x, const T (&coefficients)[N]) {
@@ -37,8 +72,8 @@ V exp2_of_product(V x, V rate) {
   using T = LaneOf<V>;
   // Adding this rounds to an integer, and leaves it in the low bits as a biased exponent.
   constexpr T kRound = T(uint64_t{3} << (kFractionBits<T> - 1)) + kExponentBias<T>;
-  const V rounded = x * rate + kRound;
-  const V fraction = x * rate - (rounded - kRound);
+  const V rounded = multiply_add(x, rate, splat(kRound));
+  const V fraction = multiply_add(x, rate, kRound - rounded);
   V result = bit_cast<V>(bit_cast<Bits<T>>(rounded) << kFractionBits<T>);
   if constexpr (sizeof(T) == 4) {
     result *= polynomial(fraction, kExp2Float);

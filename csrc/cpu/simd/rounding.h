@@ -7,31 +7,6 @@
 
 namespace jmo::cpu::JMO_ISA {
 
-// a * b + c, rounded once. Without the instruction, it is a call for each lane.
-template <class V>
-V fused(V a, V b, V c) {
-  for (size_t lane = 0; lane < kLanes<LaneOf<V>>; ++lane) {
-    if constexpr (sizeof(LaneOf<V>) == 4) {
-      c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
-    } else {
-      c[lane] = __builtin_fma(a[lane], b[lane], c[lane]);
-    }
-  }
-  return c;
-}
-
-#if defined(__AVX2__)
-inline Vec<float> fused(Vec<float> a, Vec<float> b, Vec<float> c) {
-  return _mm256_fmadd_ps(a, b, c);
-}
-inline Vec<double> fused(Vec<double> a, Vec<double> b, Vec<double> c) {
-  return _mm256_fmadd_pd(a, b, c);
-}
-#elif defined(__aarch64__)
-inline Vec<float> fused(Vec<float> a, Vec<float> b, Vec<float> c) { return vfmaq_f32(c, a, b); }
-inline Vec<double> fused(Vec<double> a, Vec<double> b, Vec<double> c) { return vfmaq_f64(c, a, b); }
-#endif
-
 // The nearest value of the element type S. A product that passes through here is never fused.
 template <class S, class V>
 V rounded_to(V x) {

@@ -195,6 +195,8 @@ template <class S>
   const Scores scores{peak, temperature};
   float cutoff = Limits<float>::lowest();
   if (top_k > 0 && top_k < row.length) {
+    // This usually leaves so few candidates that no later pass reads the row.
+    cutoff = larger(cutoff, candidates.reached_by(top_k + 1));
     cutoff = raise_cutoff(
         candidates, cutoff, peak, [](V) { return splat(1.0f); },
         [k = static_cast<double>(top_k)](double count) { return k < count ? k : kNaN; });

@@ -21,6 +21,7 @@ def test_an_sdist_installs_and_runs(tmp_path):
     [wheel] = tmp_path.glob("*.whl")
     tops = {name.split("/")[0].split(".")[0] for name in zipfile.ZipFile(wheel).namelist()}
     assert tops == {"jax_metal_ops", "_jax_metal_ops", "jax_metal_ops-0"}
+    assert "jax_metal_ops/py.typed" in zipfile.ZipFile(wheel).namelist()
 
     run(sys.executable, "-m", "venv", "venv")
     python = tmp_path / "venv" / "bin" / "python"

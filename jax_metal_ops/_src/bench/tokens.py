@@ -53,10 +53,12 @@ def _one_hot_loss(x: Array, labels: Array) -> Array:
     return jax.nn.logsumexp(x, -1) - picked
 
 
-def top_p_by_sorting(key: Array, x: Array, p: float = TOP_P) -> Array:
+def _by_sorting(key: Array, x: Array) -> Array:
     descending = jnp.sort(x, descending=True, stable=False)
     masses = jax.nn.softmax(descending.astype(np.float32))
-    cutoff = jnp.where(masses.cumsum(-1) - masses < p, descending, jnp.inf).min(-1, keepdims=True)
+    cutoff = jnp.where(masses.cumsum(-1) - masses < TOP_P, descending, jnp.inf).min(
+        -1, keepdims=True
+    )
     return jax.random.categorical(key, jnp.where(x >= cutoff, x, -jnp.inf))
 
 
@@ -68,7 +70,10 @@ def _by_top_k(key: Array, x: Array) -> Array:
 def _of_jax(case: Case, x: Array) -> list[Call]:
     if case.op == "cross_entropy":
         return [_training(_optax_loss, x)]
-    return [_sampling(top_p_by_sorting if case.op == "top_p" else _by_top_k, x)]
+    if case.op == "top_p":
+        return [_sampling(_by_sorting, x)]
+    # On the CPU, XLA's top_k is fast for f32 only.
+    return [_sampling(_by_top_k, x), _sampling(lambda key, x: _by_top_k(key, x.astype("f4")), x)]
 
 
 def _of_tuned_jax(case: Case, x: Array) -> list[Call]:

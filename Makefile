@@ -60,8 +60,9 @@ test-versions:
 # The build is isolated, as a user's is, but reuses the kernels that `make build` has compiled.
 test-jax-oldest test-jax-newest: test-jax-%:
 	$(PYTHON_$*) -m venv build/jax-$*
+	build/jax-$*/bin/python -m pip install --quiet 'pip>=25.1'
 	build/jax-$*/bin/python -m pip install --quiet --upgrade --no-compile $(BUILD_OPTIONS) . \
-	  $(JAX_$*) flatbuffers hypothesis pytest pytest-xdist
+	  $(JAX_$*) --group core-test
 	build/jax-$*/bin/python -c 'import jax; print("jax", jax.__version__)'
 	build/jax-$*/bin/python -m pytest -n auto $(CORE) --without-implementation xla \
 	  -k 'not baseline and not in_any_range'

@@ -22,7 +22,7 @@ endfunction()
 embed(kMetalPrelude prelude/metal.h)
 embed(kCudaPrelude prelude/cuda.h)
 embed(kLibrary params.h fields.h elements.h collectives.h task.h tile.h rows.h columns.h stream.h
-      reduce_operators.h reduce.h softmax_operators.h softmax.h
+      reduce_operators.h exponential_operators.h reduce.h softmax_operators.h softmax.h
       settings.h fill.h fill_operators.h random_operators.h histogram.h sample.h)
 embed(kMetalEntry entry.metal)
 embed(kCudaEntry entry.metal prelude/cuda_entry.h)

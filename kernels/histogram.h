@@ -27,7 +27,8 @@ struct Histogram {
     uint low[C::bins];
     uint high[C::bins];
   };
-  static_assert(sizeof(Storage) <= 8 * C::bins + 272, "the planner left too little memory");
+  static_assert(sizeof(Storage) <= kBinBytes * C::bins + kHistogramExtraBytes,
+                "the planner left too little memory");
 
   // Volatile, because wgpu reports that an M1 can move reads of such an argument over a barrier.
   volatile threadgroup Storage* storage;

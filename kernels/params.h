@@ -15,6 +15,9 @@ struct Dim {
 // Every dimension but two has size 2 or more, so this is room for arrays of 2^38 elements.
 enum { kMaxDims = 40 };
 
+// The threadgroup memory that a histogram takes is so much for each bin, and so much more.
+enum { kBinBytes = 8, kHistogramExtraBytes = 272 };
+
 struct Params {
   uint64_t elements;     // in the input
   uint64_t lines;        // rows, or packs of adjacent columns

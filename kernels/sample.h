@@ -3,6 +3,8 @@
 
 namespace jmo {
 
+constant constexpr float kSmallest = 1.17549435e-38f;
+
 // Integers in the order of a dtype's values, with none between neighbours. NaN is above all.
 template <typename E>
 struct Ranks {

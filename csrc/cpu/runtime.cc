@@ -1,6 +1,7 @@
 #include "csrc/cpu/runtime.h"
 
 #include <atomic>
+#include <optional>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -60,9 +61,16 @@ std::atomic<const InstructionSet*>& chosen() {
   return set;
 }
 
-const char* strategy(const Problem& problem, const Plan& plan) {
-  if (problem.geometry.rows) return plan.parts > 1 ? "split_rows" : "rows";
-  return plan.parts > 1 ? "split_columns" : "columns";
+// Only the ops without settings have a plan.
+std::optional<Plan> plan_for(const Problem& problem, const InstructionSet& set) {
+  if (info(problem.op).fields) return std::nullopt;
+  return make_plan(problem, set.select_kernels);
+}
+
+const char* strategy(const Problem& problem, const std::optional<Plan>& plan) {
+  if (!plan) return info(problem.op).family == Family::kFill ? "fill" : "sample";
+  if (problem.geometry.rows) return plan->parts > 1 ? "split_rows" : "rows";
+  return plan->parts > 1 ? "split_columns" : "columns";
 }
 
 // glibc maps an array this large afresh each time, and faulting in its small pages takes longer
@@ -83,23 +91,19 @@ void ask_for_huge_pages([[maybe_unused]] const Buffer& output) {
 void run(const Problem& problem, const Buffers& buffers, const ThreadPool& pool) {
   ask_for_huge_pages(buffers[kOutput]);
   const InstructionSet& set = *chosen().load();
-  if (info(problem.op).family == Family::kFill) {
-    count("cpu", "fill");
-    return traverse_fill(problem, buffers, set.select_fill(problem.op, problem.output), pool);
-  }
-  if (info(problem.op).family == Family::kSample) {
-    count("cpu", "sample");
-    return traverse_sample(problem, buffers, set.select_sample(problem.input), pool);
-  }
-  const Plan plan = make_plan(problem, set.select_kernels);
+  const std::optional<Plan> plan = plan_for(problem, set);
   count("cpu", strategy(problem, plan));
-  traverse(problem, buffers, plan, pool);
+  if (plan) {
+    traverse(problem, buffers, *plan, pool);
+  } else if (info(problem.op).family == Family::kFill) {
+    traverse_fill(problem, buffers, set.select_fill(problem.op, problem.output), pool);
+  } else {
+    traverse_sample(problem, buffers, set.select_sample(problem.input), pool);
+  }
 }
 
 std::string strategy_for(const Problem& problem) {
-  if (info(problem.op).family == Family::kFill) return "fill";
-  if (info(problem.op).family == Family::kSample) return "sample";
-  return strategy(problem, make_plan(problem, chosen().load()->select_kernels));
+  return strategy(problem, plan_for(problem, *chosen().load()));
 }
 
 std::vector<std::string> instruction_sets() {

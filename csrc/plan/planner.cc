@@ -19,7 +19,6 @@ constexpr uint64_t kManyWaves = 6;
 constexpr uint64_t kLongPartTiles = 32;
 constexpr uint64_t kFoldedRows = 32;  // the fewest; else merging would be most of the work
 constexpr uint64_t kMaxBins = 2048;   // three rounds settle an f32
-constexpr uint64_t kHistogramExtraBytes = 272;
 
 uint64_t ceil_div(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
 
@@ -140,7 +139,7 @@ class Planner {
     k_.threads = k_.lanes = std::max<uint64_t>(k_.lanes, kSimdWidth);
     cut_tiles(depth_class(std::min<uint64_t>(k_.depth, ceil_div(p_.slots, k_.lanes))));
     k_.bins = std::min<uint64_t>(k_.threads * 8, kMaxBins);
-    launch(plan, p_.line_groups = p_.lines, 8 * k_.bins + kHistogramExtraBytes);
+    launch(plan, p_.line_groups = p_.lines, kBinBytes * k_.bins + kHistogramExtraBytes);
   }
 
   Plan plan_fill() {

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_metal_ops._src import dtypes
 from jax_metal_ops._src.compat import concrete_or_error
 
 Axis = int | Sequence[int] | None
@@ -31,6 +32,14 @@ def array(name: str, value: Any) -> Any:
 
 def optional_array(name: str, value: Any) -> Any:
     return None if value is None else array(name, value)
+
+
+def logits(name: str, value: Any) -> Array:
+    """Real numbers, as floats."""
+    x = jnp.asarray(value)
+    if x.dtype == np.bool_ or dtypes.is_complex(x.dtype):
+        raise TypeError(f"{name} does not accept logits of dtype {x.dtype}")
+    return x.astype(dtypes.inexact(x.dtype))
 
 
 def is_traced(value: Any) -> bool:

@@ -53,19 +53,21 @@ def add(a: Words, b: Words) -> Words:
     return low, a[1] + b[1] + (low < a[0]).astype(np.uint32)
 
 
+def _scaled(a: Array, b: Words) -> Words:
+    return a * b[0], a * b[1] + _high_product(a, b[0])
+
+
 def times(a: Array, b: int) -> Words:
     """`a` fits one word."""
-    a, (low, high) = jnp.asarray(a).astype(np.uint32), words(b)
-    return a * low, a * high + _high_product(a, low)
+    return _scaled(jnp.asarray(a).astype(np.uint32), words(b))
 
 
 def row_starts(shape: Sequence[Any]) -> Words:
     """The C-order index at which each row of the last axis starts."""
 
     def next_axis(index: Words, axis: int) -> Words:
-        low, high = add(index, (lax.broadcasted_iota(np.uint32, shape[:-1], axis), np.uint32(0)))
-        size = jnp.asarray(shape[axis + 1], np.uint32)
-        return low * size, high * size + _high_product(low, size)
+        index = add(index, (lax.broadcasted_iota(np.uint32, shape[:-1], axis), np.uint32(0)))
+        return _scaled(jnp.asarray(shape[axis + 1], np.uint32), index)
 
     return functools.reduce(next_axis, range(len(shape) - 1), words(0))
 

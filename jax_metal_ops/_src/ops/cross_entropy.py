@@ -75,9 +75,7 @@ def _cross_entropy(
     ignore_index: int | None,
     implementation: str | None,
 ) -> Array:
-    x, labels = jnp.asarray(x), jnp.asarray(labels)
-    if x.dtype == np.bool_ or dtypes.is_complex(x.dtype):
-        raise TypeError(f"cross_entropy does not accept logits of dtype {x.dtype}")
+    x, labels = arguments.logits("cross_entropy", x), jnp.asarray(labels)
     axes = arguments.resolve_axes(axis, x.ndim)
     rows = tuple(size for i, size in enumerate(x.shape) if i not in axes)
     if not arguments.broadcasts_to(labels.shape, rows):
@@ -92,7 +90,6 @@ def _cross_entropy(
         # As in optax, a label counts through the axes in the order given.
         x = jnp.moveaxis(x, axis or axes, range(len(rows), x.ndim)).reshape(*rows, classes)
         axes = (len(rows),)
-    x = x.astype(dtypes.inexact(x.dtype))
     labels = jnp.broadcast_to(_classify(labels, classes, ignore_index), rows)
     [x] = placement.sharded_alike([x], [jnp.expand_dims(labels, axes)])
     amount = jnp.full(rows, 0 if smoothing is None else smoothing, dtypes.arithmetic(x.dtype))

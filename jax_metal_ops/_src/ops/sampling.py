@@ -75,14 +75,12 @@ def _sample(
     top_k: int | None,
     implementation: str | None,
 ) -> list[Array]:
-    x, temperature, top_p = lax.stop_gradient((jnp.asarray(x), temperature, top_p))
-    if x.dtype == np.bool_ or dtypes.is_complex(x.dtype):
-        raise TypeError(f"sample does not accept dtype {x.dtype}")
+    x, temperature, top_p = lax.stop_gradient((arguments.logits("sample", x), temperature, top_p))
     if not x.shape or (isinstance(x.shape[-1], int) and x.shape[-1] > _LONGEST_ROW):
         raise ValueError(
             f"sample: logits need a last axis of under 2^31 entries; got shape {x.shape}"
         )
-    x, rows = x.astype(dtypes.inexact(x.dtype)), x.shape[:-1]
+    rows = x.shape[:-1]
     if x.shape[-1] == 0:
         x = jnp.full((*rows, 1), -np.inf, x.dtype)
     wide = dtypes.arithmetic(x.dtype)

@@ -49,16 +49,23 @@ template <typename E>
 struct FloatLine {
   Total start;
   Total step;
+  float unit;  // of both
 
-  static Total pair(Settings s, int field) {
-    return {s.real(field), as_type<float>(s.high(field))};
+  static Total pair(Settings s, int field, float factor) {
+    return {s.real(field) * factor, as_type<float>(s.high(field)) * factor};
   }
 
+  // From a large start, the way to a finite term may be longer than the largest float.
   static FloatLine from(Settings s) {
-    return {pair(s, SequenceFields::start), pair(s, SequenceFields::step)};
+    using F = SequenceFields;
+    const bool large = metal::fabs(s.real(F::start)) > 1e20f;
+    const float factor = large ? 0.25f : 1.0f;
+    return {pair(s, F::start, factor), pair(s, F::step, factor), large ? 4.0f : 1.0f};
   }
 
-  float at(ulong j) const {
+  float at(ulong j) const { return in_units(j) * unit; }
+
+  float in_units(ulong j) const {
     const float high = float(j >> 24) * 16777216.0f;
     const float low = float(uint(j) & 0xffffff);
     const Total total = add(add(start, times(high)), times(low));

@@ -57,15 +57,27 @@ def _line_in_f32(start: list[Array], step: list[Array], j: Array, dtype: np.dtyp
         bits = value.view(np.uint32)
         odd = (bits - ((rest < 0) != (value < 0)).astype(np.uint32)) | 1
         value = jnp.where(abs(rest) > abs(value) * 2.0**-44, odd.view(np.float32), value)
-    return jnp.where(abs(value) < abs(start[0]) * 2.0**-44, 0, value).astype(dtype)
+    return jnp.where(abs(value) < abs(start[0]) * 2.0**-44, 0, value)
+
+
+def _float_line(start: list[Array], step: list[Array], j: Array, dtype: np.dtype) -> Array:
+    """`start` and `step` are each one f64, or two f32."""
+    # From a large start, the way to a finite term may be longer than the largest float.
+    unit = jnp.where(abs(start[0]) > 1e20, 4, 1).astype(start[0].dtype)
+    start, step = ([part / unit for part in parts] for parts in (start, step))
+    if dtype == np.float64:
+        return (j.astype(dtype) * step[0] + start[0]) * unit
+    return (_line_in_f32(start, step, j, dtype) * unit).astype(dtype)
 
 
 def _sequence(settings: Reader, i: Array, dtype: np.dtype) -> Array:
     start, step, period = settings.words(), settings.words(), settings.number() + 1
     j = jnp.where(period == 0, i, i % jnp.maximum(period, 1))
-    if is_float(dtype) and dtype != np.float64:
+    if dtype == np.float64:
+        return _float_line([number(start, dtype)], [number(step, dtype)], j, dtype)
+    if is_float(dtype):
         pairs = [[word.view(np.float32) for word in field] for field in (start, step)]
-        return _line_in_f32(pairs[0], pairs[1], j, dtype)
+        return _float_line(pairs[0], pairs[1], j, dtype)
     work = dtype if dtype.itemsize == 8 else np.dtype(np.uint32)
     return (j.astype(work) * number(step, work) + number(start, work)).astype(dtype)
 
@@ -146,6 +158,7 @@ _OPS: dict[str, Callable[..., Array]] = {
     "uniform": _uniform,
     "normal": _normal,
     "randint": _randint,
+    "randint4": _randint,
     "cross_entropy_gradient": _gradient,
 }
 

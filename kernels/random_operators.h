@@ -97,4 +97,21 @@ struct Randint {
   PackOf<C> pack(ulong first, PackOf<C>) const { return encode(values_at<C>(*this, first), E()); }
 };
 
+// Each byte holds two draws, the earlier in its low half.
+template <typename C>
+struct Randint4 {
+  Randint<C> draws;
+  ulong origin;
+
+  static Randint4 from(Settings s) { return {Randint<C>::from(s), s.whole(RandintFields::first)}; }
+
+  // Past the origin, the index has counted bytes.
+  uint at(ulong byte) const {
+    const ulong i = 2 * byte - origin;
+    return (draws.at(i) & 15) | draws.at(i + 1) << 4;
+  }
+
+  PackOf<C> pack(ulong first, PackOf<C>) const { return encode(values_at<C>(*this, first), U8()); }
+};
+
 }  // namespace jmo

@@ -4,11 +4,12 @@ The well-formed calls here are the format in docs/ffi.md. They must keep working
 """
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
 
-from jax_metal_ops._src import reference_fill, reference_tokens
+from jax_metal_ops._src import compat, reference_fill, reference_tokens
 from tests import data, reference
 from tests.reference import assert_close
 from tests.strategies import covering
@@ -30,6 +31,8 @@ def settings(*fields):
 
 
 KEY, KEY_WORDS = 5 + (6 << 32), (5, 6)
+# Which of the two depends on whether JAX had already dispatched the call.
+CALL_ERRORS = jax.errors.JaxRuntimeError, ValueError
 WORKSPACE = spec((0,), np.uint8)
 CALLS = {
     "softmax": dict(
@@ -152,6 +155,19 @@ def test_fill(call, op):
     assert_close(call("fill", op=op, operands=operands, results=results)[0], expected)
 
 
+@pytest.mark.skipif(not compat.FFI_TAKES_NIBBLES, reason="this FFI has no 4-bit dtypes")
+def test_fill_of_nibbles(call):
+    fields, expected = FILLS["randint"]
+    results = [spec((3, 8), jnp.uint4), WORKSPACE]
+    actual, _ = call("fill", op="randint4", operands=[settings(5, *fields)], results=results)
+    np.testing.assert_array_equal(np.asarray(actual).astype(int), expected)
+    with pytest.raises(CALL_ERRORS, match="full needs a whole-byte output"):
+        call("fill", results=results)
+    odd_rows = dict(axes=np.int64([1]), results=[spec((3, 7), jnp.int4), WORKSPACE])
+    with pytest.raises(CALL_ERRORS, match="an even length"):
+        call("fill", op="randint4", operands=[settings(5, *fields)], **odd_rows)
+
+
 @pytest.mark.parametrize("workspace", [0, 100, 2**20])
 def test_any_workspace_will_do(call, workspace):
     x = data.values((2, 20_000))
@@ -201,11 +217,11 @@ def test_any_workspace_will_do(call, workspace):
         ("fill", dict(operands=[np.int32(settings(0, 7))]), "must be uint32"),
         ("fill", dict(byte=np.int64(256)), "from 0 to 255"),
         ("fill", dict(op="randint", operands=[settings(*range(7))]), "an integer output"),
+        ("fill", dict(op="randint4", operands=[settings(*range(7))]), "a 4-bit output"),
     ],
 )
 def test_a_malformed_call_is_an_error(call, target, changes, cause):
-    # Which of the two depends on whether JAX had already dispatched the call.
-    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=cause):
+    with pytest.raises(CALL_ERRORS, match=cause):
         call(target, **changes)
 
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src import reference_fill
+from jax_metal_ops._src import compat, reference_fill
 from jax_metal_ops._src.primitives.fill_primitive import fill
 from jax_metal_ops._src.reference_fill import indices
 from tests import data
@@ -149,6 +149,14 @@ def test_a_half_sequence_is_not_rounded_through_f32(backend):
     """Each value lies just off a tie between two f16, and f32 would round it onto the tie."""
     actual = backend.run(partial(jmo.sequence, 8, 2049 + 2**-20, 2.0, dtype="float16"))
     np.testing.assert_array_equal(actual, 2050 + 2 * np.arange(8))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
+def test_a_sequence_overflows_only_where_its_terms_do(backend, dtype):
+    unit = 2.0 ** (jnp.finfo(dtype).maxexp - 2)
+    with backend.holding(dtype):
+        actual = backend.run(partial(jmo.sequence, 5, -3 * unit, 2 * unit, dtype=dtype))
+    np.testing.assert_array_equal(np.float64(actual) / unit, [-3, -1, 1, 3, np.inf])
 
 
 STOPS = [
@@ -296,6 +304,10 @@ def test_vmap_of_full(backend):
         lambda key: jmo.random.uniform(key, (2**20,), "bfloat16", -3, 3),
         lambda key: jmo.random.normal(key, (2**20,), stddev=4, integer_valued=True),
         lambda key: jmo.random.randint(key, (2**20,), 0, 9, "int8"),
+        pytest.param(
+            lambda key: jmo.random.randint(key, (1001, 999), 0, 9, "uint4"),
+            marks=pytest.mark.skipif(not compat.FFI_TAKES_NIBBLES, reason="it goes through int8"),
+        ),
     ],
 )
 def test_a_fill_needs_no_memory_but_its_output(function):

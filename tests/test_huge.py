@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
+from jax_metal_ops._src import reference_fill
 from jax_metal_ops._src.compat import enable_x64
 
 
@@ -65,3 +66,10 @@ class TestHuge:
     def test_a_sequence(self, run):
         x = run(jmo.sequence, 2**32 + 77, stop=250, dtype="uint8")
         np.testing.assert_array_equal(x[-200:], np.arange(x.size - 200, x.size) % 251)
+
+    def test_four_bit_draws(self, run):
+        words, count = np.uint32([1, 2]), 2**33 + 7
+        x = run(jmo.random.randint, words, shape=(count,), minval=0, maxval=16, dtype="uint4")
+        low_key = np.asarray(jax.random.split(words)[1])
+        expected = reference_fill.bits(low_key, reference_fill.indices((99,), count - 99), 32) % 16
+        np.testing.assert_array_equal(jax.jit(lambda x: x[-99:].astype(int))(x), expected)

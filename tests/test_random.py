@@ -133,6 +133,44 @@ def test_four_bit_draws_take_all_values_independently(backend, dtype, low):
     assert len(set(map(tuple, np.int32(values).reshape(-1, 2)))) == 256
 
 
+@pytest.mark.parametrize(
+    "calls, shape, bound_shape, packed",
+    [
+        (1, (), (), True),
+        (1, (3, 347), (), True),
+        (3, (2,), (), True),
+        (3, (2, 347), (), True),
+        (2, (3, 70), (3, 1), True),
+        (3, (347,), (), False),
+        (1, (2, 35), (2, 1), False),
+        (1, (2, 6), (6,), False),
+    ],
+)
+def test_four_bit_draws_are_packed_where_no_byte_is_shared(
+    backend, calls, shape, bound_shape, packed
+):
+    def function(keys, high, module=jmo.random, dtype="int4", **options):
+        return jax.vmap(lambda key: module.randint(key, shape, -7, high, dtype, **options))(keys)
+
+    keys = jax.random.split(key(), calls)
+    high = np.int32(6 - np.arange(np.prod(bound_shape)).reshape(bound_shape))
+    actual = backend.run(function, keys, high)
+    assert_same_bits(np.int32(actual), function(keys, high, jax.random, "int32"))
+    text = jax.jit(partial(function, implementation=backend.name)).lower(keys, high).as_text()
+    assert ('"randint4"' in text) == (packed and compat.FFI_TAKES_NIBBLES and backend.name != "xla")
+
+
+@pytest.mark.parametrize("first", [7, 2**32 - 101])
+def test_four_bit_draws_from_an_odd_index(backend, first):
+    def function(words, **options):
+        settings = [first, tuple(words), tuple(words), 0, 16, 0, 255]
+        return fill("randint4", (1001,), jnp.dtype("uint4"), settings, **options)
+
+    words = np.uint32([1, 2])
+    expected = reference_fill.bits(words, reference_fill.indices((1001,), first), 32) % 16
+    np.testing.assert_array_equal(np.uint8(backend.run(function, words)), expected)
+
+
 @pytest.mark.parametrize("bound_shape", [(3, 1), (37,), (3, 37)])
 def test_bounds_broadcast(backend, bound_shape):
     high = np.int32(5 + abs(data.values(bound_shape)) * 100)

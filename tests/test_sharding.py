@@ -170,6 +170,19 @@ def test_fills_with_the_out_shardings_of_jit(mesh, spec):
 
 
 @pytest.mark.parametrize(
+    "shape, spec", [((4, 12), ("a", "b")), ((4, 6), ("a", "b")), ((6, 7), ("b",))], ids=str
+)
+def test_four_bit_draws_of_even_and_odd_shards(mesh, shape, spec):
+    sharding = NamedSharding(mesh, P(*spec))
+    actual, text = run(
+        lambda key: jmo.random.randint(key, shape, -8, 7, "int4"), KEY, out_shardings=sharding
+    )
+    expected = jax.random.randint(KEY, shape, -8, 7)
+    np.testing.assert_array_equal(np.asarray(actual).astype(int), expected)
+    assert kernels(text) == ["fill"] and not exchanges(text)
+
+
+@pytest.mark.parametrize(
     "implementation, names",
     [(None, ["uniform", "normal", "randint", "ones"]), ("xla", ["uniform"])],
 )

@@ -5,9 +5,26 @@
 
 namespace jmo {
 
-enum class DType { kBool, kS8, kS16, kS32, kS64, kU8, kU16, kU32, kU64, kF16, kBF16, kF32, kF64 };
+enum class DType {
+  kBool,
+  kS8,
+  kS16,
+  kS32,
+  kS64,
+  kU8,
+  kU16,
+  kU32,
+  kU64,
+  kF16,
+  kBF16,
+  kF32,
+  kF64,
+  kS4,
+  kU4
+};
 
-enum class Kind { kBool, kSigned, kUnsigned, kFloat };
+// Kernels see nibbles as the bytes that hold them, two to each.
+enum class Kind { kBool, kSigned, kUnsigned, kFloat, kNibbles };
 
 struct DTypeInfo {
   std::string_view name;  // as NumPy spells it
@@ -24,7 +41,8 @@ inline constexpr DTypeInfo kDTypes[] = {
     {"uint16", "U16", Kind::kUnsigned, 2}, {"uint32", "U32", Kind::kUnsigned, 4},
     {"uint64", "U64", Kind::kUnsigned, 8}, {"float16", "F16", Kind::kFloat, 2},
     {"bfloat16", "BF16", Kind::kFloat, 2}, {"float32", "F32", Kind::kFloat, 4},
-    {"float64", "", Kind::kFloat, 8},
+    {"float64", "", Kind::kFloat, 8},      {"int4", "U8", Kind::kNibbles, 1},
+    {"uint4", "U8", Kind::kNibbles, 1},
 };
 
 constexpr const DTypeInfo& info(DType dtype) { return kDTypes[static_cast<size_t>(dtype)]; }

@@ -37,14 +37,15 @@ enum class Op {
   kUniform,
   kNormal,
   kRandint,
+  kRandint4,
   kCrossEntropyGradient,
 };
 
 // One FFI target each.
 enum class Family { kSoftmax, kTangent, kReduce, kSample, kFill };
 
-// The dtypes of an op's input, or of a fill's output.
-enum class Takes { kAny, kNumbers, kIntegers, kFloats };
+// The dtypes of an op's input, or of a fill's output. Only the last includes nibbles.
+enum class Takes { kAny, kNumbers, kIntegers, kFloats, kNibbles };
 
 // How the dtype of an op's values follows from its input's.
 enum class Yields {
@@ -154,6 +155,7 @@ inline constexpr OpInfo kOps[] = {
     rows::fill("uniform", "Uniform", Takes::kFloats, FloatDrawFields::count - 1, 4),
     rows::fill("normal", "Normal", Takes::kFloats, FloatDrawFields::count, 4),
     rows::fill("randint", "Randint", Takes::kIntegers, RandintFields::count, 2),
+    rows::fill("randint4", "Randint4", Takes::kNibbles, RandintFields::count, 1),
     rows::map("cross_entropy_gradient", "CrossEntropyGradient", Takes::kFloats,
               GradientFields::count, 16),
 };

@@ -31,10 +31,33 @@ bool yields(Yields rule, DType input, DType output) {
   return false;
 }
 
-bool takes(Takes rule, Kind kind) {
-  if (rule == Takes::kAny) return true;
-  return kind == Kind::kFloat ? rule != Takes::kIntegers
-                              : kind != Kind::kBool && rule != Takes::kFloats;
+// What the rule asks for, or null if the kind meets it.
+const char* unmet(Takes rule, Kind kind) {
+  const bool integer = kind == Kind::kSigned || kind == Kind::kUnsigned;
+  switch (rule) {
+    case Takes::kAny:
+      return kind != Kind::kNibbles ? nullptr : "a whole-byte";
+    case Takes::kNumbers:
+      return integer || kind == Kind::kFloat ? nullptr : "a numeric";
+    case Takes::kIntegers:
+      return integer ? nullptr : "an integer";
+    case Takes::kFloats:
+      return kind == Kind::kFloat ? nullptr : "a floating-point";
+    case Takes::kNibbles:
+      return kind == Kind::kNibbles ? nullptr : "a 4-bit";
+  }
+  return nullptr;
+}
+
+// Counts a fill of nibbles in bytes. Its lines are contiguous, so they have one dimension.
+void pair_up(Problem& problem) {
+  Geometry& geometry = problem.geometry;
+  if (geometry.line_length() % 2 != 0 && geometry.lines() > 1) {
+    throw InvalidArgument("several lines of 4-bit elements must each have an even length");
+  }
+  geometry.reduced.back().size = (geometry.reduced.back().size + 1) / 2;
+  for (Dim& dim : geometry.kept) dim.stride /= 2;
+  problem.period = (problem.period + 1) / 2;
 }
 
 template <typename Enum, typename Info, size_t N>
@@ -76,16 +99,14 @@ void set_shapes(Problem& problem, const Shape& shape, const Shape& axes, SideSha
   const auto varying = std::find_if(axes.rbegin(), axes.rend(),
                                     [&](int64_t axis) { return (*sides.settings)[axis] != 1; });
   problem.geometry = make_geometry(shape, Shape(varying.base(), axes.end()), sides);
+  if (op.takes == Takes::kNibbles) pair_up(problem);
 }
 
 void check_dtypes(const Problem& problem) {
   const OpInfo& op = info(problem.op);
   const std::string name(op.name);
   const std::string input(info(problem.input).name);
-  if (!takes(op.takes, info(problem.input).kind)) {
-    const char* kind = op.takes == Takes::kFloats     ? "a floating-point"
-                       : op.takes == Takes::kIntegers ? "an integer"
-                                                      : "a numeric";
+  if (const char* kind = unmet(op.takes, info(problem.input).kind)) {
     throw InvalidArgument(name + " needs " + kind + (op.inputs ? " input" : " output") + ", not " +
                           input);
   }

@@ -20,6 +20,9 @@ struct Piece {
   size_t readable;    // elements from `input` on that a load may touch
 };
 
+// How many indices from this one on have its high word.
+static constexpr uint64_t until_carry(uint64_t index) { return (~index & UINT32_MAX) + 1; }
+
 // The logits of one draw.
 struct Row {
   const uint32_t* settings;

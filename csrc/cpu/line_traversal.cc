@@ -53,7 +53,7 @@ void fill_range(const Problem& problem, const Buffers& buffers, FillKernel kerne
     const uint64_t first = settings[0] | uint64_t{settings[1]} << 32;  // every op's first field
     for (const uint64_t stop = std::min(end, (line + 1) * length); offset < stop;) {
       const uint64_t index = first + position;
-      const uint64_t count = std::min(stop - offset, (~index & UINT32_MAX) + 1);
+      const uint64_t count = std::min(stop - offset, until_carry(index));
       kernel({settings, index, count, output + offset * bytes,
               input ? input + offset * bytes : nullptr, elements - offset});
       offset += count;

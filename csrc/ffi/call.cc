@@ -9,12 +9,27 @@ namespace {
 
 namespace ffi = xla::ffi;
 
+// Old headers have no names for these.
+constexpr auto kXlaS4 = static_cast<ffi::DataType>(21);
+constexpr auto kXlaU4 = static_cast<ffi::DataType>(22);
+
 // In the order of DType.
 constexpr ffi::DataType kXlaTypes[] = {
-    ffi::DataType::PRED, ffi::DataType::S8,  ffi::DataType::S16,  ffi::DataType::S32,
-    ffi::DataType::S64,  ffi::DataType::U8,  ffi::DataType::U16,  ffi::DataType::U32,
-    ffi::DataType::U64,  ffi::DataType::F16, ffi::DataType::BF16, ffi::DataType::F32,
+    ffi::DataType::PRED,
+    ffi::DataType::S8,
+    ffi::DataType::S16,
+    ffi::DataType::S32,
+    ffi::DataType::S64,
+    ffi::DataType::U8,
+    ffi::DataType::U16,
+    ffi::DataType::U32,
+    ffi::DataType::U64,
+    ffi::DataType::F16,
+    ffi::DataType::BF16,
+    ffi::DataType::F32,
     ffi::DataType::F64,
+    kXlaS4,
+    kXlaU4,
 };
 
 struct Array {
@@ -63,7 +78,9 @@ class Reader {
   Array record(Slot slot, const char* name, ffi::AnyBuffer buffer) {
     for (size_t i = 0; i < std::size(kXlaTypes); ++i) {
       if (kXlaTypes[i] != buffer.element_type()) continue;
-      buffers_[slot] = {buffer.untyped_data(), buffer.element_count() * kDTypes[i].bytes};
+      const size_t count = buffer.element_count();
+      const bool packed = kDTypes[i].kind == Kind::kNibbles;
+      buffers_[slot] = {buffer.untyped_data(), packed ? (count + 1) / 2 : count * kDTypes[i].bytes};
       const auto sizes = buffer.dimensions();
       return {name, static_cast<DType>(i), Shape(sizes.begin(), sizes.end())};
     }

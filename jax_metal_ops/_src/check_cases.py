@@ -58,6 +58,12 @@ def _draw(op: str, x: np.ndarray, name: Any) -> tuple[Any, Any]:
     )
 
 
+def _nibbles(op: str, x: np.ndarray, name: Any) -> tuple[Any, Any]:
+    arguments = jax.random.key(0), x.shape, -7, 8
+    ours = jmo.random.randint(*arguments, jnp.int4, implementation=name)
+    return np.asarray(ours).astype(np.int8), jax.random.randint(*arguments)
+
+
 def _token(op: str, x: np.ndarray, name: Any) -> tuple[Any, Any]:
     key, labels = np.array([1, 2], np.uint32), np.arange(len(x))
     if op == "sample":
@@ -69,7 +75,7 @@ def _token(op: str, x: np.ndarray, name: Any) -> tuple[Any, Any]:
 
 _INDEXED = dict.fromkeys(("zeros", "ones", "sequence", "trig", "sparsify"), _fill)
 _INDEXED |= dict.fromkeys(("uniform", "normal", "randint"), _draw)
-_INDEXED |= dict.fromkeys(("sample", "cross_entropy"), _token)
+_INDEXED |= dict.fromkeys(("sample", "cross_entropy"), _token) | {"randint4": _nibbles}
 
 
 def cases() -> Iterator[Case]:

@@ -22,6 +22,8 @@ def _first(*paths: str) -> Any:
     raise ImportError(f"jax {jax.__version__} has none of {paths}")
 
 
+# Before this, a handler is not told that a buffer holds 4-bit elements.
+FFI_TAKES_NIBBLES = jax.__version_info__ >= (0, 6, 0)
 # Before this, a narrower integer was drawn from that many bits.
 RANDINT_DRAWS_32_BITS = jax.__version_info__ >= (0, 7, 2)
 # Before this, XLA cannot split our kernels over devices.

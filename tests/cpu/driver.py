@@ -79,11 +79,12 @@ class Driver:
         """
         lines = call.x.size // np.prod([call.x.shape[axis] for axis in call.axes], dtype=int)
         reduces = call.op in (*REDUCTIONS, "sample")
+        written = (call.x.size + 1) // 2 if call.op == "randint4" else call.x.size
         values = _filled(
-            lines * _VALUES.get(call.op, 1) if reduces else call.x.size, call.output, poison
+            lines * _VALUES.get(call.op, 1) if reduces else written, call.output, poison
         )
         positions = _filled(lines if call.op in (*INDEXED, "sample") else 0, call.index, poison)
-        x = None if call.op in FILLS and call.op not in MAPS else call.x
+        x = None if call.op in (*FILLS, "randint4") and call.op not in MAPS else call.x
         sides = (call.mask, call.scale, call.lengths, call.settings)
 
         message = [_words(threads, late, callers)]

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -41,6 +42,21 @@ class FillSuite:
             call.settings = cases.garbage(rng, call.settings.shape)
             first, second = (driver.run(call, poison=byte).values for byte in (0x5A, 0xA5))
             assert first.tobytes() == second.tobytes(), str(call)
+
+    @pytest.mark.parametrize(
+        "geometry",
+        [((12, 518), 1, (12, 1)), ((3, 4, 6), 1, (3, 4, 1)), ((7, 30011), 0, (1, 1))],
+        ids=str,
+    )
+    def test_nibbles_are_the_low_halves_of_byte_draws(self, driver, geometry):
+        draws = fill_cases.random_call(
+            cases.generator("nibbles"), "randint", np.dtype("u1"), *geometry
+        )
+        dtype = np.dtype(ml_dtypes.uint4)
+        call = dataclasses.replace(draws, op="randint4", x=draws.x.astype(dtype), output=dtype)
+        packed = driver.run(call).values.view("u1")
+        actual = np.stack([packed & 15, packed >> 4], 1).ravel()[: call.x.size]
+        np.testing.assert_array_equal(actual, driver.run(draws).values & 15)
 
     def test_full_of_a_known_byte(self, driver):
         call = fill_cases.make("full", np.int16, (300001,), 0, 0x8181)

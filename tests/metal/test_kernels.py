@@ -38,7 +38,8 @@ def plans(op, dtype, layout, masked):
     shape, axes = layout
     options = {"index": "int64" if masked or max(shape) > 1 << 31 else "int32"}
     if words := 2 * native.op_info(op).fields:
-        shape = (math.prod(shape[:-1]), min(shape[-1], 1 << 30))
+        length = min(shape[-1], 1 << 30)
+        shape = (math.prod(shape[:-1]), length * 2 if op == "randint4" else length)
         axes, options = (1,), {"settings": (shape[0] if masked else 1, words)}
     elif masked:
         options["mask"] = shape

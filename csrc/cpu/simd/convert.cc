@@ -10,6 +10,8 @@ template <class Visit>
 Convert with_type(DType dtype, Visit visit) {
   switch (dtype) {
     case DType::kBool:
+    case DType::kS4:
+    case DType::kU4:
     case DType::kU8:
       return visit(uint8_t{});
     case DType::kU16:

@@ -195,6 +195,22 @@ struct Randint {
   }
 };
 
+// Each byte holds two draws, the earlier in its low half.
+struct Randint4 {
+  static void fill(const Piece& piece) {
+    const uint64_t origin = Settings{piece.settings}.integer(RandintFields::first);
+    uint8_t draws[2 * kBlock];
+    for_each_block<uint8_t>(piece, [&](uint8_t* target, uint64_t byte, size_t count) {
+      const uint64_t index = 2 * byte - origin;  // past the origin, the index has counted bytes
+      const size_t head = smaller<uint64_t>(2 * count, until_carry(index));
+      Randint<uint8_t>::fill({piece.settings, index, head, draws, nullptr, 0});
+      Randint<uint8_t>::fill(
+          {piece.settings, index + head, 2 * count - head, draws + head, nullptr, 0});
+      for (size_t i = 0; i < count; ++i) target[i] = (draws[2 * i] & 15) | draws[2 * i + 1] << 4;
+    });
+  }
+};
+
 }  // namespace
 
 FillKernel select_random_fill(Op op, DType dtype) {
@@ -205,6 +221,8 @@ FillKernel select_random_fill(Op op, DType dtype) {
       return for_float<Normal>(dtype);
     case Op::kRandint:
       return for_width<Randint>(dtype);
+    case Op::kRandint4:
+      return Randint4::fill;
     default:
       return nullptr;
   }

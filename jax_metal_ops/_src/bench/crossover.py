@@ -18,7 +18,7 @@ _STANDS_FOR = {
     "logsumexp": ["logsumexp"],
     "argmax": ["argmax", "argmin", "max_with_index", "min_with_index"],
     "full": ["full", "sparsify"],
-    "uniform": ["uniform", "randint"],
+    "uniform": ["uniform", "randint", "randint4"],
     "normal": ["normal", "trig", "sequence"],
     "cross_entropy": [
         "softmax_statistics",

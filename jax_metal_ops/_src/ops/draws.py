@@ -179,7 +179,8 @@ def _randint(
         drawn = np.dtype(np.int32)
         minval = jnp.clip(minval.astype(drawn), info.min, info.max)
         maxval = jnp.clip(maxval.astype(drawn), info.min, info.max + 1)
-    stored = dtype if info.bits >= 8 else np.dtype(np.int8)
+    op = "randint4" if info.bits == 4 else "randint"
+    stored = dtype if info.bits >= 4 else np.dtype(np.int8)
 
     def plain(key: Array, minval: Array, maxval: Array) -> Array:
         return jax.random.randint(key, shape, minval, maxval, drawn)
@@ -188,6 +189,6 @@ def _randint(
         rank = len(shape)
         bounds = lax.broadcast_to_rank(minval, rank), lax.broadcast_to_rank(maxval, rank)
         settings = [0, *map(keys.words, jax.random.split(key)), *_range_fields(*bounds, drawn)]
-        return fill("randint", shape, stored, settings, implementation)
+        return fill(op, shape, stored, settings, implementation)
 
-    return _draw(plain, kernel, key, (minval, maxval), stored, implementation).astype(dtype)
+    return _draw(plain, kernel, key, (minval, maxval), drawn, implementation).astype(dtype)

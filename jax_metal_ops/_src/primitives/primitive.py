@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
@@ -18,7 +19,7 @@ from jax.interpreters import batching, mlir
 from jax_metal_ops._src import compat, placement, targets
 from jax_metal_ops._src.arguments import Axes
 from jax_metal_ops._src.implementations import uses_kernel
-from jax_metal_ops._src.lowering import in_place, partitioning, shards
+from jax_metal_ops._src.lowering import in_place, nibbles, partitioning, shards
 from jax_metal_ops._src.lowering.custom_call import emit_custom_call
 from jax_metal_ops._src.sides import Sides, split
 
@@ -129,7 +130,9 @@ def _lower(
     avals: list[Any] = [ctx.avals_in[0], *ctx.avals_out]
     main = avals[0] if len(operands) > len(sides) else avals[1]
     empty = any(0 in aval.shape for aval in avals)
-    if not uses_kernel(implementation, platform, [aval.dtype for aval in avals]) or empty:
+    packs = params["op"] == "randint4"
+    dtypes = [np.dtype(np.uint8) if packs else aval.dtype for aval in avals]
+    if not uses_kernel(implementation, platform, dtypes) or empty:
         return _lower_portable(rules, ctx, operands, sides, **params)
 
     if partitioning.may_be_partitioned(ctx):
@@ -140,6 +143,9 @@ def _lower(
         # XLA can split the plain form along any axis, where it would gather for the kernel.
         if implementation is None and not partitioning.suits(main.shape, axes):
             return _lower_portable(rules, ctx, operands, sides, **params)
+
+    if packs and not nibbles.can_pack(main.shape, avals[0].shape, axes):
+        return _lower_through_bytes(primitive, ctx, operands, sides=sides, **params)
 
     common = {"op": params["op"], "axes": axes, "implementation": implementation or "auto"}
     own = rules.attributes(sides=sides, **params)
@@ -165,6 +171,16 @@ def _lower_portable(
     # Settings are 64 bits wide.
     with compat.enable_x64(True):
         return rule(compat.with_long_sizes(ctx), *operands)
+
+
+def _lower_through_bytes(
+    primitive: Primitive, ctx: mlir.LoweringRuleContext, operands: Sequence[Any], **params: Any
+) -> Sequence[Any]:
+    def compute(settings: Array) -> list[Array]:
+        [draws] = primitive.bind(settings, **params | {"op": "randint", "dtype": np.dtype(np.int8)})
+        return [draws.astype(params["dtype"])]
+
+    return mlir.lower_fun(placement.untyped(compute, ctx.avals_in, ctx.avals_out))(ctx, *operands)
 
 
 def _describe(

@@ -120,10 +120,12 @@ def test_nvrtc_compiles_the_same_text(op, shape, axes):
         assert launch.name.encode() in launch.cubin(80)
 
 
-@pytest.mark.parametrize("op", ["sample", "sequence", "trig", "normal", "cross_entropy_gradient"])
+@pytest.mark.parametrize(
+    "op", ["sample", "sequence", "trig", "normal", "randint4", "cross_entropy_gradient"]
+)
 def test_nvrtc_compiles_the_ops_with_settings(op):
     if not cuda.load_nvrtc(13):
         pytest.skip("needs NVRTC")
-    fields = (1, 2 * native.op_info(op).fields)
-    for launch in native.plan("cuda", op, "float32", (3, 4001), (1,), settings=fields).launches:
+    fields, dtype = (1, 2 * native.op_info(op).fields), "uint4" if op == "randint4" else "float32"
+    for launch in native.plan("cuda", op, dtype, (3, 4002), (1,), settings=fields).launches:
         assert launch.name.encode() in launch.cubin(80)

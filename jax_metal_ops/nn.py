@@ -148,4 +148,4 @@ def sample(
     >>> print(sample(jax.random.key(0), jnp.log(jnp.array([0.1, 0.6, 0.3])), top_p=0.5))
     1
     """
-    return _sampling.sample(key, logits, temperature, top_k, top_p, implementation)[1]
+    return _sampling.sample(key, logits, temperature, top_k, top_p, implementation)

@@ -37,3 +37,10 @@ def special_lines(length):
             (np.where(np.arange(length) >= place, np.float32(np.nan), ordinary), everything)
         )
     return tuple(np.stack(column) for column in zip(*lines, strict=True))
+
+
+# An array, and an op on it whose last rounding XLA skips if the op fuses into the next one.
+UNROUNDED = {
+    "bf16 sum": (values((4, 8, 16), "bfloat16"), lambda x: x + 100),
+    "f32 product": (values((4, 8, 16)) + np.float32(1e6), lambda x: x * 1.1),
+}

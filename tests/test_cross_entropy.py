@@ -197,3 +197,19 @@ def test_no_rows():
 def test_bad_arguments(changes, error, cause):
     with pytest.raises(error, match=cause):
         jmo.cross_entropy(**dict(logits=np.zeros((2, 3)), labels=np.zeros(2, int)) | changes)
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+@pytest.mark.parametrize("make", data.UNROUNDED)
+def test_logits_that_xla_computes_twice(backend, make, axis):
+    source, compute = data.UNROUNDED[make]
+    x = np.asarray(jax.jit(compute)(source))
+    labels = np.float32(x).argmax(axis)
+
+    def function(source, **options):
+        return loss_and_gradient(compute(source), labels, axis=axis, **options)
+
+    loss, gradient = backend.run(function, source)
+    expected = reference_tokens.cross_entropy(np.moveaxis(x, axis, -1), labels)
+    assert_close(loss, expected[0], scale=0.1)
+    assert_close(np.moveaxis(gradient, axis, -1), expected[1], scale=0.02)

@@ -6,10 +6,12 @@ from functools import partial
 
 import _jax_metal_ops as native
 import jax
+import jax.export
 import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
+from jax_metal_ops._src import compat
 from jax_metal_ops._src.check import launches_since
 from tests import data
 
@@ -57,6 +59,7 @@ def test_it_follows_the_default_choice():
 def test_static_arrays_and_a_surrounding_jit():
     expected = jmo.explain(jmo.sum, X, axis=0)
     assert jmo.explain(jmo.sum, X, axis=np.array([0])) == expected
+    assert jmo.explain(jmo.sum, X, axis=jax.numpy.int32(0)) == expected
     seen = []
     jax.jit(lambda x: seen.append(jmo.explain(jmo.sum, x, axis=0)))(X)
     assert seen == [expected]
@@ -69,6 +72,19 @@ def test_a_sharded_call_is_told_whole():
     assert jmo.explain(lambda x: jmo.ones(8, device=sharding)[0] * jmo.sum(x), x) == (
         ("cpu", "fill + rows", ())
     )
+
+
+@pytest.mark.skipif(not compat.PARTITIONS, reason="this jax has no AbstractMesh of this form")
+def test_an_abstract_mesh_names_no_device():
+    mesh = jax.sharding.AbstractMesh((5,), ("rows",))
+    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("rows"))
+    x = jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=sharding)
+    assert jmo.explain(jmo.softmax, x) == jmo.explain(jmo.softmax, X)
+
+
+def test_a_symbolic_shape_is_an_error():
+    with pytest.raises(ValueError, match="needs known sizes"):
+        jmo.explain(jmo.sum, jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4"), np.float32))
 
 
 def test_an_unknown_name_is_an_error():

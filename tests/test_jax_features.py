@@ -108,6 +108,20 @@ def test_debug_nans_finds_none_in_an_eager_call(name):
     assert_same({name: results}, {name: expected()[name][: len(results)]})
 
 
+def test_debug_nans_sees_none_of_those_that_stay_inside():
+    with jax.debug_nans(True):
+        gradient = jax.grad(jmo.cross_entropy)(jnp.zeros(2), 1)
+        token = jmo.sample(KEY, jnp.full(4, -np.inf))
+    assert (gradient.tolist(), token) == ([0.5, -0.5], -1)
+
+
+def test_a_symbolic_size_as_sparsifys_start():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
+    function = jax.jit(lambda x: jmo.sparsify(x, start=x.shape[0], implementation="xla"))
+    actual = jax.export.export(function)(x).call(X[0, 0, :7])
+    np.testing.assert_array_equal(actual, jmo.sparsify(X[0, 0, :7], start=7))
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize(
     "function",

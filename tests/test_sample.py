@@ -18,7 +18,9 @@ WORDS = np.uint32([12, 34])  # a raw key
 
 
 def with_cutoffs(x, temperature, top_p, *, top_k, implementation):
-    return sampling.sample(WORDS, x, temperature, top_k, top_p, implementation)
+    return sampling.draw(
+        jax.random.wrap_key_data(WORDS), x, temperature, top_p, top_k, implementation
+    )
 
 
 def compare(backend, x, temperature=1.0, top_k=None, top_p=None, strategy=None):

@@ -1,6 +1,7 @@
 """Every op on four CPU devices: what each device runs, and what the devices exchange."""
 
 import functools
+import importlib
 import math
 import re
 
@@ -16,7 +17,17 @@ import jax_metal_ops as jmo
 from jax_metal_ops._src import compat, fields
 from tests import data, reference
 from tests.backends import Backend
-from tests.calls import ALONG, BY_INDEX, FILLS, TARGETS, X, assert_same, everything, exchanges, jit
+from tests.calls import (
+    ALONG,
+    BY_INDEX,
+    FILLS,
+    TARGETS,
+    X,
+    assert_same,
+    everything,
+    exchanges,
+    jit,
+)
 from tests.reference import assert_close
 
 KEY = np.uint32([0, 7])
@@ -100,6 +111,16 @@ def test_shard_map():
     np.testing.assert_array_equal(actual["trig"][0], np.tile(jmo.trig((1, 8, 16)), (4, 1, 1)))
 
 
+def test_shard_map_checks_replication_on_any_jax():
+    shard_map = getattr(jax, "shard_map", None)
+    shard_map = shard_map or importlib.import_module("jax.experimental.shard_map").shard_map
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), ("a",))
+    calls = FEW | {"sample": BY_INDEX["sample"]} | {name: FILLS[name] for name in ("full", "trig")}
+    function = functools.partial(everything, key=KEY, calls=calls)
+    actual = jit(shard_map(function, mesh=mesh, in_specs=P("a"), out_specs=P("a")))(X)
+    assert_same(jax.tree.map(lambda y: y[:1], actual), jit(function)(X[:1]))
+
+
 def test_a_split_line_exchanges_only_statistics(mesh):
     calls = {
         name: call for name, call in (ALONG | BY_INDEX).items() if name not in ("prod", "sample")
@@ -159,6 +180,73 @@ def test_several_split_axes(mesh, dtype):
 def test_a_split_variance_far_from_zero(mesh):
     x = np.float32(1e7) + np.float32([0, 1, 1, 0, 3, 0, 0, 2])
     assert_close(jmo.var(put(x, mesh, ("a", "b"))), x.astype(np.float64).var())
+
+
+@pytest.mark.parametrize("make", data.UNROUNDED)
+def test_a_split_softmax_of_values_that_xla_computes_twice(make):
+    source, compute = data.UNROUNDED[make]
+    x, g = np.asarray(jax.jit(compute)(source)), data.values(source.shape, source.dtype, seed=1)
+
+    def function(source):
+        x = compute(source)
+        log, pull_back = jax.vjp(jmo.log_softmax, x)
+        return jmo.softmax(x), log, *pull_back(g), jmo.softmax(x, scale=0.3)
+
+    split = put(source, make_mesh("Auto", "Auto"), None, None, "a")
+    y, log, gradient, scaled = jax.jit(function)(split)
+    assert_close(y, reference.softmax(x, -1))
+    assert_close(log, reference.softmax(x, -1, log=True), scale=0.1)
+    assert_close(gradient, reference.softmax_tangent("log_softmax_vjp", x, g, -1), scale=10)
+    assert_close(np.float64(scaled).sum(-1).astype(x.dtype), np.ones(x.shape[:-1]))
+
+
+def test_the_loss_over_several_axes_gathers_all_but_the_first(mesh):
+    def loss(x):
+        return jmo.cross_entropy(x, 77, (1, 2))
+
+    with jax.set_mesh(mesh):
+        actual, text = run(loss, put(X, mesh, None, "a", "b"))
+    assert_close(actual, np.float64(loss(X)))
+    assert not holds(text, X.shape)
+
+
+@pytest.mark.parametrize("kind", ["reduced", "unreduced"])
+def test_types_with_partial_sums(kind):
+    mesh, w = make_mesh("Explicit", "Explicit"), data.values((16, 6)) / 9
+
+    def loss(x, w, marked):
+        if marked and kind == "reduced":
+            y = jax.sharding.reshard(jnp.matmul(x, w, out_sharding=P("a")), P("a", reduced={"b"}))
+        else:
+            y = jnp.matmul(x, w, out_sharding=P("a", unreduced={"b"}) if marked else None)
+        return (jmo.softmax(y) ** 2).sum() + jmo.var(y, 1).sum()
+
+    function = jit(jax.value_and_grad(loss), static_argnums=2)
+    with jax.set_mesh(mesh):
+        actual = function(put(X[0], mesh, "a", "b"), put(w, mesh, "b"), True)
+    assert_same({"": actual}, {"": function(X[0], w, False)})
+
+
+def test_operands_that_are_sharded_at_odds():
+    mesh = make_mesh("Explicit", "Explicit")
+    with jax.set_mesh(mesh), pytest.raises(Exception, match="an elementwise op could join"):
+        jmo.sample(KEY, put(X[0], mesh, None, "b"), temperature=put(np.ones(8), mesh, "b"))
+
+
+def test_mapped_keys_outside_set_mesh():
+    def draws(keys):
+        return {"": jax.vmap(lambda k: [jmo.random.uniform(k, (8,)), jmo.sample(k, X[0])])(keys)}
+
+    keys = jax.random.split(KEY, 4)
+    assert_same(jit(draws)(put(keys, make_mesh("Explicit", "Explicit"), "a")), jit(draws)(keys))
+
+
+def test_the_gradient_through_a_shard_map_over_some_axes():
+    mesh, var = make_mesh("Explicit", "Explicit"), functools.partial(jmo.var, axis=-1)
+    mapped = jax.shard_map(var, mesh=mesh, in_specs=P("a"), out_specs=P("a"), axis_names={"a"})
+    with jax.set_mesh(mesh):
+        actual = jit(jax.grad(lambda x: mapped(x).sum()))(put(X, mesh, "a", "b"))
+    assert_close(actual, (X - X.mean(-1, np.float64, keepdims=True)) / 8, scale=1)
 
 
 @pytest.mark.parametrize("spec", [(("b", "a"),), (None, "a", "b")], ids=str)

@@ -11,8 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_metal_ops._src import dtypes
-from jax_metal_ops._src.compat import concrete_or_error
+from jax_metal_ops._src import compat, dtypes
 
 Axis = int | Sequence[int] | None
 Axes = tuple[int, ...]
@@ -21,8 +20,14 @@ Axes = tuple[int, ...]
 _PLAIN_DTYPES = {*map(np.dtype, "?bBhHiIef"), np.dtype(jnp.bfloat16)}
 
 
+def _is_on_a_mesh(x: Array) -> bool:
+    return isinstance(x.sharding, jax.sharding.NamedSharding)
+
+
 def array(name: str, value: Any) -> Any:
     """Refuses lists, which jit would take for many arguments."""
+    if is_traced(value) or (isinstance(value, Array) and _is_on_a_mesh(value)):
+        return compat.without_partial_sums(value)
     if isinstance(value, get_args(ArrayLike)):
         return value
     if hasattr(value, "__jax_array__"):
@@ -91,7 +96,7 @@ def static_axis(axis: Axis) -> Axes | None:
                 raise
             return tuple(map(operator.index, axis))
 
-    return concrete_or_error(as_tuple, axis, "The axis argument must be known statically.")
+    return compat.concrete_or_error(as_tuple, axis, "The axis argument must be known statically.")
 
 
 def resolve_axes(axis: Axes | None, ndim: int, out_of_range: type[Exception] = ValueError) -> Axes:

@@ -22,6 +22,8 @@ def _first(*paths: str) -> Any:
     raise ImportError(f"jax {jax.__version__} has none of {paths}")
 
 
+# Before this, shard_map needs rules of its own for each primitive, and refuses symbolic zeros.
+TYPES_HOLD_VARYING_AXES = jax.__version_info__ >= (0, 6, 0)
 # Before this, a handler is not told that a buffer holds 4-bit elements.
 FFI_TAKES_NIBBLES = jax.__version_info__ >= (0, 6, 0)
 # Before this, a narrower integer was drawn from that many bits.
@@ -42,6 +44,19 @@ def register_uncached_lowering(
     caches = "cacheable" in inspect.signature(mlir.register_lowering).parameters
     options: dict[str, Any] = {"cacheable": False} if caches else {}
     mlir.register_lowering(primitive, rule, platform=platform, **options)
+
+
+def _replicated_over(mesh: Any, *operands: set[Any] | None, **_: Any) -> set[Any]:
+    """None stands for a constant."""
+    return set(mesh.axis_names).intersection(*(axes for axes in operands if axes is not None))
+
+
+def register_for_shard_map(primitive: Primitive) -> None:
+    """Says that its results are replicated wherever all its operands are."""
+    if not TYPES_HOLD_VARYING_AXES:
+        rules = importlib.import_module("jax.experimental.shard_map")
+        rules.register_check(primitive)(_replicated_over)
+        rules.register_standard_rewrite(primitive)
 
 
 def with_long_sizes(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
@@ -75,7 +90,18 @@ def register_batch_partitionable(target: str) -> None:
 def explicit_spec(aval: Any) -> tuple[Any, ...]:
     """The explicit mesh axes, or None, that each axis of a type is split over."""
     sharding = getattr(aval, "sharding", None)
-    return tuple(sharding.spec) if sharding else (None,) * aval.ndim
+    if not sharding:
+        return (None,) * aval.ndim
+    return tuple(getattr(sharding.spec, "partitions", sharding.spec))
+
+
+def without_partial_sums(x: Array) -> Array:
+    """Drops `unreduced` and `reduced` axes from its type, adding the partial sums if it has any."""
+    aval = typeof(x)
+    spec = getattr(getattr(aval, "sharding", None), "spec", None)
+    if not (getattr(spec, "unreduced", None) or getattr(spec, "reduced", None)):
+        return x
+    return reshard(x, retyped(aval, explicit_spec(aval)).sharding)
 
 
 def retyped(aval: Any, spec: tuple[Any, ...], **changes: Any) -> Any:
@@ -87,7 +113,7 @@ def retyped(aval: Any, spec: tuple[Any, ...], **changes: Any) -> Any:
 
 
 def reshard(x: Any, sharding: Any) -> Any:
-    return _first("jax.sharding.reshard", "jax.experimental.shard.reshard")(x, sharding)
+    return jax.sharding.reshard(x, sharding)
 
 
 def explicit_mesh(sharding: Any) -> Any:
@@ -105,7 +131,7 @@ def with_auto_axes(function: Callable[..., Any], mesh: Any, shardings: Any) -> C
     return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
 
 
-def varying_axes(x: Array) -> frozenset[Any]:
+def _varying_axes(x: Array) -> frozenset[Any]:
     """The axes of a shard_map along which `x` may differ."""
     aval = typeof(x)
     if hasattr(aval, "manual_axis_type"):
@@ -113,7 +139,15 @@ def varying_axes(x: Array) -> frozenset[Any]:
     return getattr(aval, "vma", frozenset())
 
 
-def vary(x: Array, axes: tuple[Any, ...]) -> Array:
+def _vary(x: Array, axes: frozenset[Any]) -> Array:
+    if not axes:
+        return x
     if hasattr(lax, "pcast"):
-        return lax.pcast(x, axes, to="varying")
-    return _first("jax.lax.pvary")(x, axes)
+        return lax.pcast(x, tuple(sorted(axes)), to="varying")
+    return _first("jax.lax.pvary")(x, tuple(sorted(axes)))
+
+
+def varying_alike(*arrays: Array) -> list[Array]:
+    """Within a shard_map, marks each as varying along every axis that any of them does."""
+    axes = frozenset().union(*map(_varying_axes, arrays))
+    return [_vary(x, axes - _varying_axes(x)) for x in arrays]

@@ -80,10 +80,14 @@ def _explain_call(call: Any, on_gpu: bool) -> Explanation:
 
 
 def _is_array(leaf: Any) -> bool:
-    """A few integers in a NumPy array may be a shape or axes, which must not be traced."""
-    if isinstance(leaf, np.ndarray):
-        return leaf.ndim > 1 or leaf.size > 64 or leaf.dtype.kind not in "iu"
-    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+    return isinstance(leaf, np.ndarray | jax.Array | jax.ShapeDtypeStruct)
+
+
+def _may_be_static(leaf: Any) -> bool:
+    """A few known integers may be a shape, axes or a count, which must not be traced."""
+    if not isinstance(leaf, np.ndarray | jax.Array) or is_traced(leaf):
+        return False
+    return leaf.ndim <= 1 and leaf.size <= 64 and jax.dtypes.issubdtype(leaf.dtype, np.integer)
 
 
 def _unplaced(x: Any) -> jax.ShapeDtypeStruct:
@@ -94,7 +98,9 @@ def _unplaced(x: Any) -> jax.ShapeDtypeStruct:
 def _device(arrays: list[Any]) -> Any:
     """Where JAX would run a call on these."""
     for x in (x for x in arrays if not is_traced(x)):
-        if getattr(x, "sharding", None) is not None and getattr(x, "committed", True):
+        sharding = getattr(x, "sharding", None)
+        abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
+        if sharding is not None and not abstract and getattr(x, "committed", True):
             return min(x.sharding.addressable_devices, key=operator.attrgetter("id"))
     with jax.ensure_compile_time_eval():
         return jax.device_put(0).device
@@ -122,18 +128,18 @@ def explain(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Expla
     except AttributeError:
         raise ValueError(f"explain: jax_metal_ops has no function named {op!r}") from None
     leaves, structure = jax.tree.flatten((args, kwargs))
-    arrays = [leaf for leaf in leaves if _is_array(leaf)]
+    device = _device([leaf for leaf in leaves if _is_array(leaf)])
+    leaves = [np.asarray(leaf) if _may_be_static(leaf) else leaf for leaf in leaves]
+    arrays = {i: x for i, x in enumerate(leaves) if _is_array(x) and not _may_be_static(x)}
+    if not all(partitioning.is_static(x.shape) for x in arrays.values()):
+        raise ValueError("explain needs known sizes, since the strategy depends on them")
 
-    def call(*traced: Any) -> Any:
-        rest = iter(traced)
-        args, kwargs = jax.tree.unflatten(
-            structure, [next(rest) if _is_array(x) else x for x in leaves]
-        )
+    def call(traced: dict[int, Any]) -> Any:
+        args, kwargs = jax.tree.unflatten(structure, [traced.get(*x) for x in enumerate(leaves)])
         return function(*args, **kwargs)
 
-    device = _device(arrays)
     with jax.default_device(device), partitioning.as_one_device():
-        lowered = jax.jit(call).lower(*map(_unplaced, arrays))
+        lowered = jax.jit(call).lower({i: _unplaced(x) for i, x in arrays.items()})
     module: Any = lowered.compiler_ir()
     parts = [_explain_call(c, device.platform != "cpu") for c in _custom_calls(module.operation)]
     if not parts:

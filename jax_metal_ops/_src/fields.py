@@ -37,9 +37,13 @@ def words(field: Field) -> Words:
 
 def pack(fields: Sequence[Field]) -> Array:
     """The fields' common shape, and one more axis for their words."""
-    columns = jnp.broadcast_arrays(*(word for field in fields for word in words(field)))
-    # jnp.stack fails under vmap over an explicit mesh axis.
-    return jnp.concatenate([column[..., None] for column in columns], -1)
+    every_word = [word for field in fields for word in words(field)]
+    # Under vmap over an explicit mesh axis, JAX cannot always stack mapped and unmapped arrays.
+    place = lax.iota(np.int32, len(every_word))
+    packed = jnp.zeros(place.shape, np.uint32)
+    for i, word in enumerate(every_word):
+        packed = jnp.where(place == i, jnp.asarray(word)[..., None], packed)
+    return packed
 
 
 def _high_product(a: Array, b: Any) -> Array:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -19,8 +19,29 @@ def sharded_alike(arrays: Sequence[Array], others: Sequence[Array]) -> Sequence[
     if len(specs) == 1 or not any(map(any, specs)):
         return arrays
     elementwise = jax.make_jaxpr(lambda *xs: functools.reduce(operator.or_, (x != x for x in xs)))
-    [together] = elementwise(*arrays, *others).out_avals
+    try:
+        [together] = elementwise(*arrays, *others).out_avals
+    except Exception as error:  # JAX's class for this is private
+        error.add_note("jax_metal_ops needs operands whose shardings an elementwise op could join.")
+        raise
     return [compat.reshard(x, together.sharding) for x in arrays]
+
+
+def split_only(x: Array, axes: Collection[int]) -> Array:
+    """On an explicit mesh, gathers the other axes."""
+    aval = compat.typeof(x)
+    spec = compat.explicit_spec(aval)
+    wanted = tuple(entry if axis in axes else None for axis, entry in enumerate(spec))
+    return x if wanted == spec else compat.reshard(x, compat.retyped(aval, wanted).sharding)
+
+
+def reduced(aval: Any, axes: Collection[int], values: tuple[int, ...] = (), **changes: Any) -> Any:
+    """The type of a reduction's result. `values` is the shape of what it gives for each line."""
+    spec, shape = (
+        tuple(entry for axis, entry in enumerate(entries) if axis not in axes)
+        for entries in (compat.explicit_spec(aval), aval.shape)
+    )
+    return compat.retyped(aval, spec, shape=shape + values, weak_type=False, **changes)
 
 
 def untyped(

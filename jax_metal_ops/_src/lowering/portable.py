@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jax_metal_ops._src.arguments import Axes
 from jax_metal_ops._src.dtypes import arithmetic, extreme, is_float
+from jax_metal_ops._src.rounding import less_peak, widened
 from jax_metal_ops._src.sides import Sides, keep
 
 # The reductions that give several values for each line, along one more axis.
@@ -107,7 +108,7 @@ def best(x: Array, mask: Array | None, axes: Axes, least: bool) -> Array:
 
 def _statistics(x: Array, mask: Array | None, axes: Axes, how_many: int) -> Array:
     peak = best(x, mask, axes, least=False)
-    terms = keep(mask, jnp.exp(x - jnp.maximum(peak, jnp.finfo(x.dtype).min)))
+    terms = keep(mask, jnp.exp(less_peak(x, jnp.maximum(peak, jnp.finfo(x.dtype).min))))
     gap = _mean(peak * _SHRINK - x * _SHRINK, mask, axes) / _SHRINK
     columns = [peak, jnp.sum(terms, axes, keepdims=True), gap]
     return jnp.stack([lax.squeeze(column, axes) for column in columns[:how_many]], -1)
@@ -152,6 +153,6 @@ def reduce(
     x: Array, sides: Sides, *, op: str, axes: Axes, dtypes: Sequence[np.dtype], correction: float
 ) -> list[Array]:
     if op in STATISTICS:
-        return [_statistics(x.astype(dtypes[0]), sides.mask, axes, STATISTICS[op])]
+        return [_statistics(widened(x), sides.mask, axes, STATISTICS[op])]
     results = _reduce(x, sides.mask, op, axes, dtypes, correction)
     return [lax.squeeze(r, axes).astype(dtype) for r, dtype in zip(results, dtypes, strict=True)]

@@ -12,6 +12,7 @@ from jax_metal_ops._src import keys
 from jax_metal_ops._src.arguments import Axes
 from jax_metal_ops._src.dtypes import arithmetic, is_float
 from jax_metal_ops._src.fields import Reader, number
+from jax_metal_ops._src.rounding import less_peak
 from jax_metal_ops._src.sides import keep
 
 SPARSITY_PERIOD = 40
@@ -139,7 +140,7 @@ def _randint(settings: Reader, i: Array, dtype: np.dtype) -> Array:
 def cross_entropy_gradient(
     x: Array, is_label: Array, peak: Array, scale: Array, miss: Array, hit: Array
 ) -> Array:
-    value = jnp.exp(x.astype(peak.dtype) - peak) * scale - jnp.where(is_label, hit, miss)
+    value = jnp.exp(less_peak(x, peak)) * scale - jnp.where(is_label, hit, miss)
     return keep(scale != 0, value).astype(x.dtype)
 
 

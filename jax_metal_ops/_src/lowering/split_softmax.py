@@ -17,6 +17,7 @@ from jax_metal_ops._src.lowering import portable
 from jax_metal_ops._src.lowering.shards import Shard
 from jax_metal_ops._src.lowering.split_reduce import merge_statistics
 from jax_metal_ops._src.primitives import reduce_primitive
+from jax_metal_ops._src.rounding import less_peak, widened
 from jax_metal_ops._src.sides import Sides, keep
 
 
@@ -31,13 +32,13 @@ def _normalized(
     shard: Shard, x: Array, sides: Sides, op: str, axes: Axes, implementation: str | None
 ) -> Array:
     wide = arithmetic(x.dtype)
-    z = x if sides.scale is None else x.astype(wide) * sides.scale
+    z = x if sides.scale is None else widened(x) * sides.scale
     [statistics] = reduce_primitive.reduce(
         z, sides.mask, "softmax_statistics", axes, [wide], implementation
     )
     merged = merge_statistics(statistics, shard.across(axes))
     peak, total = (jnp.expand_dims(v, axes) for v in merged)
-    z = z.astype(wide) - peak
+    z = less_peak(z, peak)
     if op == "softmax":
         return keep(sides.mask, jnp.exp(z) / total)
     return keep(sides.mask, z - jnp.log(total), -np.inf)

@@ -16,6 +16,7 @@ from jax_metal_ops._src.arguments import Axes, Axis
 from jax_metal_ops._src.implementations import check_implementation
 from jax_metal_ops._src.primitives import reduce_primitive
 from jax_metal_ops._src.primitives.cross_entropy_tangent import IGNORED, INVALID, tangent
+from jax_metal_ops._src.rounding import less_peak
 from jax_metal_ops._src.sides import keep
 
 
@@ -88,16 +89,16 @@ def _cross_entropy(
         raise ValueError(f"cross_entropy: logits of shape {x.shape} have no classes")
     if len(axes) != 1:
         # As in optax, a label counts through the axes in the order given.
-        x = jnp.moveaxis(x, axis or axes, range(len(rows), x.ndim)).reshape(*rows, classes)
+        x = jnp.moveaxis(x, axis or axes, range(len(rows), x.ndim))
+        x = placement.split_only(x, range(len(rows) + 1)).reshape(*rows, classes)
         axes = (len(rows),)
     labels = jnp.broadcast_to(_classify(labels, classes, ignore_index), rows)
     [x] = placement.sharded_alike([x], [jnp.expand_dims(labels, axes)])
     amount = jnp.full(rows, 0 if smoothing is None else smoothing, dtypes.arithmetic(x.dtype))
-    if any(spec := compat.explicit_spec(compat.typeof(x))):
-        row_type = compat.retyped(
-            compat.typeof(x), (*spec[: axes[0]], *spec[axes[0] + 1 :]), shape=rows
+    if any(compat.explicit_spec(compat.typeof(x))):
+        amount, labels = compat.reshard(
+            (amount, labels), placement.reduced(compat.typeof(x), axes).sharding
         )
-        amount, labels = compat.reshard((amount, labels), row_type.sharding)
     return _loss(axes[0], smoothing is not None, implementation, x, amount, labels)[0]
 
 
@@ -109,7 +110,7 @@ def _picked(x: Array, labels: Array, axis: int) -> Array:
         return [jnp.take_along_axis(x, index, axis, mode="promise_in_bounds").squeeze(axis)]
 
     [picked] = placement.untyped(pick, [compat.typeof(x)], [compat.typeof(labels)])(x, labels)
-    return picked.astype(dtypes.arithmetic(x.dtype))
+    return picked
 
 
 def _labelled(loss: Array, labels: Array) -> Array:
@@ -125,7 +126,7 @@ def _loss(
     [statistics] = reduce_primitive.reduce(x, None, op, (axis,), [smoothing.dtype], implementation)
     peak, total = statistics[..., 0], statistics[..., 1]
     # Measured from the peak, large logits lose no digits.
-    gap = peak - _picked(x, labels, axis)
+    gap = 0 - less_peak(_picked(x, labels, axis), peak)
     if smooths:
         gap = keep(smoothing != 1, (1 - smoothing) * gap)
         gap += keep(smoothing != 0, smoothing * statistics[..., 2])
@@ -140,12 +141,12 @@ def _loss_jvp(
     terms = []
     if not isinstance(x_dot, SymbolicZero):
         terms.append(tangent(x, smoothing, labels, peak, total, x_dot, axis, implementation))
-    if not isinstance(smoothing_dot, SymbolicZero):
-        slope = _picked(x, labels, axis) - jnp.mean(x, axis, loss.dtype)
+    if smooths and not isinstance(smoothing_dot, SymbolicZero):
+        slope = _picked(x, labels, axis).astype(loss.dtype) - jnp.mean(x, axis, loss.dtype)
         terms.append(_labelled(slope, labels) * smoothing_dot)
     # The statistics only save work: the tangent's own derivative does not go through them.
-    zeros = jnp.zeros_like(peak)
+    zeros, _ = compat.varying_alike(jnp.zeros_like(peak), peak)
     return (loss, peak, total), (sum(terms[1:], terms[0]) if terms else zeros, zeros, zeros)
 
 
-_loss.defjvp(_loss_jvp, symbolic_zeros=True)
+_loss.defjvp(_loss_jvp, symbolic_zeros=compat.TYPES_HOLD_VARYING_AXES)

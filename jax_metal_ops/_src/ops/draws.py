@@ -15,6 +15,7 @@ from jax_metal_ops._src.implementations import (
     refuse_kernels,
 )
 from jax_metal_ops._src.primitives.fill_primitive import differentiated_as, fill, is_elementwise
+from jax_metal_ops._src.rounding import widened
 
 Shape = tuple[Any, ...]
 
@@ -71,13 +72,6 @@ def float_draw(
     return placement.make(_float_draw, (key, a, b), static, out_sharding=out_sharding)
 
 
-def _widened(x: Array) -> Array:
-    """XLA skips the rounding of a half that is widened again, unless it is spelled out."""
-    if x.dtype.itemsize >= 4:
-        return x
-    return lax.reduce_precision(x.astype(np.float32), 8, jnp.finfo(x.dtype).nmant)
-
-
 def _float_draw(
     key: Array,
     a: Array,
@@ -99,8 +93,8 @@ def _float_draw(
         if op == "normal":
             own: list[fields.Field] = [a, b, whole, compat.has_accurate_erf_inv()]
         else:
-            low, high = _widened(a), _widened(b)
-            own = [low, _widened((high - low).astype(dtype)), whole]
+            low, high = widened(a), widened(b)
+            own = [low, widened((high - low).astype(dtype)), whole]
         return fill(op, shape, dtype, [0, keys.words(key), *own], implementation)
 
     _check_broadcast(op, shape, a, b)

@@ -5,6 +5,7 @@ import operator
 from typing import Any
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -76,7 +77,9 @@ def _trig(
 
 def sparsify(x: Any, start: Any, implementation: str | None) -> Array:
     check_implementation(implementation)
-    if not isinstance(start, Array):
+    if jax.export.is_symbolic_dim(start):
+        start = jnp.asarray(start)
+    elif not isinstance(start, Array):
         start = operator.index(start) % SPARSITY_PERIOD
     elif start.shape or not jnp.issubdtype(start.dtype, jnp.integer):
         raise TypeError(f"sparsify: start must be an integer; got {start.dtype}{list(start.shape)}")

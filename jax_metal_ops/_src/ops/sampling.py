@@ -39,8 +39,7 @@ def _static_top_k(top_k: Any) -> int:
 
 def sample(
     key: Any, logits: Any, temperature: Any, top_k: Any, top_p: Any, implementation: str | None
-) -> list[Array]:
-    """Each row's peak and cutoff, and the position drawn from it."""
+) -> Array:
     check_implementation(implementation)
     temperature = _checked(
         "temperature",
@@ -52,7 +51,7 @@ def sample(
         top_p = _checked("top_p", top_p, lambda p: (p > 0) & (p <= 1), "in (0, 1], or None")
     top_k = None if top_k is None else _static_top_k(top_k)
     key, logits = keys.typed("sample", key), arguments.array("sample", logits)
-    return _sample(key, logits, temperature, top_p, top_k, implementation)
+    return _positions(key, logits, temperature, top_p, top_k, implementation)
 
 
 def _per_row(name: str, value: Any, rows: tuple[Any, ...], dtype: np.dtype) -> Array:
@@ -67,7 +66,12 @@ def _per_row(name: str, value: Any, rows: tuple[Any, ...], dtype: np.dtype) -> A
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5), inline=True)
-def _sample(
+def _positions(*operands: Any) -> Array:
+    """The cutoffs stay inside, where their NaN cannot alarm jax_debug_nans."""
+    return draw(*operands)[1]
+
+
+def draw(
     key: Array,
     x: Array,
     temperature: Any,
@@ -75,6 +79,7 @@ def _sample(
     top_k: int | None,
     implementation: str | None,
 ) -> list[Array]:
+    """Each row's peak and cutoff, and the position drawn from it."""
     x, temperature, top_p = lax.stop_gradient((arguments.logits("sample", x), temperature, top_p))
     if not x.shape or (isinstance(x.shape[-1], int) and x.shape[-1] > _LONGEST_ROW):
         raise ValueError(

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jax_metal_ops._src import compat
 from jax_metal_ops._src.lowering import portable_fill
 from jax_metal_ops._src.primitives.fill_primitive import differentiated_as, fill
 from jax_metal_ops._src.sides import keep
@@ -63,6 +64,8 @@ def _plain_gradient(
     )
 
 
+# Op by op, jax_debug_nans would stop at the NaN that is kept ready for a bad label.
+@functools.partial(jax.jit, static_argnames=("axis", "implementation"), inline=True)
 def _kernel_gradient(*operands: Array, axis: int, implementation: str | None) -> Array:
     x = operands[0]
     smoothing, labels, peak, total, weight = (jnp.expand_dims(v, axis) for v in operands[1:])
@@ -107,6 +110,7 @@ def _batch(
 
 
 tangent_p = Primitive("jax_metal_ops_cross_entropy_tangent")
+compat.register_for_shard_map(tangent_p)
 tangent_p.def_impl(_plain_tangent)
 tangent_p.def_abstract_eval(lambda x, smoothing, labels, peak, *_, **__: peak)
 mlir.register_lowering(tangent_p, mlir.lower_fun(_plain_tangent, multiple_results=False))

@@ -46,6 +46,7 @@ def _batch(
 
 
 full_p = Primitive("jax_metal_ops_full")
+compat.register_for_shard_map(full_p)
 full_p.def_impl(_kernel)
 full_p.def_abstract_eval(_abstract_eval)
 mlir.register_lowering(full_p, mlir.lower_fun(_kernel, multiple_results=False))

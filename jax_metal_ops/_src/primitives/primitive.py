@@ -46,6 +46,7 @@ def define(target: str, abstract_eval: Callable[..., Sequence[Any]], rules: Rule
     primitive.def_abstract_eval(abstract_eval)
     primitive.def_impl(functools.partial(_evaluate, primitive))
     batching.primitive_batchers[primitive] = functools.partial(_batch, primitive, rules.reduces)
+    compat.register_for_shard_map(primitive)
     for platform in ("cpu", "cuda", None):
         rule = functools.partial(_lower, primitive, rules, platform)
         # A cached rule would see a placeholder, not the operand that in_place.py looks at.
@@ -58,11 +59,7 @@ def bind(primitive: Primitive, data: Sequence[Array], sides: Sides, **params: An
     others = sides._replace(settings=None).operands()
     if sides.settings is not None and any(compat.explicit_spec(compat.typeof(sides.settings))):
         others = (sides.settings[..., :1],)
-    operands = [*placement.sharded_alike(data, others), *sides.operands()]
-    varying = [compat.varying_axes(x) for x in operands]
-    for i, own in enumerate(varying):
-        if missing := frozenset().union(*varying) - own:
-            operands[i] = compat.vary(operands[i], tuple(sorted(missing)))
+    operands = compat.varying_alike(*placement.sharded_alike(data, others), *sides.operands())
     return primitive.bind(*operands, sides=sides.names(), **params)
 
 

@@ -21,14 +21,8 @@ from jax_metal_ops._src.sides import Sides, keep, split
 def _abstract_eval(
     x: Any, *_: Any, op: str, axes: Axes, dtypes: Sequence[np.dtype], **__: Any
 ) -> list[Any]:
-    def kept(entries: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(entry for axis, entry in enumerate(entries) if axis not in axes)
-
-    spec = kept(compat.explicit_spec(x))
-    shape = (
-        (*kept(x.shape), portable.STATISTICS[op]) if op in portable.STATISTICS else kept(x.shape)
-    )
-    return [compat.retyped(x, spec, shape=shape, dtype=dtype, weak_type=False) for dtype in dtypes]
+    values = (portable.STATISTICS[op],) if op in portable.STATISTICS else ()
+    return [placement.reduced(x, axes, values, dtype=dtype) for dtype in dtypes]
 
 
 def _attributes(*, sides: tuple[str, ...], correction: float, **_: Any) -> dict[str, Any]:
@@ -125,7 +119,9 @@ def _jvp(
     elif op.startswith(("max", "min")):
         dot = _share_among_ties(x, x_dot, side.mask, axes, results[0], op.startswith("min"))
     else:
-        function = placement.untyped(plain, [compat.typeof(x)], [compat.typeof(results[0])])
+        # JAX cannot follow the shardings through the slices that prod's derivative takes.
+        types = [compat.typeof(x)], [compat.typeof(results[0])]
+        function = placement.untyped(plain, *types) if op == "prod" else plain
         [dot] = jax.jvp(lambda x: function(x, side), (x,), (x_dot,))[1]
     return results, [dot.astype(dtype), *_zero_tangents(results[1:])]
 

@@ -4,15 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from jax_metal_ops._src import compat, dtypes
+from jax_metal_ops._src import dtypes, placement
+from jax_metal_ops._src.arguments import Axes
 from jax_metal_ops._src.lowering import portable_sample
 from jax_metal_ops._src.primitives.primitive import Rules, define
 
 
-def _abstract_eval(x: Any, _: Any, **__: Any) -> list[Any]:
-    spec = compat.explicit_spec(x)[:-1]
-    rows = compat.retyped(x, spec, shape=x.shape[:-1], dtype=np.dtype(np.int32), weak_type=False)
-    return [rows.update(shape=(*rows.shape, 2), dtype=dtypes.arithmetic(x.dtype)), rows]
+def _abstract_eval(x: Any, _: Any, *, axes: Axes, **__: Any) -> list[Any]:
+    return [
+        placement.reduced(x, axes, (2,), dtype=dtypes.arithmetic(x.dtype)),
+        placement.reduced(x, axes, dtype=np.dtype(np.int32)),
+    ]
 
 
 sample_p = define(

@@ -118,7 +118,7 @@ def test_debug_nans_sees_none_of_those_that_stay_inside():
 def test_a_symbolic_size_as_sparsifys_start():
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
     function = jax.jit(lambda x: jmo.sparsify(x, start=x.shape[0], implementation="xla"))
-    actual = jax.export.export(function)(x).call(X[0, 0, :7])
+    actual = jax.export.export(function, platforms=["cpu"])(x).call(X[0, 0, :7])
     np.testing.assert_array_equal(actual, jmo.sparsify(X[0, 0, :7], start=7))
 
 

@@ -44,7 +44,7 @@ def test_many_threads_for_a_long_time(backend):
     if backend.name == "xla" or backend.instruction_set == "baseline":
         pytest.skip("adds nothing")
     # The emulator is a thousand times slower.
-    calls, shapes = (CALLS // 100, SHAPES[:2]) if backend.is_emulated else (CALLS, SHAPES)
+    shapes = SHAPES[:2] if backend.is_emulated else SHAPES
     work = []
     for i, shape in enumerate(shapes):
         x = jax.numpy.asarray(data.values(shape, data.FLOATS[i % 3]))
@@ -64,10 +64,10 @@ def test_many_threads_for_a_long_time(backend):
 
     # It is not shut down on a failure, which would wait for a deadlocked thread.
     pool = concurrent.futures.ThreadPoolExecutor(THREADS)
-    soak(calls // 10)
+    soak(CALLS // 10)
     before, launched = allocated_bytes(), sum(native.counts().values())
-    soak(calls)
-    assert sum(native.counts().values()) - launched >= calls
+    soak(CALLS)
+    assert sum(native.counts().values()) - launched >= CALLS
     # A leak of malloc's smallest block in every call would be 3 MB.
     assert allocated_bytes() - before < 2**20
     pool.shutdown()

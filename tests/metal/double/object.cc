@@ -1,7 +1,10 @@
 #include "tests/metal/double/object.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <mutex>
+#include <new>
 #include <thread>
 #include <unordered_map>
 
@@ -36,6 +39,21 @@ Class::Class(const char* name, Methods own) : name(name), methods(std::move(own)
   methods.insert({method<&Object::init>("init"), method<&Object::retain>("retain"),
                   method<&Object::release>("release"),
                   method<&Object::autorelease>("autorelease")});
+}
+
+void* Object::operator new(size_t bytes) {
+  constexpr size_t kChunkBytes = 1 << 20;
+  thread_local void* next = nullptr;
+  thread_local size_t left = 0;
+  if (!std::align(alignof(std::max_align_t), bytes, next, left)) {
+    const size_t size = std::max(bytes, kChunkBytes);
+    void* chunk = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (chunk == MAP_FAILED) throw std::bad_alloc();
+    next = chunk;
+    left = size;
+  }
+  left -= bytes;
+  return std::exchange(next, static_cast<std::byte*>(next) + bytes);
 }
 
 Object::Object(const Class& type) : type_(type) {

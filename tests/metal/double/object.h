@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -30,7 +31,9 @@ class Object {
   Object(const Object&) = delete;
   virtual ~Object();
 
-  // Addresses are never reused, so that a message to a dead object is always caught.
+  // Addresses are never reused, so that a message to a dead object is always caught. They do
+  // not come from malloc, where the soak would take them for a leak in the runtime.
+  static void* operator new(size_t bytes);
   static void operator delete(void*) {}
 
   const Class& type() const { return type_; }

@@ -1,5 +1,6 @@
 """Every op on four CPU devices: what each device runs, and what the devices exchange."""
 
+import contextlib
 import functools
 import importlib
 import math
@@ -20,6 +21,7 @@ from tests.backends import Backend
 from tests.calls import (
     ALONG,
     BY_INDEX,
+    CALLS,
     FILLS,
     TARGETS,
     X,
@@ -210,6 +212,12 @@ def test_the_loss_over_several_axes_gathers_all_but_the_first(mesh):
     assert not holds(text, X.shape)
 
 
+def refused_by_an_old_jax(kind):
+    if kind == "unreduced" or compat.DROPS_REDUCED_AXES:
+        return contextlib.nullcontext()
+    return pytest.raises(NotImplementedError, match="`reduced` axes needs jax")
+
+
 @pytest.mark.parametrize("kind", ["reduced", "unreduced"])
 def test_types_with_partial_sums(kind):
     mesh, w = make_mesh("Explicit", "Explicit"), data.values((16, 6)) / 9
@@ -222,9 +230,27 @@ def test_types_with_partial_sums(kind):
         return (jmo.softmax(y) ** 2).sum() + jmo.var(y, 1).sum()
 
     function = jit(jax.value_and_grad(loss), static_argnums=2)
-    with jax.set_mesh(mesh):
+    expected = function(X[0], w, False)
+    with jax.set_mesh(mesh), refused_by_an_old_jax(kind):
         actual = function(put(X[0], mesh, "a", "b"), put(w, mesh, "b"), True)
-    assert_same({"": actual}, {"": function(X[0], w, False)})
+        assert_same({"": actual}, {"": expected})
+
+
+@pytest.mark.parametrize("second", ["Explicit", "Auto"])
+@pytest.mark.parametrize("spec", [(), ("b",), (None, None, "b")], ids=str)
+def test_a_gradient_that_becomes_partial_sums(spec, second):
+    mesh = make_mesh("Explicit", second)
+    calls = {name: CALLS[name] for name in ("log_softmax", "cross_entropy", "std", "sparsify")}
+
+    def marked(call, x, key):
+        explicit = spec if second == "Explicit" else ()
+        return call(jax.sharding.reshard(x, P(*explicit, reduced={"a"})), key)
+
+    calls_on_marked = {name: functools.partial(marked, call) for name, call in calls.items()}
+    expected = jit(lambda x: everything(x, KEY, calls))(X)
+    with jax.set_mesh(mesh), refused_by_an_old_jax("reduced"):
+        actual = jit(lambda x: everything(x, KEY, calls_on_marked))(put(X, mesh, *spec))
+        assert_same(actual, expected)
 
 
 def test_operands_that_are_sharded_at_odds():

@@ -30,6 +30,8 @@ FFI_TAKES_NIBBLES = jax.__version_info__ >= (0, 6, 0)
 RANDINT_DRAWS_32_BITS = jax.__version_info__ >= (0, 7, 2)
 # Before this, XLA cannot split our kernels over devices.
 PARTITIONS = jax.__version_info__ >= (0, 8, 2)
+# Before this, XLA multiplies the gradient of dropping a `reduced` axis by that axis's size.
+DROPS_REDUCED_AXES = jax.__version_info__ >= (0, 9, 2)
 # jit's `inline`, such that a lowering sees what made its operands. From 0.11, True is too late.
 INLINE_EARLY: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
@@ -99,8 +101,14 @@ def without_partial_sums(x: Array) -> Array:
     """Drops `unreduced` and `reduced` axes from its type, adding the partial sums if it has any."""
     aval = typeof(x)
     spec = getattr(getattr(aval, "sharding", None), "spec", None)
-    if not (getattr(spec, "unreduced", None) or getattr(spec, "reduced", None)):
+    reduced = getattr(spec, "reduced", None)
+    if not (reduced or getattr(spec, "unreduced", None)):
         return x
+    if reduced and not DROPS_REDUCED_AXES:
+        raise NotImplementedError(
+            f"an operand with `reduced` axes needs jax 0.9.2 or later: jax {jax.__version__} "
+            f"would give it a wrong gradient. Got {aval}"
+        )
     return reshard(x, retyped(aval, explicit_spec(aval)).sharding)
 
 

@@ -84,6 +84,23 @@ def lower(
     return mlir.lower_fun(_on_auto_mesh(call, devices))(ctx, *operands)
 
 
+def pinning_results(rule: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
+    """On an explicit mesh, tells XLA the shardings in the results' types, as JAX's own ops do.
+
+    Otherwise a later `unreduced` spreads back to a result, and XLA adds its replicas together.
+    """
+
+    def pinned(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Sequence[Any]:
+        results = rule(ctx, *operands, **params)
+        shardings = tuple(getattr(aval, "sharding", None) for aval in ctx.avals_out)
+        if not shardings[0] or not compat.explicit_mesh(shardings[0]):
+            return results
+        pin = mlir.lower_fun(lambda *arrays: compat.reshard(arrays, shardings))
+        return pin(ctx.replace(avals_in=ctx.avals_out, tokens_out=None), *results)
+
+    return pinned
+
+
 def _on_explicit_mesh(call: Call, mesh: Any, spec: tuple[Any, ...]) -> Callable[..., Any]:
     names = [entry if isinstance(entry, tuple) else (entry,) if entry else () for entry in spec]
     function, inputs, outputs = call.split(mesh, names)

@@ -48,7 +48,7 @@ def define(target: str, abstract_eval: Callable[..., Sequence[Any]], rules: Rule
     batching.primitive_batchers[primitive] = functools.partial(_batch, primitive, rules.reduces)
     compat.register_for_shard_map(primitive)
     for platform in ("cpu", "cuda", None):
-        rule = functools.partial(_lower, primitive, rules, platform)
+        rule = shards.pinning_results(functools.partial(_lower, primitive, rules, platform))
         # A cached rule would see a placeholder, not the operand that in_place.py looks at.
         compat.register_uncached_lowering(primitive, rule, platform)
     return primitive

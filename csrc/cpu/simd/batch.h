@@ -80,9 +80,12 @@ class Batch {
 
   // Likewise for as many consecutive bytes as a full batch holds.
   [[gnu::always_inline]] void prefetch_batch(const void* data, size_t ahead) const {
+    // From one pointer, or Clang gives each cache line a register of its own.
+    const auto* first = reinterpret_cast<const char*>(
+        reinterpret_cast<uintptr_t>(data) + (offset(0, tile_.stride) + ahead) * sizeof(S));
 #pragma GCC unroll 4
-    for (size_t i = 0; i < kBatch * kLanes<T>; i += kCacheLine / sizeof(S)) {
-      prefetch_vector(data, ahead + i);
+    for (size_t bytes = 0; bytes < kBatch * kLanes<T> * sizeof(S); bytes += kCacheLine) {
+      __builtin_prefetch(first + bytes);
     }
   }
 

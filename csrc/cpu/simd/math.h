@@ -49,11 +49,22 @@ V multiply_add(V a, V b, V c) {
 #endif
 }
 
+// A splat that stays in a register, or in memory that an instruction can name. With only 16
+// registers, Clang would otherwise broadcast it again before each use.
+template <class T>
+Vec<T> constant(T value) {
+  Vec<T> result = splat(value);
+#if defined(__clang__) && defined(__AVX2__)
+  asm("" : "+x"(result));
+#endif
+  return result;
+}
+
 template <class V, class T, size_t N>
 V polynomial(V x, const T (&coefficients)[N]) {
-  V result = splat(coefficients[0]);
+  V result = constant(coefficients[0]);
 #pragma GCC unroll 24
-  for (size_t i = 1; i < N; ++i) result = result * x + coefficients[i];
+  for (size_t i = 1; i < N; ++i) result = result * x + constant(coefficients[i]);
   return result;
 }
 
@@ -72,20 +83,20 @@ V exp2_of_product(V x, V rate) {
   using T = LaneOf<V>;
   // Adding this rounds to an integer, and leaves it in the low bits as a biased exponent.
   constexpr T kRound = T(uint64_t{3} << (kFractionBits<T> - 1)) + kExponentBias<T>;
-  const V rounded = multiply_add(x, rate, splat(kRound));
-  const V fraction = multiply_add(x, rate, kRound - rounded);
+  const V rounded = multiply_add(x, rate, constant(kRound));
+  const V fraction = multiply_add(x, rate, constant(kRound) - rounded);
   V result = bit_cast<V>(bit_cast<Bits<T>>(rounded) << kFractionBits<T>);
   if constexpr (sizeof(T) == 4) {
     result *= polynomial(fraction, kExp2Float);
   } else {
     result *= polynomial(fraction, kExp2Double);
   }
-  return zero_where(rounded <= kRound - kExponentBias<T>, result);
+  return zero_where(rounded <= constant(kRound - kExponentBias<T>), result);
 }
 
 template <class V>
 V exp(V x) {
-  return exp2_of_product(x, splat(kLog2E<LaneOf<V>>));
+  return exp2_of_product(x, constant(kLog2E<LaneOf<V>>));
 }
 
 // For zero, NaN or a positive normal number.

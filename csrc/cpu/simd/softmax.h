@@ -89,6 +89,7 @@ struct LogSumExp {
     // The sum is NaN after +inf as well as after NaN, so then the maximum has to tell them apart.
     const auto spoiled = state.sum.rounded != state.sum.rounded;
     if (__builtin_expect(any(spoiled), false)) {
+      asm volatile("" ::: "memory");  // read again, or the usual path keeps all this in registers
       const auto term = [&](int i) { return batch.input_or(i, kLowest<T>); };
       state.max = select(spoiled, maximum(state.max, batch.reduce(kMaximum, term)), state.max);
     }

@@ -41,7 +41,8 @@ class SoftmaxRow {
       const FullBatch<F> batch(tile, row, step);
       batch.prefetch_batch(tile.input, ahead);
       batch.prefetch_batch(tile.output, kOutputAhead);
-      T* kept = step < stash.size ? stash.data + step : overflow;
+      // Only a half type's stash can fall short.
+      T* kept = !kIsHalf<typename F::Element> || step < stash.size ? stash.data + step : overflow;
       sum = sum.plus(batch.reduce(kPlus, [&](int i) {
         const V value = exponential(batch, i);
         store(kept + i * kLanes<T>, value);

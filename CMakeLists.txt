@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.26)
 
-# Metal 3.1, which brings bfloat. This must come before project().
+# For MSL 3.1. This must come before project().
 if(NOT CMAKE_OSX_DEPLOYMENT_TARGET AND "$ENV{MACOSX_DEPLOYMENT_TARGET}" STREQUAL "")
   set(CMAKE_OSX_DEPLOYMENT_TARGET 14.0 CACHE STRING "Oldest macOS to run on" FORCE)
 endif()

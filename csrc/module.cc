@@ -9,6 +9,7 @@
 
 #include "csrc/core/counters.h"
 #include "csrc/core/error.h"
+#include "csrc/cpu/processor.h"
 #include "csrc/cpu/runtime.h"
 #include "csrc/cuda/compiler.h"
 #include "csrc/cuda/runtime.h"
@@ -55,7 +56,7 @@ void def_for_problem(nb::module_& m, const char* name, Action action) {
         problem.output = dtype_named(output.value_or(dtype));
         problem.index = dtype_named(index);
         problem.byte = byte;
-        problem.fused = implementation != "cuda";
+        problem.fused = implementation != "cuda" && cpu::fuses(problem.output);
         set_shapes(problem, shape, axes, {mask, scale, lengths, settings});
         check_dtypes(problem);
         if (problem.geometry.elements() == 0) throw InvalidArgument("an empty array has no plan");
@@ -113,6 +114,7 @@ NB_MODULE(_jax_metal_ops, m) {
   m.def("counts", counts);
   m.def("instruction_sets", cpu::instruction_sets);
   m.def("use_instruction_set", cpu::use_instruction_set);
+  m.def("override_fusing", cpu::override_fusing, "answer"_a.none());
   m.def("metal_is_built", metal::is_built);
   m.def("metal_device_name", metal::device_name, nb::call_guard<nb::gil_scoped_release>());
   m.def("cuda_driver_version", cuda::driver_version);

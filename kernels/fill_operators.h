@@ -17,6 +17,12 @@ inline Array<typename C::Input::Value, C::width> values_at(Op op, ulong first) {
 // Rounded by itself: a compiler may fuse a plain product into the sum that follows.
 inline float product(float a, float b) { return metal::fma(a, b, 0.0f); }
 
+// A sum that has an error, as a float that rounds to a half dtype as the true value would.
+inline float made_odd(Total inexact) {
+  const uint overshoots = (inexact.error < 0.0f) != (inexact.sum < 0.0f);
+  return as_type<float>((as_type<uint>(inexact.sum) - overshoots) | 1);
+}
+
 template <typename C>
 struct Full {
   typename C::Input::Bits bits;
@@ -76,10 +82,7 @@ struct FloatLine {
     const float noise = 5.68434189e-14f;  // 2^-44
     if (metal::fabs(exact.sum) < noise * metal::fabs(start.sum)) return 0.0f;
     const bool inexact = metal::fabs(exact.error) > noise * metal::fabs(exact.sum);
-    if (sizeof(typename E::Bits) == 4 || !inexact) return exact.sum;
-    // Made odd, it rounds to a half dtype as the true value would.
-    const uint overshoots = (exact.error < 0.0f) != (exact.sum < 0.0f);
-    return as_type<float>((as_type<uint>(exact.sum) - overshoots) | 1);
+    return sizeof(typename E::Bits) == 4 || !inexact ? exact.sum : made_odd(exact);
   }
 
   Total times(float n) const {

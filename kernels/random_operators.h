@@ -45,9 +45,14 @@ struct FloatDraw {
       const float z = rounded_to<E>(1.41421356f) * rounded_to<E>(inverse_erf(centred, accurate));
       return metal::fma(rounded_to<E>(z), scale, shift);
     }
-    const bool fuses = C::fused && sizeof(typename E::Bits) == 4;
-    return larger(shift,
-                  fuses ? metal::fma(u, scale, shift) : rounded_to<E>(product(u, scale)) + shift);
+    return larger(shift, C::fused ? fused(u) : rounded_to<E>(product(u, scale)) + shift);
+  }
+
+  // u * scale + shift, which is rounded once by the time that it is stored.
+  float fused(float u) const {
+    if (sizeof(typename E::Bits) == 4) return metal::fma(u, scale, shift);
+    const Total total = add(Total{product(u, scale), 0.0f}, shift);  // the product is exact
+    return metal::fabs(total.error) > 0.0f ? made_odd(total) : total.sum;
   }
 
   PackOf<C> pack(ulong first, PackOf<C>) const {

@@ -56,14 +56,18 @@ struct Extent {
 
 struct Scorer {
   float peak;
+  float shrink;
   float coldness;
 
-  // The floor keeps an infinite gap from meeting a zero.
+  // A huge temperature has no normal reciprocal, and brings gaps into play that overflow.
   static Scorer of(float peak, float temperature) {
-    return {peak, metal::fmax(1.0f / temperature, kSmallest)};
+    const float shrink = temperature > 1e30f ? 0.125f : 1.0f;
+    return {peak, shrink, 1.0f / (temperature * shrink)};
   }
 
-  float score(float x) const { return x == peak ? 0.0f : (x - peak) * coldness; }
+  float score(float x) const {
+    return x == peak ? 0.0f : metal::fma(x, shrink, -peak * shrink) * coldness;
+  }
 };
 
 // What an entry weighs in a selection, and how much of the total weight must be kept.

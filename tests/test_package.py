@@ -2,8 +2,10 @@
 
 import doctest
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import _jax_metal_ops as native
 import jax
@@ -67,6 +69,37 @@ def test_headers_newer_than_the_runtime_are_not_registered(monkeypatch):
     assert "reinstall" in targets.register.__wrapped__()
 
 
+# The extension, but with handlers that tell XLA of FFI headers that it no longer takes.
+TOO_OLD = """
+import ctypes, importlib.machinery, importlib.util, sys, jax
+spec = importlib.machinery.PathFinder.find_spec(__name__, [{folder!r}])
+native = sys.modules[__name__] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(native)
+names = native.handlers()
+
+@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+def handler(frame):
+    extension = ctypes.c_void_p.from_address(frame + 8).value
+    metadata = ctypes.c_void_p.from_address(extension + 24).value
+    (ctypes.c_int * 2).from_address(metadata + 24)[:] = 0, 0
+
+native.ffi_api_version = 0, 0
+native.handlers = lambda: {{name: {{"cpu": jax.ffi.pycapsule(handler)}} for name in names}}
+"""
+
+
+def test_headers_too_old_for_the_runtime_are_not_registered(monkeypatch, tmp_path):
+    monkeypatch.setattr(targets, "TAKES_OLD_HEADERS_UP_TO", (0, 0, 0))
+    monkeypatch.setattr(native, "ffi_api_version", (0, 0))
+    monkeypatch.setattr(native, "handlers", dict)
+    assert targets.register.__wrapped__() is None  # the trial meets the real handlers
+
+    folder = str(Path(native.__file__).parent)
+    (tmp_path / "_jax_metal_ops.py").write_text(TOO_OLD.format(folder=folder))
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "XLA FFI (0, 0), which this jaxlib" in targets.register.__wrapped__()
+
+
 def command(*arguments):
     line = [sys.executable, "-m", "jax_metal_ops", *arguments]
     return subprocess.run(line, capture_output=True, text=True)
@@ -78,6 +111,15 @@ def test_check_passes():
     count = len(list(check.cases()))
     for name in jmo.implementations():
         assert f"{name}: {count} of {count} cases right" in result.stdout
+
+
+def test_check_takes_one_implementation(monkeypatch, capsys):
+    monkeypatch.setattr(check, "cases", lambda: [check.Case("sum", "float32", (4, 8), (1,), False)])
+    assert check.run("cpu")
+    assert re.findall(r"(\w+): 1 of 1", capsys.readouterr().out) == ["cpu"]
+    for name in {"metal", "cuda"} - set(jmo.implementations()):
+        result = command("check", "--implementation", name)
+        assert result.returncode == 2 and f"'{name}' is not available" in result.stderr
 
 
 def test_check_reports_a_wrong_answer(monkeypatch, capsys):

@@ -1,8 +1,11 @@
 """The planner's arithmetic, at sizes that no test machine could hold too."""
 
 import math
+import re
+import types
 
 import _jax_metal_ops as native
+import jax
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -110,11 +113,30 @@ def test_a_bad_tuning_is_refused(fields):
         native.override_tuning(fields)
 
 
+@pytest.mark.parametrize("shape", [(2**40, 2**40), (2**32, 2**32 + 1), (2**30, 2**25)])
+def test_a_size_that_no_device_could_address_is_refused(shape):
+    with pytest.raises(ValueError, match=re.escape(f"shape {shape} is too large")):
+        native.plan("metal", "sum", "float32", shape, (1,))
+
+
+@pytest.fixture
+def nvrtc():
+    if not cuda.load_nvrtc(13, [80]):
+        pytest.skip("needs NVRTC")
+
+
+@pytest.mark.parametrize("capability, usable", [("9.0", True), ("12.0", True), ("99.0", False)])
+def test_an_nvrtc_must_know_the_gpu(nvrtc, monkeypatch, capability, usable):
+    gpus = [types.SimpleNamespace(compute_capability=c) for c in ("8.6", capability)]
+    monkeypatch.setattr(jax, "local_devices", lambda backend: gpus)
+    monkeypatch.setattr(native, "cuda_driver_version", lambda: 13000)
+    reason = cuda.obstacle.__wrapped__()
+    assert reason is None if usable else "compile for sm_86 and sm_990" in reason
+
+
 @pytest.mark.parametrize("op", ["softmax", "log_softmax_vjp", "var", "logsumexp", "max_with_index"])
 @pytest.mark.parametrize("shape, axes", [((3, 400_001), (1,)), ((9, 9, 9, 16), (0, 2))])
-def test_nvrtc_compiles_the_same_text(op, shape, axes):
-    if not cuda.load_nvrtc(13):
-        pytest.skip("needs NVRTC")
+def test_nvrtc_compiles_the_same_text(nvrtc, op, shape, axes):
     plan = native.plan("cuda", op, "bfloat16", shape, axes, mask=shape)
     for launch in plan.launches:
         assert launch.name.encode() in launch.cubin(80)
@@ -123,9 +145,7 @@ def test_nvrtc_compiles_the_same_text(op, shape, axes):
 @pytest.mark.parametrize(
     "op", ["sample", "sequence", "trig", "normal", "randint4", "cross_entropy_gradient"]
 )
-def test_nvrtc_compiles_the_ops_with_settings(op):
-    if not cuda.load_nvrtc(13):
-        pytest.skip("needs NVRTC")
+def test_nvrtc_compiles_the_ops_with_settings(nvrtc, op):
     fields, dtype = (1, 2 * native.op_info(op).fields), "uint4" if op == "randint4" else "float32"
     for launch in native.plan("cuda", op, dtype, (3, 4002), (1,), settings=fields).launches:
         assert launch.name.encode() in launch.cubin(80)

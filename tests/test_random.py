@@ -2,12 +2,13 @@
 
 from functools import partial
 
+import _jax_metal_ops as native
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
@@ -40,6 +41,55 @@ def test_uniform(backend, dtype, bounds):
     with backend.holding(dtype):
         actual = draw(backend, "uniform", SHAPE, dtype, *bounds, seed=2**31 - 7)
         assert_same_bits(actual, jax.random.uniform(key(2**31 - 7), SHAPE, dtype, *bounds))
+
+
+def in_every_dtype(module, key, low, high, **options):
+    return [module.uniform(key, SHAPE, dtype, low, high, **options) for dtype in data.FLOATS]
+
+
+@pytest.mark.processor
+def test_uniform_rounds_as_xla_does_on_this_processor(backend):
+    ours = jax.jit(partial(in_every_dtype, jmo.random, implementation=backend.name))
+    theirs = jax.jit(partial(in_every_dtype, jax.random))
+
+    @given(*[st.floats(-1000, 1000, width=16)] * 2)
+    @example(-1.3, 2.9)
+    @example(2**-24, 1500)  # the sum is not exact in f32, and the product often lies on a tie
+    def holds(low, high):
+        arguments = np.uint32([0, 7]), np.float32(low), np.float32(high)
+        with backend.expecting_kernels():
+            actual = jax.block_until_ready(ours(*arguments))
+        jax.tree.map(assert_same_bits, actual, theirs(*arguments))
+
+    holds()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_uniform_rounds_as_xla_would_on_another_processor(backend, request, dtype, fused):
+    if backend.name not in ("cpu", "metal"):
+        pytest.skip("does not depend on what the kernels know of the processor")
+    native.override_fusing(fused)
+    request.addfinalizer(partial(native.override_fusing, None))
+    u = reference_fill.unit((0, 0), reference_fill.indices(SHAPE), dtype)
+    for low, high in np.array([(-1.3, 2.9), (2**-24, 1500), (-(2**-24), 1500)], dtype):
+        product = u * float(high - low)
+        expected = (product if fused else np.float64(product.astype(dtype))) + float(low)
+        actual = draw(backend, "uniform", SHAPE, dtype, minval=low, maxval=high)
+        assert_same_bits(actual, expected.astype(dtype))
+
+
+@pytest.mark.processor
+def test_normals_and_integers_on_this_processor(backend):
+    def draws(module, key, **options):
+        normals = [module.normal(key, (4001,), dtype, **options) for dtype in data.FLOATS]
+        return module.randint(key, SHAPE, -5, 100_003, **options), normals
+
+    integers, normals = backend.run(partial(draws, jmo.random), np.uint32([0, 7]))
+    expected = jax.jit(partial(draws, jax.random))(np.uint32([0, 7]))
+    assert_same_bits(integers, expected[0])
+    for actual, wanted in zip(normals, expected[1], strict=True):
+        assert_close(actual, np.float64(wanted), ulps=4)
 
 
 @pytest.mark.parametrize("dtype", data.FLOATS)

@@ -89,6 +89,7 @@ def test_both_sides_of_each_threshold(backend, dtype):
         ([0, 0, 0], [1, 1, 1], [1 / 3] * 3, [-1.0986123] * 3),
     ],
 )
+@pytest.mark.processor
 def test_documented_rows(backend, row, where, plain, log):
     x, where = np.float32(row), np.array(where, bool)
     assert_close(backend.run(jmo.softmax, x, where=where), np.float64(plain), ulps=4)
@@ -207,6 +208,7 @@ def test_any_shape(backend, source):
     check(backend, source.draw(st.sampled_from(OPS)), x, axis=axes, where=where)
 
 
+@pytest.mark.processor
 def test_special_values_in_unmasked_bf16(backend):
     x = data.special_lines(100)[0].astype(jnp.bfloat16)
     check(backend, "softmax", x)

@@ -14,6 +14,14 @@ uint64_t volume(const std::vector<Dim>& dims) {
   return product;
 }
 
+// No device addresses more, and products of sizes must not wrap.
+void check_size(const Shape& shape) {
+  double elements = 1;
+  for (int64_t size : shape) elements *= size;
+  if (elements <= 0x1p48) return;
+  throw InvalidArgument("an array of shape " + describe(shape) + " is too large");
+}
+
 // An operand's strides over `shape`, zero where it broadcasts. It may vary along the first
 // `varying` axes only.
 std::vector<uint64_t> strides(const std::string& name, const std::optional<Shape>& operand,
@@ -53,10 +61,17 @@ void append(std::vector<Dim>& dims, Dim dim) {
 
 }  // namespace
 
+std::string describe(const Shape& shape) {
+  std::string sizes;
+  for (int64_t size : shape) sizes += (sizes.empty() ? "" : ", ") + std::to_string(size);
+  return "(" + sizes + ")";
+}
+
 uint64_t Geometry::lines() const { return volume(kept); }
 uint64_t Geometry::line_length() const { return volume(reduced); }
 
 Geometry make_geometry(const Shape& shape, const Shape& axes, const SideShapes& sides) {
+  check_size(shape);
   const size_t rank = shape.size();
   int64_t previous = -1;
   for (int64_t axis : axes) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "kernels/params.h"
@@ -9,6 +10,9 @@
 namespace jmo {
 
 using Shape = std::vector<int64_t>;
+
+// As Python shows it.
+std::string describe(const Shape& shape);
 
 // A row-major array seen as lines: one line for each index into the kept dimensions, running over
 // the reduced ones. Dimensions of size 1 are dropped, and neighbours are merged where every operand
@@ -34,7 +38,8 @@ struct SideShapes {
   std::optional<Shape> settings;  // as the scale, with 1 in place of the size of the fields' axis
 };
 
-// Throws InvalidArgument unless the axes ascend within the rank and the side shapes fit.
+// Throws InvalidArgument unless the axes ascend within the rank, the side shapes fit, and a device
+// could address the array.
 Geometry make_geometry(const Shape& shape, const Shape& axes, const SideShapes& sides);
 
 }  // namespace jmo

@@ -26,7 +26,7 @@ struct Problem {
   // For fills. An element's index is its line's `first` plus its offset in the array, modulo this.
   uint64_t period = 1;
   std::optional<uint8_t> byte;  // every byte of the result, if the caller knows that all are alike
-  bool fused = true;            // f32 uniform rounds once, as XLA does on the CPU but not on CUDA
+  bool fused = false;           // uniform does not round its product, where XLA would not
 };
 
 // Sets the geometry, and what else follows from the shapes. Throws InvalidArgument if they do not

@@ -1,5 +1,5 @@
-add_library(jmo_cpu STATIC line_traversal.cc parallel.cc plan.cc rearrange.cc runtime.cc tiles.cc
-                           traversal.cc)
+add_library(jmo_cpu STATIC line_traversal.cc parallel.cc plan.cc processor.cc rearrange.cc
+                           runtime.cc tiles.cc traversal.cc)
 
 find_package(Threads REQUIRED)
 target_link_libraries(jmo_cpu PUBLIC Threads::Threads)
@@ -13,6 +13,10 @@ function(jmo_add_instruction_set isa)
     simd/select_float.cc simd/select_integer.cc simd/select_softmax.cc simd/select_statistics.cc)
   target_compile_definitions(jmo_cpu_${isa} PRIVATE JMO_ISA=${isa})
   target_compile_options(jmo_cpu_${isa} PRIVATE -O2 -ftree-vectorize -ffp-contract=fast ${ARGN})
+  # Clang's `flatten` goes only one call deep, and what it leaves would halve the speed.
+  if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
+    target_compile_options(jmo_cpu_${isa} PRIVATE "SHELL:-mllvm -inline-threshold=10000")
+  endif()
   target_sources(jmo_cpu PRIVATE $<TARGET_OBJECTS:jmo_cpu_${isa}>)
 endfunction()
 

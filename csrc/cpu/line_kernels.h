@@ -16,8 +16,9 @@ struct Piece {
   uint64_t index;  // of the first
   size_t count;
   void* output;
-  const void* input;  // or null
-  size_t readable;    // elements from `input` on that a load may touch
+  const void* input;   // or null
+  size_t readable;     // elements from `input` on that a load may touch
+  bool fused = false;  // as in the Problem
 };
 
 // How many indices from this one on have its high word.

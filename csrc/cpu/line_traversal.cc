@@ -55,7 +55,7 @@ void fill_range(const Problem& problem, const Buffers& buffers, FillKernel kerne
       const uint64_t index = first + position;
       const uint64_t count = std::min(stop - offset, until_carry(index));
       kernel({settings, index, count, output + offset * bytes,
-              input ? input + offset * bytes : nullptr, elements - offset});
+              input ? input + offset * bytes : nullptr, elements - offset, problem.fused});
       offset += count;
       position += count;
     }

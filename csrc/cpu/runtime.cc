@@ -3,9 +3,6 @@
 #include <atomic>
 #include <optional>
 
-#if defined(__x86_64__)
-#include <cpuid.h>
-#endif
 #if defined(__linux__)
 #include <sys/mman.h>
 #endif
@@ -14,6 +11,7 @@
 #include "csrc/core/error.h"
 #include "csrc/cpu/line_traversal.h"
 #include "csrc/cpu/plan.h"
+#include "csrc/cpu/processor.h"
 #include "csrc/cpu/traversal.h"
 
 namespace jmo::cpu {
@@ -31,13 +29,6 @@ bool always() { return true; }
 
 // Best first.
 #if defined(__x86_64__)
-bool has_avx2() {
-  // Older compilers cannot ask for F16C by name.
-  unsigned eax, ebx, ecx, edx;
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-         __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-}
-
 constexpr InstructionSet kSets[] = {
     {"avx2", has_avx2, avx2::select_kernels, avx2::select_fill, avx2::select_sample},
     {"baseline", always, baseline::select_kernels, baseline::select_fill, baseline::select_sample}};

@@ -1,5 +1,6 @@
 #include "csrc/cuda/compiler.h"
 
+#include <algorithm>
 #include <iterator>
 #include <memory>
 #include <mutex>
@@ -21,6 +22,8 @@ struct Nvrtc {
   int (*log)(void*, char*) = library["nvrtcGetProgramLog"];
   int (*cubin_size)(void*, size_t*) = library["nvrtcGetCUBINSize"];
   int (*cubin)(void*, char*) = library["nvrtcGetCUBIN"];
+  int (*architecture_count)(int*) = library["nvrtcGetNumSupportedArchs"];
+  int (*architectures)(int*) = library["nvrtcGetSupportedArchs"];
 
   void check(int status) const {
     if (status != 0) throw std::runtime_error(std::string("NVRTC failed: ") + error_string(status));
@@ -46,9 +49,18 @@ const Nvrtc& nvrtc() {
 
 }  // namespace
 
-void use_nvrtc(const std::string& path) {
+bool use_nvrtc(const std::string& path, const std::vector<int>& architectures) {
+  const Nvrtc api{Library(path)};
+  int count = 0;
+  api.check(api.architecture_count(&count));
+  std::vector<int> known(count);
+  api.check(api.architectures(known.data()));
+  for (const int architecture : architectures) {
+    if (std::find(known.begin(), known.end(), architecture) == known.end()) return false;
+  }
   std::lock_guard lock(loaded_mutex);
-  loaded = new Nvrtc{Library(path)};
+  loaded = new Nvrtc(api);
+  return true;
 }
 
 std::string compile(const KernelSpec& kernel, int architecture) {

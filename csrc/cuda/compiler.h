@@ -1,13 +1,15 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "csrc/plan/planner.h"
 
 namespace jmo::cuda {
 
-// Names the NVRTC library to compile with. Until then, the loader's search path is tried.
-void use_nvrtc(const std::string& path);
+// Names the NVRTC library to compile with. Until then, the loader's search path is tried. Returns
+// false, and changes nothing, if it cannot compile for each sm_<architecture>.
+bool use_nvrtc(const std::string& path, const std::vector<int>& architectures);
 
 // Machine code for sm_<architecture>. It needs no GPU.
 std::string compile(const KernelSpec& kernel, int architecture);

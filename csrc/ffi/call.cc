@@ -45,9 +45,7 @@ struct Array {
 
   const Array& expect(const Shape& wanted) const {
     if (shape == wanted) return *this;
-    std::string sizes;
-    for (int64_t size : wanted) sizes += (sizes.empty() ? "" : ", ") + std::to_string(size);
-    throw InvalidArgument(std::string(name) + " must have the shape (" + sizes + ")");
+    throw InvalidArgument(std::string(name) + " must have the shape " + describe(wanted));
   }
 };
 

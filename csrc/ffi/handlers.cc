@@ -5,6 +5,7 @@
 #include <string>
 
 #include "csrc/core/error.h"
+#include "csrc/cpu/processor.h"
 #include "csrc/cuda/runtime.h"
 #include "csrc/ffi/host.h"
 
@@ -35,8 +36,9 @@ template <Family kFamily>
 ffi::Error on_host(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    ffi::Dictionary attributes) {
   return guarded([&] {
-    const Call call = decode_call(kFamily, operands, results, attributes);
+    Call call = decode_call(kFamily, operands, results, attributes);
     check_implementation(call.implementation, {"cpu", "metal"});
+    call.problem.fused = cpu::fuses(call.problem.output);
     if (call.problem.geometry.elements() == 0) return;
     run_on_host(call, {pool.num_threads(),
                        [&](std::function<void()> task) { pool.Schedule(std::move(task)); }});
@@ -47,9 +49,8 @@ template <Family kFamily, auto kAction>
 ffi::Error on_cuda(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    ffi::Dictionary attributes) {
   return guarded([&] {
-    Call call = decode_call(kFamily, operands, results, attributes);
+    const Call call = decode_call(kFamily, operands, results, attributes);
     check_implementation(call.implementation, {"cuda"});
-    call.problem.fused = false;
     if (call.problem.geometry.elements() != 0) kAction(call.problem, call.buffers, stream);
   });
 }

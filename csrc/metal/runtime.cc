@@ -1,7 +1,9 @@
 #include "csrc/metal/runtime.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <stdexcept>
+#include <string_view>
 #include <vector>
 
 #include "csrc/core/counters.h"
@@ -18,17 +20,26 @@ struct CompiledPlan {
   std::vector<MTL::ComputePipelineState*> pipelines;  // one for each launch
 };
 
-// A pipeline's thread limit is known only once it is compiled, so a plan may need making again.
+// Shader validation is reported to double a kernel's threadgroup memory.
+uint64_t shared_bytes_taken(const Launch& launch, const MTL::ComputePipelineState& pipeline) {
+  static const char* const setting = std::getenv("MTL_SHADER_VALIDATION");
+  const bool validates = setting && std::string_view(setting) != "0";
+  return pipeline.staticThreadgroupMemoryLength() + launch.shared_bytes * (validates ? 2 : 1);
+}
+
+// A pipeline's limits are known only once it is compiled, so a plan may need making again. Smaller
+// groups also take less threadgroup memory.
 CompiledPlan compile_plan(Device& device, const Problem& problem) {
+  const uint64_t shared_bytes = device.handle()->maxThreadgroupMemoryLength();
   Tuning tuning = tuning_for(Gpu::kApple);
-  tuning.shared_bytes =
-      std::min<uint64_t>(tuning.shared_bytes, device.handle()->maxThreadgroupMemoryLength());
+  tuning.shared_bytes = std::min(tuning.shared_bytes, shared_bytes);
   while (tuning.max_threads >= 32) {
     // Bindings aligns every buffer, and the workspace is ours to allocate.
     CompiledPlan compiled{make_plan(problem, tuning, Placement{}), {}};
     for (const Launch& launch : compiled.plan.launches) {
       MTL::ComputePipelineState* pipeline = device.pipeline(launch.kernel);
-      if (launch.kernel.threads > pipeline->maxTotalThreadsPerThreadgroup()) {
+      if (launch.kernel.threads > pipeline->maxTotalThreadsPerThreadgroup() ||
+          shared_bytes_taken(launch, *pipeline) > shared_bytes) {
         while (tuning.max_threads >= launch.kernel.threads) tuning.max_threads /= 2;
         break;
       }

@@ -39,10 +39,10 @@ def launches_since(before: dict[str, int]) -> dict[str, list[str]]:
     return ran
 
 
-def run() -> bool:
+def run(only: str | None = None) -> bool:
     print(machine.report())
     passed = True
-    for name in jmo.implementations():
+    for name in [only] if only else jmo.implementations():
         before, faults, todo = native.counts(), [], list(cases())
         device = jax.devices(PLATFORMS[name])[0] if name in PLATFORMS else None
         for done, case in enumerate(todo):

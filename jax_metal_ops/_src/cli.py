@@ -8,13 +8,15 @@ from pathlib import Path
 
 from jax_metal_ops._src import check, machine
 from jax_metal_ops._src.bench import report
+from jax_metal_ops._src.implementations import NAMES, check_implementation
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m jax_metal_ops")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show versions, devices, and what can run on them")
-    commands.add_parser("check", help="compare every implementation with NumPy in float64")
+    checks = commands.add_parser("check", help="compare every implementation with NumPy in float64")
+    checks.add_argument("--implementation", choices=NAMES, help="check only this one")
     bench = commands.add_parser("bench", help="time the kernels against JAX and other libraries")
     bench.add_argument(
         "--platform", choices=["cpu", "cuda"], help="where to run (default: JAX's own choice)"
@@ -56,7 +58,11 @@ def main() -> int:
         print(machine.report())
         return 0
     if arguments.command == "check":
-        return 0 if check.run() else 1
+        try:
+            check_implementation(arguments.implementation)
+        except RuntimeError as error:
+            parser.error(str(error))
+        return 0 if check.run(arguments.implementation) else 1
     _restart_with_huge_pages()
     try:
         report.run(

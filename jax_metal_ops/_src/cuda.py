@@ -1,16 +1,18 @@
-"""Finds what the CUDA runtime needs: a recent GPU, and an NVRTC that its driver can run."""
+"""Finds what the CUDA runtime needs: a recent GPU, and an NVRTC that suits it and its driver."""
 
 import ctypes
 import functools
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import _jax_metal_ops as native
 import jax
 
 
-def load_nvrtc(newest_major: int) -> bool:
-    """Gives the extension the newest NVRTC up to that version, from a wheel or the system."""
+def load_nvrtc(newest_major: int, architectures: Sequence[int]) -> bool:
+    """Gives the extension the newest NVRTC up to that version that knows those GPUs, from a wheel
+    or the system."""
     for major in range(newest_major, 11, -1):
         name = f"libnvrtc.so.{major}"
         wheels = [path for root in sys.path for path in Path(root).glob(f"nvidia/*/lib/{name}")]
@@ -19,10 +21,10 @@ def load_nvrtc(newest_major: int) -> bool:
                 # NVRTC opens this by name, and a wheel's folder is not on the search path.
                 for builtins in path.parent.glob("libnvrtc-builtins.so.*") if path else ():
                     ctypes.CDLL(str(builtins))
-                native.use_nvrtc(str(path or name))
+                if native.use_nvrtc(str(path or name), architectures):
+                    return True
             except (OSError, RuntimeError):
                 continue
-            return True
     return False
 
 
@@ -36,6 +38,11 @@ def obstacle() -> str | None:
     for device in devices:
         if float(device.compute_capability) < 8:
             return f"{device.device_kind} is older than compute capability 8.0"
-    if not load_nvrtc(native.cuda_driver_version() // 1000):
-        return "no NVRTC that suits the driver was found; install the 'cuda' extra"
+    architectures = sorted({round(10 * float(device.compute_capability)) for device in devices})
+    if not load_nvrtc(native.cuda_driver_version() // 1000, architectures):
+        targets = " and ".join(f"sm_{architecture}" for architecture in architectures)
+        return (
+            f"no NVRTC was found that suits the driver and can compile for {targets}; "
+            "install or upgrade the 'cuda' extra"
+        )
     return None

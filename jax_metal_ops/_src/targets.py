@@ -1,13 +1,31 @@
-"""Registers the extension's handlers with XLA."""
+"""Registers the extension's handlers with XLA, unless XLA would refuse them.
+
+It does that if their FFI headers are too new or too old, and then fails to start its CPU backend
+for any caller.
+"""
 
 import functools
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import _jax_metal_ops as native
 import jax
 
 from jax_metal_ops._src import compat
+
+# Up to this version, jaxlib is known to take all headers that are no newer than its own. A later
+# one may not, and none of its files says which it takes.
+TAKES_OLD_HEADERS_UP_TO = (0, 12, 2)
+
+_TRIAL = """
+import _jax_metal_ops as native, jax
+name, handlers = native.handlers().popitem()
+jax.ffi.register_ffi_target(name, handlers["cpu"])
+jax.devices("cpu")
+"""
 
 
 def runtime_ffi_version() -> tuple[int, ...] | None:
@@ -18,15 +36,29 @@ def runtime_ffi_version() -> tuple[int, ...] | None:
     return tuple(map(int, re.findall(r"#define XLA_FFI_API_M..OR (\d+)", header.read_text())))
 
 
+def _passes_trial() -> bool:
+    """Asks XLA, in a process that its refusal cannot harm."""
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
+    trial = subprocess.run([sys.executable, "-c", _TRIAL], env=environment, capture_output=True)
+    return trial.returncode == 0
+
+
+def _is_accepted(built: tuple[int, ...], runtime: tuple[int, ...] | None) -> bool:
+    if runtime and (built[0] != runtime[0] or built > runtime):
+        return False
+    is_known = jax.__version_info__ <= TAKES_OLD_HEADERS_UP_TO
+    return built == runtime or is_known or _passes_trial()
+
+
 @functools.cache
 def register() -> str | None:
     """Registers the targets once. Returns the reason if they cannot be."""
     built, runtime = native.ffi_api_version, runtime_ffi_version()
-    # XLA would refuse the handlers, and then fail to start its CPU backend for any caller.
-    if runtime and (built[0] != runtime[0] or built > runtime):
+    if not _is_accepted(built, runtime):
         return (
-            f"the extension was built for XLA FFI {built}, but this jaxlib has {runtime}; "
-            "reinstall jax_metal_ops"
+            f"the extension was built for XLA FFI {built}, which this jaxlib, with {runtime}, does "
+            "not take; upgrade jax_metal_ops, or reinstall it from source with pip's "
+            "--no-build-isolation"
         )
     for name, handlers in native.handlers().items():
         for platform, handler in handlers.items():

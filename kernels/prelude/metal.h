@@ -12,13 +12,19 @@ inline uint add_words(uint a, uint b) { return a + b; }
 
 inline float widen_f16(ushort bits) { return float(as_type<half>(bits)); }
 
+// In integers, since the virtual GPU of a macOS guest has no type for it. Ties go to even.
+inline uint nearest_bf16(float x) {
+  const uint bits = as_type<uint>(x);
+  return metal::isnan(x) ? 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
+}
+
 // Each rounds two floats to the halves of one word.
 inline uint narrow_f16(float low, float high) {
   return uint(as_type<ushort>(half(low))) | uint(as_type<ushort>(half(high))) << 16;
 }
 
 inline uint narrow_bf16(float low, float high) {
-  return uint(as_type<ushort>(bfloat(low))) | uint(as_type<ushort>(bfloat(high))) << 16;
+  return nearest_bf16(low) | nearest_bf16(high) << 16;
 }
 
 }  // namespace jmo

@@ -1,7 +1,6 @@
 """Builds the test programs with the package's own CMake files. Builds are kept under build/."""
 
 import fcntl
-import importlib.util
 import os
 import subprocess
 import sysconfig
@@ -19,19 +18,6 @@ def with_sanitizers(names: str, program: str = "driver") -> Path:
         " -fno-sanitize=null,object-size,pointer-overflow -fno-sanitize-address-use-after-scope"
     )
     return _build("cpu-" + names.replace(",", "-"), {"CMAKE_CXX_FLAGS": flags}, program)
-
-
-def for_arm64_linux() -> Path:
-    """A static program, so that qemu needs no libraries for it."""
-    zig = Path(importlib.util.find_spec("ziglang").origin).with_name("zig")
-    settings = {
-        "CMAKE_SYSTEM_NAME": "Linux",
-        "CMAKE_SYSTEM_PROCESSOR": "aarch64",
-        "CMAKE_CXX_COMPILER": f"{zig};c++;-target;aarch64-linux-musl",
-        "CMAKE_CXX_FLAGS": "-g0",
-        "CMAKE_LINK_DEPENDS_USE_LINKER": "OFF",  # zig's linker has no such option
-    }
-    return _build("cpu-arm64", settings, "driver")
 
 
 def _build(name: str, settings: dict[str, str], program: str) -> Path:

@@ -49,6 +49,7 @@ Problem receive_problem() {
   }
   problem.correction = receive<double>();
   if (const int64_t byte = receive(); byte >= 0) problem.byte = byte;
+  problem.fused = receive();
   const auto shape = receive_sequence<Shape>();
   const auto axes = receive_sequence<Shape>();
   set_shapes(problem, shape, axes,

@@ -41,6 +41,7 @@ class Call:
     settings: np.ndarray | None = None
     correction: float = 0.0
     byte: int = -1
+    fused: bool = False
 
     def __str__(self) -> str:
         sides = {name: getattr(self, name) for name in ("mask", "scale", "lengths", "settings")}
@@ -91,7 +92,7 @@ class Driver:
         for name in (call.op, call.x.dtype.name, values.dtype.name, call.index):
             message += [_words(len(name)), name.encode()]
         message += [
-            struct.pack("dq", call.correction, call.byte),
+            struct.pack("dqq", call.correction, call.byte, call.fused),
             _shape(call.x.shape),
             _shape(call.axes),
         ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import ml_dtypes
 import numpy as np
 
 from jax_metal_ops._src.dtypes import is_float
@@ -82,7 +83,8 @@ def random_call(rng, op: str, dtype: np.dtype, shape, counted: int, sides) -> Ca
             shift, scale = (v.astype(dtype).astype(v.dtype) for v in (shift, scale))
         fields = [anything(), shift, scale, pick(0, 0, 1)] + [pick(0, 1)] * (op == "normal")
     axes = tuple(range(counted, len(shape)))
-    return Call(op, x, axes, dtype, settings=settings.pack(sides, first, *fields))
+    fused = op == "uniform" and dtype != ml_dtypes.bfloat16 and bool(rng.integers(2))
+    return Call(op, x, axes, dtype, settings=settings.pack(sides, first, *fields), fused=fused)
 
 
 def two_floats(value) -> np.ndarray:

@@ -21,7 +21,8 @@ def check(call: Call, reply: Reply) -> None:
     if call.op == "cross_entropy_gradient":
         oracle.check_close(call, actual, *_gradient(call.x, i, *fields))
     elif call.op in _RANGES and is_float(dtype):
-        bounds = _RANGES[call.op](dtype, i, *fields)
+        options = {"fused": call.fused} if call.op == "uniform" else {}
+        bounds = _RANGES[call.op](dtype, i, *fields, **options)
         actual = actual.astype(np.float64)
         wrong = ~((np.minimum(*bounds) <= actual) & (actual <= np.maximum(*bounds)))
         assert not wrong.any(), f"{call}: {actual[wrong]} for {bounds[0][wrong]} at {i[wrong]}"
@@ -89,14 +90,13 @@ def _fused(a: float, b: float, c: float) -> float:
     return float(Fraction(a) * Fraction(b) + Fraction(c))
 
 
-def _uniform(dtype, i, key, shift, scale, whole):
+def _uniform(dtype, i, key, shift, scale, whole, fused):
     u = reference_fill.unit(words(key), i, dtype)
     shift, scale = number(shift, dtype), number(scale, dtype)
-    if dtype.itemsize == 8:
+    if fused and dtype.itemsize == 8:
         value = _fused(u, scale, shift)
     else:
-        product = _rounded(u * scale, dtype) if dtype.itemsize == 2 else u * scale
-        value = _rounded(product + shift, dtype)
+        value = _rounded((u * scale if fused else _rounded(u * scale, dtype)) + shift, dtype)
     value = np.maximum(value, shift)
     return [np.where(whole, np.rint(value), value)] * 2
 

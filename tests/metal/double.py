@@ -23,6 +23,7 @@ class Settings(ctypes.Structure):
             "max_buffer_length",
             "max_threads",  # of new pipelines; zero gives each 768, 896 or 1024
             "simd_width",
+            "static_threadgroup_bytes",  # that every pipeline takes for itself
             # Each of these makes one call fail, as Metal reports it.
             "fail_queue",
             "fail_library",

@@ -14,8 +14,9 @@ pytestmark = pytest.mark.usefixtures("metal_double")
 WARNING = "jax_metal_ops: warning"
 
 
-def python(*arguments):
+def python(*arguments, **settings):
     environment = os.environ | {"JAX_METAL_OPS_METAL_MIN_BYTES": "0", "JAX_PLATFORMS": "cpu"}
+    environment |= settings
     process = subprocess.run(
         [sys.executable, *arguments],
         cwd=paths.ROOT,
@@ -46,6 +47,24 @@ def test_metal_copes(settings):
         "violations": [],
     }
     assert WARNING not in stderr
+
+
+@pytest.mark.parametrize(
+    ("static_bytes", "settings"),
+    [(20_000, {}), (0, {"MTL_SHADER_VALIDATION": "1"})],
+    ids=["static memory", "validation"],
+)
+def test_a_plan_fits_the_threadgroup_memory_that_is_left(static_bytes, settings):
+    script = f"""
+import numpy as np, jax_metal_ops as jmo
+from tests.metal import double
+key, x = np.uint32([1, 2]), np.random.default_rng(0).normal(size=(2, 9000)).astype("f4")
+with double.settings(static_threadgroup_bytes={static_bytes}):
+    for name in ("metal", "cpu"):
+        print(jmo.sample(key, x, top_k=500, top_p=0.7, implementation=name))
+"""
+    on_metal, on_the_cpu = python("-c", script, **settings).stdout.splitlines()
+    assert on_metal == on_the_cpu
 
 
 # A kernel that has failed to compile three times is given up. After any other fault Metal is tried.

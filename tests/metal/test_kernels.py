@@ -61,6 +61,7 @@ def check_variant(op, dtype, masked, layout):
     assert launches
     for name, text in {launch.name: launch.metal_source() for launch in launches}.items():
         assert check(text).name == name
+        assert not re.search(r"\bbfloat\b", text), "the virtual GPU of a macOS guest lacks the type"
 
 
 def test_the_tables_are_read_whole():

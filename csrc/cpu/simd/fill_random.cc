@@ -112,12 +112,12 @@ struct Uniform {
 
   [[gnu::flatten]] static void fill(const Piece& piece) {
     const FloatDraw<S> draw({piece.settings});
+    const bool stepwise = !piece.fused || draw.shift[0] == 0;
     RandomBitsFor<T> bits;
     for_each_block<S>(piece, [&](S* target, uint64_t index, size_t count) {
       bits.draw(draw.key, index, count);
       draw.write(target, count, [&](size_t i) {
         const Vec<T> u = unit_draw<S, T>(read<Bits<T>>(bits.at + i));
-        const bool stepwise = kIsHalf<S> || draw.plain();
         return maximum(draw.shift,
                        stepwise ? rounded_to<S>(u * draw.scale) + draw.shift : draw.moved(u));
       });

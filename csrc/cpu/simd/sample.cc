@@ -23,8 +23,12 @@ int bit_width(uint64_t n) { return n ? 64 - __builtin_clzll(n) : 0; }
 struct Scores {
   float peak;
   float temperature;
+  // A huge temperature brings gaps into play that overflow.
+  float shrink = temperature > 1e30f ? 0.125f : 1.0f;
 
-  V of(V x) const { return zero_where(x == peak, (x - peak) / temperature); }
+  V of(V x) const {
+    return zero_where(x == peak, (x * shrink - peak * shrink) / (temperature * shrink));
+  }
 };
 
 // The weights of the entries with keys in a range, in bins of equal width from the top down.

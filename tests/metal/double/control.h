@@ -17,6 +17,7 @@ struct Settings {
   uint64_t max_buffer_length = uint64_t{1} << 33;
   uint64_t max_threads = 0;
   uint64_t simd_width = 32;
+  uint64_t static_threadgroup_bytes = 0;
   uint64_t fail_queue = false;
   uint64_t fail_library = false;
   uint64_t fail_pipeline = false;

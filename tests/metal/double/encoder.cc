@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <numeric>
 #include <string>
 #include <string_view>
@@ -80,7 +81,9 @@ void Encoder::end() {
 }
 
 bool Encoder::is_valid_grid(Size groups, Size threads) const {
-  const size_t shared = std::reduce(threadgroup_lengths_.begin(), threadgroup_lengths_.end());
+  const size_t bound = std::reduce(threadgroup_lengths_.begin(), threadgroup_lengths_.end());
+  const size_t copies = std::getenv("MTL_SHADER_VALIDATION") ? 2 : 1;  // the worst that is reported
+  const size_t shared = pipeline_->static_threadgroup_bytes() + bound * copies;
   return require(groups.width && threads.width, "a dispatch is empty") &&
          require(threads.width <= pipeline_->max_threads(),
                  "a group exceeds the pipeline's maxTotalThreadsPerThreadgroup") &&

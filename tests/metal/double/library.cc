@@ -57,9 +57,11 @@ Function* Library::new_function(String* name) {
   return name->text() == kernel_.name ? new Function(kernel_) : nullptr;
 }
 
-const Class Pipeline::kClass = {"MTLComputePipelineState",
-                                {method<&Pipeline::max_threads>("maxTotalThreadsPerThreadgroup"),
-                                 method<&Pipeline::simd_width>("threadExecutionWidth")}};
+const Class Pipeline::kClass = {
+    "MTLComputePipelineState",
+    {method<&Pipeline::max_threads>("maxTotalThreadsPerThreadgroup"),
+     method<&Pipeline::static_threadgroup_bytes>("staticThreadgroupMemoryLength"),
+     method<&Pipeline::simd_width>("threadExecutionWidth")}};
 
 Pipeline* Pipeline::create(Function* function, Error** error) {
   if (!require(function, "a pipeline is made from a nil function")) return nullptr;
@@ -71,6 +73,8 @@ Pipeline::Pipeline(const emulator::Kernel& kernel)
     : Object(kClass), kernel_(kernel), max_threads_(settings().max_threads) {
   if (max_threads_ == 0) max_threads_ = thread_limit(kernel);
 }
+
+size_t Pipeline::static_threadgroup_bytes() { return settings().static_threadgroup_bytes; }
 
 size_t Pipeline::simd_width() { return settings().simd_width; }
 

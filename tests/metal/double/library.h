@@ -56,6 +56,7 @@ class Pipeline : public Object {
 
   const emulator::Kernel& kernel() const { return kernel_; }
   size_t max_threads() { return max_threads_; }
+  size_t static_threadgroup_bytes();
 
  private:
   explicit Pipeline(const emulator::Kernel& kernel);

@@ -109,6 +109,7 @@ def test_label_dtypes(dtype):
 
 def test_a_huge_label_does_not_wrap_with_x64_off():
     assert np.isnan(jmo.cross_entropy(np.zeros((1, 3)), np.int64([2**32]))).all()
+    assert np.isnan(jmo.cross_entropy(np.zeros(3), 2**70))
 
 
 @pytest.mark.parametrize("axis, classes", [(-1, 5), (0, 3), ((2, 0), 15)])
@@ -138,6 +139,17 @@ def test_derivatives_of_any_order(axis):
         check_grads(jax.jit(function), arguments, 2)
         if axis:
             check_grads(jax.jit(partial(function, smoothing=0.0)), arguments[:1], 3, ["rev"])
+
+
+@pytest.mark.parametrize("offset", [1e5, -3e7])
+def test_the_gradient_in_the_smoothing_far_from_zero(backend, offset):
+    x, labels = data.values((4, 300)) + np.float32(offset), labels_for(4, 300)
+
+    def slopes(x, **options):
+        return jax.jacrev(lambda s: jmo.cross_entropy(x, labels, label_smoothing=s, **options))(0.1)
+
+    expected = x[np.arange(4), labels] - x.mean(-1, np.float64)
+    assert_close(backend.run(slopes, x), expected, scale=3)
 
 
 @pytest.mark.parametrize("in_axes", [(1, 0), (2, None), (None, 1)])

@@ -87,6 +87,14 @@ def test_a_symbolic_shape_is_an_error():
         jmo.explain(jmo.sum, jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4"), np.float32))
 
 
+@pytest.mark.parametrize("implementation", [None, "xla"])
+@pytest.mark.parametrize("op", ["softmax", "mean"])
+def test_a_size_that_would_wrap_is_an_error(op, implementation):
+    x = jax.ShapeDtypeStruct((2**40, 2**40), np.float32)
+    with pytest.raises(ValueError, match=rf"shape \({2**40}, {2**40}\) is too large"):
+        jmo.explain(op, x, implementation=implementation)
+
+
 def test_an_unknown_name_is_an_error():
     with pytest.raises(ValueError, match="no function named"):
         jmo.explain("random.gamma", KEY)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
@@ -172,6 +172,7 @@ STOPS = [
     ((-4, 3, np.uint32(3)), [-4, -1, 2]),
     (tuple(np.float16([0, 0.3, 0.9])), np.float16(0.3) * np.arange(4)),
     ((0.0, 1.0, np.inf), range(41)),
+    ((-(2.0**127), 2.0**127, 2.0**127), [-(2.0**127), 0, 2.0**127]),
 ]
 
 
@@ -185,6 +186,35 @@ def test_a_sequence_begins_again_after_stop(backend, numbers, cycle, traced):
     actual = backend.run(function, *(numbers if traced else ()))
     assert actual.dtype == jnp.result_type(*numbers[:2])
     assert_close(actual, np.resize(cycle, 41), ulps=1)
+
+
+def test_a_python_integer_past_int32_beside_a_traced_one(backend):
+    function = partial(jmo.sequence, 4, step=1, stop=2**31 + 2, dtype="uint32")
+    assert (backend.run(function, np.uint32(2**31)) - 2**31).tolist() == [0, 1, 2, 0]
+
+
+@settings(max_examples=40)
+@given(
+    st.sampled_from([0, -(2**31), 2**31, 2**32, -(2**63), 2**63, 2**70]),
+    st.sampled_from([1, -1, 2**30, -(2**31), 2**33, 2**65]),
+    st.integers(0, 9),
+    st.sets(st.sampled_from(["start", "step", "stop"]), min_size=1),
+    st.booleans(),
+)
+def test_a_cycle_of_any_integers(near, step, steps, traced, x64):
+    numbers = dict(start=near - 2, step=step, stop=near - 2 + steps * step + step // 2 * (step > 0))
+    kinds = [np.int32, np.uint32, *[np.int64, np.uint64] * x64]
+    arrays = {
+        name: kind(numbers[name])
+        for kind in reversed(kinds)
+        for name in traced
+        if np.iinfo(kind).min <= numbers[name] <= np.iinfo(kind).max
+    }
+    with compat.enable_x64(x64):
+        actual = jax.jit(lambda arrays: jmo.sequence(12, **numbers | arrays, dtype="uint32"))(
+            arrays
+        )
+    assert actual.tolist() == [(near - 2 + i % (steps + 1) * step) % 2**32 for i in range(12)]
 
 
 def test_a_decimal_sequence_passes_through_zero(backend):
@@ -283,6 +313,18 @@ def test_full_and_sparsify_are_linear():
     [pulled] = jax.linear_transpose(partial(jmo.full, (2, 6)), g[:, :1])(g)
     assert_close(pulled, g.sum(1, keepdims=True), scale=10)
     assert_same_bits(jax.linear_transpose(jmo.sparsify, g)(g)[0], jmo.sparsify(g))
+    with pytest.raises(NotImplementedError, match="sequence has no transpose"):
+        jax.linear_transpose(lambda start: jmo.sequence((2, 6), start, 0.0), 1.0)(g)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("dtype", ["int32", "uint8"])
+def test_they_are_linear_in_integers_too(dtype, wrap):
+    g = np.ones((2, 4), dtype)
+    for value, expected in ((g[0, 0], 8), (g[0], [2] * 4), (g[:, :1], [[4], [4]])):
+        [pulled] = jax.linear_transpose(wrap(partial(jmo.full, g.shape)), value)(g)
+        assert_same_bits(pulled, np.array(expected, dtype))
+    assert_same_bits(jax.linear_transpose(wrap(jmo.sparsify), g)(g)[0], jmo.sparsify(g))
 
 
 def test_vmap_of_full(backend):

@@ -10,6 +10,7 @@ import pytest
 
 import jax_metal_ops as jmo
 from tests.calls import CALLS, X, custom_calls, everything
+from tests.twins import TWINS
 
 
 def python(code):
@@ -22,6 +23,7 @@ def test_the_table_has_every_op():
     functions = [f for f in map(vars(jmo).get, jmo.__all__) if inspect.isfunction(f)]
     ops = {f.__name__ for f in functions if "._src" not in f.__module__}
     assert ops | set(jmo.random.__all__) == {name.split()[0] for name in CALLS}
+    assert ops | set(jmo.random.__all__) == {name.split()[-1] for name in TWINS}
 
 
 @pytest.mark.parametrize("platform", ["METAL", "tpu", "rocm"])

@@ -12,6 +12,7 @@ import jax_metal_ops as jmo
 from jax_metal_ops._src import compat, reference_tokens
 from jax_metal_ops._src.ops import sampling
 from tests import data
+from tests.reference import assert_same_bits
 from tests.strategies import SPLIT, STREAMED
 
 WORDS = np.uint32([12, 34])  # a raw key
@@ -81,6 +82,18 @@ def test_ties_and_infinities_anywhere(backend, source):
     temperature = source.draw(st.sampled_from([0.0, 1e-30, 1.0, 1e30]))
     top_p = source.draw(st.sampled_from([1e-5, 0.4, 0.7, 0.99]))
     compare(backend, x, temperature, source.draw(st.sampled_from([1, 2])), top_p)
+
+
+@pytest.mark.parametrize("row", [[1e38, 0], [2e38, -2e38]], ids=str)
+@pytest.mark.parametrize("temperature", [1e38, 3e38])
+def test_a_temperature_whose_reciprocal_is_subnormal(backend, row, temperature):
+    compare(backend, np.tile(np.float32(row), (500, 1)), temperature)
+
+
+def test_a_python_integer_past_int32_as_a_real_number():
+    x = np.float32([[0, 2**40]] * 50)
+    assert_same_bits(jmo.sample(WORDS, x, temperature=2**40), jmo.sample(WORDS, x / 2**40))
+    assert_same_bits(jmo.softmax(x / 2**80, scale=2**40), jmo.softmax(x / 2**40))
 
 
 def test_ties_at_a_cutoff_are_kept(backend):

@@ -129,6 +129,20 @@ def test_gradient_of_the_scale_far_from_zero_and_past_masked_values(backend, dty
     np.testing.assert_allclose(actual, p * (1 - p), rtol=1e-3)
 
 
+@pytest.mark.parametrize("scale", [0.7, -0.7])
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_the_tangent_in_the_scale_loses_no_digits_far_from_zero(backend, name, scale):
+    x = data.values((3, 300)) + np.float32(1e6)
+    x[:, 0] = -1e9 * scale  # far from the rest, and with no weight
+
+    def slopes(x, **options):
+        return jax.jacfwd(lambda s: getattr(jmo, name)(x, scale=s, **options))(scale)
+
+    p, near = reference.softmax(x, scale=np.float32(scale)), np.float64(x) - 1e6
+    expected = near - (p * near).sum(-1, keepdims=True)
+    assert_close(backend.run(slopes, x), expected * p if name == "softmax" else expected, scale=3)
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_the_cross_entropy_gradient_of_halves_is_rounded_once(backend, dtype):
     x = (data.values(50_257) / 6).astype(jnp.dtype(dtype))

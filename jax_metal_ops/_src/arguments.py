@@ -39,6 +39,11 @@ def optional_array(name: str, value: Any) -> Any:
     return None if value is None else array(name, value)
 
 
+def real(value: Any) -> Any:
+    """For one that becomes a float. jit would refuse a Python integer that int32 cannot hold."""
+    return float(value) if type(value) is int else value
+
+
 def logits(name: str, value: Any) -> Array:
     """Real numbers, as floats."""
     x = jnp.asarray(value)

@@ -2,7 +2,7 @@
 
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -118,6 +118,21 @@ def retyped(aval: Any, spec: tuple[Any, ...], **changes: Any) -> Any:
         new = jax.sharding.PartitionSpec(*spec)
         changes["sharding"] = jax.sharding.NamedSharding(sharding.mesh, new)
     return aval.update(**changes)
+
+
+def on_the_mesh_of(aval: Any, others: Sequence[Any]) -> Any:
+    """A type with no mesh, such as a NumPy array's, takes that of another operand."""
+    meshes = (x.sharding.mesh for x in (aval, *others) if getattr(x, "sharding", None))
+    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
+    if mesh is None or mesh == aval.sharding.mesh:
+        return aval
+    return aval.update(sharding=jax.sharding.NamedSharding(mesh, aval.sharding.spec))
+
+
+def type_to_transpose(operand: Any, cotangent: Array) -> Any:
+    """An undefined primal's type. Newer versions give float0 in place of an integer dtype."""
+    lost = operand.aval.dtype == jax.dtypes.float0
+    return operand.aval.update(dtype=cotangent.dtype) if lost else operand.aval
 
 
 def reshard(x: Any, sharding: Any) -> Any:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend.mlir import ir
 
-from jax_metal_ops._src.arguments import is_traced
+from jax_metal_ops._src.arguments import is_traced, static_shape
 from jax_metal_ops._src.lowering import partitioning
 
 _DTYPES = {"i1": "bool", "bf16": "bfloat16"}
@@ -133,6 +133,8 @@ def explain(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Expla
     arrays = {i: x for i, x in enumerate(leaves) if _is_array(x) and not _may_be_static(x)}
     if not all(partitioning.is_static(x.shape) for x in arrays.values()):
         raise ValueError("explain needs known sizes, since the strategy depends on them")
+    for x in arrays.values():
+        static_shape(x.shape)  # refuses one that is too large
 
     def call(traced: dict[int, Any]) -> Any:
         args, kwargs = jax.tree.unflatten(structure, [traced.get(*x) for x in enumerate(leaves)])

@@ -19,6 +19,8 @@ def typed(name: str, key: Any) -> Array:
     if not isinstance(key, Array | np.ndarray):
         raise TypeError(f"unexpected PRNG key type {type(key)}")
     if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        if key.ndim == 1 and jax.config.values["jax_legacy_prng_key"] != "allow":
+            jax.eval_shape(lambda: jax.random.bits(key))  # for JAX's own warning or error
         key = jax.random.wrap_key_data(jnp.asarray(key))
     if key.shape:
         raise ValueError(
@@ -37,6 +39,12 @@ def is_threefry(key: Array) -> bool:
 def words(key: Array) -> Words:
     data = jax.random.key_data(key)
     return data[0], data[1]
+
+
+def mark_used(key: Array) -> None:
+    """jax_debug_key_reuse cannot see a kernel draw from a key's words, so show it an empty draw."""
+    if jax.config.values["jax_debug_key_reuse"]:
+        jax.random.bits(key, (0,))
 
 
 def bits(key: Words, index: Array, width: int) -> Array:

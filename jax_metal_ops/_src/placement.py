@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -25,6 +26,16 @@ def sharded_alike(arrays: Sequence[Array], others: Sequence[Array]) -> Sequence[
         error.add_note("jax_metal_ops needs operands whose shardings an elementwise op could join.")
         raise
     return [compat.reshard(x, together.sharding) for x in arrays]
+
+
+def repeated(x: Array, like: Array) -> Array:
+    """Along a new first axis, which has the size and the explicit sharding of that of `like`."""
+    x = jnp.broadcast_to(x, (like.shape[0], *x.shape))
+    aval = compat.typeof(like)
+    if (names := compat.explicit_spec(aval)[0]) is None:
+        return x
+    spec = PartitionSpec(names, *compat.explicit_spec(compat.typeof(x))[1:])
+    return compat.reshard(x, NamedSharding(aval.sharding.mesh, spec))
 
 
 def split_only(x: Array, axes: Collection[int]) -> Array:

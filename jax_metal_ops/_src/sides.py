@@ -45,3 +45,8 @@ def split(operands: Sequence[Any], names: Sequence[str]) -> tuple[Sequence[Any],
 def keep(live: Array | None, x: Array, otherwise: Any = 0) -> Array:
     """Replaces the dead entries."""
     return x if live is None else jnp.where(live, x, jnp.asarray(otherwise, x.dtype))
+
+
+def nan_unless(valid: Array, x: Array) -> Array:
+    """It makes a NaN only where it gives one. jax_debug_nans would stop at a constant."""
+    return keep(valid, x) - 0 / valid.astype(x.dtype)

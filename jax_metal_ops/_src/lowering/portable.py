@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from jax_metal_ops._src.arguments import Axes
 from jax_metal_ops._src.dtypes import arithmetic, extreme, is_float
-from jax_metal_ops._src.rounding import less_peak, widened
-from jax_metal_ops._src.sides import Sides, keep
+from jax_metal_ops._src.rounding import as_stored, less_peak, widened
+from jax_metal_ops._src.sides import Sides, keep, nan_unless
 
 # The reductions that give several values for each line, along one more axis.
 STATISTICS = {"softmax_statistics": 2, "softmax_statistics_with_gap": 3}
@@ -82,17 +82,20 @@ def _mean(x: Array, mask: Array | None, axes: Axes) -> Array:
 
 def _var(x: Array, mask: Array | None, axes: Axes, correction: float) -> Array:
     # Measured from an entry of its own line, the mean loses no digits far from zero.
-    pivot = jnp.max(lax.stop_gradient(x), axes, keepdims=True, initial=-np.inf, where=mask)
-    x = keep(mask, x - pivot)
+    lowest = jnp.finfo(x.dtype).min
+    x = keep(mask, x, lowest)
+    pivot = jnp.max(lax.stop_gradient(x), axes, keepdims=True, initial=lowest)
+    x = keep(mask, less_peak(x, pivot))
     x = keep(mask, x - _mean(x, mask, axes))
     divisor = count(x, mask, axes, x.dtype) - correction
-    return jnp.where(divisor > 0, jnp.sum(x * x, axes, keepdims=True) / divisor, np.nan)
+    return nan_unless(divisor > 0, jnp.sum(x * x, axes, keepdims=True) / divisor)
 
 
 def logsumexp(x: Array, mask: Array | None, axes: Axes, near: Array) -> Array:
     """`near` is close to each line's largest entry. Dimensions are kept."""
-    shift = lax.stop_gradient(jnp.where(jnp.isfinite(near), near, 0))
-    terms = keep(mask, jnp.exp(keep(mask, x - shift)))
+    near = lax.stop_gradient(near)
+    shift = jnp.where(jnp.isfinite(near), near, 0)
+    terms = keep(mask, jnp.exp(keep(mask, as_stored(x, near + 1) - shift)))
     return jnp.log(jnp.sum(terms, axes, keepdims=True)) + shift
 
 
@@ -138,6 +141,8 @@ def _reduce(
         return [best(x, mask, axes, least), _position(x, mask, axes, least, dtypes[1])]
     if op in ("any", "all"):
         return [getattr(jnp, op)(x, axes, keepdims=True, where=mask)]
+    if op in ("var", "logsumexp"):
+        x = widened(x)  # their derivatives must agree with them
     x = _whole_bytes(x).astype(arithmetic(dtypes[0]))
     if op in ("sum", "prod"):
         return [getattr(jnp, op)(x, axes, x.dtype, keepdims=True, where=mask)]

@@ -10,6 +10,7 @@ from jax_metal_ops._src import fields, keys
 from jax_metal_ops._src.arguments import Axes
 from jax_metal_ops._src.dtypes import arithmetic
 from jax_metal_ops._src.lowering import portable, portable_fill
+from jax_metal_ops._src.rounding import difference_over
 from jax_metal_ops._src.sides import Sides, keep
 
 
@@ -36,7 +37,7 @@ def draw(
     x = x.astype(arithmetic(x.dtype))
     last = x.ndim - 1
     peak = portable.best(x, None, (last,), least=False)
-    scores = keep(x != peak, (x - peak) / temperature)
+    scores = keep(x != peak, difference_over(x, peak, temperature))
     valid = (peak > -np.inf) & (temperature >= 0) & (temperature < np.inf)
 
     cutoff = jnp.full_like(peak, jnp.finfo(x.dtype).min)

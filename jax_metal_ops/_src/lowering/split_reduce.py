@@ -15,6 +15,7 @@ from jax_metal_ops._src.arguments import Axes
 from jax_metal_ops._src.dtypes import arithmetic, is_float
 from jax_metal_ops._src.lowering import portable
 from jax_metal_ops._src.lowering.shards import Names, Shard
+from jax_metal_ops._src.rounding import widened
 from jax_metal_ops._src.sides import Sides, keep
 
 
@@ -41,7 +42,7 @@ def _variance(
     x: Array, mask: Array | None, axes: Axes, mean: Array, count: Array, names: Names
 ) -> Array:
     """Times the count. The deviations' own sum makes up for the rounding of the mean."""
-    deviations = keep(mask, x.astype(mean.dtype) - jnp.expand_dims(mean, axes))
+    deviations = keep(mask, widened(x).astype(mean.dtype) - jnp.expand_dims(mean, axes))
     drift, squares = lax.psum((deviations.sum(axes), (deviations * deviations).sum(axes)), names)
     return jnp.maximum(squares - drift * (drift / count), 0)
 

@@ -11,15 +11,16 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jax_metal_ops._src import arguments, compat, dtypes, placement
+from jax_metal_ops._src import arguments, compat, dtypes, placement, transfers
 from jax_metal_ops._src.arguments import Axes, Axis
 from jax_metal_ops._src.implementations import check_implementation
 from jax_metal_ops._src.primitives import reduce_primitive
 from jax_metal_ops._src.primitives.cross_entropy_tangent import IGNORED, INVALID, tangent
 from jax_metal_ops._src.rounding import less_peak
-from jax_metal_ops._src.sides import keep
+from jax_metal_ops._src.sides import keep, nan_unless
 
 
+@transfers.of_numbers_allowed
 def cross_entropy(
     logits: Any,
     labels: Any,
@@ -35,10 +36,12 @@ def cross_entropy(
             f"cross_entropy: label_smoothing must be a scalar; got {np.shape(smoothing)}"
         )
     if not arguments.is_traced(smoothing):
-        if not 0 <= smoothing <= 1:
+        if not 0 <= float(smoothing) <= 1:
             raise ValueError(f"cross_entropy: label_smoothing must be in [0, 1]; got {smoothing}")
         smoothing = float(smoothing) or None
     labels = arguments.array("cross_entropy", labels)
+    if type(labels) is int:
+        labels = np.int64(min(max(labels, -(2**63)), 2**63 - 1))
     if isinstance(labels, np.ndarray | np.integer) and np.issubdtype(labels.dtype, np.integer):
         # With x64 off, jit would wrap a label that is far out of range into it.
         info = np.iinfo(jax.dtypes.canonicalize_dtype(labels.dtype))
@@ -99,7 +102,8 @@ def _cross_entropy(
         amount, labels = compat.reshard(
             (amount, labels), placement.reduced(compat.typeof(x), axes).sharding
         )
-    return _loss(axes[0], smoothing is not None, implementation, x, amount, labels)[0]
+    operands = compat.varying_alike(x, amount, labels)
+    return _loss(axes[0], smoothing is not None, implementation, *operands)[0]
 
 
 def _picked(x: Array, labels: Array, axis: int) -> Array:
@@ -114,7 +118,7 @@ def _picked(x: Array, labels: Array, axis: int) -> Array:
 
 
 def _labelled(loss: Array, labels: Array) -> Array:
-    return keep(labels != IGNORED, keep(labels != INVALID, loss, np.nan))
+    return keep(labels != IGNORED, nan_unless(labels != INVALID, loss))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
@@ -142,7 +146,8 @@ def _loss_jvp(
     if not isinstance(x_dot, SymbolicZero):
         terms.append(tangent(x, smoothing, labels, peak, total, x_dot, axis, implementation))
     if smooths and not isinstance(smoothing_dot, SymbolicZero):
-        slope = _picked(x, labels, axis).astype(loss.dtype) - jnp.mean(x, axis, loss.dtype)
+        shares = less_peak(x, jnp.expand_dims(peak, axis)) / x.shape[axis]
+        slope = less_peak(_picked(x, labels, axis), peak) - jnp.sum(shares, axis)
         terms.append(_labelled(slope, labels) * smoothing_dot)
     # The statistics only save work: the tangent's own derivative does not go through them.
     zeros, _ = compat.varying_alike(jnp.zeros_like(peak), peak)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src import arguments, compat, dtypes, fields, keys, placement
+from jax_metal_ops._src import arguments, compat, dtypes, fields, keys, placement, transfers
 from jax_metal_ops._src.implementations import (
     KERNEL_DTYPES,
     check_implementation,
@@ -28,6 +28,11 @@ def _check_broadcast(name: str, shape: Shape, *operands: Array) -> None:
         )
 
 
+def _with_own_key(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Takes a Threefry key's data. A derivative makes the same draw again, which is no reuse."""
+    return lambda data, *rest: function(jax.random.wrap_key_data(data, impl="threefry2x32"), *rest)
+
+
 def _draw(
     plain: Callable[..., Array],
     kernel: Callable[..., Array],
@@ -42,12 +47,15 @@ def _draw(
     elif dtype not in KERNEL_DTYPES["cpu"]:
         refuse_kernels(implementation, str(dtype))
     elif implementation is not None or not is_elementwise(*operands):
-        return (differentiated_as(plain, kernel) if dtypes.is_float(dtype) else kernel)(
-            key, *operands
-        )
+        if not dtypes.is_float(dtype):
+            return kernel(key, *operands)
+        keys.mark_used(key)
+        draw = differentiated_as(_with_own_key(plain), _with_own_key(kernel))
+        return draw(jax.random.key_data(key), *operands)
     return plain(key, *operands)
 
 
+@transfers.of_numbers_allowed
 def float_draw(
     op: str,
     key: Any,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_metal_ops._src import arguments, dtypes, placement
+from jax_metal_ops._src import arguments, dtypes, placement, transfers
 from jax_metal_ops._src.implementations import (
     KERNEL_DTYPES,
     check_implementation,
@@ -75,6 +75,7 @@ def _trig(
     return fill("trig", shape, dtype, [0, sine, absolute], implementation)
 
 
+@transfers.of_numbers_allowed
 def sparsify(x: Any, start: Any, implementation: str | None) -> Array:
     check_implementation(implementation)
     if jax.export.is_symbolic_dim(start):

@@ -18,7 +18,8 @@ from jax_metal_ops._src.arguments import Axes, Axis, resolve_axes, with_mask
 from jax_metal_ops._src.implementations import check_implementation
 from jax_metal_ops._src.lowering import portable
 from jax_metal_ops._src.primitives import reduce_primitive
-from jax_metal_ops._src.sides import keep
+from jax_metal_ops._src.rounding import as_stored, widened
+from jax_metal_ops._src.sides import keep, nan_unless
 
 
 @dataclasses.dataclass
@@ -224,7 +225,7 @@ def variance(
         offset = correction if traced_correction is None else traced_correction
         divisor = lines.count(squares.dtype) - jnp.asarray(offset).astype(squares.dtype)
         result = lax.div(*jnp.broadcast_arrays(squares, divisor))
-        result = jnp.where(divisor > 0, result, np.nan)
+        result = nan_unless(divisor > 0, result)
     return (jnp.sqrt(result) if lines.name == "std" else result).astype(result_dtype)
 
 
@@ -235,12 +236,12 @@ def logsumexp(lines: Lines, b: Array | None, *, return_sign: bool) -> Array | tu
         return lines.reduce("logsumexp", x, dtype)
 
     work = dtypes.arithmetic(dtype)
-    x = keep(lines.mask, x.astype(work))
+    x = keep(lines.mask, widened(x).astype(work))
     weights = jnp.ones((), work) if b is None else b.astype(work)
     x = jnp.where(weights != 0, x, -np.inf)
     peak = lines.kept().reduce("max", lax.stop_gradient(x.real), x.real.dtype)
     shift = jnp.where(jnp.isfinite(peak), peak, 0).astype(work)
-    terms = keep(lines.mask, jnp.exp(keep(lines.mask, x - shift)) * weights)
+    terms = keep(lines.mask, jnp.exp(keep(lines.mask, as_stored(x, peak) - shift)) * weights)
     summed = lines.reduce("sum", terms, work)
     shift = shift if lines.keepdims else lax.squeeze(shift, lines.axes)
     if return_sign:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src import arguments, dtypes, fields, keys
+from jax_metal_ops._src import arguments, dtypes, fields, keys, transfers
 from jax_metal_ops._src.implementations import check_implementation, refuse_kernels
 from jax_metal_ops._src.lowering import portable_sample
 from jax_metal_ops._src.primitives.primitive import bind
@@ -21,7 +21,7 @@ _LONGEST_ROW = 2**31 - 1
 
 
 def _checked(name: str, value: Any, is_valid: Callable[[Any], Any], expected: str) -> Any:
-    value = arguments.array(f"sample's {name}", value)
+    value = arguments.array(f"sample's {name}", arguments.real(value))
     if dtypes.is_complex(jnp.result_type(value)):
         raise TypeError(f"sample: {name} must be real")
     if not arguments.is_traced(value) and not np.all(is_valid(np.asarray(value, np.float64))):
@@ -37,6 +37,7 @@ def _static_top_k(top_k: Any) -> int:
     return min(operator.index(top_k), _LONGEST_ROW)
 
 
+@transfers.of_numbers_allowed
 def sample(
     key: Any, logits: Any, temperature: Any, top_k: Any, top_p: Any, implementation: str | None
 ) -> Array:
@@ -104,6 +105,7 @@ def draw(
     if x.dtype == np.float64:
         refuse_kernels(implementation, "sampling in float64")
         implementation = "xla"
+    keys.mark_used(key)
     settings = fields.pack(
         [fields.row_starts(x.shape), keys.words(key), temperature, top_k or 0, p]
     )

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_metal_ops._src import arguments, dtypes, fields
+from jax_metal_ops._src import arguments, dtypes, fields, long_integers, transfers
 from jax_metal_ops._src.fields import Words
 from jax_metal_ops._src.implementations import check_implementation
 from jax_metal_ops._src.primitives.fill_primitive import differentiated_as, fill
+from jax_metal_ops._src.rounding import difference_over
 
 _NEVER = 2**64 - 1
 # A quotient this many roundings short of a whole number reaches it: 0.3 is three steps of 0.1.
@@ -57,22 +58,31 @@ def _last_known(start: Any, step: Any, stop: Any) -> int:
     return min(whole + (1 - fraction <= min(slack, 0.25)), _NEVER)
 
 
+def _fits_int(value: Any) -> bool:
+    info = np.iinfo(jax.dtypes.canonicalize_dtype(int))
+    if not arguments.is_traced(value):
+        return info.min <= int(value) <= info.max
+    return value.dtype.itemsize < info.dtype.itemsize or value.dtype == info.dtype
+
+
 def _last_traced(*values: Any) -> fields.Field:
     if any(map(_is_float, values)):
-        start, step, stop = (jnp.asarray(value, float) for value in values)
+        start, step, stop = (
+            jnp.asarray(v if arguments.is_traced(v) else float(v), float) for v in values
+        )
+        start, step, stop = jax.lax.stop_gradient((start, step, stop))
         slack = (
             _SLACK * _coarsest_eps(*values, stop) * jnp.maximum(abs(start), abs(stop)) / abs(step)
         )
-        last = jnp.clip(jnp.floor((stop - start) / step + jnp.minimum(slack, 0.25)), 0, 2.0**62)
+        last = jnp.floor(difference_over(stop, start, step) + jnp.minimum(slack, 0.25))
+        last = jnp.clip(last, 0, 2.0**62)
         high = jnp.floor(last / 2.0**32)
         return (last - high * 2.0**32).astype(np.uint32), high.astype(np.uint32)
-    # Signed and unsigned bounds have no common dtype, so each is its sign and its wrapped bits.
-    rising = values[1] > 0
-    start, step, stop = (fields.bits_of(jnp.asarray(value).astype(int)) for value in values)
-    below = [jnp.asarray(value) < 0 for value in values]
-    ahead = jnp.where(below[0] == below[2], (stop > start) == rising, below[0] == rising)
-    distance = jnp.where(rising, stop - start, start - stop)
-    return jnp.where(ahead, distance // jnp.where(rising, step, -step), 0)
+    if not all(map(_fits_int, values)):
+        return long_integers.steps_between(values[0], values[2], values[1])
+    start, step, stop = (jnp.asarray(value).astype(int) for value in values)
+    distance = fields.bits_of(jnp.where(step > 0, stop - start, start - stop))
+    return jnp.where((stop > start) == (step > 0), distance // fields.bits_of(abs(step)), 0)
 
 
 def _last(start: Any, step: Any, stop: Any) -> Words:
@@ -82,7 +92,7 @@ def _last(start: Any, step: Any, stop: Any) -> Words:
     if not arguments.is_traced(step) and step == 0:
         raise ValueError("sequence: step must not be zero when stop is given")
     if any(map(arguments.is_traced, (start, step, stop))):
-        return fields.words(_last_traced(*jax.lax.stop_gradient((start, step, stop))))
+        return fields.words(_last_traced(start, step, stop))
     return fields.words(_last_known(start, step, stop))
 
 
@@ -111,6 +121,7 @@ def _term(name: str, value: Any, dtype: np.dtype) -> fields.Field:
     return value.astype(int) if traced else fields.words(int(value))
 
 
+@transfers.of_numbers_allowed
 def sequence(
     shape: Any, start: Any, step: Any, stop: Any, dtype: Any, implementation: str | None
 ) -> Array:

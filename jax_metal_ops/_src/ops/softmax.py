@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src import arguments, compat, dtypes
+from jax_metal_ops._src import arguments, compat, dtypes, transfers
 from jax_metal_ops._src.arguments import Axes, Axis, resolve_axes, with_mask
 from jax_metal_ops._src.implementations import check_implementation
 from jax_metal_ops._src.primitives import softmax_primitives
@@ -38,6 +38,7 @@ def _below_peak(x: Array, live: Array | None, axes: Axes, dtype: np.dtype) -> Ar
     return -lax.bitcast_convert_type(peak - x, np.dtype(f"u{x.dtype.itemsize}")).astype(dtype)
 
 
+@transfers.of_numbers_allowed
 def apply(
     op: str, x: Any, axis: Axis, where: Any, scale: Any, is_causal: bool, implementation: str | None
 ) -> Array:
@@ -45,7 +46,7 @@ def apply(
     return _apply(
         arguments.array(op, x),
         arguments.optional_array(op, where),
-        arguments.optional_array(op, scale),
+        arguments.optional_array(op, arguments.real(scale)),
         op=op,
         axis=arguments.static_axis(axis),
         is_causal=bool(is_causal),

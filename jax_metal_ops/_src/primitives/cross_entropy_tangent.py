@@ -10,15 +10,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jax_metal_ops._src import compat
+from jax_metal_ops._src import compat, placement, transfers
 from jax_metal_ops._src.lowering import portable_fill
 from jax_metal_ops._src.primitives.fill_primitive import differentiated_as, fill
-from jax_metal_ops._src.sides import keep
+from jax_metal_ops._src.rounding import less_peak
+from jax_metal_ops._src.sides import keep, nan_unless
 
 # Labels that name no class.
 IGNORED, INVALID = -1, -2
@@ -35,10 +35,10 @@ def _slopes(x: Array, smoothing: Array, labels: Array, peak: Array, axis: int) -
     """The probabilities less the targets. It has the right derivatives with any constant peak."""
     smoothing, labels, peak = (jnp.expand_dims(v, axis) for v in (smoothing, labels, peak))
     counted = labels != IGNORED
-    terms = jnp.exp(keep(counted, x.astype(peak.dtype) - peak))
+    terms = jnp.exp(keep(counted, less_peak(x, peak)))
     targets = smoothing / x.shape[axis] + keep(_is_label(x, labels, axis), 1 - smoothing)
     slopes = terms / jnp.sum(terms, axis, keepdims=True) - targets
-    return keep(counted, keep(labels != INVALID, slopes, np.nan))
+    return keep(counted, nan_unless(labels != INVALID, slopes))
 
 
 def _plain_tangent(
@@ -64,14 +64,12 @@ def _plain_gradient(
     )
 
 
-# Op by op, jax_debug_nans would stop at the NaN that is kept ready for a bad label.
 @functools.partial(jax.jit, static_argnames=("axis", "implementation"), inline=True)
 def _kernel_gradient(*operands: Array, axis: int, implementation: str | None) -> Array:
     x = operands[0]
     smoothing, labels, peak, total, weight = (jnp.expand_dims(v, axis) for v in operands[1:])
-    scale = keep(
-        (labels != IGNORED) & (weight != 0), keep(labels != INVALID, weight / total, np.nan)
-    )
+    counts = (labels != IGNORED) & (weight != 0)
+    scale = nan_unless(~counts | (labels != INVALID), keep(counts, weight / total))
     miss = weight * (smoothing / x.shape[axis])
     terms = [peak, scale, miss, miss + weight * (1 - smoothing)]
     if axis != x.ndim - 1:
@@ -83,12 +81,14 @@ def _kernel_gradient(*operands: Array, axis: int, implementation: str | None) ->
     )
 
 
+@transfers.of_numbers_allowed
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Array]:
     plain = functools.partial(_plain_tangent, **params)
     _, dot = jax.jvp(plain, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
     return tangent_p.bind(*primals, **params), dot
 
 
+@transfers.of_numbers_allowed
 def _transpose(cotangent: Any, *operands: Any, axis: int, implementation: str | None) -> list[Any]:
     gradient = differentiated_as(
         functools.partial(_plain_gradient, axis=axis),
@@ -101,10 +101,10 @@ def _transpose(cotangent: Any, *operands: Any, axis: int, implementation: str | 
 def _batch(
     operands: Sequence[Array], dims: Sequence[int | None], *, axis: int, **params: Any
 ) -> tuple[Array, int]:
-    size = next(x.shape[d] for x, d in zip(operands, dims, strict=True) if d is not None)
+    pairs = list(zip(operands, dims, strict=True))
+    mapped = next(jnp.moveaxis(x, d, 0) for x, d in pairs if d is not None)
     operands = [
-        jnp.broadcast_to(x, (size, *x.shape)) if d is None else jnp.moveaxis(x, d, 0)
-        for x, d in zip(operands, dims, strict=True)
+        placement.repeated(x, mapped) if d is None else jnp.moveaxis(x, d, 0) for x, d in pairs
     ]
     return tangent_p.bind(*operands, axis=axis + 1, **params), 0
 

@@ -80,7 +80,7 @@ def _sparsify(
     """The one fill that is linear in an array, and its own transpose. The others that can be
     differentiated go through `differentiated_as`."""
     if op != "sparsify":
-        raise NotImplementedError(f"{op} is not linear")
+        raise NotImplementedError(f"{op} has no transpose; use jax.vjp")
     return bind(fill_p, [ad.instantiate_zeros(x)], Sides(settings=settings), op=op, **params)
 
 
@@ -88,8 +88,8 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tu
     return fill_p.bind(*primals, **params), _sparsify(tangents[0], primals[-1], **params)
 
 
-def _transpose(cotangents: Sequence[Any], _: Any, settings: Array, **params: Any) -> list[Any]:
-    return [*_sparsify(cotangents[0], settings, **params), None]
+def _transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
+    return [*_sparsify(cotangents[0], operands[-1], **params), None]
 
 
 fill_p = define(

@@ -34,7 +34,8 @@ def _jvp(tangent: Array, _: Array, *, shape: Shape, **__: Any) -> Array:
 
 def _transpose(cotangent: Any, value: Any, *, shape: Shape, **_: Any) -> Sequence[Array]:
     broadcast = functools.partial(jnp.broadcast_to, shape=shape)
-    return jax.linear_transpose(broadcast, value.aval)(ad.instantiate_zeros(cotangent))
+    cotangent = ad.instantiate_zeros(cotangent)
+    return jax.linear_transpose(broadcast, compat.type_to_transpose(value, cotangent))(cotangent)
 
 
 def _batch(

@@ -43,7 +43,11 @@ def define(target: str, abstract_eval: Callable[..., Sequence[Any]], rules: Rule
     """Makes the primitive for an FFI target."""
     primitive = Primitive(target)
     primitive.multiple_results = True
-    primitive.def_abstract_eval(abstract_eval)
+    primitive.def_abstract_eval(
+        lambda first, *rest, **params: abstract_eval(
+            compat.on_the_mesh_of(first, rest), *rest, **params
+        )
+    )
     primitive.def_impl(functools.partial(_evaluate, primitive))
     batching.primitive_batchers[primitive] = functools.partial(_batch, primitive, rules.reduces)
     compat.register_for_shard_map(primitive)
@@ -69,13 +73,14 @@ def _jitted(primitive: Primitive, **params: Any) -> Callable[..., list[Array]]:
 
 
 def _evaluate(primitive: Primitive, *operands: Array, **params: Any) -> list[Array]:
+    sought = [kind for kind in ("nan", "inf") if getattr(jax.config, f"jax_debug_{kind}s")]
     # On finding a NaN, jit would evaluate the primitive again to locate it, and so without end.
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         results = _jitted(primitive, **params)(*operands)
-    checked = results[-1] if params["op"] == "sample" else results[0]
-    for kind, test in (("nan", jnp.isnan), ("inf", jnp.isinf)):
-        if getattr(jax.config, f"jax_debug_{kind}s") and test(checked).any():
-            raise FloatingPointError(f"invalid value ({kind}) encountered in {params['op']}")
+        checked = results[-1] if params["op"] == "sample" else results[0]
+        for kind in sought:
+            if getattr(jnp, f"is{kind}")(checked).any():
+                raise FloatingPointError(f"invalid value ({kind}) encountered in {params['op']}")
     return results
 
 

@@ -10,12 +10,13 @@ from jax import Array, lax
 from jax.interpreters import ad
 from jax.typing import DTypeLike
 
-from jax_metal_ops._src import compat, placement
+from jax_metal_ops._src import compat, placement, transfers
 from jax_metal_ops._src.arguments import Axes
 from jax_metal_ops._src.dtypes import arithmetic, extreme, is_inexact
 from jax_metal_ops._src.lowering import portable, split_reduce
 from jax_metal_ops._src.primitives.primitive import Rules, bind, define
-from jax_metal_ops._src.sides import Sides, keep, split
+from jax_metal_ops._src.rounding import widened
+from jax_metal_ops._src.sides import Sides, keep, nan_unless, split
 
 
 def _abstract_eval(
@@ -62,10 +63,11 @@ def _share_among_ties(
     x: Array, x_dot: Array, mask: Array | None, axes: Axes, best: Array, least: bool
 ) -> Array:
     wide = arithmetic(x.dtype)
-    ties = keep(mask, x, extreme(x.dtype, highest=least)) == jnp.expand_dims(best, axes)
+    x = keep(mask, x, extreme(x.dtype, highest=least))
+    ties = widened(x) == jnp.expand_dims(widened(best), axes)
     count = jnp.sum(ties, axes, wide, keepdims=True)
     # A NaN ties with nothing, and spreads over its line.
-    weights = jnp.where(count > 0, ties.astype(wide) / count, np.nan)
+    weights = nan_unless(count > 0, ties.astype(wide) / count)
     return jnp.sum(keep(mask, x_dot).astype(wide) * weights, axes)
 
 
@@ -76,7 +78,7 @@ def _logsumexp_tangent(
 
     def shifted(x: Array) -> Array:
         near = jnp.expand_dims(wide, axes)
-        return lax.squeeze(portable.logsumexp(x.astype(wide.dtype), mask, axes, near), axes)
+        return lax.squeeze(portable.logsumexp(x, mask, axes, near), axes)
 
     return jax.jvp(shifted, (x,), (x_dot,))[1]
 
@@ -126,6 +128,7 @@ def _jvp(
     return results, [dot.astype(dtype), *_zero_tangents(results[1:])]
 
 
+@transfers.of_numbers_allowed
 def _transpose(
     cotangents: Sequence[Any],
     *operands: Any,
@@ -136,8 +139,11 @@ def _transpose(
     """For sum and mean. A broadcast is best left to XLA, which fuses it into its consumer."""
     del implementation
     [x], side = split(operands, sides)
-    transposed = jax.linear_transpose(lambda x: portable.reduce(x, side, **params)[0], x.aval)
-    return [*transposed(ad.instantiate_zeros(cotangents[0])), *(None for _ in sides)]
+    cotangent = ad.instantiate_zeros(cotangents[0])
+    transposed = jax.linear_transpose(
+        lambda x: portable.reduce(x, side, **params)[0], compat.type_to_transpose(x, cotangent)
+    )
+    return [*transposed(cotangent), *(None for _ in sides)]
 
 
 ad.primitive_jvps[reduce_p] = _jvp

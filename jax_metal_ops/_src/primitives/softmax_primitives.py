@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad
 
+from jax_metal_ops._src import transfers
 from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.dtypes import arithmetic
 from jax_metal_ops._src.lowering import portable, split_softmax
 from jax_metal_ops._src.primitives.primitive import Rules, bind, define
-from jax_metal_ops._src.sides import Sides, split
+from jax_metal_ops._src.rounding import less_peak, widened
+from jax_metal_ops._src.sides import Sides, keep, split
 
 _FORWARD = {"softmax": "softmax_tangent", "log_softmax": "log_softmax_jvp"}
 _TRANSPOSE = {
@@ -46,6 +47,19 @@ def _is_zero(tangent: Any) -> bool:
     return tangent is None or isinstance(tangent, ad.Zero)
 
 
+def _from_likeliest(x: Array, side: Sides, axes: Axes) -> Array:
+    """Each entry less the likeliest in its line, since softmax would only cancel that part.
+
+    One that is masked or -inf has no weight, and gives 0 to keep NaN out of the scale's gradient.
+    """
+    counts = keep(side.live(x.shape), jnp.isfinite(x), False)
+    sign = jnp.where(side.scale < 0, -1, 1).astype(x.dtype)
+    lowest = jnp.finfo(x.dtype).min
+    signed = keep(counts, x * sign, lowest)
+    peak = jnp.max(jax.lax.stop_gradient(signed), axes, keepdims=True, initial=lowest)
+    return keep(counts, jnp.maximum(less_peak(signed, peak), lowest) * sign)
+
+
 def _softmax_jvp(
     primals: Sequence[Array],
     tangents: Sequence[Any],
@@ -64,22 +78,23 @@ def _softmax_jvp(
     if _is_zero(side_dot.scale):
         return [y], [push(y if op == "softmax" else x, ad.instantiate_zeros(x_dot), side)]
 
-    # The tangent of x * scale, in f32 at least. An entry that is masked or -inf has no weight, and
-    # must not turn the scale's gradient into NaN.
-    wide = arithmetic(x.dtype)
-    x, scale = x.astype(wide), side.scale.astype(wide)
-    finite = jnp.where(jnp.isfinite(x), x, 0)
-    z_dot = finite * side_dot.scale.astype(wide)
+    # The tangent of x * scale, in f32 at least.
+    x = widened(x)
+    wide = x.dtype
+    scale = side.scale.astype(wide)
+    offsets = _from_likeliest(x, side, params["axes"])
+    z_dot = offsets * side_dot.scale.astype(wide)
     if not _is_zero(x_dot):
         z_dot += x_dot.astype(wide) * scale
     if op == "log_softmax":
-        at = jnp.where(jnp.isfinite(x), finite * scale, jax.lax.stop_gradient(x * scale))
+        at = jnp.where(jnp.isfinite(x), offsets * scale, jax.lax.stop_gradient(x * scale))
     else:
         # Weights rounded to a half dtype do not sum to 1, so x's offset would not cancel.
         [at] = [y] if wide == y.dtype else bind(softmax_p, [x], side, op=op, **params)
     return [y], [push(at, z_dot, side._replace(scale=None)).astype(y.dtype)]
 
 
+@transfers.of_numbers_allowed
 def _tangent_jvp(
     primals: Sequence[Array],
     tangents: Sequence[Any],
@@ -97,7 +112,7 @@ def _tangent_jvp(
 
     # The map is linear in g. Its other terms appear only in second derivatives, and XLA has them.
     def of_y(y: Array) -> Array:
-        return portable.softmax_tangent(y, g, side, op=op, axes=axes)[0]
+        return portable.softmax_tangent(widened(y), g, side, op=op, axes=axes)[0]
 
     def of_scale(scale: Array) -> Array:
         return portable.softmax_tangent(y, g, side._replace(scale=scale), op=op, axes=axes)[0]

@@ -13,7 +13,7 @@ export PATH := $(BIN):$(PATH)
 NATIVE := $(shell find csrc kernels tests -name '*.h' -o -name '*.cc' -o -name '*.metal')
 SOURCES := $(shell find csrc kernels cmake jax_metal_ops -type f -not -name '*.pyc')
 
-.PHONY: build demo bench test test-host test-metal test-cross test-install test-slow
+.PHONY: build demo bench test test-host test-metal test-arm64 test-cross test-install test-slow
 .PHONY: test-mutations test-versions test-jax-oldest test-jax-newest test-apple-compiler lint clean
 .PRECIOUS: $(STAMPS)/group-%
 
@@ -40,6 +40,10 @@ test-metal: build $(STAMPS)/group-test
 
 test-mutations: build $(STAMPS)/group-test
 	$(WITH_METAL) $(PYTEST) -m slow --implementation metal tests/metal/test_mutations.py
+
+test-arm64: build $(STAMPS)/group-test
+	"$(BIN)/python" -m tests.arm64.build
+	$(PYTEST) -m arm64 --dist worksteal
 
 test-cross: build $(STAMPS)/group-test
 	$(PYTEST) -m cross

@@ -46,11 +46,8 @@ def cmake(*arguments: str | Path) -> None:
 
 
 def configure(source: Path, output: Path, **settings: str) -> None:
-    settings |= {
-        "CMAKE_BUILD_TYPE": "Release",
-        "Python_EXECUTABLE": sys.executable,
-        "JMO_METAL_CPP_DIR": str(metal_cpp()),
-    }
+    settings.setdefault("Python_EXECUTABLE", sys.executable)
+    settings |= {"CMAKE_BUILD_TYPE": "Release", "JMO_METAL_CPP_DIR": str(metal_cpp())}
     definitions = (f"-D{name}={value}" for name, value in settings.items())
     cmake("-S", source, "-B", output, "-G", "Ninja", "--log-level=WARNING", *definitions)
 

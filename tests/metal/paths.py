@@ -1,11 +1,18 @@
 """Where things are."""
 
 import importlib.util
+from collections.abc import Sequence
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 BUILD = ROOT / "build"
+SDK = HERE / "sdk"
+
+
+def sources(*patterns: str, but: Sequence[str] = ()) -> list[Path]:
+    found = (path for pattern in patterns for path in sorted(ROOT.glob(pattern)))
+    return [path for path in found if path.name not in but]
 
 
 def zig() -> Path:

@@ -1,5 +1,5 @@
 // Softmax of bfloat16 rows from standard input, through the Metal runtime, the double and the
-// emulator. test_cross.py links it statically, with the one kernel that it needs, for qemu.
+// emulator. test_metal.py links it, with the one kernel that it needs, for qemu.
 
 #include <cstdint>
 #include <cstdio>

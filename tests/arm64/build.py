@@ -1,0 +1,75 @@
+"""Sets up a CPU like Apple's on Linux: python -m tests.arm64.build
+
+build/arm64/python is then an arm64 Python under qemu-user, with the arm64 jaxlib and this package.
+"""
+
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from tests import conda
+from tests.metal import build, paths
+
+HERE = Path(__file__).resolve().parent
+OUTPUT = paths.BUILD / "arm64"
+PYTHON = OUTPUT / "python"
+DRIVER = OUTPUT / "cmake" / "driver"
+
+_PREFIX = OUTPUT / "conda"
+_SYSROOT = _PREFIX / "aarch64-conda-linux-gnu" / "sysroot"
+# This Python's version, so that its pip can choose and byte-compile the packages at full speed.
+_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
+_SITE = _PREFIX / "lib" / f"python{_VERSION}" / "site-packages"
+_GLIBC_MINOR = 28
+
+TARGET = f"aarch64-linux-gnu.2.{_GLIBC_MINOR}"  # as zig names it
+# An M1 has no SVE or SME, and pointer authentication only slows qemu down.
+QEMU = ["qemu-aarch64", "-cpu", "max,sve=off,sme=off,pauth=off", "-L", str(_SYSROOT)]
+
+
+def _set_up_python() -> None:
+    packages = f"python={_VERSION}", "libstdcxx", f"sysroot_linux-aarch64=2.{_GLIBC_MINOR}"
+    conda.environment("arm64/conda", *packages, platform="linux-aarch64")
+    # XLA's compiler reads the CPU's features from this file, and qemu looks in the sysroot first.
+    (_SYSROOT / "proc").mkdir(exist_ok=True)
+    shutil.copy(HERE / "cpuinfo", _SYSROOT / "proc")
+    # With -0, sys.executable is this script, so subprocesses run under qemu too.
+    real = _PREFIX / "bin" / f"python{_VERSION}"
+    script = _PREFIX / "bin" / "python-under-qemu"
+    script.write_text(f'#!/bin/sh\nexec {shlex.join([*QEMU, "-0", str(script), str(real)])} "$@"\n')
+    script.chmod(0o755)
+    PYTHON.unlink(missing_ok=True)
+    PYTHON.symlink_to(script)
+
+
+def _install(*arguments: str | Path) -> None:
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", "--target", _SITE]
+    subprocess.run([*pip, *arguments], cwd=paths.ROOT, check=True)
+
+
+def main() -> None:
+    _set_up_python()
+    if not (_SITE / "jaxlib").exists():
+        tags = ["manylinux2014", *(f"manylinux_2_{n}" for n in range(17, _GLIBC_MINOR + 1))]
+        platforms = [f"--platform={tag}_aarch64" for tag in tags]
+        _install(*platforms, "--only-binary=:all:", "jax", "nanobind", "--group", "core-test")
+    _install("--no-deps", "--no-build-isolation", "-C", "wheel.cmake=false", ".")
+    build.configure(
+        HERE,
+        DRIVER.parent,
+        Python_EXECUTABLE=str(PYTHON),
+        CMAKE_SYSTEM_NAME="Linux",
+        CMAKE_SYSTEM_PROCESSOR="aarch64",
+        CMAKE_CXX_COMPILER=f"{paths.zig()};c++;-target;{TARGET}",
+        CMAKE_CXX_FLAGS="-g0",
+        CMAKE_LINK_DEPENDS_USE_LINKER="OFF",  # zig's linker has no such option
+        CMAKE_LIBRARY_OUTPUT_DIRECTORY=str(_SITE),
+        JMO_WERROR="ON",
+    )
+    build.cmake("--build", DRIVER.parent)
+
+
+if __name__ == "__main__":
+    main()

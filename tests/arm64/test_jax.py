@@ -1,0 +1,37 @@
+"""The package in an arm64 Python, beside the arm64 jaxlib."""
+
+import subprocess
+
+import pytest
+
+from tests.arm64 import build
+from tests.metal import paths
+
+pytestmark = pytest.mark.arm64
+
+
+def python(*arguments):
+    run = subprocess.run([build.PYTHON, *arguments], cwd=paths.ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    return run.stdout
+
+
+def test_check_passes():
+    """The plain forms would take three times as long: XLA's compiler is slow under qemu."""
+    assert "SIMD level neon" in python("-m", "jax_metal_ops", "check", "--implementation", "cpu")
+
+
+def test_the_core_of_the_suite_passes():
+    files = [f"tests/test_{name}.py" for name in ("random", "softmax", "reduction_cases")]
+    options = ["-m", "processor", "-p", "no:cacheprovider", "--assert=plain"]
+    assert "passed" in python("-m", "pytest", "-q", *options, *files)
+
+
+def test_xla_sees_a_processor_with_f16_arithmetic():
+    """Otherwise the others would not show what a Mac does."""
+    script = """
+import jax, numpy as np
+x = np.float16(1 + 2**-10)
+print(jax.jit(lambda a, b, c: a * b + c)(x, x, np.float16(-1 - 2**-9)) == 2**-20)
+"""
+    assert python("-c", script) == "True\n"

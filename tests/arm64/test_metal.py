@@ -1,0 +1,47 @@
+"""The Metal runtime, on Apple's architecture."""
+
+import subprocess
+
+import _jax_metal_ops as native
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tests.arm64.build import QEMU, TARGET
+from tests.metal import build, paths
+from tests.metal.msl import compiler
+
+pytestmark = pytest.mark.arm64
+
+
+def test_the_double_and_the_emulator_run_on_arm64(tmp_path):
+    shape = (3, 3001)
+    (launch,) = native.plan("metal", "softmax", "bfloat16", shape, (1,)).launches
+    compiler.compile_object(launch.metal_source(), tmp_path / "kernel.o", "aarch64")
+
+    generated = paths.BUILD / "arm64-double"
+    embed = [f"-DKERNELS={paths.ROOT / 'kernels'}", f"-DOUTPUT={generated / 'embedded_kernels.h'}"]
+    build.cmake(*embed, "-P", paths.ROOT / "cmake" / "embed_kernels.cmake")
+    files = paths.sources(
+        *(f"csrc/{folder}/*.cc" for folder in ("core", "plan", "metal")),
+        *(f"tests/metal/{folder}/*.{e}" for folder in ("double", "emulator") for e in ("cc", "S")),
+        "tests/arm64/metal_driver.cc",
+        but=["unavailable.cc", "compile.cc", "watch.cc"],
+    )
+    flags = ["-target", TARGET, "-std=c++17", "-O1", "-g0", "-fno-omit-frame-pointer"]
+    flags += ["-fblocks", "-DMETALCPP_SYMBOL_VISIBILITY_HIDDEN", "-I", paths.ROOT, "-I", generated]
+    flags += ["-ffunction-sections", "-fdata-sections"]  # as in CMakeLists.txt
+    for headers in (build.metal_cpp(), paths.SDK / "frameworks", paths.SDK / "system"):
+        flags += ["-isystem", headers]
+    driver = tmp_path / "driver"
+    subprocess.run(
+        [paths.zig(), "c++", *flags, *files, tmp_path / "kernel.o", "-o", driver], check=True
+    )
+
+    x = np.random.default_rng(0).normal(size=shape).astype(ml_dtypes.bfloat16)
+    command = [*QEMU, driver, *map(str, shape)]
+    process = subprocess.run(command, input=x.tobytes(), capture_output=True)
+    assert (process.returncode, process.stderr) == (0, b"")
+    actual = np.frombuffer(process.stdout, x.dtype).reshape(shape).astype(np.float64)
+    weights = np.exp(x.astype(np.float64))
+    np.testing.assert_allclose(actual, weights / weights.sum(1, keepdims=True), rtol=2**-8)

@@ -1,0 +1,18 @@
+"""The CPU kernels that a Mac runs, through the driver."""
+
+import pytest
+
+from tests.arm64 import build
+from tests.cpu.driver import Driver
+from tests.cpu.suite import KernelSuite
+
+
+@pytest.fixture(scope="module")
+def driver():
+    with Driver([*build.QEMU, build.DRIVER, "neon"]) as running:
+        yield running
+
+
+@pytest.mark.arm64
+class TestNeon(KernelSuite):
+    pass

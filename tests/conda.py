@@ -1,0 +1,18 @@
+"""Programs that PyPI does not have, from conda-forge."""
+
+import subprocess
+from pathlib import Path
+
+BUILD = Path(__file__).resolve().parents[1] / "build"
+
+
+def environment(name: str, *packages: str, platform: str | None = None) -> Path:
+    """A folder under build/ that holds the packages. The first call makes it."""
+    prefix = BUILD / name
+    stamp = prefix / ".packages"
+    if not stamp.exists() or stamp.read_text() != " ".join(packages):
+        options = ["--platform", platform] if platform else []
+        create = ["micromamba", "create", "-qy", "-c", "conda-forge", "-p", prefix, *options]
+        subprocess.run([*create, *packages], check=True)
+        stamp.write_text(" ".join(packages))
+    return prefix

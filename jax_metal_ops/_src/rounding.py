@@ -40,5 +40,6 @@ def difference_over(a: Array, b: Array, divisor: Array) -> Array:
 
     XLA may multiply by the reciprocal, which would be subnormal, and the difference may overflow.
     """
-    shrink = jnp.where(abs(divisor) > 1e30, *np.array([0.125, 1], divisor.dtype))
+    one = jnp.ones_like(divisor)
+    shrink = jnp.where(abs(divisor) > 1e30, one / 8, one)
     return (a * shrink - b * shrink) / (divisor * shrink)

@@ -112,7 +112,8 @@ struct Uniform {
 
   [[gnu::flatten]] static void fill(const Piece& piece) {
     const FloatDraw<S> draw({piece.settings});
-    const bool stepwise = !piece.fused || draw.shift[0] == 0;
+    // No processor fuses bf16, and saying so here keeps the test out of its loop.
+    const bool stepwise = std::is_same_v<S, BF16> || !piece.fused || draw.shift[0] == 0;
     RandomBitsFor<T> bits;
     for_each_block<S>(piece, [&](S* target, uint64_t index, size_t count) {
       bits.draw(draw.key, index, count);

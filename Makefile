@@ -41,9 +41,10 @@ test-metal: build $(STAMPS)/group-test
 test-mutations: build $(STAMPS)/group-test
 	$(WITH_METAL) $(PYTEST) -m slow --implementation metal tests/metal/test_mutations.py
 
+# loadgroup deals the tests out one at a time, so the two long ones run side by side.
 test-arm64: build $(STAMPS)/group-test
 	"$(BIN)/python" -m tests.arm64.build
-	$(PYTEST) -m arm64 --dist worksteal
+	$(PYTEST) -m arm64 --dist loadgroup
 
 test-cross: build $(STAMPS)/group-test
 	$(PYTEST) -m cross

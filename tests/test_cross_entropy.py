@@ -152,6 +152,11 @@ def test_the_gradient_in_the_smoothing_far_from_zero(backend, offset):
     assert_close(backend.run(slopes, x), expected, scale=3)
 
 
+def test_the_gradient_in_the_smoothing_where_a_gap_overflows():
+    x = np.float32([-3e38, 3e38])
+    assert jax.grad(lambda s: jmo.cross_entropy(x, 1, label_smoothing=s))(0.1) == x[1]
+
+
 @pytest.mark.parametrize("in_axes", [(1, 0), (2, None), (None, 1)])
 def test_vmap(backend, in_axes):
     xs, labels = data.values((2, 3, 40)), labels_for((2, 3), 40)

@@ -88,7 +88,7 @@ PATTERN = np.array([[1, 0, -1, 0.5], [-1, -1, -1, -2], [1, 1, 0.5, 1], [-1, -0.5
 
 
 @pytest.mark.parametrize("op", OPS)
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(
     stack=STACKS,
     producer=st.sampled_from(sorted(PRODUCERS)),
@@ -97,12 +97,11 @@ PATTERN = np.array([[1, 0, -1, 0.5], [-1, -1, -1, -2], [1, 1, 0.5, 1], [-1, -0.5
 )
 @example(stack=["vjp"], producer="product", dtype="bfloat16", exponent=5)
 @example(stack=["vjp", "jvp"], producer="product", dtype="bfloat16", exponent=9)
+@example(stack=["scan", "vjp", "jvp"], producer="product", dtype="float32", exponent=11.3)
 def test_stacks_of_transformations(backend, op, stack, producer, dtype, exponent):
     if backend.is_emulated or backend.instruction_set == "baseline":
         pytest.skip("XLA's part is the same as for the other kernels on the CPU")
     (ours, theirs), (produce, slope) = OPS[op], PRODUCERS[producer]
-    if dtype == "float32" and (backend.name == "xla" or "softmax" in op):
-        exponent = min(exponent, 5)  # XLA's own softmax, like JAX's, fuses the product too
     size = min(10**exponent, float(jnp.finfo(dtype).max) / 16)
     x = (PATTERN * size).astype(jnp.dtype(dtype))
     stored = np.float64(jax.jit(produce)(x))

@@ -88,8 +88,6 @@ def test_attention_overwrites_its_scores(backend, dtype, length):
         return jmo.softmax(x + bias, scale=0.5, is_causal=True, **extra)
 
     x, bias = (data.values((2, length, length), dtype, seed) for seed in (0, 2))
-    if backend.name == "xla" and dtype == "bfloat16":
-        pytest.skip("XLA fuses the sum, and does not round it")
     expected = reference.softmax(x + bias, scale=0.5, is_causal=True)
     assert_close(backend.run(probabilities, x, bias), expected)
     text = (

@@ -19,13 +19,13 @@ _SHRINK = 2.0**-40  # keeps a sum of gaps from overflowing
 
 def softmax(x: Array, sides: Sides, *, op: str, axes: Axes) -> list[Array]:
     live = sides.live(x.shape)
-    z = keep(live, x).astype(arithmetic(x.dtype))
+    z = keep(live, widened(x))
     if sides.scale is not None:
         # As in the kernels, only an exact power of two is applied before the peak is subtracted.
         mantissa = jnp.where(sides.scale == 0, 1, 2 * abs(jnp.frexp(sides.scale)[0]))
         z = z * (sides.scale / mantissa).astype(z.dtype)
     peak = jnp.max(lax.stop_gradient(z), axes, keepdims=True, initial=-np.inf, where=live)
-    z = keep(live, z - peak)
+    z = keep(live, less_peak(z, peak))
     if sides.scale is not None:
         z = z * mantissa.astype(z.dtype)
     terms = keep(live, jnp.exp(z))
@@ -38,7 +38,7 @@ def softmax(x: Array, sides: Sides, *, op: str, axes: Axes) -> list[Array]:
 def softmax_tangent(x: Array, g: Array, sides: Sides, *, op: str, axes: Axes) -> list[Array]:
     """`x` is the softmax's result for "softmax_tangent", and else the logits."""
     if op != "softmax_tangent":
-        [x] = softmax(x.astype(arithmetic(g.dtype)), sides, op="softmax", axes=axes)
+        [x] = softmax(widened(x), sides, op="softmax", axes=axes)
     return [tangent_at(x, g, sides, op, axes, lambda sums: sums)]
 
 

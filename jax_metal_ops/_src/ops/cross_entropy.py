@@ -16,7 +16,7 @@ from jax_metal_ops._src.arguments import Axes, Axis
 from jax_metal_ops._src.implementations import check_implementation
 from jax_metal_ops._src.primitives import reduce_primitive
 from jax_metal_ops._src.primitives.cross_entropy_tangent import IGNORED, INVALID, tangent
-from jax_metal_ops._src.rounding import less_peak
+from jax_metal_ops._src.rounding import less_peak, widened
 from jax_metal_ops._src.sides import keep, nan_unless
 
 
@@ -146,8 +146,10 @@ def _loss_jvp(
     if not isinstance(x_dot, SymbolicZero):
         terms.append(tangent(x, smoothing, labels, peak, total, x_dot, axis, implementation))
     if smooths and not isinstance(smoothing_dot, SymbolicZero):
-        shares = less_peak(x, jnp.expand_dims(peak, axis)) / x.shape[axis]
-        slope = less_peak(_picked(x, labels, axis), peak) - jnp.sum(shares, axis)
+        # Measured from the peak, and halved so that no gap overflows.
+        shares = less_peak(widened(x) / 2, jnp.expand_dims(peak / 2, axis)) / x.shape[axis]
+        own = less_peak(widened(_picked(x, labels, axis)) / 2, peak / 2)
+        slope = 2 * (own - jnp.sum(shares, axis))
         terms.append(_labelled(slope, labels) * smoothing_dot)
     # The statistics only save work: the tangent's own derivative does not go through them.
     zeros, _ = compat.varying_alike(jnp.zeros_like(peak), peak)

@@ -112,7 +112,7 @@ def _tangent_jvp(
 
     # The map is linear in g. Its other terms appear only in second derivatives, and XLA has them.
     def of_y(y: Array) -> Array:
-        return portable.softmax_tangent(widened(y), g, side, op=op, axes=axes)[0]
+        return portable.softmax_tangent(y, g, side, op=op, axes=axes)[0]
 
     def of_scale(scale: Array) -> Array:
         return portable.softmax_tangent(y, g, side._replace(scale=scale), op=op, axes=axes)[0]

@@ -45,13 +45,17 @@ struct FloatDraw {
       const float z = rounded_to<E>(1.41421356f) * rounded_to<E>(inverse_erf(centred, accurate));
       return metal::fma(rounded_to<E>(z), scale, shift);
     }
-    return larger(shift, C::fused ? fused(u) : rounded_to<E>(product(u, scale)) + shift);
+    return larger(shift, C::fused ? fused(u) : rounded_to<E>(unsigned_product(u)) * sign() + shift);
   }
+
+  // The sign comes afterwards, since product() would lose that of a zero.
+  float unsigned_product(float u) const { return product(u, metal::fabs(scale)); }
+  float sign() const { return scale < 0.0f ? -1.0f : 1.0f; }
 
   // u * scale + shift, which is rounded once by the time that it is stored.
   float fused(float u) const {
     if (sizeof(typename E::Bits) == 4) return metal::fma(u, scale, shift);
-    const Total total = add(Total{product(u, scale), 0.0f}, shift);  // the product is exact
+    const Total total = add(Total{unsigned_product(u) * sign(), 0.0f}, shift);  // an exact product
     return metal::fabs(total.error) > 0.0f ? made_odd(total) : total.sum;
   }
 

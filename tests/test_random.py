@@ -54,6 +54,8 @@ def test_uniform_rounds_as_xla_does_on_this_processor(backend):
 
     @given(*[st.floats(-1000, 1000, width=16)] * 2)
     @example(-1.3, 2.9)
+    @example(-0.0, -1)
+    @example(-0.0, 1)
     @example(2**-24, 1500)  # the sum is not exact in f32, and the product often lies on a tie
     def holds(low, high):
         arguments = np.uint32([0, 7]), np.float32(low), np.float32(high)

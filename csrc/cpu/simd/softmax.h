@@ -83,7 +83,9 @@ struct LogSumExp {
   template <class B>
   static State add(State state, const B& batch) {
     const Vec<T> top = largest_logit(batch, unscaled());
-    if (any(top > state.max + T(kSlack))) state = state.raise(larger(top, state.max), unscaled());
+    if (__builtin_expect(any(top > state.max + T(kSlack)), false)) {
+      state = state.raise(larger(top, state.max), unscaled());
+    }
     state = state.add(batch, unscaled());
 
     // The sum is NaN after +inf as well as after NaN, so then the maximum has to tell them apart.

@@ -37,7 +37,8 @@ class SoftmaxRow {
     T overflow[FullBatch<F>::kSteps];
     auto sum = Total<T>::zero();
     size_t step = 0;
-    for (; step + FullBatch<F>::kSteps <= end; step += FullBatch<F>::kSteps) {
+    // Clang makes tighter loops of bounds that are whole multiples, as it can count their turns.
+    for (; step < end - end % FullBatch<F>::kSteps; step += FullBatch<F>::kSteps) {
       const FullBatch<F> batch(tile, row, step);
       batch.prefetch_batch(tile.input, ahead);
       batch.prefetch_batch(tile.output, kOutputAhead);
@@ -77,7 +78,7 @@ class SoftmaxRow {
       }
     }
 #pragma GCC unroll 4
-    for (; step + kLanes<T> <= kept; step += kLanes<T>) {
+    for (; step < kept - kept % kLanes<T>; step += kLanes<T>) {
       const FullBatch<F> batch(tile, row, step);
       batch.write(0, batch.if_live(0, load<T>(stash.data + step) * inverse, 0));
     }

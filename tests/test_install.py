@@ -1,6 +1,7 @@
 """The package as users get it: built in isolation from an sdist, and run from another folder."""
 
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -35,7 +36,10 @@ def test_a_wheel_from_an_sdist_runs_with_no_compiler(tmp_path):
     programs = tmp_path / "venv" / "bin"
     bare = os.environ | {"PATH": str(programs)}
     run(programs / "python", "-m", "pip", "install", "--quiet", wheel, env=bare)
-    report = run(programs / "python", "-m", "jax_metal_ops", "check", env=bare).stdout
+    kernels = "metal" if sys.platform == "darwin" else "cpu"
+    check = ["-m", "jax_metal_ops", "check", "--implementation", kernels]
+    report = run(programs / "python", *check, env=bare).stdout
+    assert re.search(rf"{kernels}: (\d+) of \1 cases right", report)
     assert "\ncpu: " in report
     assert ("metal: not available" in report) == (sys.platform != "darwin")
 

@@ -15,6 +15,14 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("metal_double")]
 
 COPY = paths.BUILD / "mutant"
 COPIED = ["CMakeLists.txt", "pyproject.toml", "cmake", "csrc", "kernels", "jax_metal_ops", "tests"]
+# No bug goes into the CPU kernels, and they would take most of the copy's build.
+BUILT_CPU_KERNELS = {
+    "csrc/cpu/CMakeLists.txt": f"""
+add_library(jmo_cpu STATIC IMPORTED GLOBAL)
+set_target_properties(jmo_cpu PROPERTIES
+  IMPORTED_LOCATION "{build.OUTPUT}/package/csrc/cpu/libjmo_cpu.a")
+"""
+}
 
 # The file, a pattern whose first match is replaced, the replacement, and how the tests must fail.
 MUTATIONS = {
@@ -98,7 +106,7 @@ def run_tests(changes: dict[str, str]) -> subprocess.CompletedProcess:
     COPY.mkdir(parents=True, exist_ok=True)
     with open(COPY / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        copy_project(changes)
+        copy_project(BUILT_CPU_KERNELS | changes)
         subprocess.run([sys.executable, "-m", "tests.metal.build"], cwd=COPY, check=True)
         tests = ["tests/metal/test_runtime.py", "--implementation", "metal", "--tb=line"]
         return subprocess.run(

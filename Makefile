@@ -57,6 +57,8 @@ CORE := $(patsubst %,tests/test_%.py,sharding processes platforms jax_features f
   fill random cross_entropy sample)
 JAX_oldest := jax==0.5.0 absl-py
 JAX_newest := jax
+# What differs between versions of jax seldom differs between a test's cases. THIN= runs them all.
+THIN ?= --thin
 
 test-versions:
 	$(MAKE) test-jax-oldest
@@ -69,7 +71,7 @@ test-jax-oldest test-jax-newest: test-jax-%:
 	build/jax-$*/bin/python -m pip install --quiet --upgrade --no-compile $(BUILD_OPTIONS) . \
 	  $(JAX_$*) --group core-test
 	build/jax-$*/bin/python -c 'import jax; print("jax", jax.__version__)'
-	build/jax-$*/bin/python -m pytest -n auto $(CORE) --without-implementation xla \
+	build/jax-$*/bin/python -m pytest -n auto $(CORE) $(THIN) --without-implementation xla \
 	  -k 'not baseline and not in_any_range'
 
 test-apple-compiler: build $(STAMPS)/group-test

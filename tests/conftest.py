@@ -1,6 +1,9 @@
 """Every test that takes `backend` runs once on each implementation that the command line allows."""
 
+import collections
 import os
+import platform
+import random
 
 # Test workers share one GPU. This must be set before JAX starts.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -30,9 +33,14 @@ hypothesis.settings.load_profile("quick")
 def pytest_addoption(parser):
     parser.addoption("--implementation", help="run only this one, and fail if it is unavailable")
     parser.addoption("--without-implementation", help="leave this one out")
+    parser.addoption("--thin", action="store_true", help="treat every test as a thinned sweep")
 
 
 def pytest_configure(config):
+    # The workers, and the runs for each implementation, compile many of the same programs.
+    cache = config.rootpath / "build" / "xla-cache" / platform.machine()
+    jax.config.update("jax_compilation_cache_dir", str(cache))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     try:
         check_implementation(config.getoption("implementation"))
     except (ValueError, RuntimeError) as error:
@@ -53,6 +61,23 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("backend", backends, ids=str, indirect=True)
 
 
+def thin_sweeps(items, everywhere):
+    """Of a sweep's cases after the first, the slow tier takes three in four.
+
+    Ordinarily that is only on "xla", which has no strategies, and on the baseline kernels, whose
+    source the best kernels share.
+    """
+    seen = collections.Counter()
+    for item in items:
+        backend = str(getattr(item, "callspec", None) and item.callspec.params.get("backend"))
+        if everywhere or (item.get_closest_marker("sweep") and backend in ("xla", "cpu-baseline")):
+            key = item.path, item.originalname, backend
+            # At random, as a stride would fall in step with some parameter.
+            if seen[key] and random.Random(seen[key]).randrange(4):
+                item.add_marker("slow")
+            seen[key] += 1
+
+
 def pytest_collection_modifyitems(config, items):
     """A run for one implementation takes the op suite, and that implementation's own folder."""
     only, without = config.getoption("implementation"), config.getoption("without_implementation")
@@ -63,6 +88,7 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
+    thin_sweeps(items, config.getoption("thin"))
 
 
 @pytest.fixture

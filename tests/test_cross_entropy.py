@@ -35,6 +35,7 @@ def compare(backend, x, labels, axis=-1, strategy=None, **options):
     assert_close(np.moveaxis(gradient, axis, -1), expected[1], scale=0.02)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "layout, dtype, smoothing",
     [row for row in covering(data.FLOATS, [0.0, 0.1]) if len(row[0].axes) == 1],

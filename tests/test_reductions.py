@@ -69,12 +69,14 @@ def check_layout(backend, layout, op, dtype, masked):
         check(backend, op, inputs(op, layout.shape, dtype), layout.axes, where, strategy)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("op", STATES)
 @pytest.mark.parametrize("layout, dtype, masked", covering(data.FLOATS, [False, True]), ids=str)
 def test_every_strategy(backend, layout, op, dtype, masked):
     check_layout(backend, layout, op, dtype, masked)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "layout, op, dtype",
     [

@@ -35,6 +35,7 @@ def check_layout(backend, layout, op, dtype, extras):
     check(backend, op, x, layout.strategy, axis=layout.axes, **options)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout, dtype, op", covering(data.FLOATS, OPS), ids=str)
 @pytest.mark.parametrize("extras", [False, True])
 def test_every_strategy(backend, layout, op, dtype, extras):
@@ -48,6 +49,7 @@ def test_every_strategy_with_everything(backend, layout):
         check_layout(backend, layout, op, dtype, extras)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout, op", covering(OPS), ids=str)
 def test_special_values(backend, layout, op):
     layout = layout.on(backend)
@@ -133,6 +135,7 @@ def test_causal_with_a_mask(backend, shape):
     check(backend, "log_softmax", data.values(shape), is_causal=True, where=data.mask(shape[-1]))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("axis", [0, 1, 2, (0, 1), (0, 2), (1, 2), None])
 def test_every_way_to_broadcast_a_mask(backend, axis):
     x = data.values((3, 5, 8))
@@ -168,6 +171,7 @@ def test_integers(backend, x):
     assert_close(actual, reference.softmax(x))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout, op", covering(OPS), ids=str)
 def test_f64(backend, layout, op):
     with enable_x64(True):

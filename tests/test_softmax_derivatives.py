@@ -45,6 +45,7 @@ def check_layout(backend, layout, op, dtype):
     check_map(backend, op, x, g, layout.strategy, **options)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout, dtype, op", covering(data.FLOATS, list(MAPS)), ids=str)
 def test_every_strategy(backend, layout, op, dtype):
     check_layout(backend, layout, op, dtype)

@@ -2,7 +2,6 @@
 
 import collections
 import os
-import platform
 import random
 
 # Test workers share one GPU. This must be set before JAX starts.
@@ -37,10 +36,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    # The workers, and the runs for each implementation, compile many of the same programs.
-    cache = config.rootpath / "build" / "xla-cache" / platform.machine()
-    jax.config.update("jax_compilation_cache_dir", str(cache))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     try:
         check_implementation(config.getoption("implementation"))
     except (ValueError, RuntimeError) as error:

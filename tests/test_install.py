@@ -36,10 +36,10 @@ def test_a_wheel_from_an_sdist_runs_with_no_compiler(tmp_path):
     programs = tmp_path / "venv" / "bin"
     bare = os.environ | {"PATH": str(programs)}
     run(programs / "python", "-m", "pip", "install", "--quiet", wheel, env=bare)
-    kernels = "metal" if sys.platform == "darwin" else "cpu"
-    check = ["-m", "jax_metal_ops", "check", "--implementation", kernels]
-    report = run(programs / "python", *check, env=bare).stdout
-    assert re.search(rf"{kernels}: (\d+) of \1 cases right", report)
+    for kernels in ("cpu", "metal") if sys.platform == "darwin" else ("cpu",):
+        check = ["-m", "jax_metal_ops", "check", "--implementation", kernels]
+        report = run(programs / "python", *check, env=bare).stdout
+        assert re.search(rf"{kernels}: (\d+) of \1 cases right", report)
     assert "\ncpu: " in report
     assert ("metal: not available" in report) == (sys.platform != "darwin")
 

@@ -54,7 +54,7 @@ test-install: build $(STAMPS)/group-test
 
 # The core of the suite. test_jax_features.py has the plain form of every op.
 CORE := $(patsubst %,tests/test_%.py,sharding processes platforms jax_features ffi explain \
-  fill random cross_entropy sample)
+  fill random cross_entropy sample) tests/saved
 JAX_oldest := jax==0.5.0 absl-py
 JAX_newest := jax
 # What differs between versions of jax seldom differs between a test's cases. THIN= runs them all.

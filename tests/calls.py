@@ -102,6 +102,19 @@ def everything(x, key, calls=CALLS, **options):
     return {name: with_gradient(call, x, key, **options) for name, call in calls.items()}
 
 
+def every_target(x, key, **options):
+    """A smaller program that still uses every FFI target."""
+    logits = x + jmo.random.uniform(key, x.shape, **options)
+    y, pull_back = jax.vjp(lambda x: jmo.softmax(x, scale=0.5, is_causal=True, **options), logits)
+    loss, gradient = jax.value_and_grad(lambda x: jmo.cross_entropy(x, 3, **options).sum())(x)
+    return {
+        "softmax": [y, *pull_back(x)],
+        "cross_entropy": [loss, gradient],
+        "max_with_index": list(jmo.max_with_index(x, 1, where=x < 1, **options)),
+        "sample": [jmo.sample(key, x, top_k=9, top_p=0.9, **options)],
+    }
+
+
 def assert_same(actual, expected):
     """For two results of `everything`."""
     assert actual.keys() == expected.keys()

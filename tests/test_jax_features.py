@@ -11,9 +11,8 @@ import pytest
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src.compat import enable_x64
-from tests import saved_program
 from tests.backends import Backend
-from tests.calls import CALLS, TARGETS, X, assert_same, custom_calls, everything, jit
+from tests.calls import CALLS, TARGETS, X, assert_same, custom_calls, every_target, everything, jit
 
 KEY = np.uint32([0, 7])
 CPU = Backend("cpu")
@@ -62,15 +61,6 @@ def test_export(shape, implementation):
     with Backend(implementation).expecting_kernels():
         actual = jax.block_until_ready(jit(jax.export.deserialize(saved).call)(X, KEY))
     assert_same(actual, {name: expected()[name] for name in calls})
-
-
-def test_a_program_saved_earlier_still_runs():
-    exported = saved_program.load()
-    assert custom_calls(exported.mlir_module()) >= TARGETS
-    with CPU.expecting_kernels():
-        actual = jax.block_until_ready(exported.call(X, KEY))
-    plain = jit(functools.partial(saved_program.program, implementation="xla"))
-    assert_same(actual, plain(X, KEY))
 
 
 @pytest.mark.parametrize("x64", [False, True])
@@ -146,7 +136,7 @@ def test_cuda_graph_capture_inside_scan(on_the_cpu, backend):
 
         def results(x, key):
             zeros = jmo.zeros(x.shape, implementation=implementation)
-            return saved_program.program(x + zeros, key, implementation=implementation)
+            return every_target(x + zeros, key, implementation=implementation)
 
         def step(carry, _):
             x, key, _ = carry

@@ -17,9 +17,19 @@ from jax.sharding import PartitionSpec as P
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
-from tests import reference, saved_program
+from tests import reference
 from tests.backends import Backend
-from tests.calls import CALLS, TARGETS, X, assert_same, custom_calls, everything, exchanges, jit
+from tests.calls import (
+    CALLS,
+    TARGETS,
+    X,
+    assert_same,
+    custom_calls,
+    every_target,
+    everything,
+    exchanges,
+    jit,
+)
 from tests.reference import assert_close
 
 KEY = np.uint32([0, 7])
@@ -82,7 +92,7 @@ def with_the_cache(folder):
     events = []
     jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
     with Backend("cpu").expecting_kernels():
-        results = jax.block_until_ready(jit(saved_program.program)(X, KEY))
+        results = jax.block_until_ready(jit(every_target)(X, KEY))
 
     x, mesh = X[0, :6], Mesh(np.reshape(jax.devices(), (3, 2)), ("a", "b"))
 

@@ -9,7 +9,7 @@
 
 #include "csrc/core/counters.h"
 #include "csrc/core/error.h"
-#include "csrc/cpu/processor.h"
+#include "csrc/cpu/isa/dispatch.h"
 #include "csrc/cpu/runtime.h"
 #include "csrc/cuda/compiler.h"
 #include "csrc/cuda/runtime.h"

@@ -1,16 +1,16 @@
-add_library(jmo_cpu STATIC line_traversal.cc parallel.cc plan.cc processor.cc rearrange.cc
+add_library(jmo_cpu STATIC isa/dispatch.cc line_traversal.cc parallel.cc plan.cc rearrange.cc
                            runtime.cc tiles.cc traversal.cc)
 
 find_package(Threads REQUIRED)
 target_link_libraries(jmo_cpu PUBLIC Threads::Threads)
 
-# Compiles simd/ into namespace `isa`, with the remaining arguments as flags. It is optimised in
-# every build type, because its loops are unusably slow unless everything is inlined.
+# Compiles the families into namespace `isa`, with the remaining arguments as flags. They are
+# optimised in every build type, because their loops are unusably slow unless everything is inlined.
 function(jmo_add_instruction_set isa)
   add_library(
     jmo_cpu_${isa} OBJECT
-    simd/convert.cc simd/fill.cc simd/fill_random.cc simd/sample.cc simd/select.cc
-    simd/select_float.cc simd/select_integer.cc simd/select_softmax.cc simd/select_statistics.cc)
+    families.cc fill/fill.cc fill/random.cc reduce/floats.cc reduce/integers.cc
+    reduce/statistics.cc sample/sample.cc simd/convert.cc softmax/select.cc)
   target_compile_definitions(jmo_cpu_${isa} PRIVATE JMO_ISA=${isa})
   target_compile_options(jmo_cpu_${isa} PRIVATE -O2 -ftree-vectorize -ffp-contract=fast ${ARGN})
   # Clang's `flatten` goes only one call deep, and what it leaves would halve the speed.

@@ -1,5 +1,5 @@
 // The seam between the traversal, which is compiled once and knows no element type, and the kernels
-// in simd/, which are compiled once per instruction set and know no geometry.
+// of the families, which are compiled once per instruction set and know no geometry.
 #pragma once
 
 #include <cstddef>
@@ -75,7 +75,7 @@ struct Request {
 using Convert = void (*)(const void* from, void* to, size_t count);
 
 // One operator, specialised for a Request. A state holds one line in each of its lanes, except that
-// a row has a whole state to itself until `fold`.
+// a row has a whole state to itself until `merge_lanes`.
 struct Kernels {
   size_t lanes;
   size_t state_bytes;
@@ -89,7 +89,7 @@ struct Kernels {
   void (*start)(void* states, size_t count, const void* scales);
   void (*accumulate)(const Tile& tile, void* states);
   void (*merge)(void* states, const void* later, size_t count);
-  void (*fold)(void* states, size_t lines);
+  void (*merge_lanes)(void* states, size_t lines);
   void (*finish)(const void* states, size_t lines, const Results& results);
 
   // The second pass of softmax and its tangents, given the values from `finish`.
@@ -98,15 +98,5 @@ struct Kernels {
   // If not null, does all of the above for a tile of whole lines that stays in cache.
   void (*in_cache)(const Tile& tile, const Workspace& workspace);
 };
-
-namespace avx2 {
-Kernels select_kernels(const Request& request);
-}
-namespace baseline {
-Kernels select_kernels(const Request& request);
-}
-namespace neon {
-Kernels select_kernels(const Request& request);
-}
 
 }  // namespace jmo::cpu

@@ -5,9 +5,6 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "csrc/core/dtype.h"
-#include "csrc/core/op.h"
-
 namespace jmo::cpu {
 
 // Adjacent elements of one line of a fill. Their indices all have the same high word.
@@ -39,18 +36,5 @@ struct Drawn {
 
 using FillKernel = void (*)(const Piece& piece);
 using SampleKernel = Drawn (*)(const Row& row);
-
-namespace avx2 {
-FillKernel select_fill(Op op, DType dtype);
-SampleKernel select_sample(DType dtype);
-}  // namespace avx2
-namespace baseline {
-FillKernel select_fill(Op op, DType dtype);
-SampleKernel select_sample(DType dtype);
-}  // namespace baseline
-namespace neon {
-FillKernel select_fill(Op op, DType dtype);
-SampleKernel select_sample(DType dtype);
-}  // namespace neon
 
 }  // namespace jmo::cpu

@@ -1,8 +1,6 @@
 #include "csrc/cpu/plan.h"
 
 #include <algorithm>
-#include <stdexcept>
-#include <string>
 
 namespace jmo::cpu {
 namespace {
@@ -21,7 +19,7 @@ constexpr uint64_t kEnoughTasks = 32;
 constexpr uint64_t kNarrowestGroup = 128;  // adjacent columns that still stream well
 constexpr uint64_t kShortestPart = 64;     // steps that repay a merge
 
-// Below this length, folding each row's lanes costs more than turning rows into columns.
+// Below this length, merging each row's lanes costs more than turning rows into columns.
 uint64_t shortest_row(Op op) {
   const bool costly_merge = op == Op::kVar || op == Op::kLogSumExp || op == Op::kStatistics ||
                             op == Op::kStatisticsWithGap;
@@ -150,9 +148,6 @@ Plan make_plan(const Problem& problem, Kernels (*select_kernels)(const Request&)
   choose_access(problem, plan);
   plan.kernels = select_kernels({problem.op, problem.input, problem.output, plan.rows, plan.masked,
                                  plan.access == Access::kTransposed});
-  if (!plan.kernels.accumulate) {
-    throw std::logic_error("no CPU kernel for " + std::string(info(problem.op).name));
-  }
   choose_groups(problem, plan);
   plan.in_cache = fits_cache(problem, plan);
   choose_parts(plan);

@@ -5,8 +5,7 @@
 #include <type_traits>
 
 #include "csrc/cpu/kernels.h"
-
-#include "csrc/cpu/shuffle.h"
+#include "csrc/cpu/simd/shuffle.h"
 
 namespace jmo::cpu {
 namespace {

@@ -2,7 +2,6 @@
 
 #include <functional>
 #include <string>
-#include <vector>
 
 #include "csrc/core/problem.h"
 
@@ -20,11 +19,5 @@ void run(const Problem& problem, const Buffers& buffers, const ThreadPool& pool)
 
 // The name of the strategy that run() would take.
 std::string strategy_for(const Problem& problem);
-
-// The instruction sets that this processor can run, best first.
-std::vector<std::string> instruction_sets();
-
-// Makes later calls use one of them, so that tests reach each.
-void use_instruction_set(const std::string& name);
 
 }  // namespace jmo::cpu

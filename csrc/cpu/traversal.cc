@@ -77,7 +77,7 @@ class Worker {
       }
       if (states != states_) kernels_.merge(states_, states, count);
     }
-    if (plan_.rows) kernels_.fold(states_, group_.lines);
+    if (plan_.rows) kernels_.merge_lanes(states_, group_.lines);
     return states_;
   }
 

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "csrc/core/error.h"
-#include "csrc/cpu/processor.h"
+#include "csrc/cpu/isa/dispatch.h"
 #include "csrc/cuda/runtime.h"
 #include "csrc/ffi/host.h"
 

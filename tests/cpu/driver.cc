@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "csrc/core/counters.h"
+#include "csrc/cpu/isa/dispatch.h"
 #include "csrc/cpu/runtime.h"
 #include "tests/cpu/pool.h"
 

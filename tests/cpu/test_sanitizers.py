@@ -57,7 +57,7 @@ def test_planner(sanitizers):
 @pytest.mark.skipif(not X86_64, reason="only x86-64 has two instruction sets")
 def test_avx2_code_stays_in_its_namespace():
     """A symbol that other objects also define could bring AVX2 to a processor without it."""
-    objects = list(build.with_sanitizers(MEMORY).parent.glob("cpu/*/*avx2.dir/*/*.o"))
+    objects = list(build.with_sanitizers(MEMORY).parent.glob("cpu/*/*avx2.dir/**/*.o"))
     listing = subprocess.check_output(
         ["nm", "--defined-only", "--extern-only", *objects], text=True
     )

@@ -67,7 +67,7 @@ size_t halve(StateOf<Op>* state, size_t count) {
 // Turns a state per row into a lane per row. That costs a row one merge in all, and no merge waits
 // for the one before. Shuffles are cheapest within 16 bytes, so only the last round leaves them.
 template <class Op>
-[[gnu::flatten]] void fold(void* states, size_t count) {
+[[gnu::flatten]] void merge_lanes(void* states, size_t count) {
   constexpr size_t kWidth = kLanes<typename Op::Lane>;
   constexpr size_t kBlock = 16 / sizeof(typename Op::Lane);
   auto* state = static_cast<StateOf<Op>*>(states);

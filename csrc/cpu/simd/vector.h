@@ -16,7 +16,7 @@
 #include <arm_neon.h>
 #endif
 
-#include "csrc/cpu/shuffle.h"
+#include "csrc/cpu/simd/shuffle.h"
 
 namespace jmo::cpu::JMO_ISA {
 

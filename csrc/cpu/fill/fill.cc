@@ -1,6 +1,7 @@
 // The fills that draw no random numbers.
-#include "csrc/cpu/simd/fill.h"
+#include "csrc/cpu/fill/fill.h"
 
+#include "csrc/cpu/families.h"
 #include "csrc/cpu/kernels.h"
 #include "csrc/cpu/simd/rounding.h"
 

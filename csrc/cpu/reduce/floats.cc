@@ -1,6 +1,7 @@
-#include "csrc/cpu/simd/reductions.h"
-#include "csrc/cpu/simd/select.h"
-#include "csrc/cpu/simd/softmax.h"
+#include "csrc/cpu/families.h"
+#include "csrc/cpu/reduce/operators.h"
+#include "csrc/cpu/simd/assemble.h"
+#include "csrc/cpu/softmax/operators.h"
 
 namespace jmo::cpu::JMO_ISA {
 namespace {
@@ -30,7 +31,7 @@ Kernels select_for(const Request& request) {
     case Op::kMinWithIndex:
       return indexed_reduction<ArgMin<T>>(request, direct);
     default:
-      return {};
+      return select_statistics(request);
   }
 }
 

@@ -1,7 +1,7 @@
 // Softmax of columns that stay in cache, in the same three passes as whole_rows.h.
 #pragma once
 
-#include "csrc/cpu/simd/softmax.h"
+#include "csrc/cpu/softmax/operators.h"
 #include "csrc/cpu/simd/sweeps.h"
 
 namespace jmo::cpu::JMO_ISA {

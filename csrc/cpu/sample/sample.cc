@@ -1,5 +1,6 @@
 // Draws from a row with no sort: radix selection finds the cutoff, and Gumbel-max the position.
-#include "csrc/cpu/simd/candidates.h"
+#include "csrc/cpu/families.h"
+#include "csrc/cpu/sample/candidates.h"
 #include "csrc/cpu/simd/settings.h"
 #include "csrc/cpu/simd/threefry.h"
 

@@ -8,8 +8,6 @@
 
 namespace jmo::cpu::JMO_ISA {
 
-FillKernel select_random_fill(Op op, DType dtype);
-
 // The type of the arithmetic on a floating-point element.
 template <class S>
 using Arithmetic = std::conditional_t<kIsHalf<S>, float, S>;

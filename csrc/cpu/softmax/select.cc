@@ -1,7 +1,8 @@
-#include "csrc/cpu/simd/select.h"
-#include "csrc/cpu/simd/softmax.h"
-#include "csrc/cpu/simd/whole_columns.h"
-#include "csrc/cpu/simd/whole_rows.h"
+#include "csrc/cpu/families.h"
+#include "csrc/cpu/simd/assemble.h"
+#include "csrc/cpu/softmax/operators.h"
+#include "csrc/cpu/softmax/whole_columns.h"
+#include "csrc/cpu/softmax/whole_rows.h"
 
 namespace jmo::cpu::JMO_ISA {
 namespace {
@@ -49,7 +50,7 @@ Kernels select_for(const Request& request) {
     case Op::kLogSoftmaxVjp:
       return two_passes<LogSoftmaxTangent<T, true>>(request);
     default:
-      return {};
+      throw_no_kernel(request.op);
   }
 }
 

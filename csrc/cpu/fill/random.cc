@@ -1,7 +1,8 @@
 // The fills that draw random numbers. Each takes a block at a time through a few short loops, as
 // one long chain of arithmetic would leave the processor waiting.
-#include "csrc/cpu/simd/erfinv.h"
-#include "csrc/cpu/simd/fill.h"
+#include "csrc/cpu/families.h"
+#include "csrc/cpu/fill/erfinv.h"
+#include "csrc/cpu/fill/fill.h"
 #include "csrc/cpu/simd/threefry.h"
 
 namespace jmo::cpu::JMO_ISA {
@@ -225,7 +226,7 @@ FillKernel select_random_fill(Op op, DType dtype) {
     case Op::kRandint4:
       return Randint4::fill;
     default:
-      return nullptr;
+      throw_no_kernel(op);
   }
 }
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "csrc/cpu/simd/batch.h"
-#include "csrc/cpu/simd/softmax.h"
+#include "csrc/cpu/softmax/operators.h"
 
 namespace jmo::cpu::JMO_ISA {
 

@@ -1,16 +1,10 @@
-// Builds the Kernels for an operator. The select_*.cc files divide the operators between them, so
-// that they compile in parallel.
+// Assembles the Kernels for an operator.
 #pragma once
 
 #include "csrc/cpu/simd/convert.h"
 #include "csrc/cpu/simd/sweeps.h"
 
 namespace jmo::cpu::JMO_ISA {
-
-Kernels select_softmax(const Request& request);
-Kernels select_float_reduction(const Request& request);
-Kernels select_integer_reduction(const Request& request);
-Kernels select_statistics(const Request& request);
 
 // The element types, besides its arithmetic type, that an operator loads straight from the input.
 // Any other is widened first, as is every masked input: each one here costs compile time.
@@ -56,7 +50,7 @@ Kernels first_pass(void (*accumulate)(const Tile&, void*)) {
   kernels.value_bytes = sizeof(typename Op::Lane);
   kernels.merge = merge<Op>;
   kernels.accumulate = accumulate;
-  if constexpr (F::kRows) kernels.fold = fold<Op>;
+  if constexpr (F::kRows) kernels.merge_lanes = merge_lanes<Op>;
   return kernels;
 }
 

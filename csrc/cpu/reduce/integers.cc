@@ -1,5 +1,6 @@
-#include "csrc/cpu/simd/reductions.h"
-#include "csrc/cpu/simd/select.h"
+#include "csrc/cpu/families.h"
+#include "csrc/cpu/reduce/operators.h"
+#include "csrc/cpu/simd/assemble.h"
 
 namespace jmo::cpu::JMO_ISA {
 namespace {
@@ -31,7 +32,7 @@ Kernels select_extreme(const Request& request) {
     case Op::kMinWithIndex:
       return indexed_reduction<ArgMin<T>>(request, Direct<>());
     default:
-      return {};
+      throw_no_kernel(request.op);
   }
 }
 

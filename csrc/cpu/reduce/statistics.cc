@@ -1,7 +1,8 @@
 // The reductions behind cross-entropy. Each has several values for a line.
-#include "csrc/cpu/simd/reductions.h"
-#include "csrc/cpu/simd/select.h"
-#include "csrc/cpu/simd/softmax.h"
+#include "csrc/cpu/families.h"
+#include "csrc/cpu/reduce/operators.h"
+#include "csrc/cpu/simd/assemble.h"
+#include "csrc/cpu/softmax/operators.h"
 
 namespace jmo::cpu::JMO_ISA {
 namespace {
@@ -158,8 +159,9 @@ Kernels statistics(const Request& request) {
 
 template <class T>
 Kernels select_for(const Request& request) {
-  return request.op == Op::kStatistics ? statistics<Statistics<T>>(request)
-                                       : statistics<StatisticsWithGap<T>>(request);
+  if (request.op == Op::kStatistics) return statistics<Statistics<T>>(request);
+  if (request.op == Op::kStatisticsWithGap) return statistics<StatisticsWithGap<T>>(request);
+  throw_no_kernel(request.op);
 }
 
 }  // namespace

@@ -1,0 +1,16 @@
+#include "csrc/cpu/families.h"
+
+namespace jmo::cpu::JMO_ISA {
+
+static Kernels select_kernels(const Request& request) {
+  if (kOps[static_cast<size_t>(request.op)].family != Family::kReduce) {
+    return select_softmax(request);
+  }
+  // The output's dtype decides the arithmetic: an op that yields only positions has its input's.
+  const bool floats = kDTypes[static_cast<size_t>(request.output)].kind == Kind::kFloat;
+  return floats ? select_float_reduction(request) : select_integer_reduction(request);
+}
+
+extern constexpr Selectors kSelectors = {select_kernels, select_fill, select_sample};
+
+}  // namespace jmo::cpu::JMO_ISA

@@ -1,0 +1,16 @@
+// What each family's files define. A family has several only so that they compile in parallel.
+#pragma once
+
+#include "csrc/cpu/selectors.h"
+
+namespace jmo::cpu::JMO_ISA {
+
+Kernels select_softmax(const Request& request);
+Kernels select_float_reduction(const Request& request);
+Kernels select_integer_reduction(const Request& request);
+Kernels select_statistics(const Request& request);
+FillKernel select_fill(Op op, DType dtype);
+FillKernel select_random_fill(Op op, DType dtype);
+SampleKernel select_sample(DType dtype);
+
+}  // namespace jmo::cpu::JMO_ISA

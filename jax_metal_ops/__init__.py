@@ -1,8 +1,8 @@
 """Fast softmax, reductions, fills and sampling for JAX, with Metal, CUDA and SIMD CPU kernels."""
 
 from jax_metal_ops import random
-from jax_metal_ops._src.explain import explain
-from jax_metal_ops._src.implementations import implementations
+from jax_metal_ops._src.core.implementations import implementations
+from jax_metal_ops._src.tools.explain import explain
 from jax_metal_ops.fill import full, ones, sequence, sparsify, trig, zeros
 from jax_metal_ops.nn import cross_entropy, log_softmax, logsumexp, sample, softmax
 from jax_metal_ops.reductions import (

@@ -2,7 +2,7 @@
 
 import sys
 
-from jax_metal_ops._src.cli import main
+from jax_metal_ops._src.tools.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -5,8 +5,8 @@ from typing import Any, Literal
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_metal_ops._src import arguments as _arguments
-from jax_metal_ops._src.implementations import Implementation
+from jax_metal_ops._src.core import arguments as _arguments
+from jax_metal_ops._src.core.implementations import Implementation
 from jax_metal_ops._src.ops import fills as _fills
 from jax_metal_ops._src.ops import sequence as _sequence
 

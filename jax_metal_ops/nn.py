@@ -5,8 +5,8 @@ from typing import Any
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_metal_ops._src.arguments import Axis
-from jax_metal_ops._src.implementations import Implementation
+from jax_metal_ops._src.core.arguments import Axis
+from jax_metal_ops._src.core.implementations import Implementation
 from jax_metal_ops._src.ops import cross_entropy as _cross_entropy
 from jax_metal_ops._src.ops import reductions as _reductions
 from jax_metal_ops._src.ops import sampling as _sampling

@@ -8,7 +8,7 @@ from typing import Any
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_metal_ops._src.implementations import Implementation
+from jax_metal_ops._src.core.implementations import Implementation
 from jax_metal_ops._src.ops import draws as _draws
 from jax_metal_ops._src.ops import unique as _unique
 

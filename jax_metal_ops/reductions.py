@@ -7,8 +7,8 @@ the call.
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_metal_ops._src.arguments import Axis
-from jax_metal_ops._src.implementations import Implementation
+from jax_metal_ops._src.core.arguments import Axis
+from jax_metal_ops._src.core.implementations import Implementation
 from jax_metal_ops._src.ops import reductions as _impl
 
 __all__ = [

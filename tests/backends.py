@@ -9,9 +9,9 @@ import jax
 import numpy as np
 import pytest
 
-from jax_metal_ops._src import compat
-from jax_metal_ops._src.check import launches_since
-from jax_metal_ops._src.implementations import PLATFORMS
+from jax_metal_ops._src.core import compat
+from jax_metal_ops._src.core.implementations import PLATFORMS
+from jax_metal_ops._src.tools.check import launches_since
 
 _COMPILED = {}
 

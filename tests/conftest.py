@@ -13,7 +13,7 @@ import jax
 import pytest
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.implementations import check_implementation
+from jax_metal_ops._src.core.implementations import check_implementation
 from tests.backends import Backend
 
 jax.config.update("jax_num_cpu_devices", 4)

@@ -8,7 +8,7 @@ import _jax_metal_ops as native
 import numpy as np
 import pytest
 
-from jax_metal_ops._src.check import launches_since
+from jax_metal_ops._src.tools.check import launches_since
 
 ROOT = Path(__file__).parent.parent
 PAGES = [

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src import compat
-from jax_metal_ops._src.check import launches_since
+from jax_metal_ops._src.core import compat
+from jax_metal_ops._src.tools.check import launches_since
 from tests import data
 
 X, KEY = data.values((5, 1001)), np.uint32([1, 2])

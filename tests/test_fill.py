@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src import compat, reference_fill
+from jax_metal_ops._src import reference_fill
+from jax_metal_ops._src.core import compat
 from jax_metal_ops._src.primitives.fill_primitive import fill
 from jax_metal_ops._src.reference_fill import indices
 from tests import data

@@ -7,7 +7,7 @@ import pytest
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src import reference_fill
-from jax_metal_ops._src.compat import enable_x64
+from jax_metal_ops._src.core.compat import enable_x64
 
 
 @pytest.fixture

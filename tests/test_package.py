@@ -15,8 +15,9 @@ import pytest
 
 import jax_metal_ops as jmo
 from jax_metal_ops import fill, nn, random, reductions
-from jax_metal_ops._src import check, explain, targets
-from jax_metal_ops._src.bench import crossover
+from jax_metal_ops._src.core import targets
+from jax_metal_ops._src.tools import check, explain
+from jax_metal_ops._src.tools.bench import crossover
 
 X = np.zeros((2, 3), np.float32)
 

@@ -10,7 +10,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from jax_metal_ops._src import check_cases, cuda
+from jax_metal_ops._src.core import cuda
+from jax_metal_ops._src.tools import check_cases
 from tests.strategies import LAYOUTS
 
 GPUS = ["metal", "cuda"]

@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src import compat
+from jax_metal_ops._src.core import compat
 from tests import reference
 from tests.backends import Backend
 from tests.calls import (

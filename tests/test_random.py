@@ -12,7 +12,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src import compat, reference_fill
+from jax_metal_ops._src import reference_fill
+from jax_metal_ops._src.core import compat
 from jax_metal_ops._src.primitives.fill_primitive import fill
 from tests import data
 from tests.reference import assert_close, assert_same_bits

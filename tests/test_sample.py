@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src import compat, reference_tokens
+from jax_metal_ops._src import reference_tokens
+from jax_metal_ops._src.core import compat
 from jax_metal_ops._src.ops import sampling
 from tests import data
 from tests.reference import assert_same_bits

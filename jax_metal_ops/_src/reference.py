@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jax_metal_ops._src.dtypes import extreme, is_float
+from jax_metal_ops._src.core.dtypes import extreme, is_float
 
 
 def _live(shape: tuple[int, ...], where: Any, is_causal: bool = False) -> np.ndarray:

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from jax_metal_ops._src.bench import clocks, crossover, report
-from jax_metal_ops._src.bench.cases import Case
+from jax_metal_ops._src.tools.bench import clocks, crossover, report
+from jax_metal_ops._src.tools.bench.cases import Case
 from tests.metal import paths
 
 pytestmark = pytest.mark.usefixtures("metal_double")
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("metal_double")
 # Prints what ran a softmax and then a sum, each of 4096 bytes.
 PROBE = """
 import _jax_metal_ops as native, jax_metal_ops as jmo, numpy as np
-from jax_metal_ops._src.check import launches_since
+from jax_metal_ops._src.tools.check import launches_since
 for op in jmo.softmax, jmo.sum:
     before = native.counts()
     op(np.ones(1024, np.float32)).block_until_ready()

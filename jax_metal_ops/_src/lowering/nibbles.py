@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from jax_metal_ops._src import compat
-from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.lowering.partitioning import is_static
+from jax_metal_ops._src.core import compat
+from jax_metal_ops._src.core.arguments import Axes
+from jax_metal_ops._src.core.partitioning import is_static
 
 
 def can_pack(shape: tuple[Any, ...], settings_shape: tuple[Any, ...], axes: Axes) -> bool:

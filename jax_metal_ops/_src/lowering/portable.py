@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.dtypes import arithmetic, extreme, is_float
-from jax_metal_ops._src.rounding import as_stored, less_peak, widened
+from jax_metal_ops._src.core.arguments import Axes
+from jax_metal_ops._src.core.dtypes import arithmetic, extreme, is_float
+from jax_metal_ops._src.core.rounding import as_stored, less_peak, widened
 from jax_metal_ops._src.sides import Sides, keep, nan_unless
 
 # The reductions that give several values for each line, along one more axis.

@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src import keys
-from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.dtypes import arithmetic, is_float
+from jax_metal_ops._src.core.arguments import Axes
+from jax_metal_ops._src.core.dtypes import arithmetic, is_float
+from jax_metal_ops._src.core.rounding import less_peak
 from jax_metal_ops._src.fields import Reader, number
-from jax_metal_ops._src.rounding import less_peak
 from jax_metal_ops._src.sides import keep
 
 SPARSITY_PERIOD = 40

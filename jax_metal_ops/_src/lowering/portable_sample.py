@@ -7,10 +7,10 @@ import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src import fields, keys
-from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.dtypes import arithmetic
+from jax_metal_ops._src.core.arguments import Axes
+from jax_metal_ops._src.core.dtypes import arithmetic
+from jax_metal_ops._src.core.rounding import difference_over
 from jax_metal_ops._src.lowering import portable, portable_fill
-from jax_metal_ops._src.rounding import difference_over
 from jax_metal_ops._src.sides import Sides, keep
 
 

@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src import fields
-from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.dtypes import arithmetic, is_float
+from jax_metal_ops._src.core.arguments import Axes
+from jax_metal_ops._src.core.dtypes import arithmetic, is_float
+from jax_metal_ops._src.core.rounding import widened
+from jax_metal_ops._src.core.shards import Names, Shard
 from jax_metal_ops._src.lowering import portable
-from jax_metal_ops._src.lowering.shards import Names, Shard
-from jax_metal_ops._src.rounding import widened
 from jax_metal_ops._src.sides import Sides, keep
 
 

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.dtypes import arithmetic
+from jax_metal_ops._src.core.arguments import Axes
+from jax_metal_ops._src.core.dtypes import arithmetic
+from jax_metal_ops._src.core.rounding import less_peak, widened
+from jax_metal_ops._src.core.shards import Shard
 from jax_metal_ops._src.lowering import portable
-from jax_metal_ops._src.lowering.shards import Shard
 from jax_metal_ops._src.lowering.split_reduce import merge_statistics
 from jax_metal_ops._src.primitives import reduce_primitive
-from jax_metal_ops._src.rounding import less_peak, widened
 from jax_metal_ops._src.sides import Sides, keep
 
 

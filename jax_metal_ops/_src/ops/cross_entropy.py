@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jax_metal_ops._src import arguments, compat, dtypes, placement, transfers
-from jax_metal_ops._src.arguments import Axes, Axis
-from jax_metal_ops._src.implementations import check_implementation
+from jax_metal_ops._src.core import arguments, compat, dtypes, placement, transfers
+from jax_metal_ops._src.core.arguments import Axes, Axis
+from jax_metal_ops._src.core.implementations import check_implementation
+from jax_metal_ops._src.core.rounding import less_peak, widened
 from jax_metal_ops._src.primitives import reduce_primitive
 from jax_metal_ops._src.primitives.cross_entropy_tangent import IGNORED, INVALID, tangent
-from jax_metal_ops._src.rounding import less_peak, widened
 from jax_metal_ops._src.sides import keep, nan_unless
 
 

@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src import arguments, compat, dtypes, fields, keys, placement, transfers
-from jax_metal_ops._src.implementations import (
+from jax_metal_ops._src import fields, keys
+from jax_metal_ops._src.core import arguments, compat, dtypes, placement, transfers
+from jax_metal_ops._src.core.implementations import (
     KERNEL_DTYPES,
     check_implementation,
     refuse_kernels,
 )
+from jax_metal_ops._src.core.rounding import widened
 from jax_metal_ops._src.primitives.fill_primitive import differentiated_as, fill, is_elementwise
-from jax_metal_ops._src.rounding import widened
 
 Shape = tuple[Any, ...]
 

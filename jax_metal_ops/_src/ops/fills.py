@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_metal_ops._src import arguments, dtypes, placement, transfers
-from jax_metal_ops._src.implementations import (
+from jax_metal_ops._src.core import arguments, dtypes, placement, transfers
+from jax_metal_ops._src.core.implementations import (
     KERNEL_DTYPES,
     check_implementation,
     refuse_kernels,

@@ -13,12 +13,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jax_metal_ops._src import arguments, dtypes
-from jax_metal_ops._src.arguments import Axes, Axis, resolve_axes, with_mask
-from jax_metal_ops._src.implementations import check_implementation
+from jax_metal_ops._src.core import arguments, dtypes
+from jax_metal_ops._src.core.arguments import Axes, Axis, resolve_axes, with_mask
+from jax_metal_ops._src.core.implementations import check_implementation
+from jax_metal_ops._src.core.rounding import as_stored, widened
 from jax_metal_ops._src.lowering import portable
 from jax_metal_ops._src.primitives import reduce_primitive
-from jax_metal_ops._src.rounding import as_stored, widened
 from jax_metal_ops._src.sides import keep, nan_unless
 
 

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src import arguments, dtypes, fields, keys, transfers
-from jax_metal_ops._src.implementations import check_implementation, refuse_kernels
+from jax_metal_ops._src import fields, keys
+from jax_metal_ops._src.core import arguments, dtypes, transfers
+from jax_metal_ops._src.core.implementations import check_implementation, refuse_kernels
+from jax_metal_ops._src.core.primitive import bind
 from jax_metal_ops._src.lowering import portable_sample
-from jax_metal_ops._src.primitives.primitive import bind
 from jax_metal_ops._src.primitives.sample_primitive import sample_p
 from jax_metal_ops._src.sides import Sides
 

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_metal_ops._src import arguments, dtypes, fields, long_integers, transfers
+from jax_metal_ops._src import fields, long_integers
+from jax_metal_ops._src.core import arguments, dtypes, transfers
+from jax_metal_ops._src.core.implementations import check_implementation
+from jax_metal_ops._src.core.rounding import difference_over
 from jax_metal_ops._src.fields import Words
-from jax_metal_ops._src.implementations import check_implementation
 from jax_metal_ops._src.primitives.fill_primitive import differentiated_as, fill
-from jax_metal_ops._src.rounding import difference_over
 
 _NEVER = 2**64 - 1
 # A quotient this many roundings short of a whole number reaches it: 0.3 is three steps of 0.1.

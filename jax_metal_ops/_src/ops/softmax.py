@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src import arguments, compat, dtypes, transfers
-from jax_metal_ops._src.arguments import Axes, Axis, resolve_axes, with_mask
-from jax_metal_ops._src.implementations import check_implementation
+from jax_metal_ops._src.core import arguments, compat, dtypes, transfers
+from jax_metal_ops._src.core.arguments import Axes, Axis, resolve_axes, with_mask
+from jax_metal_ops._src.core.implementations import check_implementation
 from jax_metal_ops._src.primitives import softmax_primitives
 from jax_metal_ops._src.sides import Sides
 

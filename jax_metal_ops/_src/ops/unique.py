@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src import arguments, dtypes, fields, keys
-from jax_metal_ops._src.implementations import check_implementation
+from jax_metal_ops._src import fields, keys
+from jax_metal_ops._src.core import arguments, dtypes
+from jax_metal_ops._src.core.implementations import check_implementation
 from jax_metal_ops._src.ops import draws
 
 # With this many values for each one wanted, collisions are too rare to skew the choice.

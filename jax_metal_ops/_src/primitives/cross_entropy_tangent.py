@@ -14,10 +14,10 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jax_metal_ops._src import compat, placement, transfers
+from jax_metal_ops._src.core import compat, placement, transfers
+from jax_metal_ops._src.core.rounding import less_peak
 from jax_metal_ops._src.lowering import portable_fill
 from jax_metal_ops._src.primitives.fill_primitive import differentiated_as, fill
-from jax_metal_ops._src.rounding import less_peak
 from jax_metal_ops._src.sides import keep, nan_unless
 
 # Labels that name no class.

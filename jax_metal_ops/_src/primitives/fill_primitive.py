@@ -10,11 +10,12 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad, batching
 
-from jax_metal_ops._src import compat, fields
-from jax_metal_ops._src.arguments import Axes
+from jax_metal_ops._src import fields
+from jax_metal_ops._src.core import compat
+from jax_metal_ops._src.core.arguments import Axes
+from jax_metal_ops._src.core.primitive import Rules, bind, define
+from jax_metal_ops._src.core.shards import Shard
 from jax_metal_ops._src.lowering import portable_fill
-from jax_metal_ops._src.lowering.shards import Shard
-from jax_metal_ops._src.primitives.primitive import Rules, bind, define
 from jax_metal_ops._src.sides import Sides
 
 

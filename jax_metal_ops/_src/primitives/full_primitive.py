@@ -10,7 +10,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jax_metal_ops._src import compat
+from jax_metal_ops._src.core import compat
 from jax_metal_ops._src.primitives.fill_primitive import fill
 
 Shape = tuple[Any, ...]

@@ -10,12 +10,12 @@ from jax import Array, lax
 from jax.interpreters import ad
 from jax.typing import DTypeLike
 
-from jax_metal_ops._src import compat, placement, transfers
-from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.dtypes import arithmetic, extreme, is_inexact
+from jax_metal_ops._src.core import compat, placement, transfers
+from jax_metal_ops._src.core.arguments import Axes
+from jax_metal_ops._src.core.dtypes import arithmetic, extreme, is_inexact
+from jax_metal_ops._src.core.primitive import Rules, bind, define
+from jax_metal_ops._src.core.rounding import widened
 from jax_metal_ops._src.lowering import portable, split_reduce
-from jax_metal_ops._src.primitives.primitive import Rules, bind, define
-from jax_metal_ops._src.rounding import widened
 from jax_metal_ops._src.sides import Sides, keep, nan_unless, split
 
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from jax_metal_ops._src import dtypes, placement
-from jax_metal_ops._src.arguments import Axes
+from jax_metal_ops._src.core import dtypes, placement
+from jax_metal_ops._src.core.arguments import Axes
+from jax_metal_ops._src.core.primitive import Rules, define
 from jax_metal_ops._src.lowering import portable_sample
-from jax_metal_ops._src.primitives.primitive import Rules, define
 
 
 def _abstract_eval(x: Any, _: Any, *, axes: Axes, **__: Any) -> list[Any]:

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad
 
-from jax_metal_ops._src import transfers
-from jax_metal_ops._src.arguments import Axes
+from jax_metal_ops._src.core import transfers
+from jax_metal_ops._src.core.arguments import Axes
+from jax_metal_ops._src.core.primitive import Rules, bind, define
+from jax_metal_ops._src.core.rounding import less_peak, widened
 from jax_metal_ops._src.lowering import portable, split_softmax
-from jax_metal_ops._src.primitives.primitive import Rules, bind, define
-from jax_metal_ops._src.rounding import less_peak, widened
 from jax_metal_ops._src.sides import Sides, keep, split
 
 _FORWARD = {"softmax": "softmax_tangent", "log_softmax": "log_softmax_jvp"}

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.bench.calls import Call
-from jax_metal_ops._src.bench.cases import Case
+from jax_metal_ops._src.tools.bench.calls import Call
+from jax_metal_ops._src.tools.bench.cases import Case
 
 _VALUE = 3
 

@@ -7,9 +7,10 @@ import jax
 import numpy as np
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src import machine, reference
-from jax_metal_ops._src.check_cases import Case, answers, cases
-from jax_metal_ops._src.implementations import PLATFORMS
+from jax_metal_ops._src import reference
+from jax_metal_ops._src.core.implementations import PLATFORMS
+from jax_metal_ops._src.tools import machine
+from jax_metal_ops._src.tools.check_cases import Case, answers, cases
 
 
 def _fault(case: Case, name: str) -> str | None:

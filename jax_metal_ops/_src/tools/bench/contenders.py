@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from jax_metal_ops._src.bench import arrays, fills, tokens
-from jax_metal_ops._src.bench.calls import Call
-from jax_metal_ops._src.bench.cases import Case
+from jax_metal_ops._src.tools.bench import arrays, fills, tokens
+from jax_metal_ops._src.tools.bench.calls import Call
+from jax_metal_ops._src.tools.bench.cases import Case
 
 _OURS = {"ours": None, "cpu": "cpu", "metal": "metal"}
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from jax_metal_ops._src.bench import clocks, contenders
-from jax_metal_ops._src.bench.cases import Case
+from jax_metal_ops._src.tools.bench import clocks, contenders
+from jax_metal_ops._src.tools.bench.cases import Case
 
 _ROW = 1024
 SIZES = [2**power for power in range(18, 29)]  # bytes

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jax_metal_ops._src import compat
-from jax_metal_ops._src.arguments import Axes
+from jax_metal_ops._src.core import compat
+from jax_metal_ops._src.core.arguments import Axes
 
 
 def is_static(shape: Sequence[Any]) -> bool:

@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.bench.calls import Call, is_installed, make_input
-from jax_metal_ops._src.bench.cases import TOP_K, TOP_P, Case
+from jax_metal_ops._src.tools.bench.calls import Call, is_installed, make_input
+from jax_metal_ops._src.tools.bench.cases import TOP_K, TOP_P, Case
 
 
 def operand(case: Case) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src.dtypes import is_float
+from jax_metal_ops._src.core.dtypes import is_float
 
 
 def widened(x: Array) -> Array:

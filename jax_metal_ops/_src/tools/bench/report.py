@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_metal_ops._src import machine
-from jax_metal_ops._src.bench import cases, chart, clocks, contenders, crossover
-from jax_metal_ops._src.bench.calls import Call, is_installed, make_input
-from jax_metal_ops._src.bench.cases import Case
-from jax_metal_ops._src.implementations import obstacle
+from jax_metal_ops._src.core.implementations import obstacle
+from jax_metal_ops._src.tools import machine
+from jax_metal_ops._src.tools.bench import cases, chart, clocks, contenders, crossover
+from jax_metal_ops._src.tools.bench.calls import Call, is_installed, make_input
+from jax_metal_ops._src.tools.bench.cases import Case
 
 
 class CannotRun(Exception):

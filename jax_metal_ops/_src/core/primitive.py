@@ -16,11 +16,11 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jax_metal_ops._src import compat, placement, targets
-from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.implementations import uses_kernel
-from jax_metal_ops._src.lowering import in_place, nibbles, partitioning, shards
-from jax_metal_ops._src.lowering.custom_call import emit_custom_call
+from jax_metal_ops._src.core import compat, in_place, partitioning, placement, shards, targets
+from jax_metal_ops._src.core.arguments import Axes
+from jax_metal_ops._src.core.custom_call import emit_custom_call
+from jax_metal_ops._src.core.implementations import uses_kernel
+from jax_metal_ops._src.lowering import nibbles
 from jax_metal_ops._src.sides import Sides, split
 
 # At import, so that a saved program finds its targets.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import jax
 
-from jax_metal_ops._src.bench.calls import Call
+from jax_metal_ops._src.tools.bench.calls import Call
 
 Contenders = dict[str, list[Call]]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import _jax_metal_ops as native
 import jax
 
-from jax_metal_ops._src.implementations import NAMES, obstacle
+from jax_metal_ops._src.core.implementations import NAMES, obstacle
 
 
 def _processor() -> str:

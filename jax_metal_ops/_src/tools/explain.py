@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jax.extend.mlir import ir
 
-from jax_metal_ops._src.arguments import is_traced, static_shape
-from jax_metal_ops._src.lowering import partitioning
+from jax_metal_ops._src.core import partitioning
+from jax_metal_ops._src.core.arguments import is_traced, static_shape
 
 _DTYPES = {"i1": "bool", "bf16": "bfloat16"}
 _KINDS = {"i": "int", "ui": "uint", "f": "float"}

@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.bench.calls import Call, make_input
-from jax_metal_ops._src.bench.cases import SCALE, Case
+from jax_metal_ops._src.tools.bench.calls import Call, make_input
+from jax_metal_ops._src.tools.bench.cases import SCALE, Case
 
 
 def operand(case: Case) -> Array:

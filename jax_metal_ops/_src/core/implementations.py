@@ -7,7 +7,7 @@ import _jax_metal_ops as native
 import jax.numpy as jnp
 import numpy as np
 
-from jax_metal_ops._src import cuda, targets
+from jax_metal_ops._src.core import cuda, targets
 
 Implementation = Literal["metal", "cuda", "cpu", "xla"]
 

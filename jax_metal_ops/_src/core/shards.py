@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jax_metal_ops._src import compat
+from jax_metal_ops._src.core import compat
 
 # Axes of a mesh.
 Names = tuple[str, ...]

@@ -6,9 +6,9 @@ import platform
 import sys
 from pathlib import Path
 
-from jax_metal_ops._src import check, machine
-from jax_metal_ops._src.bench import report
-from jax_metal_ops._src.implementations import NAMES, check_implementation
+from jax_metal_ops._src.core.implementations import NAMES, check_implementation
+from jax_metal_ops._src.tools import check, machine
+from jax_metal_ops._src.tools.bench import report
 
 
 def _parser() -> argparse.ArgumentParser:

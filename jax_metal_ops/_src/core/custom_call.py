@@ -10,8 +10,8 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.interpreters import mlir
 
-from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.lowering import in_place, partitioning
+from jax_metal_ops._src.core import in_place, partitioning
+from jax_metal_ops._src.core.arguments import Axes
 from jax_metal_ops._src.sides import split
 
 # With symbolic shapes there is no plan yet. The planner makes do with what it is given.

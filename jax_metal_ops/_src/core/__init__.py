@@ -1,0 +1,1 @@
+"""What every op shares: primitives, the choice of implementation, custom calls and sharding."""

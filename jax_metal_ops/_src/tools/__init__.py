@@ -1,0 +1,1 @@
+"""The commands `info`, `check` and `bench`, and `explain`."""

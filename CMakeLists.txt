@@ -48,22 +48,20 @@ set(embedded "${PROJECT_BINARY_DIR}/generated/embedded_kernels.h")
 file(GLOB_RECURSE kernels CONFIGURE_DEPENDS kernels/*)
 add_custom_command(
   OUTPUT "${embedded}"
-  COMMAND "${CMAKE_COMMAND}" "-DKERNELS=${PROJECT_SOURCE_DIR}/kernels" "-DOUTPUT=${embedded}"
+  COMMAND "${CMAKE_COMMAND}" "-DOUTPUT=${embedded}"
           -P "${PROJECT_SOURCE_DIR}/cmake/embed_kernels.cmake"
   DEPENDS ${kernels} cmake/embed_kernels.cmake
   VERBATIM)
 
-add_library(jmo_core STATIC
-  csrc/core/counters.cc csrc/core/geometry.cc csrc/core/problem.cc
-  csrc/plan/planner.cc csrc/plan/source.cc csrc/plan/tuning.cc "${embedded}")
+file(GLOB core CONFIGURE_DEPENDS csrc/core/*.cc csrc/families/*.cc csrc/gpu/*.cc csrc/gpu/plan/*.cc)
+add_library(jmo_core STATIC ${core} "${embedded}")
 target_include_directories(jmo_core PRIVATE "${PROJECT_BINARY_DIR}/generated")
 target_link_libraries(jmo_core PUBLIC Threads::Threads)
 
 add_subdirectory(csrc/cpu)
 
-nanobind_add_module(_jax_metal_ops NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
-  csrc/module.cc csrc/ffi/call.cc csrc/ffi/handlers.cc csrc/ffi/host.cc
-  csrc/cuda/compiler.cc csrc/cuda/runtime.cc)
+file(GLOB extension CONFIGURE_DEPENDS csrc/*.cc csrc/ffi/*.cc csrc/gpu/cuda/*.cc)
+nanobind_add_module(_jax_metal_ops NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${extension})
 target_include_directories(_jax_metal_ops SYSTEM PRIVATE "${xla_headers}")
 
 if(JMO_METAL_LIBRARY)
@@ -74,7 +72,8 @@ elseif(APPLE AND CMAKE_SYSTEM_PROCESSOR STREQUAL "arm64")
     package_folder(metal_cpp mlx-metal mlx/include/metal_cpp)
   endif()
   target_sources(_jax_metal_ops PRIVATE
-    csrc/metal/bindings.cc csrc/metal/device.cc csrc/metal/metal_cpp.cc csrc/metal/runtime.cc)
+    csrc/gpu/metal/bindings.cc csrc/gpu/metal/device.cc
+    csrc/gpu/metal/metal_cpp.cc csrc/gpu/metal/runtime.cc)
   target_include_directories(_jax_metal_ops SYSTEM PRIVATE "${metal_cpp}")
   # Visible, its symbols would clash with those of MLX's copy in the same process.
   target_compile_definitions(_jax_metal_ops PRIVATE METALCPP_SYMBOL_VISIBILITY_HIDDEN)
@@ -82,7 +81,7 @@ elseif(APPLE AND CMAKE_SYSTEM_PROCESSOR STREQUAL "arm64")
   target_link_libraries(_jax_metal_ops PRIVATE
     "-framework Metal" "-framework Foundation" "-Wl,-needed_framework,CoreGraphics" objc)
 else()
-  target_sources(_jax_metal_ops PRIVATE csrc/metal/unavailable.cc)
+  target_sources(_jax_metal_ops PRIVATE csrc/gpu/metal/unavailable.cc)
 endif()
 target_link_libraries(_jax_metal_ops PRIVATE jmo_cpu jmo_core ${CMAKE_DL_LIBS})
 

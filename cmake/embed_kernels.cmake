@@ -1,30 +1,16 @@
-# Writes the kernels' text into a C++ header. Metal cannot include local files from a source
-# string, so the headers are joined here, in dependency order.
+# Writes every file of kernels/ into a C++ header.
 #
-#   cmake -DKERNELS=<folder> -DOUTPUT=<header> -P embed_kernels.cmake
+#   cmake -DOUTPUT=<header> -P embed_kernels.cmake
 
-set(header "#pragma once\n\nnamespace jmo::embedded {\n")
+cmake_path(GET CMAKE_CURRENT_LIST_DIR PARENT_PATH root)
+file(GLOB_RECURSE paths RELATIVE "${root}" "${root}/kernels/*.h" "${root}/kernels/*.metal")
+foreach(path IN LISTS paths)
+  file(READ "${root}/${path}" text)
+  string(APPEND files "{\"${path}\", R\"msl(${text})msl\"},\n")
+endforeach()
 
-function(embed name)
-  set(text "")
-  foreach(file IN LISTS ARGN)
-    file(READ "${KERNELS}/${file}" content)
-    string(REPLACE "#pragma once\n" "\n" content "${content}")
-    string(APPEND text "#line 1 \"${file}\"\n${content}")
-  endforeach()
-  if(name STREQUAL kCudaEntry)
-    # MSL's attributes mean nothing to NVRTC.
-    string(REGEX REPLACE "\\[\\[[a-z_0-9()]+\\]\\]" "" text "${text}")
-  endif()
-  set(header "${header}inline constexpr char ${name}[] = R\"msl(${text})msl\";\n" PARENT_SCOPE)
-endfunction()
-
-embed(kMetalPrelude prelude/metal.h)
-embed(kCudaPrelude prelude/cuda.h)
-embed(kLibrary params.h fields.h elements.h collectives.h task.h tile.h rows.h columns.h stream.h
-      reduce_operators.h exponential_operators.h reduce.h softmax_operators.h softmax.h
-      settings.h fill.h fill_operators.h random_operators.h histogram.h sample.h)
-embed(kMetalEntry entry.metal)
-embed(kCudaEntry entry.metal prelude/cuda_entry.h)
-
-file(WRITE "${OUTPUT}" "${header}}  // namespace jmo::embedded\n")
+file(WRITE "${OUTPUT}" "#pragma once
+namespace jmo::embedded {
+struct File { const char* path; const char* text; };
+inline constexpr File kFiles[] = {\n${files}};
+}\n")

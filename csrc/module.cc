@@ -3,20 +3,20 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "csrc/core/counters.h"
-#include "csrc/core/error.h"
 #include "csrc/cpu/isa/dispatch.h"
-#include "csrc/cpu/runtime.h"
-#include "csrc/cuda/compiler.h"
-#include "csrc/cuda/runtime.h"
 #include "csrc/ffi/handlers.h"
 #include "csrc/ffi/host.h"
-#include "csrc/metal/runtime.h"
-#include "csrc/plan/source.h"
+#include "csrc/gpu/cuda/compiler.h"
+#include "csrc/gpu/cuda/runtime.h"
+#include "csrc/gpu/metal/runtime.h"
+#include "csrc/gpu/source.h"
 
 namespace jmo {
 namespace {
@@ -36,74 +36,109 @@ nb::dict handlers() {
     nb::dict by_platform;
     by_platform["cpu"] = capsule(target.host);
     by_platform["CUDA"] = stages;
-    by_name[target.name] = by_platform;
+    by_name[target.signature.target] = by_platform;
   }
   return by_name;
 }
 
-// Binds `action(implementation, problem, placement)`, with the problem's parts as arguments.
-template <typename Action>
-void def_for_problem(nb::module_& m, const char* name, Action action) {
-  using MaybeShape = const std::optional<Shape>&;
-  const auto function =
-      [action](const std::string& implementation, const std::string& op, const std::string& dtype,
-               const Shape& shape, const Shape& axes, const std::optional<std::string>& output,
-               const std::string& index, MaybeShape mask, MaybeShape scale, MaybeShape lengths,
-               MaybeShape settings, std::optional<uint8_t> byte, bool aligned, uint64_t workspace) {
-        Problem problem;
-        problem.op = op_named(op);
-        problem.input = dtype_named(dtype);
-        problem.output = dtype_named(output.value_or(dtype));
-        problem.index = dtype_named(index);
-        problem.byte = byte;
-        problem.fused = implementation != "cuda" && cpu::fuses(problem.output);
-        set_shapes(problem, shape, axes, {mask, scale, lengths, settings});
-        check_dtypes(problem);
-        if (problem.geometry.elements() == 0) throw InvalidArgument("an empty array has no plan");
-        return action(implementation, problem, Placement{aligned, workspace});
-      };
-  m.def(name, function, "implementation"_a, "op"_a, "dtype"_a, "shape"_a, "axes"_a, nb::kw_only(),
-        "output"_a = nb::none(), "index"_a = "int32", "mask"_a = nb::none(), "scale"_a = nb::none(),
-        "lengths"_a = nb::none(), "settings"_a = nb::none(), "byte"_a = nb::none(),
-        "aligned"_a = true, "workspace"_a = UINT64_MAX);
+Target target_named(std::string_view name) {
+  for (const Target& target : targets()) {
+    if (target.signature.target == name) return target;
+  }
+  throw InvalidArgument("unknown target '" + std::string(name) + "'");
 }
 
-Plan plan(const std::string& gpu, const Problem& problem, Placement placement) {
+using Types = std::vector<std::pair<std::string_view, Shape>>;
+using AttributeMap = std::map<std::string, Attribute>;
+
+// Checks a call that has no memory, and asks a question of it.
+template <typename Question>
+auto ask(std::string_view name, const Types& operands, const Types& results,
+         const AttributeMap& attributes, bool on_host, Question question) {
+  const auto arrays = [](const Types& types) {
+    std::vector<Array> all;
+    for (const auto& [dtype, shape] : types) all.push_back({dtype_named(dtype), shape});
+    return all;
+  };
+  std::vector<Array> written = arrays(results);
+  written.push_back({DType::kU8, {0}});
+  const Target target = target_named(name);
+  Call call(target.signature, attributes_in(attributes), arrays(operands), written);
+  if (on_host) call.fuses = cpu::fuses;
+  std::invoke_result_t<Question, const Work&> answer;
+  target.check(call, [&](const Work& work) {
+    if (!work.bytes) throw InvalidArgument("an empty array has no plan");
+    answer = question(work);
+  });
+  return answer;
+}
+
+gpu::Plan plan(const std::string& gpu, std::string_view target, const Types& operands,
+               const Types& results, const AttributeMap& attributes, bool aligned,
+               uint64_t workspace) {
   if (gpu != "metal" && gpu != "cuda") throw InvalidArgument("unknown GPU '" + gpu + "'");
-  return make_plan(problem, tuning_for(gpu == "metal" ? Gpu::kApple : Gpu::kNvidia), placement);
+  const bool metal = gpu == "metal";
+  return ask(target, operands, results, attributes, metal, [&](const Work& work) {
+    return work.planner(metal ? gpu::Maker::kApple : gpu::Maker::kNvidia, aligned, workspace)({});
+  });
 }
 
 // What a call on JAX's CPU platform would run, or nothing if it would go to Metal.
-std::optional<std::string> cpu_strategy(const std::string& implementation, const Problem& problem,
-                                        Placement) {
-  if (tries_metal(implementation, problem)) return std::nullopt;
-  return cpu::strategy_for(problem);
+std::optional<std::string> cpu_strategy(std::string_view target, const Types& operands,
+                                        const Types& results, const AttributeMap& attributes) {
+  return ask(target, operands, results, attributes, true, [](const Work& work) {
+    return tries_metal(work) ? std::nullopt
+                             : std::optional<std::string>(work.plan_for_cpu().strategy);
+  });
 }
 
-void bind_planner(nb::module_& m) {
-  nb::class_<Launch>(m, "Launch")
-      .def_ro("groups", &Launch::groups)
-      .def_ro("shared_bytes", &Launch::shared_bytes)
-      .def_prop_ro("threads", [](const Launch& l) { return l.kernel.threads; })
-      .def_prop_ro("first_group", [](const Launch& l) { return l.params.first_group; })
-      .def_prop_ro("name", [](const Launch& l) { return kernel_name(l.kernel); })
-      .def("metal_source", [](const Launch& l) { return kernel_source(l.kernel, Gpu::kApple); })
-      .def("cubin", [](const Launch& l, int architecture) {
-        const std::string code = cuda::compile(l.kernel, architecture);
-        return nb::bytes(code.data(), code.size());
-      });
-  nb::class_<Plan>(m, "Plan")
-      .def_ro("strategy", &Plan::strategy)
-      .def_ro("launches", &Plan::launches)
-      .def_ro("workspace_bytes", &Plan::workspace_bytes);
-  def_for_problem(m, "plan", plan);
-  def_for_problem(m, "cpu_strategy", cpu_strategy);
+void bind_families(nb::module_& m) {
+  // In the order of Role.
+  static constexpr const char* kRoles[] = {"data",   "broadcast", "per_line",  "per_row",  "fields",
+                                           "output", "reduced",   "positions", "workspace"};
+  nb::class_<Operand>(m, "Operand")
+      .def_ro("name", &Operand::name)
+      .def_prop_ro("role", [](const Operand& o) { return kRoles[static_cast<size_t>(o.role)]; })
+      .def_prop_ro("dtype", [](const Operand& o) { return o.dtype ? info(*o.dtype).name : ""; })
+      .def_prop_ro("flagged", [](const Operand& o) { return o.present == flagged; });
+  m.def("operands", [](std::string_view name) { return target_named(name).signature.operands; });
+
   nb::class_<OpInfo>(m, "OpInfo")
+      .def_prop_ro("target",
+                   [](const OpInfo& op) { return targets()[int(op.family)].signature.target; })
+      .def_prop_ro("values",
+                   [](const OpInfo& op) { return op.yields == Yields::kNothing ? 0 : op.values; })
       .def_ro("inputs", &OpInfo::inputs)
       .def_ro("fields", &OpInfo::fields)
       .def_ro("indexed", &OpInfo::indexed);
-  m.def("op_info", [](std::string_view op) { return info(op_named(op)); });
-  m.def("override_tuning", override_tuning);
+  m.def("ops", [] {
+    std::map<std::string_view, OpInfo> all;
+    for (const OpInfo& op : kOps) all.emplace(op.name, op);
+    return all;
+  });
+}
+
+void bind_planners(nb::module_& m) {
+  using gpu::Launch;
+  nb::class_<Launch>(m, "Launch")
+      .def_ro("groups", &Launch::groups)
+      .def_ro("shared_bytes", &Launch::shared_bytes)
+      .def_ro("constants", &Launch::constants)
+      .def_prop_ro("threads", [](const Launch& l) { return l.kernel.threads; })
+      .def_prop_ro("name", [](const Launch& l) { return l.kernel.name; })
+      .def("metal_source", [](const Launch& l) { return gpu::metal_source(l.kernel); })
+      .def("cubin", [](const Launch& l, int architecture) {
+        const std::string code = gpu::cuda::compile(l.kernel, architecture);
+        return nb::bytes(code.data(), code.size());
+      });
+  nb::class_<gpu::Plan>(m, "Plan")
+      .def_ro("strategy", &gpu::Plan::strategy)
+      .def_ro("launches", &gpu::Plan::launches)
+      .def_ro("workspace_bytes", &gpu::Plan::workspace_bytes);
+  m.def("plan", plan, "gpu"_a, "target"_a, "operands"_a, "results"_a, "attributes"_a, nb::kw_only(),
+        "aligned"_a = true, "workspace"_a = UINT64_MAX);
+  m.def("cpu_strategy", cpu_strategy);
+  m.def("override_tuning", gpu::override_tuning);
 }
 
 }  // namespace
@@ -115,11 +150,12 @@ NB_MODULE(_jax_metal_ops, m) {
   m.def("instruction_sets", cpu::instruction_sets);
   m.def("use_instruction_set", cpu::use_instruction_set);
   m.def("override_fusing", cpu::override_fusing, "answer"_a.none());
-  m.def("metal_is_built", metal::is_built);
-  m.def("metal_device_name", metal::device_name, nb::call_guard<nb::gil_scoped_release>());
-  m.def("cuda_driver_version", cuda::driver_version);
-  m.def("use_nvrtc", cuda::use_nvrtc);
-  bind_planner(m);
+  m.def("metal_is_built", gpu::metal::is_built);
+  m.def("metal_device_name", gpu::metal::device_name, nb::call_guard<nb::gil_scoped_release>());
+  m.def("cuda_driver_version", gpu::cuda::driver_version);
+  m.def("use_nvrtc", gpu::cuda::use_nvrtc);
+  bind_families(m);
+  bind_planners(m);
 }
 
 }  // namespace jmo

@@ -6,6 +6,8 @@ import math
 import _jax_metal_ops as native
 import numpy as np
 
+from tests import plans
+
 
 def groups_of(threads):
     names = ("threads", "resident_threads", "stream_threads", "part_threads", "reduce_threads")
@@ -122,7 +124,7 @@ def boundary_lengths(gpu, op, dtype, lines=2, limit=20_000):
     """Row lengths on both sides of each change of strategy or group shape."""
 
     def shape_of_plan(length):
-        plan = native.plan(gpu, op, dtype, (lines, length), (1,))
+        plan = plans.plan(gpu, op, dtype, (lines, length), (1,))
         return plan.strategy, plan.launches[0].threads, plan.launches[0].groups == 1
 
     steps = range(8, limit, 8)

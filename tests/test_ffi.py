@@ -189,7 +189,7 @@ def test_any_workspace_will_do(call, workspace):
         ("softmax", dict(axes=np.int64([-1])), "within the input's rank"),
         ("softmax", dict(axes=np.int64([1, 1])), "without repeats"),
         ("softmax", dict(axes=np.int64([0])), "lengths need the last axis"),
-        ("softmax", dict(operands=[X, MASK, SCALE]), "an operand is missing: lengths"),
+        ("softmax", dict(operands=[X, MASK, SCALE]), "an operand is missing: the lengths"),
         ("softmax", dict(operands=[X, MASK, SCALE, LENGTHS, X]), "too many operands"),
         ("softmax", dict(operands=[X, X, SCALE, LENGTHS]), "the mask must be bool"),
         ("softmax", dict(operands=[X, MASK[0], SCALE, LENGTHS]), "the input's rank"),

@@ -15,7 +15,7 @@ from jax_metal_ops._src import reference_fill
 from jax_metal_ops._src.core import compat
 from jax_metal_ops._src.primitives.fill_primitive import fill
 from jax_metal_ops._src.reference_fill import indices
-from tests import data
+from tests import data, plans
 from tests.reference import assert_close, assert_same_bits
 from tests.strategies import LENGTHS
 
@@ -60,7 +60,7 @@ def test_the_devices_byte_fill_serves_where_it_can(backend, value, dtype, length
 
 def test_metal_blits_only_whole_words_and_under_4_gib():
     def strategy(gpu, *shape):
-        return native.plan(gpu, "full", "int8", shape, (0, 1), settings=(1, 4), byte=1).strategy
+        return plans.plan(gpu, "full", "int8", shape, (0, 1), settings=(1,), byte=1).strategy
 
     assert strategy("metal", 2, 1002) == strategy("cuda", 3, 1001) == "byte_fill"
     assert strategy("metal", 3, 1001) == strategy("metal", 2, 2**31 + 6) == "fill"

@@ -2,6 +2,7 @@
 
 import math
 import re
+import struct
 import types
 
 import _jax_metal_ops as native
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from jax_metal_ops._src.core import cuda
 from jax_metal_ops._src.tools import check_cases
+from tests import plans
 from tests.strategies import LAYOUTS
 
 GPUS = ["metal", "cuda"]
@@ -39,7 +41,7 @@ def test_every_plan_is_within_the_limits(gpu, shape, source):
     op = source.draw(st.sampled_from(["softmax", "softmax_tangent", "max", "argmax"]))
     dtype = source.draw(st.sampled_from(["bfloat16", "float32"] if "soft" in op else [*ITEM_BYTES]))
     aligned = source.draw(st.booleans())
-    plan = native.plan(gpu, op, dtype, shape, axes, index="int64", aligned=aligned)
+    plan = plans.plan(gpu, op, dtype, shape, axes, index="int64", aligned=aligned)
 
     assert plan.workspace_bytes <= max(math.prod(shape) * ITEM_BYTES[dtype] / 100, 2**20)
     assert_within_limits(gpu, plan)
@@ -49,9 +51,9 @@ def test_every_plan_is_within_the_limits(gpu, shape, source):
 @settings(max_examples=500)
 @given(SIZES, SIZES, st.sampled_from(["sample", "full", "normal", "cross_entropy_gradient"]))
 def test_every_plan_with_settings_is_within_the_limits(gpu, rows, length, op):
-    options = dict(settings=(rows, 2 * native.op_info(op).fields))
+    options = dict(settings=(rows,))
     options["output"] = "float32" if op == "sample" else "bfloat16"
-    assert_within_limits(gpu, native.plan(gpu, op, "bfloat16", (rows, length), (1,), **options))
+    assert_within_limits(gpu, plans.plan(gpu, op, "bfloat16", (rows, length), (1,), **options))
 
 
 @settings(max_examples=500)
@@ -59,7 +61,7 @@ def test_every_plan_with_settings_is_within_the_limits(gpu, rows, length, op):
 @example(33000, 4099, "softmax", 0)
 def test_the_workspace_that_a_plan_asks_for_gives_that_plan(rows, columns, op, axis):
     def launches(**options):
-        plan = native.plan("cuda", op, "bfloat16", (rows, columns), (axis,), **options)
+        plan = plans.plan("cuda", op, "bfloat16", (rows, columns), (axis,), **options)
         return plan.workspace_bytes, [(launch.name, launch.groups) for launch in plan.launches]
 
     size, wanted = launches()
@@ -67,9 +69,10 @@ def test_the_workspace_that_a_plan_asks_for_gives_that_plan(rows, columns, op, a
 
 
 def test_a_grid_too_large_for_metal_is_launched_in_pieces():
-    first, *rest = native.plan("metal", "sum", "float32", (1, 32, 4096, 2**22), (1,)).launches
+    first, *rest = plans.plan("metal", "sum", "float32", (1, 32, 4096, 2**22), (1,)).launches
     assert rest
-    starts = [launch.first_group for launch in rest]
+    # Params.first_group
+    starts = [struct.unpack_from("4Q", bytes(launch.constants))[3] for launch in rest]
     assert starts == [first.groups * (i + 1) for i in range(len(rest))]
     # Each thread takes four adjacent columns.
     assert (starts[-1] + rest[-1].groups) * first.threads * 4 == 4096 * 2**22
@@ -78,19 +81,19 @@ def test_a_grid_too_large_for_metal_is_launched_in_pieces():
 def test_ordinals_widen_only_when_they_must():
     def name(length):
         return (
-            native.plan("cuda", "argmax", "uint8", (length,), (0,), index="int64").launches[0].name
+            plans.plan("cuda", "argmax", "uint8", (length,), (0,), index="int64").launches[0].name
         )
 
     assert "_wide" not in name(2**31 + 8)
     assert "_wide" in name(2**32)
-    # Folding rounds the length up, and the launch that merges must agree.
-    plan = native.plan("cuda", "argmax", "uint8", (2**32 - 100, 3), (0,), index="int64")
+    # Bundling rounds the length up, and the launch that merges must agree.
+    plan = plans.plan("cuda", "argmax", "uint8", (2**32 - 100, 3), (0,), index="int64")
     assert all("_wide" in launch.name for launch in plan.launches)
 
 
 def kernels(gpu, op, shapes):
-    plans = (native.plan(gpu, op, "float32", shape, (1,)) for shape in shapes)
-    return {launch.name for plan in plans for launch in plan.launches}
+    made = (plans.plan(gpu, op, "float32", shape, (1,)) for shape in shapes)
+    return {launch.name for plan in made for launch in plan.launches}
 
 
 @pytest.mark.parametrize("gpu", GPUS)
@@ -104,7 +107,7 @@ def test_new_sizes_share_kernels(gpu, op):
 @pytest.mark.parametrize("gpu", GPUS)
 def test_check_reaches_every_strategy(gpu):
     cases = [case for case in check_cases.cases() if case.op.startswith("softmax")]
-    reached = {native.plan(gpu, c.op, c.dtype, c.shape, c.axes).strategy for c in cases}
+    reached = {plans.plan(gpu, c.op, c.dtype, c.shape, c.axes).strategy for c in cases}
     assert reached == {layout.strategy for layout in LAYOUTS}
 
 
@@ -117,7 +120,7 @@ def test_a_bad_tuning_is_refused(fields):
 @pytest.mark.parametrize("shape", [(2**40, 2**40), (2**32, 2**32 + 1), (2**30, 2**25)])
 def test_a_size_that_no_device_could_address_is_refused(shape):
     with pytest.raises(ValueError, match=re.escape(f"shape {shape} is too large")):
-        native.plan("metal", "sum", "float32", shape, (1,))
+        plans.plan("metal", "sum", "float32", shape, (1,))
 
 
 @pytest.fixture
@@ -138,7 +141,7 @@ def test_an_nvrtc_must_know_the_gpu(nvrtc, monkeypatch, capability, usable):
 @pytest.mark.parametrize("op", ["softmax", "log_softmax_vjp", "var", "logsumexp", "max_with_index"])
 @pytest.mark.parametrize("shape, axes", [((3, 400_001), (1,)), ((9, 9, 9, 16), (0, 2))])
 def test_nvrtc_compiles_the_same_text(nvrtc, op, shape, axes):
-    plan = native.plan("cuda", op, "bfloat16", shape, axes, mask=shape)
+    plan = plans.plan("cuda", op, "bfloat16", shape, axes, mask=shape)
     for launch in plan.launches:
         assert launch.name.encode() in launch.cubin(80)
 
@@ -147,6 +150,6 @@ def test_nvrtc_compiles_the_same_text(nvrtc, op, shape, axes):
     "op", ["sample", "sequence", "trig", "normal", "randint4", "cross_entropy_gradient"]
 )
 def test_nvrtc_compiles_the_ops_with_settings(nvrtc, op):
-    fields, dtype = (1, 2 * native.op_info(op).fields), "uint4" if op == "randint4" else "float32"
-    for launch in native.plan("cuda", op, dtype, (3, 4002), (1,), settings=fields).launches:
+    dtype = "uint4" if op == "randint4" else "float32"
+    for launch in plans.plan("cuda", op, dtype, (3, 4002), (1,), settings=(1,)).launches:
         assert launch.name.encode() in launch.cubin(80)

@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <string_view>
 
+#include "csrc/core/error.h"
+
 namespace jmo {
 
 enum class DType {
@@ -28,7 +30,7 @@ enum class Kind { kBool, kSigned, kUnsigned, kFloat, kNibbles };
 
 struct DTypeInfo {
   std::string_view name;  // as NumPy spells it
-  std::string_view msl;   // its struct in kernels/elements.h; empty if GPUs have none
+  std::string_view msl;   // its struct in kernels/lib/elements.h; empty if GPUs have none
   Kind kind;
   size_t bytes;
 };
@@ -46,5 +48,7 @@ inline constexpr DTypeInfo kDTypes[] = {
 };
 
 constexpr const DTypeInfo& info(DType dtype) { return kDTypes[static_cast<size_t>(dtype)]; }
+
+inline DType dtype_named(std::string_view name) { return named<DType>(kDTypes, name, "dtype"); }
 
 }  // namespace jmo

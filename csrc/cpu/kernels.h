@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "csrc/core/dtype.h"
-#include "csrc/core/op.h"
+#include "csrc/families/op.h"
 
 namespace jmo::cpu {
 

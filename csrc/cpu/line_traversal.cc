@@ -1,10 +1,10 @@
-#include "csrc/cpu/line_traversal.h"
-
 #include <algorithm>
 #include <cstring>
 
+#include "csrc/cpu/isa/dispatch.h"
 #include "csrc/cpu/offsets.h"
 #include "csrc/cpu/parallel.h"
+#include "csrc/cpu/planners.h"
 
 namespace jmo::cpu {
 namespace {
@@ -30,22 +30,20 @@ void parallel_ranges(const ThreadPool& pool, uint64_t count, uint64_t least, Vis
 
 // Calls visit(line, settings) for the lines in [begin, end).
 template <class Visit>
-void for_each_line(const Problem& problem, const Buffers& buffers, uint64_t begin, uint64_t end,
-                   Visit visit) {
-  const auto* settings = static_cast<const uint32_t*>(buffers[kSettings].data);
+void for_each_line(const Problem& problem, uint64_t begin, uint64_t end, Visit visit) {
+  const auto* settings = problem.call["settings"].as<const uint32_t>();
   const size_t words = 2 * info(problem.op).fields;
   for_each_offset(problem.geometry.kept, begin, end - begin, [&](size_t i, const Offsets& offsets) {
-    visit(begin + i, settings + offsets.settings * words);
+    visit(begin + i, settings + offsets.line[0] * words);
   });
 }
 
-void fill_range(const Problem& problem, const Buffers& buffers, FillKernel kernel, uint64_t begin,
-                uint64_t end) {
+void fill_range(const FillProblem& problem, FillKernel kernel, uint64_t begin, uint64_t end) {
   const uint64_t length = problem.geometry.line_length();
   const uint64_t elements = problem.geometry.elements();
   const size_t bytes = info(problem.output).bytes;
-  const auto* input = static_cast<const unsigned char*>(buffers[kInput].data);
-  auto* output = static_cast<unsigned char*>(buffers[kOutput].data);
+  const auto* input = problem.call["input"].as<const unsigned char>();
+  auto* output = problem.call["output"].as<unsigned char>();
 
   uint64_t offset = begin;
   uint64_t position = begin % problem.period;
@@ -61,17 +59,15 @@ void fill_range(const Problem& problem, const Buffers& buffers, FillKernel kerne
     }
     if (position == problem.period) position = 0;  // a period is a whole number of lines
   };
-  for_each_line(problem, buffers, begin / length, (end - 1) / length + 1, fill_line);
+  for_each_line(problem, begin / length, (end - 1) / length + 1, fill_line);
 }
 
-}  // namespace
-
-void traverse_fill(const Problem& problem, const Buffers& buffers, FillKernel kernel,
-                   const ThreadPool& pool) {
+// Cuts the output into chunks for the threads, and those into pieces for the kernel.
+void traverse_fill(const FillProblem& problem, FillKernel kernel, const ThreadPool& pool) {
   const uint64_t elements = problem.geometry.elements();
   const size_t bytes = info(problem.output).bytes;
   if (problem.byte) {
-    auto* output = static_cast<unsigned char*>(buffers[kOutput].data);
+    auto* output = problem.call["output"].as<unsigned char>();
     return parallel_ranges(pool, elements * bytes, kTaskBytes, [&](uint64_t begin, uint64_t end) {
       std::memset(output + begin, *problem.byte, end - begin);
     });
@@ -79,27 +75,37 @@ void traverse_fill(const Problem& problem, const Buffers& buffers, FillKernel ke
   const bool moves_bits = problem.op == Op::kFull || problem.op == Op::kSparsify;
   uint64_t step = moves_bits ? kTaskBytes / bytes : kTaskElements;
   if (problem.geometry.line_length() < kShortLine) step = kTaskElements / 4;
-  parallel_ranges(pool, elements, step, [&](uint64_t begin, uint64_t end) {
-    fill_range(problem, buffers, kernel, begin, end);
-  });
+  parallel_ranges(pool, elements, step,
+                  [&](uint64_t begin, uint64_t end) { fill_range(problem, kernel, begin, end); });
 }
 
-void traverse_sample(const Problem& problem, const Buffers& buffers, SampleKernel kernel,
-                     const ThreadPool& pool) {
+// Hands whole rows to the threads.
+void traverse_sample(const Problem& problem, SampleKernel kernel, const ThreadPool& pool) {
   const uint64_t length = problem.geometry.line_length();
   const uint64_t pitch = length * info(problem.input).bytes;
-  const auto* input = static_cast<const unsigned char*>(buffers[kInput].data);
-  auto* values = static_cast<float*>(buffers[kOutput].data);
-  auto* positions = static_cast<int32_t*>(buffers[kIndex].data);
+  const auto* input = problem.call["input"].as<const unsigned char>();
+  auto* values = problem.call["values"].as<float>();
+  auto* positions = problem.call["positions"].as<int32_t>();
   const auto draw = [&](uint64_t line, const uint32_t* settings) {
     const Drawn drawn = kernel({settings, input + line * pitch, length});
     values[2 * line] = drawn.peak;
     values[2 * line + 1] = drawn.cutoff;
     positions[line] = drawn.position;
   };
-  parallel_ranges(
-      pool, problem.geometry.lines(), kTaskElements / (length + kRowCost) + 1,
-      [&](uint64_t begin, uint64_t end) { for_each_line(problem, buffers, begin, end, draw); });
+  parallel_ranges(pool, problem.geometry.lines(), kTaskElements / (length + kRowCost) + 1,
+                  [&](uint64_t begin, uint64_t end) { for_each_line(problem, begin, end, draw); });
+}
+
+}  // namespace
+
+Job plan(const FillProblem& problem) {
+  const FillKernel kernel = selectors().select_fill(problem.op, problem.output);
+  return {"fill", [&problem, kernel](auto& pool) { traverse_fill(problem, kernel, pool); }};
+}
+
+Job plan(const SampleProblem& problem) {
+  const SampleKernel kernel = selectors().select_sample(problem.input);
+  return {"sample", [&problem, kernel](auto& pool) { traverse_sample(problem, kernel, pool); }};
 }
 
 }  // namespace jmo::cpu

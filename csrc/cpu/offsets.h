@@ -5,25 +5,21 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/params.h"
+#include "kernels/lines/params.h"
 
 namespace jmo::cpu {
 
-// In elements.
+// In entries.
 struct Offsets {
   uint64_t input = 0;
   uint64_t mask = 0;
-  uint64_t scale = 0;
-  uint64_t lengths = 0;
-  uint64_t settings = 0;  // in sets of fields
+  uint64_t line[kLineOperands] = {};
 
   // Unsigned arithmetic wraps, so a negated count steps back.
   void advance(const Dim& dim, uint64_t count) {
     input += count * dim.stride;
     mask += count * dim.mask_stride;
-    scale += count * dim.scale_stride;
-    lengths += count * dim.lengths_stride;
-    settings += count * dim.settings_stride;
+    for (int i = 0; i < kLineOperands; ++i) line[i] += count * dim.line_strides[i];
   }
 };
 
@@ -42,7 +38,7 @@ inline Offsets locate(const std::vector<Dim>& dims, uint64_t index) {
 template <class Visit>
 void for_each_offset(const std::vector<Dim>& dims, uint64_t first, size_t count, Visit visit) {
   const Dim inner = dims.back();
-  const Dim outer = dims.size() > 1 ? dims[dims.size() - 2] : Dim{1, 0, 0, 0, 0, 0};
+  const Dim outer = dims.size() > 1 ? dims[dims.size() - 2] : Dim{1, 0, 0, {}};
   for (size_t i = 0; i < count;) {
     uint64_t column = (first + i) % inner.size;
     const uint64_t row = (first + i) / inner.size % outer.size;

@@ -17,9 +17,9 @@ constexpr std::chrono::microseconds kSpin{100};
 
 // Shared with the pool's threads, which may arrive after the caller has left. They then find no
 // index to claim, and so never follow `task_`.
-class Job {
+class Loop {
  public:
-  Job(uint64_t count, const std::function<void(uint64_t)>& task) : count_(count), task_(&task) {
+  Loop(uint64_t count, const std::function<void(uint64_t)>& task) : count_(count), task_(&task) {
     std::fegetenv(&environment_);
   }
 
@@ -73,15 +73,15 @@ void parallel_for(const ThreadPool& pool, uint64_t count,
     for (uint64_t index = 0; index < count; ++index) task(index);
     return;
   }
-  const auto job = std::make_shared<Job>(count, task);
+  const auto loop = std::make_shared<Loop>(count, task);
   std::exception_ptr failure;
   try {
-    for (uint64_t i = 1; i < threads; ++i) pool.schedule([job] { job->help(); });
+    for (uint64_t i = 1; i < threads; ++i) pool.schedule([loop] { loop->help(); });
   } catch (...) {
     failure = std::current_exception();  // threads already at work still need the caller's frame
   }
-  job->work();
-  job->wait();
+  loop->work();
+  loop->wait();
   if (failure) std::rethrow_exception(failure);
 }
 

@@ -34,7 +34,7 @@ uint64_t trim(uint64_t a, uint64_t unit) {
   return a < unit ? std::max<uint64_t>(a, 1) : a / unit * unit;
 }
 
-void choose_access(const Problem& problem, Plan& plan) {
+void choose_access(const Problem& problem, const Arrays& arrays, Plan& plan) {
   const Geometry& geometry = problem.geometry;
   const uint64_t segment = geometry.reduced.back().size;
   if (geometry.rows ? segment >= shortest_row(problem.op)
@@ -49,24 +49,22 @@ void choose_access(const Problem& problem, Plan& plan) {
     plan.rows = geometry.lines() < kWidestVector && plan.line_length >= kRowBatch;
   }
   // Only rows can end early. For columns, lengths become a mask.
-  plan.masked = problem.has_mask || (problem.has_lengths && !plan.rows);
+  plan.masked = arrays.mask || (arrays.lengths && !plan.rows);
 }
 
 // The most elements in a tile: no limit unless something is copied.
-uint64_t tile_capacity(const Problem& problem, const Plan& plan) {
-  const Geometry& geometry = problem.geometry;
-  const Dim& contiguous = geometry.rows ? geometry.reduced.back() : geometry.kept.back();
+uint64_t tile_capacity(const Problem& problem, const Arrays& arrays, const Plan& plan) {
   const bool copied = plan.access != Access::kStrided || plan.kernels.widen ||
-                      (problem.has_mask && contiguous.mask_stride == 0);
+                      (arrays.mask && problem.geometry.contiguous().mask_stride == 0);
   if (!copied) return UINT64_MAX;
   return kStageBytes / std::max({plan.kernels.tile_bytes, info(problem.input).bytes, size_t{4}});
 }
 
-void choose_groups(const Problem& problem, Plan& plan) {
+void choose_groups(const Problem& problem, const Arrays& arrays, Plan& plan) {
   const Geometry& geometry = problem.geometry;
   const Kernels& kernels = plan.kernels;
   const bool strided = plan.access == Access::kStrided;
-  const uint64_t capacity = tile_capacity(problem, plan);
+  const uint64_t capacity = tile_capacity(problem, arrays, plan);
   const uint64_t segment = strided ? geometry.reduced.back().size : plan.line_length;
 
   uint64_t most = kStateBytes / kernels.state_bytes;
@@ -140,15 +138,15 @@ uint64_t Plan::stash_bytes() const {
   return group_lines * round_up(line_length, kRowBatch) * kernels.value_bytes;
 }
 
-Plan make_plan(const Problem& problem, Kernels (*select_kernels)(const Request&)) {
+Plan make_plan(const Problem& problem, const Arrays& arrays,
+               Kernels (*select_kernels)(const Request&)) {
   Plan plan{};
   plan.line_length = problem.geometry.line_length();
-  plan.scratch_bytes =
-      std::max<uint64_t>(problem.geometry.elements() * info(problem.input).bytes / 100, kMiB);
-  choose_access(problem, plan);
+  plan.scratch_bytes = problem.workspace_allowance();
+  choose_access(problem, arrays, plan);
   plan.kernels = select_kernels({problem.op, problem.input, problem.output, plan.rows, plan.masked,
                                  plan.access == Access::kTransposed});
-  choose_groups(problem, plan);
+  choose_groups(problem, arrays, plan);
   plan.in_cache = fits_cache(problem, plan);
   choose_parts(plan);
   return plan;

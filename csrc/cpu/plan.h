@@ -2,7 +2,7 @@
 // arithmetic, so they depend on the problem alone, and never on the number of threads.
 #pragma once
 
-#include "csrc/core/problem.h"
+#include "csrc/families/problem.h"
 #include "csrc/cpu/kernels.h"
 
 namespace jmo::cpu {
@@ -21,6 +21,18 @@ enum class Access {
   kStrided,     // they already form one, though they may need widening
   kTransposed,  // short contiguous rows become columns
   kGathered,    // one by one, when no dimension is long enough for vectors
+};
+
+// The arrays of a walk in tiles. A family leaves out those that it lacks.
+struct Arrays {
+  static inline const Argument kNone;
+
+  const Argument& mask;
+  const Argument& output;  // or a reduction's values
+  const Argument& positions = kNone;
+  const Argument& scale = kNone;    // the first operand for each line
+  const Argument& lengths = kNone;  // the second
+  const Argument& tangent = kNone;
 };
 
 // Lines that go through the kernels together.
@@ -65,6 +77,7 @@ struct Plan {
   uint64_t stash_bytes() const;
 };
 
-Plan make_plan(const Problem& problem, Kernels (*select_kernels)(const Request&));
+Plan make_plan(const Problem& problem, const Arrays& arrays,
+               Kernels (*select_kernels)(const Request&));
 
 }  // namespace jmo::cpu

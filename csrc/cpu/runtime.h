@@ -1,9 +1,8 @@
 #pragma once
 
 #include <functional>
-#include <string>
 
-#include "csrc/core/problem.h"
+#include "csrc/core/call.h"
 
 namespace jmo::cpu {
 
@@ -14,10 +13,12 @@ struct ThreadPool {
   std::function<void(std::function<void()>)> schedule;
 };
 
-// Runs a checked problem that has at least one element.
-void run(const Problem& problem, const Buffers& buffers, const ThreadPool& pool);
+// What a family's planner gives. It refers to the problem.
+struct Job {
+  const char* strategy;
+  std::function<void(const ThreadPool&)> run;
+};
 
-// The name of the strategy that run() would take.
-std::string strategy_for(const Problem& problem);
+void run(const Job& job, const Call& call, const ThreadPool& pool);
 
 }  // namespace jmo::cpu

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "csrc/core/dtype.h"
-#include "csrc/core/op.h"
+#include "csrc/families/op.h"
 #include "csrc/cpu/kernels.h"
 #include "csrc/cpu/line_kernels.h"
 

@@ -5,16 +5,16 @@
 
 namespace jmo::cpu {
 
-Tiles::Tiles(const Problem& problem, const Buffers& buffers, const Plan& plan)
+Tiles::Tiles(const Problem& problem, const Arrays& arrays, const Plan& plan)
     : problem_(problem),
-      buffers_(buffers),
+      arrays_(arrays),
       plan_(plan),
       element_bytes_(info(problem.input).bytes),
       elements_(problem.geometry.elements()),
-      has_tangent_(info(problem.op).family == Family::kTangent),
+      mask_bytes_(arrays.mask.bytes()),
       writes_(plan.kernels.write != nullptr),
       tabled_(plan.access == Access::kGathered ||
-              (plan.access == Access::kTransposed && problem.has_mask)),
+              (plan.access == Access::kTransposed && arrays.mask)),
       across_(plan.rows ? problem.geometry.kept.back() : problem.geometry.reduced.back()) {}
 
 void Tiles::select(Group group) {
@@ -41,7 +41,7 @@ const Tile& Tiles::read(uint64_t position, uint64_t end) {
 void Tiles::flush() {
   const Convert narrow = plan_.kernels.narrow;
   const size_t count = tile_.lines * tile_.steps;
-  unsigned char* target = element(kOutput, offset_);
+  unsigned char* target = element(arrays_.output, offset_);
   switch (plan_.access) {
     case Access::kStrided:
       if (!narrow) return;
@@ -58,7 +58,7 @@ void Tiles::flush() {
       return;
     case Access::kGathered:
       if (narrow) narrow(&input_, &spare_, count);
-      scatter(narrow ? &spare_ : &input_, buffers_[kOutput].data,
+      scatter(narrow ? &spare_ : &input_, arrays_.output.data,
               scattered(line_table_.input, step_table_.input), element_bytes_);
       return;
   }
@@ -73,12 +73,12 @@ void Tiles::Table::fill(const std::vector<Dim>& dims, uint64_t first, size_t cou
 
 template <class Visit>
 void Tiles::for_each_length(Visit visit) const {
-  const auto* lengths = static_cast<const int32_t*>(buffers_[kLengths].data);
+  const auto* lengths = arrays_.lengths.as<const int32_t>();
   const int64_t position = tile_.position;
   const int64_t steps = tile_.steps;
   for_each_offset(problem_.geometry.kept, group_.first, group_.lines,
                   [&](size_t i, const Offsets& offsets) {
-                    visit(i, std::clamp<int64_t>(lengths[offsets.lengths] - position, 0, steps));
+                    visit(i, std::clamp<int64_t>(lengths[offsets.line[1]] - position, 0, steps));
                   });
 }
 
@@ -90,34 +90,34 @@ void Tiles::read_strided() {
   }
   const Offsets along = locate(reduced, tile_.position);
   offset_ = origin_.input + along.input;
-  if (problem_.has_mask) read_strided_mask(origin_.mask + along.mask);
-  if (problem_.has_lengths) {
+  if (arrays_.mask) read_strided_mask(origin_.mask + along.mask);
+  if (arrays_.lengths) {
     for_each_length([this](size_t i, size_t count) { live_steps_[i] = count; });
     tile_.live_steps = live_steps_;
   }
   if (plan_.kernels.widen) {
-    tile_.input = widen_strided(kInput, input_);
-    if (has_tangent_) tile_.tangent = widen_strided(kTangent, tangent_);
+    tile_.input = widen_strided(problem_.main, input_);
+    if (arrays_.tangent) tile_.tangent = widen_strided(arrays_.tangent, tangent_);
     tile_.output = &input_;
     tile_.stride = width();
     tile_.readable = kStageBytes / plan_.kernels.tile_bytes;
   } else {
-    tile_.input = element(kInput, offset_);
-    if (has_tangent_) tile_.tangent = element(kTangent, offset_);
-    if (writes_) tile_.output = element(kOutput, offset_);
+    tile_.input = element(problem_.main, offset_);
+    if (arrays_.tangent) tile_.tangent = element(arrays_.tangent, offset_);
+    if (writes_) tile_.output = element(arrays_.output, offset_);
     tile_.stride = across_.stride;
     tile_.readable = elements_ - offset_;
   }
 }
 
-const void* Tiles::widen_strided(Slot slot, Stage& stage) const {
+const void* Tiles::widen_strided(const Argument& array, Stage& stage) const {
   const Kernels& kernels = plan_.kernels;
   if (across_.stride == width() && !tile_.live_steps) {
-    kernels.widen(element(slot, offset_), &stage, height() * width());
+    kernels.widen(element(array, offset_), &stage, height() * width());
     return &stage;
   }
   for (size_t i = 0; i < height(); ++i) {
-    kernels.widen(element(slot, offset_ + i * across_.stride),
+    kernels.widen(element(array, offset_ + i * across_.stride),
                   stage.bytes + i * width() * kernels.tile_bytes,
                   tile_.live_steps ? tile_.live_steps[i] : width());
   }
@@ -126,11 +126,11 @@ const void* Tiles::widen_strided(Slot slot, Stage& stage) const {
 
 void Tiles::read_strided_mask(uint64_t offset) {
   const Geometry& geometry = problem_.geometry;
-  const uint8_t* mask = static_cast<const uint8_t*>(buffers_[kMask].data) + offset;
+  const uint8_t* mask = arrays_.mask.as<const uint8_t>() + offset;
   if ((plan_.rows ? geometry.reduced : geometry.kept).back().mask_stride != 0) {
     tile_.mask = mask;
     tile_.mask_stride = across_.mask_stride;
-    tile_.mask_readable = buffers_[kMask].bytes - offset;
+    tile_.mask_readable = mask_bytes_ - offset;
     return;
   }
   for (size_t i = 0; i < height(); ++i) {
@@ -144,37 +144,37 @@ void Tiles::read_strided_mask(uint64_t offset) {
 void Tiles::read_rearranged() {
   offset_ = origin_.input;
   if (tabled_) step_table_.fill(problem_.geometry.reduced, tile_.position, tile_.steps);
-  tile_.input = rearrange(kInput, input_);
-  if (has_tangent_) tile_.tangent = rearrange(kTangent, tangent_);
+  tile_.input = rearrange(problem_.main, input_);
+  if (arrays_.tangent) tile_.tangent = rearrange(arrays_.tangent, tangent_);
   tile_.output = &input_;
   tile_.stride = width();
   tile_.readable = kStageBytes / plan_.kernels.tile_bytes;
   if (plan_.masked) read_rearranged_mask();
 }
 
-const void* Tiles::rearrange(Slot slot, Stage& stage) {
+const void* Tiles::rearrange(const Argument& array, Stage& stage) {
   const Convert widen = plan_.kernels.widen;
   const size_t count = tile_.lines * tile_.steps;
   if (plan_.access == Access::kTransposed) {
-    const unsigned char* source = element(slot, offset_);
+    const unsigned char* source = element(array, offset_);
     if (widen) widen(source, &spare_, count);
     transpose(widen ? spare_.bytes : source, &stage, tile_.lines, tile_.steps,
               plan_.kernels.tile_bytes);
   } else {
-    gather(buffers_[slot].data, scattered(line_table_.input, step_table_.input),
-           widen ? &spare_ : &stage, element_bytes_);
+    gather(array.data, scattered(line_table_.input, step_table_.input), widen ? &spare_ : &stage,
+           element_bytes_);
     if (widen) widen(&spare_, &stage, count);
   }
   return &stage;
 }
 
 void Tiles::read_rearranged_mask() {
-  if (problem_.has_mask) {
-    gather(buffers_[kMask].data, scattered(line_table_.mask, step_table_.mask), mask_, 1);
+  if (arrays_.mask) {
+    gather(arrays_.mask.data, scattered(line_table_.mask, step_table_.mask), mask_, 1);
   } else {
     std::memset(mask_, 1, tile_.lines * tile_.steps);
   }
-  if (problem_.has_lengths) {
+  if (arrays_.lengths) {
     for_each_length([this, lines = tile_.lines, steps = tile_.steps](size_t i, size_t count) {
       for (size_t step = count; step < steps; ++step) mask_[step * lines + i] = 0;
     });
@@ -188,8 +188,8 @@ Scattered Tiles::scattered(const uint64_t* lines, const uint64_t* steps) const {
   return {plan_.rows ? lines : steps, height(), plan_.rows ? steps : lines, width()};
 }
 
-unsigned char* Tiles::element(Slot slot, uint64_t offset) const {
-  return static_cast<unsigned char*>(buffers_[slot].data) + offset * element_bytes_;
+unsigned char* Tiles::element(const Argument& array, uint64_t offset) const {
+  return array.as<unsigned char>() + offset * element_bytes_;
 }
 
 }  // namespace jmo::cpu

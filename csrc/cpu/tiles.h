@@ -1,6 +1,5 @@
 #pragma once
 
-#include "csrc/core/problem.h"
 #include "csrc/cpu/offsets.h"
 #include "csrc/cpu/plan.h"
 #include "csrc/cpu/rearrange.h"
@@ -11,7 +10,7 @@ namespace jmo::cpu {
 // buffers where it can, and otherwise into a copy that fits the first-level cache.
 class Tiles {
  public:
-  Tiles(const Problem& problem, const Buffers& buffers, const Plan& plan);
+  Tiles(const Problem& problem, const Arrays& arrays, const Plan& plan);
 
   // Moves on to another group.
   void select(Group group);
@@ -40,24 +39,24 @@ class Tiles {
   void read_strided_mask(uint64_t offset);
   void read_rearranged();
   void read_rearranged_mask();
-  const void* widen_strided(Slot slot, Stage& stage) const;
-  const void* rearrange(Slot slot, Stage& stage);
+  const void* widen_strided(const Argument& array, Stage& stage) const;
+  const void* rearrange(const Argument& array, Stage& stage);
 
   // Calls visit(i, count): count live steps in line i of the tile.
   template <class Visit>
   void for_each_length(Visit visit) const;
 
   Scattered scattered(const uint64_t* lines, const uint64_t* steps) const;
-  unsigned char* element(Slot slot, uint64_t offset) const;
+  unsigned char* element(const Argument& array, uint64_t offset) const;
   size_t height() const { return plan_.rows ? tile_.lines : tile_.steps; }
   size_t width() const { return plan_.rows ? tile_.steps : tile_.lines; }
 
   const Problem& problem_;
-  const Buffers& buffers_;
+  const Arrays& arrays_;
   const Plan& plan_;
   const size_t element_bytes_;
   const uint64_t elements_;
-  const bool has_tangent_;
+  const size_t mask_bytes_;
   const bool writes_;
   const bool tabled_;  // the tables are in use
   const Dim& across_;  // from one row of a strided tile to the next

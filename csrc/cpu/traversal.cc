@@ -1,11 +1,11 @@
-#include "csrc/cpu/traversal.h"
-
 #include <algorithm>
 #include <cstring>
 #include <memory>
 #include <new>
 
+#include "csrc/cpu/isa/dispatch.h"
 #include "csrc/cpu/parallel.h"
+#include "csrc/cpu/planners.h"
 #include "csrc/cpu/tiles.h"
 
 namespace jmo::cpu {
@@ -25,15 +25,17 @@ struct Scratch {
   size_t bytes;
 };
 
+struct Walk {
+  const Problem& problem;
+  Arrays arrays;
+  Plan plan;
+  double correction;
+};
+
 // The steps of a task, with the memory that they need.
 class Worker {
  public:
-  Worker(const Problem& problem, const Buffers& buffers, const Plan& plan)
-      : problem_(problem),
-        buffers_(buffers),
-        plan_(plan),
-        kernels_(plan.kernels),
-        tiles_(problem, buffers, plan) {}
+  explicit Worker(const Walk& walk) : walk_(walk), tiles_(walk.problem, walk.arrays, walk.plan) {}
 
   void select(uint64_t index) {
     group_ = plan_.group(index);
@@ -83,14 +85,11 @@ class Worker {
 
   // Stores a reduction's results.
   void finish(const void* states) {
-    const OpInfo& op = info(problem_.op);
-    void* output =
-        op.yields == Yields::kNothing ? nullptr : result(kOutput, problem_.output, op.values);
+    void* output = result(walk_.arrays.output, info(problem_.op).values);
     const bool narrowed = output && kernels_.narrow;
-    kernels_.finish(
-        states, group_.lines,
-        {narrowed ? spare_ : output, op.indexed ? result(kIndex, problem_.index, 1) : nullptr,
-         problem_.index, problem_.correction});
+    kernels_.finish(states, group_.lines,
+                    {narrowed ? spare_ : output, result(walk_.arrays.positions, 1), problem_.index,
+                     walk_.correction});
     if (narrowed) kernels_.narrow(spare_, output, group_.lines);
   }
 
@@ -108,24 +107,25 @@ class Worker {
  private:
   template <class T>
   void read_scales(T* scales) const {
-    const size_t given = problem_.has_scale ? group_.lines : 0;
-    const T* source = static_cast<const T*>(buffers_[kScale].data);
+    const size_t given = walk_.arrays.scale ? group_.lines : 0;
+    const T* source = walk_.arrays.scale.as<const T>();
     if (given > 0) {
-      for_each_offset(problem_.geometry.kept, group_.first, given,
-                      [&](size_t i, const Offsets& offsets) { scales[i] = source[offsets.scale]; });
+      for_each_offset(
+          problem_.geometry.kept, group_.first, given,
+          [&](size_t i, const Offsets& offsets) { scales[i] = source[offsets.line[0]]; });
     }
     std::fill(scales + given, scales + plan_.states(group_.lines) * kernels_.lanes, T(1));
   }
 
-  void* result(Slot slot, DType dtype, size_t per_line) const {
-    return static_cast<unsigned char*>(buffers_[slot].data) +
-           group_.first * per_line * info(dtype).bytes;
+  void* result(const Argument& array, size_t per_line) const {
+    if (!array) return nullptr;
+    return array.as<unsigned char>() + group_.first * per_line * info(array.dtype).bytes;
   }
 
-  const Problem& problem_;
-  const Buffers& buffers_;
-  const Plan& plan_;
-  const Kernels& kernels_;
+  const Walk& walk_;
+  const Problem& problem_ = walk_.problem;
+  const Plan& plan_ = walk_.plan;
+  const Kernels& kernels_ = plan_.kernels;
   Group group_{};
   Tiles tiles_;
   CacheLine states_[kStateBytes / sizeof(CacheLine)];
@@ -138,15 +138,15 @@ class Worker {
   } scales_;
 };
 
-void traverse_whole_lines(const Problem& problem, const Buffers& buffers, const Plan& plan,
-                          const ThreadPool& pool) {
+void traverse_whole_lines(const Walk& walk, const ThreadPool& pool) {
+  const Plan& plan = walk.plan;
   const uint64_t batch = plan.groups_per_task;
   const uint64_t tasks = (plan.groups + batch - 1) / batch;
   const uint64_t scratch_bytes =
       std::min(plan.stash_bytes(), plan.scratch_bytes / concurrency(pool, tasks));
   parallel_for(pool, tasks, [&](uint64_t task) {
     const Scratch scratch(scratch_bytes);
-    Worker worker(problem, buffers, plan);
+    Worker worker(walk);
     const uint64_t end = std::min(plan.groups, (task + 1) * batch);
     for (uint64_t group = task * batch; group < end; ++group) {
       worker.select(group);
@@ -156,8 +156,8 @@ void traverse_whole_lines(const Problem& problem, const Buffers& buffers, const 
 }
 
 // A task takes one part of one group. The parts' states are merged in order, on this thread.
-void traverse_parts(const Problem& problem, const Buffers& buffers, const Plan& plan,
-                    const ThreadPool& pool) {
+void traverse_parts(const Walk& walk, const ThreadPool& pool) {
+  const Plan& plan = walk.plan;
   const Kernels& kernels = plan.kernels;
   const uint64_t tasks = plan.groups * plan.parts;
   const size_t pitch =
@@ -169,7 +169,7 @@ void traverse_parts(const Problem& problem, const Buffers& buffers, const Plan& 
   const auto count = [&](uint64_t group) { return plan.states(plan.group(group).lines); };
   const auto for_each_part = [&](auto visit) {
     parallel_for(pool, tasks, [&](uint64_t task) {
-      Worker worker(problem, buffers, plan);
+      Worker worker(walk);
       worker.select(task / plan.parts);
       visit(worker, task / plan.parts, task % plan.parts);
     });
@@ -190,21 +190,40 @@ void traverse_parts(const Problem& problem, const Buffers& buffers, const Plan& 
     });
   }
   parallel_for(ThreadPool(), plan.groups, [&](uint64_t group) {
-    Worker worker(problem, buffers, plan);
+    Worker worker(walk);
     worker.select(group);
     worker.finish(states(group, 0));
   });
 }
 
+Job job(const Problem& problem, const Arrays& arrays, double correction = 0) {
+  const Walk walk{problem, arrays, make_plan(problem, arrays, selectors().select_kernels),
+                  correction};
+  const bool rows = problem.geometry.rows;
+  if (walk.plan.parts == 1) {
+    return {rows ? "rows" : "columns", [walk](auto& pool) { traverse_whole_lines(walk, pool); }};
+  }
+  return {rows ? "split_rows" : "split_columns",
+          [walk](auto& pool) { traverse_parts(walk, pool); }};
+}
+
 }  // namespace
 
-void traverse(const Problem& problem, const Buffers& buffers, const Plan& plan,
-              const ThreadPool& pool) {
-  if (plan.parts == 1) {
-    traverse_whole_lines(problem, buffers, plan, pool);
-  } else {
-    traverse_parts(problem, buffers, plan, pool);
-  }
+Job plan(const SoftmaxProblem& problem) {
+  const Call& call = problem.call;
+  return job(problem,
+             {call["mask"], call["output"], Arrays::kNone, call["scale"], call["lengths"]});
+}
+
+Job plan(const TangentProblem& problem) {
+  const Call& call = problem.call;
+  return job(problem, {call["mask"], call["output"], Arrays::kNone, call["scale"], call["lengths"],
+                       call["tangent"]});
+}
+
+Job plan(const ReduceProblem& problem) {
+  const Call& call = problem.call;
+  return job(problem, {call["mask"], call["values"], call["positions"]}, problem.correction);
 }
 
 }  // namespace jmo::cpu

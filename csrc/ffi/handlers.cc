@@ -4,10 +4,12 @@
 #include <initializer_list>
 #include <string>
 
-#include "csrc/core/error.h"
 #include "csrc/cpu/isa/dispatch.h"
-#include "csrc/cuda/runtime.h"
+#include "csrc/cpu/planners.h"
+#include "csrc/ffi/decode.h"
 #include "csrc/ffi/host.h"
+#include "csrc/gpu/cuda/runtime.h"
+#include "csrc/gpu/plan/planners.h"
 
 namespace jmo {
 namespace {
@@ -32,69 +34,78 @@ ffi::Error guarded(Body body) {
   }
 }
 
-template <Family kFamily>
+template <typename P>
+void check(const Call& call, const std::function<void(const Work&)>& use) {
+  const P problem(call);
+  use({call, problem.op, problem.bytes(), problem.has_gpu_kernel(),
+       [&](const gpu::Tuning& tuning) { return gpu::plan(problem, tuning); },
+       [&] { return cpu::plan(problem); }});
+}
+
+template <typename P>
 ffi::Error on_host(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    ffi::Dictionary attributes) {
   return guarded([&] {
-    Call call = decode_call(kFamily, operands, results, attributes);
-    check_implementation(call.implementation, {"cpu", "metal"});
-    call.problem.fused = cpu::fuses(call.problem.output);
-    if (call.problem.geometry.elements() == 0) return;
-    run_on_host(call, {pool.num_threads(),
-                       [&](std::function<void()> task) { pool.Schedule(std::move(task)); }});
+    Call call = decode(P::kSignature, operands, results, attributes);
+    call.fuses = cpu::fuses;
+    check<P>(call, [&](const Work& work) {
+      check_implementation(work.implementation(), {"cpu", "metal"});
+      const auto schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); };
+      if (work.bytes) run_on_host(work, {pool.num_threads(), schedule});
+    });
   });
 }
 
-template <Family kFamily, auto kAction>
+template <typename P, ffi::ExecutionStage kStage>
 ffi::Error on_cuda(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    ffi::Dictionary attributes) {
   return guarded([&] {
-    const Call call = decode_call(kFamily, operands, results, attributes);
-    check_implementation(call.implementation, {"cuda"});
-    if (call.problem.geometry.elements() != 0) kAction(call.problem, call.buffers, stream);
+    check<P>(decode(P::kSignature, operands, results, attributes), [&](const Work& work) {
+      check_implementation(work.implementation(), {"cuda"});
+      if (!work.bytes) return;
+      if (kStage == ffi::ExecutionStage::kInitialize) {
+        return gpu::cuda::prepare(work.cuda_planner(), stream);
+      }
+      gpu::cuda::run(work.cuda_planner(), work.buffers(), stream);
+    });
   });
 }
 
-template <Family kFamily>
+template <typename P>
 XLA_FFI_Error* host_handler(XLA_FFI_CallFrame* frame) {
   static const auto* handler = ffi::Ffi::Bind()
                                    .Ctx<ffi::ThreadPool>()
                                    .RemainingArgs()
                                    .RemainingRets()
                                    .Attrs()
-                                   .To(on_host<kFamily>)
+                                   .To(on_host<P>)
                                    .release();
   return handler->Call(frame);
 }
 
-template <Family kFamily, ffi::ExecutionStage kStage, auto kAction>
+template <typename P, ffi::ExecutionStage kStage>
 XLA_FFI_Error* cuda_handler(XLA_FFI_CallFrame* frame) {
-  static const auto* handler =
-      ffi::Ffi::Bind<kStage>()
-          .template Ctx<ffi::PlatformStream<void*>>()
-          .RemainingArgs()
-          .RemainingRets()
-          .Attrs()
-          .To(on_cuda<kFamily, kAction>, {ffi::Traits::kCmdBufferCompatible})
-          .release();
+  static const auto* handler = ffi::Ffi::Bind<kStage>()
+                                   .template Ctx<ffi::PlatformStream<void*>>()
+                                   .RemainingArgs()
+                                   .RemainingRets()
+                                   .Attrs()
+                                   .To(on_cuda<P, kStage>, {ffi::Traits::kCmdBufferCompatible})
+                                   .release();
   return handler->Call(frame);
-}
-
-template <Family kFamily>
-Target target(const char* name) {
-  return {name, host_handler<kFamily>,
-          cuda_handler<kFamily, ffi::ExecutionStage::kInitialize, cuda::prepare>,
-          cuda_handler<kFamily, ffi::ExecutionStage::kExecute, cuda::run>};
 }
 
 }  // namespace
 
 std::vector<Target> targets() {
-  return {target<Family::kSoftmax>("jax_metal_ops_softmax"),
-          target<Family::kTangent>("jax_metal_ops_softmax_tangent"),
-          target<Family::kReduce>("jax_metal_ops_reduce"),
-          target<Family::kSample>("jax_metal_ops_sample"),
-          target<Family::kFill>("jax_metal_ops_fill")};
+  std::vector<Target> all;
+  for_each_family([&](auto family) {
+    using P = typename decltype(family)::Problem;
+    all.push_back({P::kSignature, check<P>, host_handler<P>,
+                   cuda_handler<P, ffi::ExecutionStage::kInitialize>,
+                   cuda_handler<P, ffi::ExecutionStage::kExecute>});
+  });
+  return all;
 }
 
 }  // namespace jmo

@@ -8,9 +8,7 @@
 #include <sstream>
 #include <string>
 
-#include "csrc/core/error.h"
-#include "csrc/metal/runtime.h"
-#include "csrc/plan/planner.h"
+#include "csrc/gpu/metal/runtime.h"
 
 namespace jmo {
 namespace {
@@ -54,24 +52,23 @@ void warn_once(const std::exception& failure) {
 
 }  // namespace
 
-bool tries_metal(std::string_view implementation, const Problem& problem) {
-  if (implementation != "auto") return implementation == "metal";
-  if (!metal::is_built() || !has_gpu_kernel(problem)) return false;
+bool tries_metal(const Work& work) {
+  if (const auto name = work.implementation(); name != "auto") return name == "metal";
+  if (!gpu::metal::is_built() || !work.has_gpu_kernel) return false;
   static const Thresholds thresholds = read_thresholds();
-  const size_t bytes = problem.geometry.elements() * info(problem.input).bytes;
-  return bytes >= thresholds[static_cast<size_t>(problem.op)];
+  return work.bytes >= thresholds[static_cast<size_t>(work.op)];
 }
 
-void run_on_host(const Call& call, const cpu::ThreadPool& pool) {
-  if (tries_metal(call.implementation, call.problem)) {
+void run_on_host(const Work& work, const cpu::ThreadPool& pool) {
+  if (tries_metal(work)) {
     try {
-      return metal::run(call.problem, call.buffers);
+      return gpu::metal::run(work.planner(gpu::Maker::kApple), work.buffers());
     } catch (const std::exception& failure) {
-      if (call.implementation == "metal") throw;
+      if (work.implementation() == "metal") throw;
       warn_once(failure);
     }
   }
-  cpu::run(call.problem, call.buffers, pool);
+  cpu::run(work.plan_for_cpu(), work.call, pool);
 }
 
 }  // namespace jmo

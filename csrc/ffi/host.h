@@ -1,14 +1,13 @@
 #pragma once
 
-#include "csrc/cpu/runtime.h"
-#include "csrc/ffi/call.h"
+#include "csrc/ffi/work.h"
 
 namespace jmo {
 
 // Whether a call on JAX's CPU platform goes to Metal, if Metal works.
-bool tries_metal(std::string_view implementation, const Problem& problem);
+bool tries_metal(const Work& work);
 
 // Runs a call on JAX's CPU platform, where a Mac can choose between Metal and the CPU kernels.
-void run_on_host(const Call& call, const cpu::ThreadPool& pool);
+void run_on_host(const Work& work, const cpu::ThreadPool& pool);
 
 }  // namespace jmo

@@ -1,18 +1,47 @@
-// Gives entry.metal what Metal gives it through attributes.
+// Gives any family's entry point what Metal gives it through attributes: see csrc/gpu/launch.h. The
+// host defines CUDA_KERNEL_NAME, kMaxBuffers, kThreads and kGroupsAtOnce.
 
-// The planner counts on 1024 threads a multiprocessor for kernels that loop. Given that bound, the
-// compiler also spends the registers that it leaves on loads in flight.
-//
-// The input and the output are not restricted, since a softmax may overwrite its input.
-extern "C" __global__ void __launch_bounds__(jmo::Config::threads,
-                                             jmo::Config::resident ? 0
-                                                                   : 1024 / jmo::Config::threads)
-    CUDA_KERNEL_NAME(const uchar* input, const uchar* __restrict__ tangent,
-                     const uchar* __restrict__ mask, const float* __restrict__ scale,
-                     const int* __restrict__ lengths, const uint* __restrict__ settings,
-                     uchar* output, uchar* __restrict__ index, uchar* __restrict__ workspace,
-                     const __grid_constant__ Params params) {
+namespace cuda_entry {
+
+struct Buffer {
+  void* address;
+
+  template <typename T>
+  inline operator T*() const {
+    return static_cast<T*>(address);
+  }
+};
+
+struct Buffers {
+  Buffer at[kMaxBuffers];
+};
+
+template <typename Function>
+struct Signature;
+
+template <typename First, typename... Rest>
+struct Signature<void(const First&, Rest...)> {
+  using Constants = First;
+  static constexpr int buffers = sizeof...(Rest) - 4;
+};
+
+using Entry = Signature<decltype(KERNEL_NAME)>;
+
+// Takes one more buffer each time, until it has all that the entry point declares.
+template <typename... Taken>
+inline void call(const Entry::Constants& constants, const Buffers& buffers, Taken... taken) {
   extern __shared__ __align__(16) uchar shared[];
-  KERNEL_NAME(input, tangent, mask, scale, lengths, settings, output, index, workspace, params,
-              shared, blockIdx.x, threadIdx.x / 32, threadIdx.x % 32);
+  if constexpr (sizeof...(Taken) < Entry::buffers) {
+    call(constants, buffers, taken..., buffers.at[sizeof...(Taken)]);
+  } else {
+    KERNEL_NAME(constants, taken..., shared, blockIdx.x, threadIdx.x / 32, threadIdx.x % 32);
+  }
+}
+
+}  // namespace cuda_entry
+
+extern "C" __global__ void __launch_bounds__(kThreads, kGroupsAtOnce)
+    CUDA_KERNEL_NAME(const __grid_constant__ cuda_entry::Entry::Constants constants,
+                     const __grid_constant__ cuda_entry::Buffers buffers) {
+  cuda_entry::call(constants, buffers);
 }

@@ -6,29 +6,44 @@
 #include <string>
 #include <vector>
 
-#include "csrc/metal/runtime.h"
+#include "csrc/gpu/metal/runtime.h"
+#include "csrc/gpu/plan/planners.h"
 #include "tests/metal/double/buffer.h"
 #include "tests/metal/double/control.h"
 #include "tests/metal/double/library.h"
 
 const emulator::Kernel& metal_double::compile(const std::string&) { return emulator_kernel; }
 
+using namespace jmo;
+
 int main(int argc, char** argv) {
   if (argc != 3) return 2;
-  const jmo::Shape shape = {std::stol(argv[1]), std::stol(argv[2])};
-  jmo::Problem problem;
-  problem.input = problem.output = jmo::DType::kBF16;
-  problem.geometry = jmo::make_geometry(shape, {1}, {});
+  const Shape shape = {std::stol(argv[1]), std::stol(argv[2])};
+  const Array array = {DType::kBF16, shape};
+  const Attributes attributes = attributes_in({{"op", std::string_view("softmax")},
+                                               {"axes", Shape{1}},
+                                               {"has_mask", false},
+                                               {"has_scale", false},
+                                               {"has_lengths", false}});
+  const Call call(SoftmaxProblem::kSignature, attributes, {array}, {array, Array()});
+  const SoftmaxProblem problem(call);
 
   std::vector<uint16_t> input(problem.geometry.elements()), output(input.size());
   const size_t bytes = input.size() * sizeof(uint16_t);
   if (std::fread(input.data(), 1, bytes, stdin) != bytes) return 2;
-  jmo::Buffers buffers;
-  buffers[jmo::kInput] = {input.data(), bytes};
-  buffers[jmo::kOutput] = {output.data(), bytes};
+  const gpu::Buffer none = {gpu::Buffer::kOperand, nullptr, 0};
+  const gpu::Buffers buffers = {{gpu::Buffer::kOperand, input.data(), bytes},
+                                none,
+                                none,
+                                none,
+                                {gpu::Buffer::kResult, output.data(), bytes},
+                                {gpu::Buffer::kWorkspace, nullptr, 0}};
   metal_double::set_host_arrays({{reinterpret_cast<uint8_t*>(input.data()), bytes},
                                  {reinterpret_cast<uint8_t*>(output.data()), bytes}});
-  jmo::metal::run(problem, buffers);
+  const auto planner = [&](const gpu::Limits& limits) {
+    return gpu::plan(problem, gpu::tuning_for(gpu::Maker::kApple, limits));
+  };
+  gpu::metal::run(planner, buffers);
 
   std::fwrite(output.data(), 1, bytes, stdout);
   for (const std::string& violation : metal_double::take_thread_violations()) {

@@ -2,11 +2,11 @@
 
 import subprocess
 
-import _jax_metal_ops as native
 import ml_dtypes
 import numpy as np
 import pytest
 
+from tests import plans
 from tests.arm64.build import QEMU, TARGET
 from tests.metal import build, paths
 from tests.metal.msl import compiler
@@ -16,14 +16,17 @@ pytestmark = pytest.mark.arm64
 
 def test_the_double_and_the_emulator_run_on_arm64(tmp_path):
     shape = (3, 3001)
-    (launch,) = native.plan("metal", "softmax", "bfloat16", shape, (1,)).launches
+    (launch,) = plans.plan("metal", "softmax", "bfloat16", shape, (1,)).launches
     compiler.compile_object(launch.metal_source(), tmp_path / "kernel.o", "aarch64")
 
     generated = paths.BUILD / "arm64-double"
-    embed = [f"-DKERNELS={paths.ROOT / 'kernels'}", f"-DOUTPUT={generated / 'embedded_kernels.h'}"]
-    build.cmake(*embed, "-P", paths.ROOT / "cmake" / "embed_kernels.cmake")
+    build.cmake(
+        f"-DOUTPUT={generated / 'embedded_kernels.h'}",
+        "-P",
+        paths.ROOT / "cmake" / "embed_kernels.cmake",
+    )
     files = paths.sources(
-        *(f"csrc/{folder}/*.cc" for folder in ("core", "plan", "metal")),
+        *(f"csrc/{folder}/*.cc" for folder in ("core", "families", "gpu", "gpu/plan", "gpu/metal")),
         *(f"tests/metal/{folder}/*.{e}" for folder in ("double", "emulator") for e in ("cc", "S")),
         "tests/arm64/metal_driver.cc",
         but=["unavailable.cc", "compile.cc", "watch.cc"],

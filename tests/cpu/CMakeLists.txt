@@ -9,7 +9,7 @@ include_directories("${root}")
 add_compile_options(-Wall -Wextra -Werror)
 add_subdirectory("${root}/csrc/cpu" cpu)
 
-file(GLOB core CONFIGURE_DEPENDS "${root}/csrc/core/*.cc")
+file(GLOB core CONFIGURE_DEPENDS "${root}/csrc/core/*.cc" "${root}/csrc/families/*.cc")
 add_library(core STATIC ${core})
 
 add_executable(driver driver.cc)
@@ -17,11 +17,10 @@ target_link_libraries(driver PRIVATE jmo_cpu core)
 
 # build.py configures before each build, which keeps this fresh.
 execute_process(
-  COMMAND "${CMAKE_COMMAND}" "-DKERNELS=${root}/kernels"
-          "-DOUTPUT=${PROJECT_BINARY_DIR}/generated/embedded_kernels.h"
+  COMMAND "${CMAKE_COMMAND}" "-DOUTPUT=${PROJECT_BINARY_DIR}/generated/embedded_kernels.h"
           -P "${root}/cmake/embed_kernels.cmake"
   COMMAND_ERROR_IS_FATAL ANY)
-file(GLOB planner CONFIGURE_DEPENDS "${root}/csrc/plan/*.cc")
+file(GLOB planner CONFIGURE_DEPENDS "${root}/csrc/gpu/*.cc" "${root}/csrc/gpu/plan/*.cc")
 add_executable(planner_load planner_load.cc ${planner})
 target_include_directories(planner_load PRIVATE "${PROJECT_BINARY_DIR}/generated")
 find_package(Threads REQUIRED)

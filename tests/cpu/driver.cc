@@ -2,13 +2,12 @@
 // sanitizer. It serves calls from standard input until that ends: see driver.py for the format.
 #include <cstdio>
 #include <cstdlib>
-#include <optional>
 #include <stdexcept>
 #include <thread>
 
 #include "csrc/core/counters.h"
 #include "csrc/cpu/isa/dispatch.h"
-#include "csrc/cpu/runtime.h"
+#include "csrc/cpu/planners.h"
 #include "tests/cpu/pool.h"
 
 namespace jmo {
@@ -32,51 +31,26 @@ Sequence receive_sequence() {
   return items;
 }
 
-std::optional<Shape> receive_side() {
-  if (!receive()) return std::nullopt;
-  return receive_sequence<Shape>();
-}
-
 void send(const void* data, int64_t bytes) {
   std::fwrite(&bytes, sizeof bytes, 1, stdout);
   if (bytes > 0) std::fwrite(data, 1, bytes, stdout);
 }
 
-Problem receive_problem() {
-  Problem problem;
-  problem.op = op_named(receive_sequence<std::string>());
-  for (DType* dtype : {&problem.input, &problem.output, &problem.index}) {
-    *dtype = dtype_named(receive_sequence<std::string>());
-  }
-  problem.correction = receive<double>();
-  if (const int64_t byte = receive(); byte >= 0) problem.byte = byte;
-  problem.fused = receive();
-  const auto shape = receive_sequence<Shape>();
-  const auto axes = receive_sequence<Shape>();
-  set_shapes(problem, shape, axes,
-             {receive_side(), receive_side(), receive_side(), receive_side()});
-  check_dtypes(problem);
-  return problem;
-}
+// Its memory ends with its allocation, and starts one element in so that it is not aligned.
+struct Owned {
+  DType dtype = dtype_named(receive_sequence<std::string>());
+  Shape shape = receive_sequence<Shape>();
+  std::vector<char> memory = std::vector<char>(info(dtype).bytes + receive());
 
-// Ends with its allocation, and starts one element in so that it is not aligned.
-struct Array {
-  size_t element = 0;
-  std::vector<char> memory;
-
-  Buffer buffer() {
-    return memory.empty() ? Buffer() : Buffer{&memory[element], memory.size() - element};
-  }
+  Owned() { receive(data(), bytes()); }
+  char* data() { return memory.data() + info(dtype).bytes; }
+  size_t bytes() const { return memory.size() - info(dtype).bytes; }
 };
 
-Array receive_array() {
-  Array array;
-  array.element = receive();
-  if (const size_t bytes = receive()) {
-    array.memory.resize(array.element + bytes);
-    receive(array.buffer().data, bytes);
-  }
-  return array;
+std::vector<Array> views(std::vector<Owned>& arrays) {
+  std::vector<Array> all;
+  for (Owned& array : arrays) all.push_back({array.dtype, array.shape, array.data()});
+  return all;
 }
 
 // The events that have been counted since `before`, each once.
@@ -90,19 +64,26 @@ std::string new_events(std::map<std::string, uint64_t> before, uint64_t callers)
 
 // Several callers make the call at once. They share its inputs and the pool.
 void run_and_reply(const cpu::ThreadPool& pool, size_t callers) {
-  const Problem problem = receive_problem();
-  std::array<Array, kWorkspace> arrays;
-  Buffers shared;
-  for (size_t slot = 0; slot < kWorkspace; ++slot) {
-    arrays[slot] = receive_array();
-    shared[slot] = arrays[slot].buffer();
-  }
-  std::vector<Array> values(callers, arrays[kOutput]), positions(callers, arrays[kIndex]);
+  const auto target = receive_sequence<std::string>(), op = receive_sequence<std::string>();
+  const Attributes attributes = attributes_in({{"op", std::string_view(op)},
+                                               {"axes", receive_sequence<Shape>()},
+                                               {"correction", receive<double>()},
+                                               {"byte", receive()},
+                                               {"has_mask", receive() != 0},
+                                               {"has_scale", receive() != 0},
+                                               {"has_lengths", receive() != 0}});
+  cpu::override_fusing(receive() != 0);
+  std::vector<Owned> operands(receive());
+  std::vector<std::vector<Owned>> results(callers, std::vector<Owned>(receive()));
   const auto call = [&](size_t caller) {
-    Buffers buffers = shared;
-    buffers[kOutput] = values[caller].buffer();
-    buffers[kIndex] = positions[caller].buffer();
-    cpu::run(problem, buffers, pool);
+    for_each_family([&](auto family) {
+      using P = typename decltype(family)::Problem;
+      if (P::kSignature.target != target) return;
+      Call call(P::kSignature, attributes, views(operands), views(results[caller]));
+      call.fuses = cpu::fuses;
+      const P problem(call);
+      cpu::run(cpu::plan(problem), call, pool);
+    });
   };
 
   const auto before = counts();
@@ -112,12 +93,11 @@ void run_and_reply(const cpu::ThreadPool& pool, size_t callers) {
   for (std::thread& other : others) other.join();
   const std::string events = new_events(before, callers);
   send(events.data(), events.size());
-  for (std::vector<Array>* results : {&values, &positions}) {
-    for (const Array& result : *results) {
-      if (result.memory != results->front().memory) throw std::logic_error("two callers differ");
+  for (size_t i = 0; i < results[0].size(); ++i) {
+    for (const std::vector<Owned>& other : results) {
+      if (other[i].memory != results[0][i].memory) throw std::logic_error("two callers differ");
     }
-    const Buffer buffer = results->front().buffer();
-    send(buffer.data, buffer.bytes);
+    send(results[0][i].data(), results[0][i].bytes());
   }
 }
 

@@ -3,6 +3,7 @@
 Numbers travel as native 64-bit words, and a sequence follows its length.
 """
 
+import math
 import struct
 import subprocess
 from dataclasses import dataclass
@@ -18,6 +19,9 @@ REDUCTIONS += (*INDEXED, *STATISTICS)
 MAPS = ("sparsify", "cross_entropy_gradient")
 FILLS = ("full", "sequence", "trig", "uniform", "normal", "randint", *MAPS)
 
+_FAMILIES = dict(softmax=SOFTMAXES, softmax_tangent=TANGENTS, reduce=REDUCTIONS)
+_FAMILIES |= dict(sample=["sample"], fill=[*FILLS, "randint4"])
+_TARGETS = {op: f"jax_metal_ops_{family}" for family, ops in _FAMILIES.items() for op in ops}
 # For each line, where it is not 1.
 _VALUES = {"argmax": 0, "argmin": 0, "sample": 2, STATISTICS[0]: 2, STATISTICS[1]: 3}
 
@@ -78,35 +82,36 @@ class Driver:
         Several `callers` each make the call at once, and must get the same bits. The results start
         as bytes of `poison`, so that an element that was never written shows.
         """
-        lines = call.x.size // np.prod([call.x.shape[axis] for axis in call.axes], dtype=int)
+        kept = tuple(size for axis, size in enumerate(call.x.shape) if axis not in call.axes)
+        count = _VALUES.get(call.op, 1)
         reduces = call.op in (*REDUCTIONS, "sample")
-        written = (call.x.size + 1) // 2 if call.op == "randint4" else call.x.size
-        values = _filled(
-            lines * _VALUES.get(call.op, 1) if reduces else written, call.output, poison
-        )
-        positions = _filled(lines if call.op in (*INDEXED, "sample") else 0, call.index, poison)
+        shape = kept + (count,) * (count > 1) if reduces else call.x.shape
+        results = {"values": (call.output, shape)} if count else {}
+        if call.op in (*INDEXED, "sample"):
+            results["positions"] = call.index, kept
+        results["workspace"] = "uint8", (0,)
         x = None if call.op in (*FILLS, "randint4") and call.op not in MAPS else call.x
-        sides = (call.mask, call.scale, call.lengths, call.settings)
+        flagged = call.mask, call.scale, call.lengths
+        operands = [a for a in (x, call.tangent, *flagged, call.settings) if a is not None]
 
-        message = [_words(threads, late, callers)]
-        for name in (call.op, call.x.dtype.name, values.dtype.name, call.index):
-            message += [_words(len(name)), name.encode()]
-        message += [
-            struct.pack("dqq", call.correction, call.byte, call.fused),
-            _shape(call.x.shape),
-            _shape(call.axes),
-        ]
-        message += [_words(0) if s is None else _words(1) + _shape(s.shape) for s in sides]
-        for array in (x, call.tangent, *sides, values, positions):
-            array = np.empty(0) if array is None else array
-            message += [_words(array.itemsize, array.nbytes), array.tobytes()]
+        message = [_words(threads, late, callers), _text(_TARGETS[call.op]), _text(call.op)]
+        message += [_shape(call.axes), struct.pack("dq", call.correction, call.byte)]
+        message += [_words(*(a is not None for a in flagged), call.fused, len(operands))]
+        message += [_array(a.dtype, a.shape, a.tobytes()) for a in operands]
+        message += [_words(len(results))]
+        for dtype, sizes in results.values():
+            size = math.prod(sizes) * np.dtype(dtype).itemsize
+            size = (size + 1) // 2 if call.op == "randint4" else size
+            message += [_array(dtype, sizes, bytes([poison]) * size)]
         self._process.stdin.writelines(message)
         self._process.stdin.flush()
 
+        strategy = self._receive(call).decode().removeprefix("cpu/")
+        written = {name: self._receive(call) for name in results}
         return Reply(
-            self._receive(call).decode().removeprefix("cpu/"),
-            np.frombuffer(self._receive(call), values.dtype),
-            np.frombuffer(self._receive(call), positions.dtype),
+            strategy,
+            np.frombuffer(written.get("values", b""), call.output),
+            np.frombuffer(written.get("positions", b""), call.index),
             *struct.unpack("q", self._receive(call)),
         )
 
@@ -136,5 +141,9 @@ def _shape(sizes: tuple[int, ...]) -> bytes:
     return _words(len(sizes), *sizes)
 
 
-def _filled(size: int, dtype, byte: int) -> np.ndarray:
-    return np.full(size * np.dtype(dtype).itemsize, byte, np.uint8).view(dtype)
+def _text(text: str) -> bytes:
+    return _words(len(text)) + text.encode()
+
+
+def _array(dtype, shape: tuple[int, ...], content: bytes) -> bytes:
+    return _text(np.dtype(dtype).name) + _shape(shape) + _words(len(content)) + content

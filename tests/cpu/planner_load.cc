@@ -8,54 +8,69 @@
 #include <stdexcept>
 #include <string>
 
-#include "csrc/core/error.h"
-#include "csrc/plan/planner.h"
-#include "csrc/plan/source.h"
+#include "csrc/gpu/plan/planners.h"
+#include "csrc/gpu/source.h"
 
-namespace jmo {
+namespace jmo::gpu {
 namespace {
 
 constexpr int kMostElementBits = 40;
 
 class Problems {
  public:
-  // Throws InvalidArgument where the dtypes that it picked do not suit the op.
-  Problem next() {
-    Problem problem;
-    problem.op = static_cast<Op>(below(std::size(kOps)));
-    const OpInfo& op = info(problem.op);
-    problem.input = dtype();
-    problem.output = !op.reduces() || coin() ? problem.input : coin() ? DType::kF32 : dtype();
-    problem.index = coin() ? DType::kS32 : DType::kS64;
-    problem.fused = coin();
-    if (problem.op == Op::kFull && coin()) problem.byte = below(256);
-
-    const Shape shape = this->shape();
-    const int64_t rank = shape.size();
-    const int64_t counted = op.family == Family::kSample ? rank - 1 : below(rank);
-    Shape axes;
+  // Throws InvalidArgument where what it picked does not suit the op.
+  Call next(const OpInfo& op, const Signature& signature) {
+    const Array main = {dtype(), shape()};
+    const int64_t rank = main.shape.size();
+    const int64_t counted = op.reduces() ? rank - 1 : below(rank);
+    Shape axes, kept;
     for (int64_t axis = 0; axis < rank; ++axis) {
-      if (op.fields ? axis >= counted : coin()) axes.push_back(axis);
+      const bool reduced = op.fields ? axis >= counted : coin();
+      (reduced ? axes : kept).push_back(reduced ? axis : main.shape[axis]);
     }
     const int64_t leading = axes.empty() ? rank : axes.front();
-    SideShapes sides;
-    if (op.fields) {
-      sides.settings = side(shape, rank - 1);
-      sides.settings->back() = 2 * op.fields;
-    } else {
-      if (coin()) sides.mask = side(shape, rank);
-      if (!op.reduces() && coin()) sides.scale = side(shape, leading);
-      if (!op.reduces() && leading == rank - 1 && coin()) sides.lengths = side(shape, leading);
+    const int64_t byte = op.name == "full" && coin() ? below(256) : -1;
+    std::map<std::string, Attribute> attributes = {
+        {"op", op.name}, {"axes", axes}, {"correction", 0.0}, {"byte", byte}};
+    std::vector<Array> operands, results;
+    for (const Operand& operand : signature.operands) {
+      const Role role = operand.role;
+      const DType type = operand.dtype.value_or(DType::kF32);
+      if (operand.present == flagged) {
+        const bool there = coin() && (role != Role::kPerRow || leading == rank - 1);
+        attributes[std::string("has_") + operand.name] = there;
+        if (there) operands.push_back({type, side(main.shape, is_per_line(role) ? leading : rank)});
+      } else if (role == Role::kData && op.inputs) {
+        operands.push_back(main);
+      } else if (role == Role::kFields) {
+        operands.push_back({type, side(main.shape, rank - 1)});
+        operands.back().shape.back() = 2 * op.fields;
+      } else if (role == Role::kOutput) {
+        results.push_back(main);
+      } else if (role == Role::kReduced && op.yields != Yields::kNothing) {
+        results.push_back({coin() ? main.dtype : coin() ? DType::kF32 : dtype(), kept});
+        if (op.values > 1) results.back().shape.push_back(op.values);
+      } else if (role == Role::kPositions && op.indexed) {
+        results.push_back({coin() ? DType::kS32 : DType::kS64, kept});
+      }
     }
-    set_shapes(problem, shape, axes, sides);
-    check_dtypes(problem);
-    return problem;
+    results.emplace_back();
+    Call call(signature, attributes_in(attributes), operands, results);
+    if (coin()) call.fuses = [](DType) { return true; };
+    return call;
   }
 
-  Placement placement() { return {below(4) > 0, coin() ? UINT64_MAX : below(1ull << below(24))}; }
-  bool coin() { return below(2); }
+  const OpInfo& op() { return kOps[below(std::size(kOps))]; }
+
+  Tuning tuning() {
+    Tuning tuning = tuning_for(coin() ? Maker::kApple : Maker::kNvidia, {});
+    tuning.aligned = below(4) > 0;
+    if (coin()) tuning.workspace_bytes = below(1ull << below(24));
+    return tuning;
+  }
 
  private:
+  bool coin() { return below(2); }
   uint64_t below(uint64_t limit) { return random_() % limit; }
   DType dtype() { return static_cast<DType>(below(std::size(kDTypes))); }
 
@@ -83,12 +98,12 @@ class Problems {
   std::mt19937_64 random_;
 };
 
-void check(const Plan& plan, const Tuning& tuning, const Placement& placement) {
+void check(const Plan& plan, const Tuning& tuning) {
   const auto require = [&](bool holds, const char* what) {
     if (!holds) throw std::logic_error(std::string(plan.strategy) + " plan: " + what);
   };
   require(plan.launches.empty() == plan.byte.has_value(), "needs launches or a byte, not both");
-  require(plan.workspace_bytes <= placement.workspace_bytes, "too much workspace");
+  require(plan.workspace_bytes <= tuning.workspace_bytes, "too much workspace");
   for (const Launch& launch : plan.launches) {
     const uint64_t threads = launch.kernel.threads;
     require(threads > 0 && threads <= tuning.max_threads, "a group's threads");
@@ -107,37 +122,42 @@ Outcome plan_problems(int count) {
   Outcome outcome;
   for (int i = 0; i < count; ++i) {
     if (i % 64 == 0) override_tuning({});  // writes the tables while other threads read them
-    Problem problem;
-    try {
-      problem = problems.next();
-    } catch (const InvalidArgument&) {
-      continue;
-    }
-    if (!has_gpu_kernel(problem)) continue;
-    const Gpu gpu = problems.coin() ? Gpu::kApple : Gpu::kNvidia;
-    const Tuning tuning = tuning_for(gpu);
-    const Placement placement = problems.placement();
-    const Plan plan = make_plan(problem, tuning, placement);
-    check(plan, tuning, placement);
+    const OpInfo& op = problems.op();
+    const Tuning tuning = problems.tuning();
+    Plan plan;
+    int number = 0;
+    for_each_family([&](auto family) {
+      using P = typename decltype(family)::Problem;
+      if (number++ != static_cast<int>(op.family)) return;
+      try {
+        const Call call = problems.next(op, P::kSignature);
+        if (const P problem(call); problem.has_gpu_kernel()) plan = gpu::plan(problem, tuning);
+      } catch (const InvalidArgument&) {
+      }
+    });
+    if (plan.strategy.empty()) continue;
+    check(plan, tuning);
     ++outcome.strategies[std::string(plan.strategy)];
     if (plan.byte) continue;
     const Launch& last = plan.launches.back();
-    const std::string text = i % 64 ? kernel_name(last.kernel) : kernel_source(last.kernel, gpu);
+    const std::string text = i % 64    ? last.kernel.key()
+                             : i % 128 ? metal_source(last.kernel)
+                                       : cuda_source(last.kernel);
     outcome.digest = 31 * outcome.digest + std::hash<std::string>()(text) + last.groups;
   }
   return outcome;
 }
 
 }  // namespace
-}  // namespace jmo
+}  // namespace jmo::gpu
 
 // Takes the number of threads, and of problems.
 int main(int argc, char** argv) {
   if (argc != 3) return 2;
-  std::vector<std::future<jmo::Outcome>> others(std::stoi(argv[1]) - 1);
+  std::vector<std::future<jmo::gpu::Outcome>> others(std::stoi(argv[1]) - 1);
   const int count = std::stoi(argv[2]);
-  for (auto& other : others) other = std::async(std::launch::async, jmo::plan_problems, count);
-  const jmo::Outcome outcome = jmo::plan_problems(count);
+  for (auto& other : others) other = std::async(std::launch::async, jmo::gpu::plan_problems, count);
+  const jmo::gpu::Outcome outcome = jmo::gpu::plan_problems(count);
   for (auto& other : others) {
     if (other.get().digest != outcome.digest) throw std::logic_error("two threads' plans differ");
   }

@@ -23,7 +23,7 @@ target_compile_options(metal_double PRIVATE -fno-omit-frame-pointer)
 target_link_options(metal_double PRIVATE LINKER:-Bsymbolic LINKER:--no-undefined)
 target_link_libraries(metal_double PRIVATE ${CMAKE_DL_LIBS})
 
-file(GLOB runtime CONFIGURE_DEPENDS "${root}/csrc/metal/*.cc")
+file(GLOB runtime CONFIGURE_DEPENDS "${root}/csrc/gpu/metal/*.cc")
 list(FILTER runtime EXCLUDE REGEX "unavailable.cc$")
 add_library(jmo_metal STATIC ${runtime})
 target_include_directories(jmo_metal SYSTEM PRIVATE

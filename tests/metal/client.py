@@ -1,4 +1,4 @@
-"""Sends Objective-C messages to the double, so that tests can break rules that csrc/metal keeps."""
+"""Sends Objective-C messages to the double, so that tests can break the runtime's rules."""
 
 import contextlib
 import ctypes

@@ -27,49 +27,49 @@ set_target_properties(jmo_cpu PROPERTIES
 # The file, a pattern whose first match is replaced, the replacement, and how the tests must fail.
 MUTATIONS = {
     "a barrier removed": (
-        "kernels/rows.h",
+        "kernels/lines/rows.h",
         r"metal::threadgroup_barrier\(.*\);",
         "",
         "race with",
     ),
     "an address space dropped": (
-        "kernels/rows.h",
+        "kernels/lines/rows.h",
         r"thread (Footprint<C>&)",
         r"\1",
         "needs an address space",
     ),
     "a tail one too long": (
-        "kernels/rows.h",
+        "kernels/lines/rows.h",
         r"long\(end\) - first",
         "long(end) + (end != 0) - first",
         "out-of-bounds",
     ),
     "a last pack read whole, which changes no result": (
-        "kernels/tile.h",
+        "kernels/lines/tile.h",
         r"C::ragged && at\.near_end",
         "false",
         "out-of-bounds read",
     ),
     "a no-copy pointer not rounded": (
-        "csrc/metal/bindings.cc",
+        "csrc/gpu/metal/bindings.cc",
         r"begin = first / kPageBytes \* kPageBytes",
         "begin = first",
         "not aligned to a 16 KiB page",
     ),
     "shared pages not merged": (
-        "csrc/metal/bindings.cc",
+        "csrc/gpu/metal/bindings.cc",
         r"spans\.back\(\)\.end <= begin",
         "begin != 0",
         "two no-copy buffers share a page",
     ),
     "a wrapper leaked": (
-        "csrc/metal/bindings.cc",
+        "csrc/gpu/metal/bindings.cc",
         r"wrapper = NS::TransferPtr",
         "wrapper = NS::RetainPtr",
         "MTLBuffer outlives its call",
     ),
     "results not copied back": (
-        "csrc/metal/runtime.cc",
+        "csrc/gpu/metal/runtime.cc",
         r"bindings\.copy_back\(\);",
         "",
         r"-2\.6\d*e\+36",  # the poison

@@ -4,7 +4,7 @@
 
 namespace jmo::cpu::JMO_ISA {
 
-// One line's fields, numbered as in kernels/fields.h.
+// One line's fields, numbered as in kernels/lib/fields.h.
 struct Settings {
   const uint32_t* words;
 

@@ -12,7 +12,6 @@ from jax.interpreters import mlir
 
 from jax_metal_ops._src.core import in_place, partitioning
 from jax_metal_ops._src.core.arguments import Axes
-from jax_metal_ops._src.sides import split
 
 # With symbolic shapes there is no plan yet. The planner makes do with what it is given.
 _SYMBOLIC_WORKSPACE_BYTES = 1 << 20
@@ -35,7 +34,7 @@ def emit_custom_call(
     attributes |= {"op": op, "axes": np.array(axes, np.int64), "implementation": implementation}
 
     splits = platform == "cuda" and target != "jax_metal_ops_fill"
-    size = _workspace_bytes(ctx, op, axes, sides) if splits else 0
+    size = _workspace_bytes(ctx, target, attributes) if splits else 0
     # It has the batch axes too, so that it shards with the rest.
     workspace = ShapedArray((*batch, size // math.prod(batch)), np.dtype(np.uint8))
     ctx = ctx.replace(avals_out=[*ctx.avals_out, workspace])
@@ -50,16 +49,10 @@ def emit_custom_call(
     return list(rule(ctx, *operands, **attributes))[:-1]
 
 
-def _workspace_bytes(
-    ctx: mlir.LoweringRuleContext, op: str, axes: Axes, names: tuple[str, ...]
-) -> int:
-    (x, *_), sides = split(ctx.avals_in, names)
-    if not partitioning.is_static(x.shape):
+def _workspace_bytes(ctx: mlir.LoweringRuleContext, target: str, attributes: dict[str, Any]) -> int:
+    avals: list[Any] = [ctx.avals_in, ctx.avals_out]
+    if not partitioning.is_static(avals[0][0].shape):
         return _SYMBOLIC_WORKSPACE_BYTES
-    results: list[Any] = [*ctx.avals_out]
-    options = {name: getattr(sides, name).shape for name in names}
-    if native.op_info(op).indexed:
-        options["index"] = results.pop().dtype.name
-    if results:
-        options["output"] = results[0].dtype.name
-    return native.plan("cuda", op, x.dtype.name, x.shape, axes, **options).workspace_bytes
+    operands, results = ([(a.dtype.name, a.shape) for a in group] for group in avals)
+    plain = {name: np.asarray(value).tolist() for name, value in attributes.items()}
+    return native.plan("cuda", target, operands, results, plain).workspace_bytes

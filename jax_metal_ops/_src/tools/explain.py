@@ -51,30 +51,14 @@ def _explain_call(call: Any, on_gpu: bool) -> Explanation:
     """Reads a custom call as docs/ffi.md defines it."""
     stored = "mhlo.backend_config" if "mhlo.backend_config" in call.attributes else "backend_config"
     entries: Any = ir.DictAttr(call.attributes[stored])
-    attributes = {entry.name: entry.attr for entry in entries}
-    op, implementation = attributes["op"].value, attributes["implementation"].value
+    attributes = {e.name: list(e.attr) if e.name == "axes" else e.attr.value for e in entries}
     operands, results = [*map(_array, call.operands)], [*map(_array, call.results)][:-1]
-    facts = native.op_info(op)
+    problem = call.attributes["call_target_name"].value, operands, results, attributes
 
-    flags = {side: attributes.get(f"has_{side}") for side in ("mask", "scale", "lengths")}
-    sides = [side for side, flag in flags.items() if flag is not None and flag.value]
-    shapes = [shape for _, shape in operands[facts.inputs :]]
-    options: dict[str, Any] = dict(
-        zip(["settings"] if facts.fields else sides, shapes, strict=True)
-    )
-    if "byte" in attributes and attributes["byte"].value >= 0:
-        options["byte"] = attributes["byte"].value
-    dtype, shape = (operands if facts.inputs else results)[0]
-    if facts.indexed:
-        options["index"] = results.pop()[0]
-    if results:
-        options["output"] = results[0][0]
-    problem = op, dtype, shape, list(attributes["axes"])
-
-    if not on_gpu and (strategy := native.cpu_strategy(implementation, *problem, **options)):
+    if not on_gpu and (strategy := native.cpu_strategy(*problem)):
         return Explanation("cpu", strategy, ())
     implementation = "cuda" if on_gpu else "metal"
-    plan = native.plan(implementation, *problem, **options)
+    plan = native.plan(implementation, *problem)
     launches = tuple(Launch(launch.name, launch.groups, launch.threads) for launch in plan.launches)
     return Explanation(implementation, plan.strategy, launches)
 

@@ -1,6 +1,7 @@
 // Stands between the FFI handlers and run_on_host, which CMakeLists.txt renames for them. It knows
 // what Metal cannot: where a call's arrays really end, and when the call is over.
 
+#include <algorithm>
 #include <cstring>
 #include <exception>
 #include <stdexcept>
@@ -16,20 +17,24 @@ namespace {
 
 using namespace metal_double;
 
-std::vector<HostArray> arrays_of(const Buffers& buffers) {
+std::vector<HostArray> arrays_of(const gpu::Buffers& buffers) {
   std::vector<HostArray> arrays;
-  for (const jmo::Buffer& buffer : buffers) {
+  for (const gpu::Buffer& buffer : buffers) {
     if (buffer.bytes) arrays.push_back({static_cast<uint8_t*>(buffer.data), buffer.bytes});
   }
   return arrays;
 }
 
 // XLA reuses memory, so a result that is never written could hold the right answer from before.
-void poison_results(const Buffers& buffers) {
-  for (Slot slot : {kOutput, kIndex}) {
-    const auto [data, bytes] = buffers[slot];
-    const bool in_place = data == buffers[kInput].data || data == buffers[kTangent].data;
-    if (bytes && !in_place) std::memset(data, emulator::kPoison, bytes);
+void poison_results(const gpu::Buffers& buffers) {
+  for (const gpu::Buffer& result : buffers) {
+    const bool in_place =
+        std::any_of(buffers.begin(), buffers.end(), [&](const gpu::Buffer& other) {
+          return other.use == gpu::Buffer::kOperand && other.data == result.data;
+        });
+    if (result.use == gpu::Buffer::kResult && result.bytes && !in_place) {
+      std::memset(result.data, emulator::kPoison, result.bytes);
+    }
   }
 }
 
@@ -43,14 +48,14 @@ void check_for_leaks(uint64_t first_object) {
 
 }  // namespace
 
-void watched_run_on_host(const Call& call, const cpu::ThreadPool& pool) {
+void watched_run_on_host(const Work& work, const cpu::ThreadPool& pool) {
   const uint64_t first_object = Object::next_number();
   take_thread_violations();
-  poison_results(call.buffers);
-  set_host_arrays(arrays_of(call.buffers));
+  poison_results(work.buffers());
+  set_host_arrays(arrays_of(work.buffers()));
   std::exception_ptr failure;
   try {
-    run_on_host(call, pool);
+    run_on_host(work, pool);
   } catch (...) {
     failure = std::current_exception();
   }

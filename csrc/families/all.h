@@ -1,0 +1,25 @@
+#pragma once
+
+#include "csrc/families/fill.h"
+#include "csrc/families/reduce.h"
+#include "csrc/families/sample.h"
+#include "csrc/families/softmax.h"
+
+namespace jmo {
+
+template <typename P>
+struct Tag {
+  using Problem = P;
+};
+
+// Calls visit(Tag<P>()) for each family's problem P, in the order of Family. Each is an FFI target.
+template <typename Visit>
+void for_each_family(Visit visit) {
+  visit(Tag<SoftmaxProblem>());
+  visit(Tag<TangentProblem>());
+  visit(Tag<ReduceProblem>());
+  visit(Tag<SampleProblem>());
+  visit(Tag<FillProblem>());
+}
+
+}  // namespace jmo

@@ -1,0 +1,165 @@
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+
+#include "kernels/lib/fields.h"
+
+namespace jmo {
+
+// docs/ffi.md defines what each computes.
+enum class Op {
+  kSoftmax,
+  kLogSoftmax,
+  kSoftmaxTangent,
+  kLogSoftmaxJvp,
+  kLogSoftmaxVjp,
+  kSum,
+  kProd,
+  kMax,
+  kMin,
+  kAny,
+  kAll,
+  kMean,
+  kVar,
+  kLogSumExp,
+  kArgMax,
+  kArgMin,
+  kMaxWithIndex,
+  kMinWithIndex,
+  kStatistics,
+  kStatisticsWithGap,
+  kSample,
+  kFull,
+  kSequence,
+  kTrig,
+  kSparsify,
+  kUniform,
+  kNormal,
+  kRandint,
+  kRandint4,
+  kCrossEntropyGradient,
+};
+
+// One FFI target each.
+enum class Family { kSoftmax, kTangent, kReduce, kSample, kFill };
+
+// The dtypes of an op's input, or of a fill's output. Only the last includes nibbles.
+enum class Takes { kAny, kNumbers, kIntegers, kFloats, kNibbles };
+
+// How the dtype of an op's values follows from its input's.
+enum class Yields {
+  kSame,
+  kTotal,  // floats as kFloat; integers become 32 or 64 bits wide, and never narrower
+  kFloat,  // floats stay, or halves widen to f32; 64-bit integers give f64, and the others f32
+  kWide,   // f64 stays, and the others give f32
+  kBool,
+  kNothing,
+};
+
+struct OpInfo {
+  std::string_view name;  // saved programs hold it
+  std::string_view msl;   // its operator in kernels/
+  Family family;
+  Takes takes;
+  Yields yields;
+  size_t metal_from;     // array bytes from which Metal should beat the CPU: see docs/metal.md
+  size_t inputs = 1;     // arrays of the full shape that it reads
+  size_t values = 1;     // for each line; several lie along one more axis
+  size_t fields = 0;     // in its settings
+  bool indexed = false;  // it also yields positions
+  bool light = false;    // it does so little arithmetic that memory binds
+
+  constexpr bool reduces() const { return family == Family::kReduce || family == Family::kSample; }
+
+  template <typename T, typename V>
+  constexpr OpInfo with(T OpInfo::* member, V value) const {
+    OpInfo op = *this;
+    op.*member = value;
+    return op;
+  }
+};
+
+inline constexpr size_t kMiB = size_t{1} << 20;
+
+namespace rows {
+
+using Name = std::string_view;
+
+constexpr OpInfo softmax(Name name, Name msl, size_t mib) {
+  return {name, msl, Family::kSoftmax, Takes::kFloats, Yields::kSame, mib * kMiB};
+}
+
+constexpr OpInfo tangent(Name name, Name msl, size_t mib) {
+  return {name, msl, Family::kTangent, Takes::kFloats, Yields::kSame, mib * kMiB, 2};
+}
+
+constexpr OpInfo reduction(Name name, Name msl, Yields yields, size_t mib) {
+  return {name, msl, Family::kReduce, Takes::kAny, yields, mib * kMiB};
+}
+
+constexpr OpInfo light(Name name, Name msl, Yields yields) {
+  return reduction(name, msl, yields, 256).with(&OpInfo::light, true);
+}
+
+constexpr OpInfo position(Name name, Name msl, Yields yields) {
+  return reduction(name, msl, yields, 128).with(&OpInfo::indexed, true);
+}
+
+constexpr OpInfo statistics(Name name, Name msl, size_t values) {
+  return {name, msl, Family::kReduce, Takes::kFloats, Yields::kWide, 16 * kMiB, 1, values};
+}
+
+constexpr OpInfo sampler(Name name, Name msl, size_t fields, size_t mib) {
+  return {name,   msl, Family::kSample, Takes::kFloats, Yields::kWide, mib * kMiB, 1, 2,
+          fields, true};
+}
+
+constexpr OpInfo fill(Name name, Name msl, Takes takes, size_t fields, size_t mib) {
+  return {name, msl, Family::kFill, takes, Yields::kSame, mib * kMiB, 0, 1, fields};
+}
+
+constexpr OpInfo map(Name name, Name msl, Takes takes, size_t fields, size_t mib) {
+  return fill(name, msl, takes, fields, mib).with(&OpInfo::inputs, 1).with(&OpInfo::light, true);
+}
+
+}  // namespace rows
+
+// In the order of Op. Each row's last number is its metal_from, in MiB, unless its kind has one.
+inline constexpr OpInfo kOps[] = {
+    rows::softmax("softmax", "Softmax", 8),
+    rows::softmax("log_softmax", "LogSoftmax", 8),
+    rows::tangent("softmax_tangent", "SoftmaxTangent", 32),
+    rows::tangent("log_softmax_jvp", "LogSoftmaxJvp", 16),
+    rows::tangent("log_softmax_vjp", "LogSoftmaxVjp", 16),
+    rows::light("sum", "Sum", Yields::kTotal),
+    rows::light("prod", "Prod", Yields::kTotal),
+    rows::light("max", "Max", Yields::kSame),
+    rows::light("min", "Min", Yields::kSame),
+    rows::light("any", "Any", Yields::kBool),
+    rows::light("all", "All", Yields::kBool),
+    rows::light("mean", "Mean", Yields::kFloat),
+    rows::reduction("var", "Var", Yields::kFloat, 64),
+    rows::reduction("logsumexp", "LogSumExp", Yields::kFloat, 16),
+    rows::position("argmax", "ArgMax", Yields::kNothing),
+    rows::position("argmin", "ArgMin", Yields::kNothing),
+    rows::position("max_with_index", "ArgMax", Yields::kSame),
+    rows::position("min_with_index", "ArgMin", Yields::kSame),
+    rows::statistics("softmax_statistics", "Statistics", 2),
+    rows::statistics("softmax_statistics_with_gap", "StatisticsWithGap", 3),
+    rows::sampler("sample", "Draw", SampleFields::count, 8),
+    rows::fill("full", "Full", Takes::kAny, FullFields::count, 512).with(&OpInfo::light, true),
+    rows::fill("sequence", "Sequence", Takes::kNumbers, SequenceFields::count, 32),
+    rows::fill("trig", "Trig", Takes::kFloats, TrigFields::count, 8),
+    rows::map("sparsify", "Sparsify", Takes::kAny, SparsifyFields::count, 256),
+    rows::fill("uniform", "Uniform", Takes::kFloats, FloatDrawFields::count - 1, 4),
+    rows::fill("normal", "Normal", Takes::kFloats, FloatDrawFields::count, 4),
+    rows::fill("randint", "Randint", Takes::kIntegers, RandintFields::count, 2),
+    rows::fill("randint4", "Randint4", Takes::kNibbles, RandintFields::count, 1),
+    rows::map("cross_entropy_gradient", "CrossEntropyGradient", Takes::kFloats,
+              GradientFields::count, 16),
+};
+
+constexpr const OpInfo& info(Op op) { return kOps[static_cast<size_t>(op)]; }
+
+}  // namespace jmo

@@ -1,0 +1,42 @@
+#include "csrc/ffi/work.h"
+
+namespace jmo {
+
+gpu::Planner Work::planner(gpu::Maker maker, bool aligned, uint64_t workspace_bytes) const {
+  if (!has_gpu_kernel) throw InvalidArgument("there is no GPU kernel for float64");
+  return [=](const gpu::Limits& limits) {
+    gpu::Tuning tuning = gpu::tuning_for(maker, limits);
+    tuning.aligned = aligned;
+    tuning.workspace_bytes = workspace_bytes;
+    return plan_for_gpu(tuning);
+  };
+}
+
+gpu::Buffers Work::buffers() const {
+  gpu::Buffers buffers;
+  for (size_t i = 0; i < call.arguments.size(); ++i) {
+    const Role role = call.signature.operands[i].role;
+    const auto use = role == Role::kWorkspace ? gpu::Buffer::kWorkspace
+                     : is_result(role)        ? gpu::Buffer::kResult
+                                              : gpu::Buffer::kOperand;
+    buffers.push_back({use, call.arguments[i].data, call.arguments[i].bytes()});
+  }
+  return buffers;
+}
+
+gpu::Planner Work::cuda_planner() const {
+  bool aligned = true;
+  uint64_t workspace_bytes = 0;
+  for (const Argument& argument : call.arguments) {
+    if (!argument || is_per_line(argument.declared->role)) continue;
+    const bool holds_packs = reinterpret_cast<uintptr_t>(argument.data) % 16 == 0;
+    if (argument.declared->role != Role::kWorkspace) {
+      aligned &= holds_packs;
+    } else if (holds_packs) {
+      workspace_bytes = argument.bytes();
+    }
+  }
+  return planner(gpu::Maker::kNvidia, aligned, workspace_bytes);
+}
+
+}  // namespace jmo

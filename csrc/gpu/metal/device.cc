@@ -1,0 +1,103 @@
+#include "csrc/gpu/metal/device.h"
+
+#include <unistd.h>
+
+#include <stdexcept>
+
+#include "csrc/core/counters.h"
+#include "csrc/gpu/source.h"
+
+namespace jmo::gpu::metal {
+namespace {
+
+NS::String* ns_string(const std::string& text) {
+  return NS::String::string(text.c_str(), NS::UTF8StringEncoding);
+}
+
+// The default device can be nil without a window server, as over SSH, where the list still works.
+NS::SharedPtr<MTL::Device> find_device() {
+  if (MTL::Device* device = MTL::CreateSystemDefaultDevice()) return NS::TransferPtr(device);
+  const auto all = NS::TransferPtr(MTL::CopyAllDevices());
+  if (!all || all->count() == 0) throw std::runtime_error("this Mac offers no Metal device");
+  return NS::RetainPtr(all->object<MTL::Device>(0));
+}
+
+// Fast math is the default, and leaves NaN and infinity undefined.
+NS::SharedPtr<MTL::CompileOptions> compile_options() {
+  auto options = NS::TransferPtr(MTL::CompileOptions::alloc()->init());
+  options->setLanguageVersion(MTL::LanguageVersion3_1);
+  if (NS::ProcessInfo::processInfo()->isOperatingSystemAtLeastVersion({15, 0, 0})) {
+    options->setMathMode(MTL::MathModeSafe);
+    options->setMathFloatingPointFunctions(MTL::MathFloatingPointFunctionsPrecise);
+  } else {
+    options->setFastMathEnabled(false);
+  }
+  return options;
+}
+
+}  // namespace
+
+std::string describe(const NS::Error* error) {
+  const char* text = error ? error->localizedDescription()->utf8String() : nullptr;
+  return text ? text : "Metal gave no reason";
+}
+
+Device& Device::get() {
+  static const pid_t owner = getpid();
+  if (getpid() != owner) {
+    throw std::runtime_error("Metal cannot be used after fork(); start workers with \"spawn\"");
+  }
+  // Never destroyed: XLA's threads may still run a handler while the process exits.
+  static auto* instance = new Device;
+  return *instance;
+}
+
+Device::Device() : device_(find_device()), queue_(NS::TransferPtr(device_->newCommandQueue())) {
+  if (!queue_) throw std::runtime_error("Metal could not create a command queue");
+}
+
+MTL::ComputePipelineState* Device::pipeline(const Kernel& kernel) {
+  std::unique_lock table(mutex_);
+  Compiled& entry = compiled_[kernel.key()];
+  table.unlock();
+
+  // Only callers of this one kernel wait for its compiler.
+  std::lock_guard lock(entry.mutex);
+  if (!entry.pipeline && entry.attempts_left > 0) {
+    --entry.attempts_left;
+    try {
+      entry.pipeline = compile(kernel);
+    } catch (const std::runtime_error& failure) {
+      entry.error = failure.what();
+    }
+  }
+  if (!entry.pipeline) throw std::runtime_error(entry.error);
+  return entry.pipeline.get();
+}
+
+NS::SharedPtr<MTL::ComputePipelineState> Device::compile(const Kernel& kernel) const {
+  count("metal", "compile");
+  const auto fail = [&](const std::string& why) {
+    return std::runtime_error("Metal could not compile " + kernel.name + ": " + why);
+  };
+
+  // The error is also set for mere warnings, so only the result tells of failure.
+  NS::Error* error = nullptr;
+  const auto library = NS::TransferPtr(
+      device_->newLibrary(ns_string(metal_source(kernel)), compile_options().get(), &error));
+  if (!library) throw fail(describe(error));
+
+  const auto function = NS::TransferPtr(library->newFunction(ns_string(kernel.name)));
+  if (!function) throw fail("the library lacks the function");
+
+  error = nullptr;
+  auto pipeline = NS::TransferPtr(device_->newComputePipelineState(function.get(), &error));
+  if (!pipeline) throw fail(describe(error));
+  if (pipeline->threadExecutionWidth() != 32) {
+    throw fail("the kernels need SIMD groups of 32 threads, and this GPU's have " +
+               std::to_string(pipeline->threadExecutionWidth()));
+  }
+  return pipeline;
+}
+
+}  // namespace jmo::gpu::metal

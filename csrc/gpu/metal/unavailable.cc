@@ -1,0 +1,18 @@
+// Stands in for the runtime everywhere but on Apple silicon.
+
+#include <stdexcept>
+
+#include "csrc/gpu/metal/runtime.h"
+
+namespace jmo::gpu::metal {
+namespace {
+
+constexpr const char* kReason = "Metal needs macOS on Apple silicon, and an arm64 Python";
+
+}  // namespace
+
+bool is_built() { return false; }
+std::string device_name() { throw std::runtime_error(kReason); }
+void run(const Planner&, const Buffers&) { throw std::runtime_error(kReason); }
+
+}  // namespace jmo::gpu::metal

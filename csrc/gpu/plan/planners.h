@@ -1,0 +1,17 @@
+// Each family's planner: from a problem that has a GPU kernel and at least one element, to
+// launches.
+#pragma once
+
+#include "csrc/families/all.h"
+#include "csrc/gpu/launch.h"
+#include "csrc/gpu/plan/tuning.h"
+
+namespace jmo::gpu {
+
+Plan plan(const SoftmaxProblem& problem, const Tuning& tuning);
+Plan plan(const TangentProblem& problem, const Tuning& tuning);
+Plan plan(const ReduceProblem& problem, const Tuning& tuning);
+Plan plan(const SampleProblem& problem, const Tuning& tuning);
+Plan plan(const FillProblem& problem, const Tuning& tuning);
+
+}  // namespace jmo::gpu

@@ -1,0 +1,151 @@
+#include "csrc/gpu/plan/tuning.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "csrc/core/error.h"
+
+namespace jmo::gpu {
+namespace {
+
+// Tuned on an H200, which has 132 multiprocessors: see docs/performance.md.
+constexpr Tuning nvidia() {
+  Tuning t{};
+  t.max_threads = 1024;
+  t.max_grid_threads = uint64_t{32} * 0x7fffffff;
+  t.shared_bytes = 227 * 1024;
+  t.byte_fill_unit = 1;
+  t.byte_fill_limit = UINT64_MAX;
+  t.ragged_from = 4;
+  t.framed_from = 2048;
+  t.column_width = 4;
+  t.bundle_bytes = 128;
+  t.bundle_from = 8 << 20;
+  t.depth = 4;
+  t.stream_depth = 8;
+  t.threads = 128;
+  t.resident_threads = 512;
+  t.stream_threads = 1024;
+  t.part_threads = 256;
+  t.reduce_threads = 512;
+  t.softmax_lanes = 4;
+  t.reduce_lanes = 8;
+  t.row_tiles = 2;
+  t.edged_row_tiles = 8;
+  t.column_tiles = 16;
+  t.stream_bytes = 256;
+  t.stash_bytes = 224;
+  t.column_bytes = 256;
+  t.held_bytes = 128;
+  t.busy_groups = 2 * 132;
+  t.busy_threads = 1024 * 132;
+  t.split_from = 4;
+  t.fill_tiles = 2;
+  t.busy_tiles = 16;
+  t.busy_elements = 16;
+  return t;
+}
+
+// Not measured. Groups of 256 hold an f32 row of up to 4096, where MLX also starts to loop. Apple
+// GPUs have a tenth of the threads, and a stash would take the memory that keeps them occupied.
+constexpr Tuning apple() {
+  Tuning t = nvidia();
+  t.max_grid_threads = 0xffffffff;
+  t.shared_bytes = 32 * 1024;
+  t.byte_fill_unit = 4;
+  t.byte_fill_limit = uint64_t{1} << 31;  // blits have left part of a buffer over 4 GiB unwritten
+  t.stream_depth = 4;
+  t.threads = t.resident_threads = t.stream_threads = t.reduce_threads = 256;
+  t.stash_bytes = 0;
+  t.busy_elements = 8;
+  t.busy_groups = 128;
+  t.busy_threads = 1 << 16;
+  return t;
+}
+
+struct Field {
+  const char* name;
+  uint64_t Tuning::* member;
+  uint64_t least;
+  uint64_t most;
+  bool power_of_two;
+};
+
+constexpr uint64_t kAny = uint64_t{1} << 40;
+
+constexpr Field kFields[] = {
+    {"max_threads", &Tuning::max_threads, 32, 1024, true},
+    {"max_grid_threads", &Tuning::max_grid_threads, 1024, 0xffffffff, false},
+    {"threads", &Tuning::threads, 32, 1024, true},
+    {"depth", &Tuning::depth, 1, 16, true},
+    {"softmax_lanes", &Tuning::softmax_lanes, 1, 32, true},
+    {"reduce_lanes", &Tuning::reduce_lanes, 1, 32, true},
+    {"ragged_from", &Tuning::ragged_from, 1, kAny, false},
+    {"framed_from", &Tuning::framed_from, 256, kAny, false},
+    {"column_width", &Tuning::column_width, 1, 16, true},
+    {"bundle_bytes", &Tuning::bundle_bytes, 16, 128, true},
+    {"bundle_from", &Tuning::bundle_from, 0, kAny, false},
+    {"column_bytes", &Tuning::column_bytes, 16, 2048, true},
+    {"held_bytes", &Tuning::held_bytes, 16, 2048, true},
+    {"resident_threads", &Tuning::resident_threads, 32, 1024, true},
+    {"stream_threads", &Tuning::stream_threads, 32, 1024, true},
+    {"stream_bytes", &Tuning::stream_bytes, 1, kAny, false},
+    {"stream_depth", &Tuning::stream_depth, 1, 16, true},
+    {"part_threads", &Tuning::part_threads, 32, 1024, true},
+    {"reduce_threads", &Tuning::reduce_threads, 32, 1024, true},
+    {"row_tiles", &Tuning::row_tiles, 1, kAny, false},
+    {"edged_row_tiles", &Tuning::edged_row_tiles, 1, kAny, false},
+    {"column_tiles", &Tuning::column_tiles, 1, kAny, false},
+    {"stash_bytes", &Tuning::stash_bytes, 0, kAny, false},
+    {"busy_groups", &Tuning::busy_groups, 0, kAny, false},
+    {"busy_threads", &Tuning::busy_threads, 0, kAny, false},
+    {"split_from", &Tuning::split_from, 2, kAny, false},
+    {"byte_fill_limit", &Tuning::byte_fill_limit, 0, kAny, false},
+    {"fill_tiles", &Tuning::fill_tiles, 1, kAny, false},
+    {"busy_tiles", &Tuning::busy_tiles, 1, kAny, false},
+    {"busy_elements", &Tuning::busy_elements, 1, 32, true},
+};
+
+struct Tables {
+  std::mutex mutex;
+  Tuning apple = gpu::apple();
+  Tuning nvidia = gpu::nvidia();
+};
+
+// Never destroyed: XLA's threads may still run a handler while the process exits.
+Tables& tables() {
+  static auto* instance = new Tables;
+  return *instance;
+}
+
+Tuning overridden(Tuning tuning, std::map<std::string, uint64_t> fields) {
+  for (const Field& field : kFields) {
+    const auto entry = fields.extract(field.name);
+    if (!entry) continue;
+    const uint64_t value = entry.mapped();
+    if (value < field.least || value > field.most || (field.power_of_two && value & (value - 1))) {
+      throw InvalidArgument(entry.key() + " cannot be " + std::to_string(value));
+    }
+    tuning.*field.member = value;
+  }
+  if (!fields.empty()) throw InvalidArgument("no tuning field is named " + fields.begin()->first);
+  return tuning;
+}
+
+}  // namespace
+
+Tuning tuning_for(Maker maker, const Limits& limits) {
+  std::lock_guard lock(tables().mutex);
+  Tuning tuning = maker == Maker::kApple ? tables().apple : tables().nvidia;
+  tuning.max_threads = std::min(tuning.max_threads, limits.threads);
+  tuning.shared_bytes = std::min(tuning.shared_bytes, limits.shared_bytes);
+  return tuning;
+}
+
+void override_tuning(const std::map<std::string, uint64_t>& fields) {
+  std::lock_guard lock(tables().mutex);
+  tables().apple = overridden(apple(), fields);
+  tables().nvidia = overridden(nvidia(), fields);
+}
+
+}  // namespace jmo::gpu

@@ -1,0 +1,132 @@
+// The random fills. They round wherever JAX does, to give its bits.
+#pragma once
+
+#include "kernels/fill/operators.h"
+#include "kernels/lib/fields.h"
+#include "kernels/lib/random.h"
+#include "kernels/lib/total.h"
+
+namespace jmo {
+
+template <typename E>
+inline float rounded_to(float x) {
+  return E::decode(encode(Array<float, 1>{{x}}, E()).get(0));
+}
+
+// M. Giles, "Approximating the erfinv function". XLA rounds the square, which moves the tails by
+// some 90 ulps.
+inline float inverse_erf(float x, bool accurate) {
+  const float w = -metal::precise::log(accurate ? metal::fma(-x, x, 1.0f) : 1.0f - product(x, x));
+  if (w < 5.0f) {
+    const Array<float, 9> centre = {{2.81022636e-08f, 3.43273939e-07f, -3.5233877e-06f,
+                                     -4.39150654e-06f, 0.00021858087f, -0.00125372503f,
+                                     -0.00417768164f, 0.246640727f, 1.50140941f}};
+    return polynomial(w - 2.5f, centre) * x;
+  }
+  const Array<float, 9> tail = {{-0.000200214257f, 0.000100950558f, 0.00134934322f, -0.00367342844f,
+                                 0.00573950773f, -0.0076224613f, 0.00943887047f, 1.00167406f,
+                                 2.83297682f}};
+  return polynomial(metal::precise::sqrt(w) - 3.0f, tail) * x;
+}
+
+template <typename C, bool Gaussian>
+struct FloatDraw {
+  using E = typename C::Input;
+  Key key;
+  float shift;
+  float scale;
+  bool whole;
+  bool accurate;
+
+  static FloatDraw from(Settings s) {
+    using F = FloatDrawFields;
+    return {key_in(s, F::key), s.real(F::shift), s.real(F::scale), s.low(F::whole) != 0,
+            Gaussian && s.low(F::accurate) != 0};
+  }
+
+  float at(ulong i) const {
+    const float u = random_unit<E>(key, i);
+    if (Gaussian) {
+      const float centred = metal::fma(u, 2.0f, 0.5f / float(1 << E::fraction_bits) - 1.0f);
+      const float z = rounded_to<E>(1.41421356f) * rounded_to<E>(inverse_erf(centred, accurate));
+      return metal::fma(rounded_to<E>(z), scale, shift);
+    }
+    return larger(shift, C::fused ? fused(u) : rounded_to<E>(unsigned_product(u)) * sign() + shift);
+  }
+
+  // The sign comes afterwards, since product() would lose that of a zero.
+  float unsigned_product(float u) const { return product(u, metal::fabs(scale)); }
+  float sign() const { return scale < 0.0f ? -1.0f : 1.0f; }
+
+  // u * scale + shift, which is rounded once by the time that it is stored.
+  float fused(float u) const {
+    if (sizeof(typename E::Bits) == 4) return metal::fma(u, scale, shift);
+    const Total total = add(Total{unsigned_product(u) * sign(), 0.0f}, shift);  // an exact product
+    return metal::fabs(total.error) > 0.0f ? made_odd(total) : total.sum;
+  }
+
+  PackOf<C> pack(ulong first, PackOf<C>) const {
+    Array<float, C::width> values = values_at<C>(*this, first);
+    if (whole) {
+#pragma unroll
+      for (int j = 0; j < C::width; ++j) values.at[j] = metal::rint(rounded_to<E>(values.at[j]));
+    }
+    return encode(values, E());
+  }
+};
+
+template <typename C>
+using Uniform = FloatDraw<C, false>;
+
+template <typename C>
+using Normal = FloatDraw<C, true>;
+
+template <typename C>
+struct Randint {
+  using E = typename C::Input;
+  using Word = typename Wrapping<E>::Value;
+  Key high_key;
+  Key low_key;
+  Word least;
+  Word span;
+  Word multiplier;
+  Word mask;
+
+  static Randint from(Settings s) {
+    using F = RandintFields;
+    return {key_in(s, F::high_key), key_in(s, F::low_key),        Word(s.whole(F::least)),
+            Word(s.whole(F::span)), Word(s.whole(F::multiplier)), Word(s.whole(F::mask))};
+  }
+
+  Word reduced(Word n) const { return span ? n % span : n; }
+
+  typename E::Value at(ulong i) const {
+    Word offset = reduced(random_bits<Word>(low_key, i) & mask);
+    // The multiplier is zero for powers of two, and for wide spans.
+    if (multiplier) {
+      offset = reduced(reduced(random_bits<Word>(high_key, i) & mask) * multiplier + offset);
+    }
+    return typename E::Value(least + offset);
+  }
+
+  PackOf<C> pack(ulong first, PackOf<C>) const { return encode(values_at<C>(*this, first), E()); }
+};
+
+// Each byte holds two draws, the earlier in its low half.
+template <typename C>
+struct Randint4 {
+  Randint<C> draws;
+  ulong origin;
+
+  static Randint4 from(Settings s) { return {Randint<C>::from(s), s.whole(RandintFields::first)}; }
+
+  // Past the origin, the index has counted bytes.
+  uint at(ulong byte) const {
+    const ulong i = 2 * byte - origin;
+    return (draws.at(i) & 15) | draws.at(i + 1) << 4;
+  }
+
+  PackOf<C> pack(ulong first, PackOf<C>) const { return encode(values_at<C>(*this, first), U8()); }
+};
+
+}  // namespace jmo

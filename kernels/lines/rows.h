@@ -1,0 +1,110 @@
+// The walk for lines that are contiguous. Adjacent threads form a team and take adjacent packs.
+//
+// Slots count from a multiple of C::frame elements in the array, not from the start of the row. So
+// a ragged row, whose length is no such multiple, starts partway into its first packs.
+#pragma once
+
+#include "kernels/lib/collectives.h"
+#include "kernels/lines/tile.h"
+
+namespace jmo {
+
+constexpr int power_of_two_from(int n) {
+  int power = 1;
+  while (power < n) power *= 2;
+  return power;
+}
+
+template <typename C>
+struct Rows {
+  using Config = C;
+  static constant constexpr int results = 1;
+  static constant constexpr int run_size = C::depth * C::width;
+
+  static uint lane(uint tid) { return tid % C::lanes; }
+  static uint team(uint tid) { return tid / C::lanes; }
+  static uint run_bits(uint set, int) { return set; }
+
+  static uint lead(Offsets start) { return C::ragged ? uint(start.input % C::frame) : 0; }
+
+  // The elements in [0, end) among `Count` packs, C::lanes slots apart, that begin at `first`.
+  template <int Count, bool Whole>
+  static uint within(long first, ulong end) {
+    const int step = C::lanes * C::width;
+    const int room = int(smaller(larger(long(end) - first, long(0)), long(Count * step)));
+    uint set = 0;
+#pragma unroll
+    for (int k = 0; k < Count; ++k) {
+      const uint bits = Whole ? (room > k * step ? low_bits(C::width) : 0)
+                              : (1u << metal::clamp(room - k * step, 0, int(C::width))) - 1;
+      set |= bits << (k * C::width);
+    }
+    return C::ragged && first < 0 ? set & ~0u << metal::min(uint(-first), uint(C::width)) : set;
+  }
+
+  static Footprint<C> footprint(constant Params& p, Task task, ulong tile) {
+    static_assert(C::resumes || C::lanes * C::width >= C::frame,
+                  "only a lane's first pack can start before the row");
+    Footprint<C> at = {};
+    at.first_slot = first_slot<C>(task, tile);
+    if (C::nested) {
+#pragma unroll
+      for (int k = 0; k < C::depth; ++k) {
+        const ulong slot = at.first_slot + k * C::lanes;
+        const SegmentSlot found = find_segment(p, task, slot);
+        const long first = long(found.slot * C::width) - lead(found.start);
+        place(at, k, p, found.start, first);
+        const ulong end = task.exists && slot < p.slots ? p.along.size : 0;
+        at.inside |= within<1, !C::ragged>(first, end) << (k * C::width);
+      }
+      at.visible = at.inside;
+      return at;
+    }
+    const long first = long(at.first_slot * C::width) - lead(task.start);
+#pragma unroll
+    for (int k = 0; k < C::depth; ++k) place(at, k, p, task.start, first + k * C::lanes * C::width);
+    at.inside = within<C::depth, !C::ragged>(first, task.exists ? p.along.size : 0);
+    at.visible = C::limited ? within<C::depth, false>(first, task.visible) : at.inside;
+    return at;
+  }
+
+  static void place(thread Footprint<C>& at, int k, constant Params& p, Offsets start, long first) {
+    at.offset[k] = start.input + ulong(first);
+    // Offsets ascend, so the last pack decides.
+    if (k == C::depth - 1) at.near_end = at.offset[k] + C::width > p.elements;
+    at.mask_offset[k] = start.mask + (p.mask_step ? ulong(first) : 0);
+  }
+
+  static ulong ordinal(ulong first_slot, uint i) {
+    return first_slot * C::width + (i / C::width * (C::lanes * C::width) + i % C::width);
+  }
+
+  static ulong position(constant Params& p, Task task, ulong ordinal) {
+    if (!C::nested) return ordinal - lead(task.start);
+    const SegmentSlot found = find_segment(p, task, ordinal / C::width);
+    return found.segment * p.along.size + found.slot * C::width + ordinal % C::width -
+           lead(found.start);
+  }
+
+  // Gives every lane its team's state. Every thread of the group must call it, once at most.
+  template <typename Op, typename State>
+  static Array<State, 1> combine(Op op, Array<State, 1> states, Memory m, uint tid) {
+    constexpr int simdgroups = (C::lanes + 31) / 32;  // in a team
+    static_assert(simdgroups == 1 || C::threads / 32 * sizeof(State) <= C::scratch_bytes,
+                  "the planner left too little scratch");
+    State state = merge_lanes<1, C::lanes / simdgroups>(op, states.at[0]);
+    if (simdgroups > 1) {
+      threadgroup State* scratch = reinterpret_cast<threadgroup State*>(m.shared);
+      if (tid % 32 == 0) scratch[tid / 32] = state;
+      metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+      constexpr int padded = power_of_two_from(simdgroups);
+      const uint other = tid % padded;
+      state = op.identity();
+      if (other < uint(simdgroups)) state = scratch[team(tid) * simdgroups + other];
+      state = merge_lanes<1, padded>(op, state);
+    }
+    return {{state}};
+  }
+};
+
+}  // namespace jmo

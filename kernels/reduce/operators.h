@@ -1,0 +1,255 @@
+// The reductions. An operator is a struct that has:
+//
+//   lift(element)     the Value that an element contributes
+//   neutral()         the Value of a dead element
+//   identity()        the State of no elements
+//   fold(state, run)  takes in a run of values that come after those seen so far
+//   merge(a, b)       joins two states, in either order
+//   finish(state)     the Result
+#pragma once
+
+#include "kernels/lib/collectives.h"
+#include "kernels/lib/total.h"
+#include "kernels/lines/tile.h"
+
+namespace jmo {
+
+template <typename C, typename E, typename Monoid>
+struct Plain {
+  using Value = typename E::Value;
+  using State = Value;
+  using Result = typename C::Output::Value;
+
+  Value lift(Element<C> e) const { return convert(e.x, E()); }
+  Value neutral() const { return Monoid::identity(); }
+  State identity() const { return Monoid::identity(); }
+
+  template <typename R>
+  State fold(State state, R run) const {
+    return Monoid::combine(state, pairwise<Monoid>(run.values));
+  }
+
+  State merge(State a, State b) const { return Monoid::combine(a, b); }
+  Result finish(State state) const { return Result(state); }
+};
+
+template <typename C>
+struct FloatSum {
+  using Value = float;
+  using State = Total;
+  using Result = float;
+
+  float lift(Element<C> e) const { return float(e.x); }
+  float neutral() const { return 0.0f; }
+  Total identity() const { return {0.0f, 0.0f}; }
+
+  template <typename R>
+  Total fold(Total total, R run) const {
+    return add(total, pairwise<Plus<F32>>(run.values));
+  }
+
+  Total merge(Total a, Total b) const { return add(a, b); }
+  float finish(Total total) const { return total.value(); }
+};
+
+struct Tally {
+  Total total;
+  float count;
+};
+
+inline Tally across(Tally t, ushort d) { return {across(t.total, d), across(t.count, d)}; }
+
+template <typename C>
+struct Mean {
+  using Value = float;
+  using State = Tally;
+  using Result = float;
+
+  float lift(Element<C> e) const { return float(e.x); }
+  float neutral() const { return 0.0f; }
+  Tally identity() const { return {{0.0f, 0.0f}, 0.0f}; }
+
+  template <typename R>
+  Tally fold(Tally tally, R run) const {
+    return {add(tally.total, pairwise<Plus<F32>>(run.values)),
+            tally.count + float(metal::popcount(run.live))};
+  }
+
+  Tally merge(Tally a, Tally b) const { return {add(a.total, b.total), a.count + b.count}; }
+  float finish(Tally tally) const { return tally.total.value() / tally.count; }
+};
+
+// Sums of deviations from a pivot that follows the mean, so that no digits are lost far from zero.
+struct alignas(16) Moments {
+  float count;
+  float pivot;
+  float sum;
+  float squares;
+};
+
+inline Moments moved(Moments m, float pivot) {
+  const float step = pivot - m.pivot;
+  const float sum = metal::fma(-m.count, step, m.sum);
+  // If the squares have overflowed they must stay infinite, not turn into NaN.
+  return {m.count, pivot, sum, m.squares - metal::fmin(step * (m.sum + sum), kLargest)};
+}
+
+template <int First, int End, typename Op>
+inline Moments merge_lanes(Op, Moments m) {
+  if (First >= End) return m;
+  // Any lane's pivot is near enough to measure the mean from.
+  const float near = combine_lanes<First, End, Greatest<F32>>(m.count > 0.0f ? m.pivot : -kLargest);
+  const float count = combine_lanes<First, End, Plus<F32>>(m.count);
+  const float lead = m.count > 0.0f ? metal::fast::divide(m.count, count) * (m.pivot - near) : 0.0f;
+  const float pivot = near + combine_lanes<First, End, Plus<F32>>(lead);
+  if (m.count > 0.0f) m = moved(m, pivot);
+  return {count, pivot, combine_lanes<First, End, Plus<F32>>(m.sum),
+          combine_lanes<First, End, Plus<F32>>(m.squares)};
+}
+
+template <typename C>
+struct Var {
+  using Value = float;
+  using State = Moments;
+  using Result = float;
+  float correction;
+
+  float lift(Element<C> e) const { return float(e.x); }
+  float neutral() const { return 0.0f; }
+  Moments identity() const { return {0.0f, 0.0f, 0.0f, 0.0f}; }
+
+  template <typename R>
+  Moments fold(Moments m, R run) const {
+    if (!run.live) return m;
+    if (m.count == 0.0f) {
+#pragma unroll
+      for (int i = 0; i < R::size; ++i) m.pivot = run.has(i) ? run.values.at[i] : m.pivot;
+    }
+    float squares = 0.0f;
+#pragma unroll
+    for (int i = 0; i < R::size; ++i) {
+      const float deviation = run.has(i) ? run.values.at[i] - m.pivot : 0.0f;
+      m.sum += deviation;
+      squares = metal::fma(deviation, deviation, squares);
+    }
+    m.squares += squares;
+    m.count += float(metal::popcount(run.live));
+    return moved(m, m.pivot + metal::fast::divide(m.sum, m.count));
+  }
+
+  Moments merge(Moments a, Moments b) const {
+    if (a.count == 0.0f) return b;
+    if (b.count == 0.0f) return a;
+    const float count = a.count + b.count;
+    const float pivot = a.pivot + (b.pivot - a.pivot) * metal::fast::divide(b.count, count);
+    a = moved(a, pivot);
+    b = moved(b, pivot);
+    return {count, pivot, a.sum + b.sum, a.squares + b.squares};
+  }
+
+  float finish(Moments m) const {
+    const float divisor = m.count - correction;
+    const float squares = m.squares - smaller(m.sum * (m.sum / m.count), kLargest);
+    return divisor > 0.0f ? larger(squares, 0.0f) / divisor : NAN;
+  }
+};
+
+// The largest ordinal stands for none, and so loses every tie.
+template <typename V, typename Ordinal>
+struct alignas(8) Best {
+  V value;
+  Ordinal ordinal;
+
+  bool found() const { return ordinal != ~Ordinal(0); }
+};
+
+template <typename V, typename Ordinal>
+inline Best<V, Ordinal> unbundled(Best<V, Ordinal> best, uint bundle, uint row) {
+  return {best.value, best.found() ? best.ordinal * bundle + row : best.ordinal};
+}
+
+template <int First, int End, typename Op, typename V, typename Ordinal>
+inline Best<V, Ordinal> merge_lanes(Op, Best<V, Ordinal> best) {
+  using Earliest = Least<typename Choose<sizeof(Ordinal) == 8, U64, U32>::Type>;
+  const V top = combine_lanes<First, End, typename Op::Monoid>(best.value);
+  const bool holds_top = best.value == top || Op::is_nan(best.value);
+  return {top, combine_lanes<First, End, Earliest>(holds_top ? best.ordinal : ~Ordinal(0))};
+}
+
+template <typename C, typename Order>
+struct ArgBest {
+  using Monoid = Order;
+  using Value = typename C::Input::Value;
+  using Ordinal = typename Choose<C::wide, ulong, uint>::Type;
+  using State = Best<Value, Ordinal>;
+  using Result = State;
+
+  static bool is_nan(Value v) { return C::Input::floating && metal::isnan(float(v)); }
+
+  // Both tests come first, here and in fold(): short-circuiting would cost a branch each.
+  static bool beats(Value a, Value b) {
+    const bool holds = Order::reaches(b, a);
+    const bool unbeatable = is_nan(b);
+    return !holds && !unbeatable;
+  }
+
+  Value lift(Element<C> e) const { return e.x; }
+  Value neutral() const { return Order::identity(); }
+  State identity() const { return {Order::identity(), ~Ordinal(0)}; }
+
+  // Finding the run's best value is cheap, and it seldom beats what came before.
+  template <typename R>
+  State fold(State best, R run) const {
+    const Value top = pairwise<Order>(run.values);
+    const bool better = beats(top, best.value);
+    const bool none_yet = !best.found();
+    if (!(better || none_yet) || !run.live) return best;
+    uint first = 0;
+    if (Order::exceeds(top, neutral())) {
+#pragma unroll
+      for (int i = R::size - 1; i >= 0; --i) first = run.values.at[i] == top ? uint(i) : first;
+    } else {
+      // The top is NaN, or else ties with the dead values.
+#pragma unroll
+      for (int i = R::size - 1; i >= 0; --i) {
+        first = run.has(i) && is_nan(run.values.at[i]) == is_nan(top) ? uint(i) : first;
+      }
+    }
+    return {top, Ordinal(run.ordinal(first))};
+  }
+
+  State merge(State a, State b) const {
+    if (a.ordinal < b.ordinal) return beats(b.value, a.value) ? b : a;
+    return beats(a.value, b.value) ? a : b;
+  }
+
+  State finish(State best) const { return best; }
+};
+
+template <typename C>
+using Sum = typename Choose<
+    C::Output::floating, FloatSum<C>,
+    Plain<C, Wrapping<typename C::Output>, Plus<Wrapping<typename C::Output>>>>::Type;
+
+template <typename C>
+using Prod = Plain<C, Wrapping<typename C::Output>, Times<Wrapping<typename C::Output>>>;
+
+template <typename C>
+using Max = Plain<C, typename C::Input, Greatest<typename C::Input>>;
+
+template <typename C>
+using Min = Plain<C, typename C::Input, Least<typename C::Input>>;
+
+template <typename C>
+using Any = Plain<C, Bool, Greatest<Bool>>;
+
+template <typename C>
+using All = Plain<C, Bool, Least<Bool>>;
+
+template <typename C>
+using ArgMax = ArgBest<C, Greatest<typename C::Input>>;
+
+template <typename C>
+using ArgMin = ArgBest<C, Least<typename C::Input>>;
+
+}  // namespace jmo

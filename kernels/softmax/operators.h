@@ -1,0 +1,174 @@
+// Softmax and its derivatives. Each is a reduction, as in reduce/operators.h, that holds its
+// line's scale and ends otherwise:
+//
+//   finish(total, own)              the Result for elements that the state `own` has seen
+//   apply(result, value, element)   the output for a live element, whose lifted value is given
+//   dead()                          the output for a dead one
+#pragma once
+
+#include "kernels/lib/exponentials.h"
+#include "kernels/lines/tile.h"
+
+namespace jmo {
+
+// The scale is split into a signed power of two, and a mantissa in [1, 2) that is applied after the
+// peak is subtracted. The first product is exact, so it makes no difference whether the compiler
+// fuses it into the subtraction, and the peak always maps to exactly zero.
+inline float mantissa(float scale) {
+  return as_type<float>((as_type<uint>(scale) & 0x007fffff) | 0x3f800000);
+}
+
+template <typename C>
+inline float logit(Element<C> e, float scale) {
+  return C::scaled ? e.x * as_type<float>(as_type<uint>(scale) & 0xff800000) : e.x;
+}
+
+struct Normalizer {
+  float base;
+  float norm;
+};
+
+// Turns exponentials taken from the thread's own peak into probabilities. For the tile in
+// registers, fold() has computed those already, and the compiler reuses them.
+inline Normalizer normalizer(Exponentials total, Exponentials own, float rate) {
+  return {finite_floor(own.peak), decay(own.peak, total.peak, rate) / total.sum};
+}
+
+template <typename C, bool Log>
+struct Normalize {
+  using Value = float;
+  using State = Exponentials;
+  using Result = Normalizer;
+  float scale;
+
+  float rate() const { return mantissa(scale) * kLog2E; }
+  float lift(Element<C> e) const { return logit(e, scale); }
+  float neutral() const { return -INFINITY; }
+  State identity() const { return {-INFINITY, 0.0f}; }
+
+  template <typename R>
+  State fold(State state, R run) const {
+    return add(state, run.values, rate());
+  }
+
+  State merge(State a, State b) const { return add(a, b, rate()); }
+
+  Result finish(State total, State own) const {
+    if (Log) return {total.peak, metal::precise::log(total.sum)};
+    return normalizer(total, own, rate());
+  }
+
+  float apply(Result r, float value, Element<C>) const {
+    return Log ? metal::fma(value - r.base, mantissa(scale), -r.norm)
+               : decay(value, r.base, rate()) * r.norm;
+  }
+
+  float dead() const { return Log ? -INFINITY : 0.0f; }
+};
+
+// The derivative at the result y along g: scale * y * (g - the sum of y * g).
+template <typename C>
+struct SoftmaxTangent {
+  using Value = float;
+  using State = float;
+  using Result = float;
+  float scale;
+
+  float lift(Element<C> e) const { return e.x * e.tangent; }
+  float neutral() const { return 0.0f; }
+  float identity() const { return 0.0f; }
+
+  template <typename R>
+  float fold(float sum, R run) const {
+    return sum + pairwise<Plus<F32>>(run.values);
+  }
+
+  float merge(float a, float b) const { return a + b; }
+  float finish(float sum, float) const { return sum; }
+  float apply(float sum, float, Element<C> e) const { return e.x * (e.tangent - sum) * scale; }
+  float dead() const { return 0.0f; }
+};
+
+struct Dual {
+  float logit;
+  float tangent;
+};
+
+struct alignas(16) Weighted {
+  Exponentials seen;
+  float sum;  // of the tangents
+};
+
+template <int First, int End, typename Op>
+inline Weighted merge_lanes(Op op, Weighted w) {
+  if (First >= End) return w;
+  const Exponentials seen = merge_lanes<First, End>(op, w.seen);
+  return {seen, combine_lanes<First, End, Plus<F32>>(op.carried(w, seen.peak))};
+}
+
+// The derivative of log_softmax. It starts from the logits: a result rounded to a half dtype is too
+// coarse to take the exponential of. Forward mode weighs each tangent by its probability before
+// summing, and reverse mode weighs the sum.
+template <typename C, bool Reverse>
+struct LogSoftmaxTangent {
+  using Value = Dual;
+  using State = Weighted;
+  using Result = Normalizer;
+  float scale;
+
+  float rate() const { return mantissa(scale) * kLog2E; }
+  Dual lift(Element<C> e) const { return {logit(e, scale), e.tangent}; }
+  Dual neutral() const { return {-INFINITY, 0.0f}; }
+  State identity() const { return {{-INFINITY, 0.0f}, 0.0f}; }
+
+  // The sum, relative to a peak that is no lower.
+  float carried(State w, float peak) const {
+    return Reverse ? w.sum : w.sum * decay(w.seen.peak, finite_floor(peak), rate());
+  }
+
+  template <typename R>
+  State fold(State state, R run) const {
+    Array<float, R::size> terms;
+#pragma unroll
+    for (int i = 0; i < R::size; ++i) terms.at[i] = run.values.at[i].logit;
+    const Exponentials seen = add(state.seen, terms, rate());
+#pragma unroll
+    for (int i = 0; i < R::size; ++i) {
+      const float weight = Reverse ? 1.0f : decay(terms.at[i], finite_floor(seen.peak), rate());
+      terms.at[i] = weight * run.values.at[i].tangent;
+    }
+    return {seen, carried(state, seen.peak) + pairwise<Plus<F32>>(terms)};
+  }
+
+  State merge(State a, State b) const {
+    const Exponentials seen = add(a.seen, b.seen, rate());
+    return {seen, carried(a, seen.peak) + carried(b, seen.peak)};
+  }
+
+  Result finish(State total, State own) const {
+    if (!Reverse) return {0.0f, total.sum / total.seen.sum};
+    const Normalizer n = normalizer(total.seen, own.seen, rate());
+    return {n.base, n.norm * total.sum};
+  }
+
+  float apply(Result r, Dual value, Element<C>) const {
+    const float weight = Reverse ? decay(value.logit, r.base, rate()) : 1.0f;
+    return metal::fma(-weight, r.norm, value.tangent) * scale;
+  }
+
+  float dead() const { return 0.0f; }
+};
+
+template <typename C>
+using Softmax = Normalize<C, false>;
+
+template <typename C>
+using LogSoftmax = Normalize<C, true>;
+
+template <typename C>
+using LogSoftmaxJvp = LogSoftmaxTangent<C, false>;
+
+template <typename C>
+using LogSoftmaxVjp = LogSoftmaxTangent<C, true>;
+
+}  // namespace jmo

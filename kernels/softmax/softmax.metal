@@ -1,0 +1,16 @@
+#include "kernels/lines/columns.h"
+#include "kernels/lines/rows.h"
+#include "kernels/softmax/operators.h"
+#include "kernels/softmax/softmax.h"
+#include "specialization.h"  // from the planner: jmo::Kernel
+
+[[kernel]] void KERNEL_NAME(
+    constant Params& params [[buffer(0)]], const device uchar* input [[buffer(1)]],
+    const device uchar* mask [[buffer(2)]], const device float* scale [[buffer(3)]],
+    const device int* lengths [[buffer(4)]], device uchar* output [[buffer(5)]],
+    device uchar* workspace [[buffer(6)]], threadgroup uchar* shared [[threadgroup(0)]],
+    uint group [[threadgroup_position_in_grid]], uint simdgroup [[simdgroup_index_in_threadgroup]],
+    uint simd_lane [[thread_index_in_simdgroup]]) {
+  jmo::Kernel::run({input, nullptr, mask, workspace, shared}, {scale, lengths, output}, params,
+                   params.first_group + group, jmo::thread_number(simdgroup, simd_lane));
+}

@@ -1,0 +1,32 @@
+"""Plans for calls that are never made, built from what the op's family declares."""
+
+import _jax_metal_ops as native
+
+OPS = native.ops()
+
+
+def plan(gpu, op, dtype, shape, axes, *, output=None, index="int32", byte=-1, **options):
+    """A flagged operand is there if the options give its shape. The rest are `native.plan`'s.
+
+    `settings` is the shape of that operand, less the axis of its words.
+    """
+    facts = OPS[op]
+    kept = [size for axis, size in enumerate(shape) if axis not in axes]
+    attributes = dict(op=op, axes=axes, implementation=gpu, correction=0.0, byte=byte)
+    operands, results = [], []
+    for operand in native.operands(facts.target):
+        if operand.flagged:
+            given = options.pop(operand.name, None)
+            attributes[f"has_{operand.name}"] = given is not None
+            operands += [(operand.dtype or "float32", given)] * (given is not None)
+        elif operand.role == "data" and facts.inputs:
+            operands.append((dtype, shape))
+        elif operand.role == "fields":
+            operands.append((operand.dtype, (*options.pop(operand.name), 2 * facts.fields)))
+        elif operand.role == "output":
+            results.append((output or dtype, shape))
+        elif operand.role == "reduced" and facts.values:
+            results.append((output or dtype, kept + [facts.values] * (facts.values > 1)))
+        elif operand.role == "positions" and facts.indexed:
+            results.append((index, kept))
+    return native.plan(gpu, facts.target, operands, results, attributes, **options)

@@ -51,45 +51,43 @@ Target target_named(std::string_view name) {
 using Types = std::vector<std::pair<std::string_view, Shape>>;
 using AttributeMap = std::map<std::string, Attribute>;
 
-// Checks a call that has no memory, and asks a question of it.
-template <typename Question>
-auto ask(std::string_view name, const Types& operands, const Types& results,
-         const AttributeMap& attributes, bool on_host, Question question) {
+// The results leave out the workspace.
+Call without_memory(const Target& target, const Types& operands, Types results,
+                    AttributeMap attributes) {
   const auto arrays = [](const Types& types) {
     std::vector<Array> all;
     for (const auto& [dtype, shape] : types) all.push_back({dtype_named(dtype), shape});
     return all;
   };
-  std::vector<Array> written = arrays(results);
-  written.push_back({DType::kU8, {0}});
-  const Target target = target_named(name);
-  Call call(target.signature, attributes_in(attributes), arrays(operands), written);
-  if (on_host) call.fuses = cpu::fuses;
-  std::invoke_result_t<Question, const Work&> answer;
-  target.check(call, [&](const Work& work) {
-    if (!work.bytes) throw InvalidArgument("an empty array has no plan");
-    answer = question(work);
-  });
-  return answer;
+  results.push_back({"uint8", {0}});
+  return {target.signature, attributes_in(attributes), arrays(operands), arrays(results)};
 }
 
-gpu::Plan plan(const std::string& gpu, std::string_view target, const Types& operands,
+Work to_plan(const Target& target, const Call& call) {
+  const Work work = target.check(call);
+  if (!work.bytes) throw InvalidArgument("an empty array has no plan");
+  return work;
+}
+
+gpu::Plan plan(const std::string& gpu, std::string_view name, const Types& operands,
                const Types& results, const AttributeMap& attributes, bool aligned,
                uint64_t workspace) {
   if (gpu != "metal" && gpu != "cuda") throw InvalidArgument("unknown GPU '" + gpu + "'");
-  const bool metal = gpu == "metal";
-  return ask(target, operands, results, attributes, metal, [&](const Work& work) {
-    return work.planner(metal ? gpu::Maker::kApple : gpu::Maker::kNvidia, aligned, workspace)({});
-  });
+  const Target target = target_named(name);
+  Call call = without_memory(target, operands, results, attributes);
+  if (gpu == "metal") call.fuses = cpu::fuses;
+  const auto maker = gpu == "metal" ? gpu::Maker::kApple : gpu::Maker::kNvidia;
+  return to_plan(target, call).planner(maker, aligned, workspace)({});
 }
 
 // What a call on JAX's CPU platform would run, or nothing if it would go to Metal.
-std::optional<std::string> cpu_strategy(std::string_view target, const Types& operands,
+std::optional<std::string> cpu_strategy(std::string_view name, const Types& operands,
                                         const Types& results, const AttributeMap& attributes) {
-  return ask(target, operands, results, attributes, true, [](const Work& work) {
-    return tries_metal(work) ? std::nullopt
-                             : std::optional<std::string>(work.plan_for_cpu().strategy);
-  });
+  const Target target = target_named(name);
+  const Call call = without_memory(target, operands, results, attributes);
+  const Work work = to_plan(target, call);
+  if (tries_metal(work)) return std::nullopt;
+  return work.plan_for_cpu().strategy;
 }
 
 void bind_families(nb::module_& m) {

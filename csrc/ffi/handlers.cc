@@ -15,6 +15,7 @@ namespace jmo {
 namespace {
 
 namespace ffi = xla::ffi;
+using Stage = ffi::ExecutionStage;
 
 void check_implementation(std::string_view name, std::initializer_list<std::string_view> allowed) {
   if (name == "auto" || std::find(allowed.begin(), allowed.end(), name) != allowed.end()) return;
@@ -35,11 +36,12 @@ ffi::Error guarded(Body body) {
 }
 
 template <typename P>
-void check(const Call& call, const std::function<void(const Work&)>& use) {
-  const P problem(call);
-  use({call, problem.op, problem.bytes(), problem.has_gpu_kernel(),
-       [&](const gpu::Tuning& tuning) { return gpu::plan(problem, tuning); },
-       [&] { return cpu::plan(problem); }});
+Work check(const Call& call) {
+  const auto owner = std::make_shared<const P>(call);
+  const P& problem = *owner;
+  const auto for_gpu = [&problem](const gpu::Tuning& tuning) { return gpu::plan(problem, tuning); };
+  const auto for_cpu = [&problem] { return cpu::plan(problem); };
+  return {call, problem.op, problem.bytes(), problem.has_gpu_kernel(), for_gpu, for_cpu, owner};
 }
 
 template <typename P>
@@ -48,26 +50,23 @@ ffi::Error on_host(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remai
   return guarded([&] {
     Call call = decode(P::kSignature, operands, results, attributes);
     call.fuses = cpu::fuses;
-    check<P>(call, [&](const Work& work) {
-      check_implementation(work.implementation(), {"cpu", "metal"});
-      const auto schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); };
-      if (work.bytes) run_on_host(work, {pool.num_threads(), schedule});
-    });
+    const Work work = check<P>(call);
+    check_implementation(work.implementation(), {"cpu", "metal"});
+    const auto schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); };
+    if (work.bytes) run_on_host(work, {pool.num_threads(), schedule});
   });
 }
 
-template <typename P, ffi::ExecutionStage kStage>
+template <typename P, Stage kStage>
 ffi::Error on_cuda(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    ffi::Dictionary attributes) {
   return guarded([&] {
-    check<P>(decode(P::kSignature, operands, results, attributes), [&](const Work& work) {
-      check_implementation(work.implementation(), {"cuda"});
-      if (!work.bytes) return;
-      if (kStage == ffi::ExecutionStage::kInitialize) {
-        return gpu::cuda::prepare(work.cuda_planner(), stream);
-      }
-      gpu::cuda::run(work.cuda_planner(), work.buffers(), stream);
-    });
+    const Call call = decode(P::kSignature, operands, results, attributes);
+    const Work work = check<P>(call);
+    check_implementation(work.implementation(), {"cuda"});
+    if (!work.bytes) return;
+    if (kStage == Stage::kInitialize) return gpu::cuda::prepare(work.cuda_planner(), stream);
+    gpu::cuda::run(work.cuda_planner(), work.buffers(), stream);
   });
 }
 
@@ -83,7 +82,7 @@ XLA_FFI_Error* host_handler(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
-template <typename P, ffi::ExecutionStage kStage>
+template <typename P, Stage kStage>
 XLA_FFI_Error* cuda_handler(XLA_FFI_CallFrame* frame) {
   static const auto* handler = ffi::Ffi::Bind<kStage>()
                                    .template Ctx<ffi::PlatformStream<void*>>()
@@ -101,9 +100,8 @@ std::vector<Target> targets() {
   std::vector<Target> all;
   for_each_family([&](auto family) {
     using P = typename decltype(family)::Problem;
-    all.push_back({P::kSignature, check<P>, host_handler<P>,
-                   cuda_handler<P, ffi::ExecutionStage::kInitialize>,
-                   cuda_handler<P, ffi::ExecutionStage::kExecute>});
+    all.push_back({P::kSignature, check<P>, host_handler<P>, cuda_handler<P, Stage::kInitialize>,
+                   cuda_handler<P, Stage::kExecute>});
   });
   return all;
 }

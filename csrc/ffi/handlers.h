@@ -9,8 +9,7 @@ namespace jmo {
 
 struct Target {
   const Signature& signature;
-  // Throws InvalidArgument if the call is amiss, and else calls `use`.
-  void (*check)(const Call& call, const std::function<void(const Work&)>& use);
+  Work (*check)(const Call& call);  // throws InvalidArgument if the call is amiss
   XLA_FFI_Handler* host;
   XLA_FFI_Handler* cuda_initialize;
   XLA_FFI_Handler* cuda_execute;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <memory>
+
 #include "csrc/cpu/runtime.h"
 #include "csrc/families/op.h"
 #include "csrc/gpu/launch.h"
@@ -15,6 +17,7 @@ struct Work {
   bool has_gpu_kernel;
   std::function<gpu::Plan(const gpu::Tuning&)> plan_for_gpu;
   std::function<cpu::Job()> plan_for_cpu;
+  std::shared_ptr<const void> problem;  // which those refer to
 
   std::string_view implementation() const {
     return call.attribute<std::string_view>("implementation");

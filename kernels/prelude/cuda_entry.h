@@ -40,6 +40,7 @@ inline void call(const Entry::Constants& constants, const Buffers& buffers, Take
 
 }  // namespace cuda_entry
 
+// No buffer is restricted, since a result may overwrite an operand.
 extern "C" __global__ void __launch_bounds__(kThreads, kGroupsAtOnce)
     CUDA_KERNEL_NAME(const __grid_constant__ cuda_entry::Entry::Constants constants,
                      const __grid_constant__ cuda_entry::Buffers buffers) {

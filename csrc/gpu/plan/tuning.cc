@@ -8,48 +8,10 @@
 namespace jmo::gpu {
 namespace {
 
-// Tuned on an H200, which has 132 multiprocessors: see docs/performance.md.
-constexpr Tuning nvidia() {
-  Tuning t{};
-  t.max_threads = 1024;
-  t.max_grid_threads = uint64_t{32} * 0x7fffffff;
-  t.shared_bytes = 227 * 1024;
-  t.byte_fill_unit = 1;
-  t.byte_fill_limit = UINT64_MAX;
-  t.ragged_from = 4;
-  t.framed_from = 2048;
-  t.column_width = 4;
-  t.bundle_bytes = 128;
-  t.bundle_from = 8 << 20;
-  t.depth = 4;
-  t.stream_depth = 8;
-  t.threads = 128;
-  t.resident_threads = 512;
-  t.stream_threads = 1024;
-  t.part_threads = 256;
-  t.reduce_threads = 512;
-  t.softmax_lanes = 4;
-  t.reduce_lanes = 8;
-  t.row_tiles = 2;
-  t.edged_row_tiles = 8;
-  t.column_tiles = 16;
-  t.stream_bytes = 256;
-  t.stash_bytes = 224;
-  t.column_bytes = 256;
-  t.held_bytes = 128;
-  t.busy_groups = 2 * 132;
-  t.busy_threads = 1024 * 132;
-  t.split_from = 4;
-  t.fill_tiles = 2;
-  t.busy_tiles = 16;
-  t.busy_elements = 16;
-  return t;
-}
-
 // Not measured. Groups of 256 hold an f32 row of up to 4096, where MLX also starts to loop. Apple
 // GPUs have a tenth of the threads, and a stash would take the memory that keeps them occupied.
 constexpr Tuning apple() {
-  Tuning t = nvidia();
+  Tuning t;
   t.max_grid_threads = 0xffffffff;
   t.shared_bytes = 32 * 1024;
   t.byte_fill_unit = 4;
@@ -109,7 +71,7 @@ constexpr Field kFields[] = {
 struct Tables {
   std::mutex mutex;
   Tuning apple = gpu::apple();
-  Tuning nvidia = gpu::nvidia();
+  Tuning nvidia;
 };
 
 // Never destroyed: XLA's threads may still run a handler while the process exits.
@@ -145,7 +107,7 @@ Tuning tuning_for(Maker maker, const Limits& limits) {
 void override_tuning(const std::map<std::string, uint64_t>& fields) {
   std::lock_guard lock(tables().mutex);
   tables().apple = overridden(apple(), fields);
-  tables().nvidia = overridden(nvidia(), fields);
+  tables().nvidia = overridden(Tuning(), fields);
 }
 
 }  // namespace jmo::gpu

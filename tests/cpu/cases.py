@@ -104,7 +104,7 @@ def random_call(rng, op, shape, axes, dtype, output, masked: bool) -> Call:
     if op not in REDUCTIONS and rng.random() < 0.7:
         scales = rng.choice([0.125, 0.3, -1.7, 3, 0], _broadcastable(rng, shape, leading))
         call.scale = scales.astype("f8" if dtype.itemsize == 8 else "f4")
-    if leading == len(shape) - 1 and rng.random() < 0.4:
+    if op not in REDUCTIONS and leading == len(shape) - 1 and rng.random() < 0.4:
         lengths = rng.integers(-2, shape[-1] + 3, _broadcastable(rng, shape, leading))
         call.lengths = lengths.astype(np.int32)
     if masked:

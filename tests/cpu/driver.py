@@ -91,7 +91,7 @@ class Driver:
             results["positions"] = call.index, kept
         results["workspace"] = "uint8", (0,)
         x = None if call.op in (*FILLS, "randint4") and call.op not in MAPS else call.x
-        flagged = call.mask, call.scale, call.lengths
+        flagged = None if call.mask is None else call.mask.view(bool), call.scale, call.lengths
         operands = [a for a in (x, call.tangent, *flagged, call.settings) if a is not None]
 
         message = [_words(threads, late, callers), _text(_TARGETS[call.op]), _text(call.op)]

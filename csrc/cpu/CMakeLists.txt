@@ -11,7 +11,8 @@ function(jmo_add_instruction_set isa)
     jmo_cpu_${isa} OBJECT
     families.cc fill/fill.cc fill/random.cc reduce/floats.cc reduce/integers.cc
     reduce/statistics.cc sample/sample.cc simd/convert.cc softmax/select.cc)
-  target_compile_definitions(jmo_cpu_${isa} PRIVATE JMO_ISA=${isa})
+  target_compile_definitions(jmo_cpu_${isa} PRIVATE JMO_ISA=${isa}
+                                                    JMO_ISA_HEADER="csrc/cpu/isa/${isa}.h")
   target_compile_options(jmo_cpu_${isa} PRIVATE -O2 -ftree-vectorize -ffp-contract=fast ${ARGN})
   # Clang's `flatten` goes only one call deep, and what it leaves would halve the speed.
   if(CMAKE_CXX_COMPILER_ID MATCHES Clang)

@@ -102,7 +102,7 @@ struct FloatSequence {
     return double{settings.number<float>(field)} + bit_cast<float>(settings.high(field));
   }
 
-  // AVX2 has no such conversion. Each word goes into the fraction of a power of two.
+  // Not every instruction set can do this. Each word goes into the fraction of a power of two.
   static V to_doubles(Bits<double> j) {
     const V high = bit_cast<V>(j >> 32 | bit_cast<uint64_t>(0x1p84));
     const V low = bit_cast<V>((j & UINT32_MAX) | bit_cast<uint64_t>(0x1p52));
@@ -217,7 +217,7 @@ struct Sparsify {
     size_t i = 0;
     for (; i + kLanes<U> <= piece.count; i += kLanes<U>) {
       store(output + i, read<Vec<U>>(input + i) & read<Vec<U>>(kMasks.at + phase));
-      phase += kLanes<U>;
+      phase += kLanes<U> % kPeriod;
       if (phase >= kPeriod) phase -= kPeriod;
     }
     for (; i < piece.count; ++i) output[i] = input[i] & kMasks.at[phase++];

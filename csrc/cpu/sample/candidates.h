@@ -10,12 +10,13 @@ namespace jmo::cpu::JMO_ISA {
 struct Entries {
   static constexpr size_t kCapacity = 2048;
   static constexpr size_t kGroup = 32;  // are tested together: a word has a bit for each
+  static constexpr size_t kPadding = 4 * kLanes<float> > kGroup ? 4 * kLanes<float> : kGroup;
 
   size_t count;
 
-  // After the entries comes a group of -inf.
-  float values[kCapacity + kGroup];
-  uint32_t positions[kCapacity + kGroup];
+  // After the entries comes padding of -inf, so that they can be read a few vectors at a time.
+  float values[kCapacity + kPadding];
+  uint32_t positions[kCapacity + kPadding];
 };
 
 template <class S>
@@ -151,7 +152,7 @@ class Candidates {
 
   const Entries& sealed(size_t count) {
     entries_.count = count;
-    for (size_t i = count; i < count + kGroup; i += kWidth) {
+    for (size_t i = count; i < count + Entries::kPadding; i += kWidth) {
       store(entries_.values + i, splat(kLowest<float>));
       store(entries_.positions + i, Bits<float>{});
     }

@@ -136,7 +136,7 @@ class Race {
         cutoff_(cutoff) {}
 
   void add(const Entries& entries) {
-    static_assert(kInterleaved * kWidth <= Entries::kGroup);
+    static_assert(kInterleaved * kWidth <= Entries::kPadding);
     for (size_t i = 0; i < entries.count; i += kInterleaved * kWidth) {
       Threefry<kInterleaved> state;
 #pragma GCC unroll 8

@@ -6,6 +6,8 @@
 
 namespace jmo::cpu::JMO_ISA {
 
+static_assert(kVectorBytes <= kCacheLine, "the traversal aligns states to cache lines");
+
 // A tile that holds elements of type S, for arithmetic in T.
 template <class T, class S, bool kIsMasked, bool kIsRows>
 struct Format {
@@ -83,7 +85,7 @@ class Batch {
     // From one pointer, or Clang gives each cache line a register of its own.
     const auto* first = reinterpret_cast<const char*>(
         reinterpret_cast<uintptr_t>(data) + (offset(0, tile_.stride) + ahead) * sizeof(S));
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (size_t bytes = 0; bytes < kBatch * kLanes<T> * sizeof(S); bytes += kCacheLine) {
       __builtin_prefetch(first + bytes);
     }

@@ -14,50 +14,22 @@ inline constexpr int kFractionBits = Limits<T>::digits - 1;
 template <class T>
 inline constexpr int kExponentBias = Limits<T>::max_exponent - 1;
 
-// a * b + c, rounded once. Without the instruction, it is a call for each lane.
+// a * b + c, rounded once.
 template <class V>
 V fused(V a, V b, V c) {
-  for (size_t lane = 0; lane < kLanes<LaneOf<V>>; ++lane) {
-    if constexpr (sizeof(LaneOf<V>) == 4) {
-      c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
-    } else {
-      c[lane] = __builtin_fma(a[lane], b[lane], c[lane]);
-    }
-  }
-  return c;
+  return Isa::fused(a, b, c);
 }
-
-#if defined(__AVX2__)
-inline Vec<float> fused(Vec<float> a, Vec<float> b, Vec<float> c) {
-  return _mm256_fmadd_ps(a, b, c);
-}
-inline Vec<double> fused(Vec<double> a, Vec<double> b, Vec<double> c) {
-  return _mm256_fmadd_pd(a, b, c);
-}
-#elif defined(__aarch64__)
-inline Vec<float> fused(Vec<float> a, Vec<float> b, Vec<float> c) { return vfmaq_f32(c, a, b); }
-inline Vec<double> fused(Vec<double> a, Vec<double> b, Vec<double> c) { return vfmaq_f64(c, a, b); }
-#endif
 
 // Fused where that is fast. Clang would leave a product unfused if two sums use it.
 template <class V>
 V multiply_add(V a, V b, V c) {
-#if defined(__AVX2__) || defined(__aarch64__)
-  return fused(a, b, c);
-#else
-  return a * b + c;
-#endif
+  return Isa::kFuses ? fused(a, b, c) : a * b + c;
 }
 
-// A splat that stays in a register, or in memory that an instruction can name. With only 16
-// registers, Clang would otherwise broadcast it again before each use.
+// A splat that stays in a register, or in memory that an instruction can name.
 template <class T>
 Vec<T> constant(T value) {
-  Vec<T> result = splat(value);
-#if defined(__clang__) && defined(__AVX2__)
-  asm("" : "+x"(result));
-#endif
-  return result;
+  return Isa::pinned(splat(value));
 }
 
 template <class V, class T, size_t N>

@@ -15,14 +15,7 @@ V rounded_to(V x) {
     store(elements, x);
     return load<float>(elements);
   } else {
-#if defined(__SSE2__)
-    asm("" : "+x"(x));
-#elif defined(__aarch64__)
-    asm("" : "+w"(x));
-#else
-    asm("" : "+m"(x));
-#endif
-    return x;
+    return Isa::opaque(x);
   }
 }
 

@@ -65,14 +65,16 @@ size_t halve(StateOf<Op>* state, size_t count) {
 }
 
 // Turns a state per row into a lane per row. That costs a row one merge in all, and no merge waits
-// for the one before. Shuffles are cheapest within 16 bytes, so only the last round leaves them.
+// for the one before. Shuffles are cheapest within 16 bytes, so only the last rounds leave them.
 template <class Op>
 [[gnu::flatten]] void merge_lanes(void* states, size_t count) {
   constexpr size_t kWidth = kLanes<typename Op::Lane>;
   constexpr size_t kBlock = 16 / sizeof(typename Op::Lane);
   auto* state = static_cast<StateOf<Op>*>(states);
   for (size_t lanes = kBlock; lanes > 1; lanes /= 2) count = halve<Op, kBlock, 1>(state, count);
-  if constexpr (kWidth > kBlock) halve<Op, kWidth, kBlock>(state, count);
+  if constexpr (kWidth > kBlock) {
+    for (size_t n = kWidth; n > kBlock; n /= 2) count = halve<Op, kWidth, kBlock>(state, count);
+  }
 }
 
 template <class Op>

@@ -56,16 +56,10 @@ struct Threefry {
 
   template <int kBits>
   static Words rotate(Words x) {
-#if defined(__AVX2__) || defined(__aarch64__)
-    if constexpr (kBits % 8 == 0) {
+    if constexpr (Isa::kShufflesBytes && kBits % 8 == 0) {
       return rotate_bytes<kBits / 8>(x, std::make_index_sequence<kVectorBytes>());
     }
-#endif
-#if defined(__aarch64__)
-    return vsriq_n_u32(x << kBits, x, 32 - kBits);
-#else
-    return x << kBits | x >> (32 - kBits);
-#endif
+    return Isa::rotate_left<kBits>(x);
   }
 
   template <size_t kBytes, size_t... kByte>

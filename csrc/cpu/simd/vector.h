@@ -1,38 +1,21 @@
-// Vectors of the instruction set's own width. The build names that set in JMO_ISA, and everything
-// in this folder lives in a namespace of that name. Do not call out-of-line templates from outside
-// it: the linker could pick their AVX2 copy for the whole library.
+// Vectors of the instruction set's own width, and what can be done with any of them.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <limits>
 #include <type_traits>
 #include <utility>
 
-#if defined(__SSE2__)
-#include <immintrin.h>
-#elif defined(__aarch64__)
-#include <arm_neon.h>
-#endif
-
 #include "csrc/cpu/simd/shuffle.h"
+#include JMO_ISA_HEADER
 
 namespace jmo::cpu::JMO_ISA {
 
-#if defined(__AVX2__)
-inline constexpr size_t kVectorBytes = 32;
-#else
-inline constexpr size_t kVectorBytes = 16;
-#endif
+inline constexpr size_t kVectorBytes = Isa::kVectorBytes;
 
 template <class T>
 inline constexpr size_t kLanes = kVectorBytes / sizeof(T);
-
-template <class T, size_t N>
-struct VectorOf {
-  typedef T Type __attribute__((vector_size(N * sizeof(T))));
-};
 
 template <class T, size_t N = kLanes<T>>
 using Vec = typename VectorOf<T, N>::Type;
@@ -58,18 +41,6 @@ inline constexpr T kLowest = Limits<T>::has_infinity ? -Limits<T>::infinity() : 
 
 template <class T>
 inline constexpr T kHighest = Limits<T>::has_infinity ? Limits<T>::infinity() : Limits<T>::max();
-
-template <class To, class From>
-To bit_cast(From from) {
-  return __builtin_bit_cast(To, from);
-}
-
-template <class V>
-V read(const void* source) {
-  V result;
-  std::memcpy(&result, source, sizeof result);
-  return result;
-}
 
 template <class T>
 Vec<T> splat(T value) {
@@ -99,12 +70,7 @@ V zero_where(M condition, V x) {
 
 template <class M>
 bool any(M condition) {
-#if defined(__AVX2__)
-  return _mm256_movemask_ps(bit_cast<__m256>(condition)) != 0;
-#else
-  const auto words = bit_cast<Vec<uint64_t>>(condition);
-  return (words[0] | words[1]) != 0;
-#endif
+  return Isa::any(condition);
 }
 
 // The larger and the smaller of each pair. With a NaN, the result is either one.
@@ -118,20 +84,13 @@ V smaller(V a, V b) {
   return a < b ? a : b;
 }
 
-#if defined(__AVX2__)
-inline Vec<float> larger(Vec<float> a, Vec<float> b) { return _mm256_max_ps(a, b); }
-inline Vec<float> smaller(Vec<float> a, Vec<float> b) { return _mm256_min_ps(a, b); }
-#elif defined(__aarch64__)
-inline Vec<float> larger(Vec<float> a, Vec<float> b) { return vmaxq_f32(a, b); }
-inline Vec<float> smaller(Vec<float> a, Vec<float> b) { return vminq_f32(a, b); }
-#endif
+inline Vec<float> larger(Vec<float> a, Vec<float> b) { return Isa::larger(a, b); }
+inline Vec<float> smaller(Vec<float> a, Vec<float> b) { return Isa::smaller(a, b); }
 
 // Makes the result of larger(a, b) or smaller(a, b) NaN where either operand is.
 template <class V>
 V with_nans(V result, V a) {
-#if defined(__aarch64__)
-  if constexpr (std::is_same_v<V, Vec<float>>) return result;
-#endif
+  if constexpr (Isa::kKeepsNans && std::is_same_v<V, Vec<float>>) return result;
   // A failed comparison has already chosen b, and all bits set is a NaN.
   using I = Ints<LaneOf<V>>;
   return bit_cast<V>(bit_cast<I>(result) | bit_cast<I>(a != a));

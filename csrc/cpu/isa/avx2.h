@@ -1,0 +1,74 @@
+// x86-64 with AVX2, FMA and F16C.
+#pragma once
+
+#include <immintrin.h>
+
+#include "csrc/cpu/isa/portable.h"
+
+namespace jmo::cpu::avx2 {
+
+struct Isa : Portable<Isa, 32> {
+  static constexpr bool kFuses = true;
+  static constexpr bool kShufflesBytes = true;
+
+  template <class M>
+  static bool any(M condition) {
+    return _mm256_movemask_ps(bit_cast<__m256>(condition)) != 0;
+  }
+
+  static Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+  static Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+  static Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+  static __m256d fused(__m256d a, __m256d b, __m256d c) { return _mm256_fmadd_pd(a, b, c); }
+
+  template <class V>
+  static V opaque(V x) {
+    asm("" : "+x"(x));
+    return x;
+  }
+
+#if defined(__clang__)
+  // With only 16 registers, Clang would otherwise broadcast it again before each use.
+  template <class V>
+  static V pinned(V x) {
+    return opaque(x);
+  }
+#endif
+
+  template <class I>
+  static Vec<I> load_bytes(const uint8_t* source) {
+    if constexpr (sizeof(I) == 4) {
+      return bit_cast<Vec<I>>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(source))));
+    } else {
+      return bit_cast<Vec<I>>(_mm256_cvtepu8_epi64(_mm_cvtsi32_si128(read<int32_t>(source))));
+    }
+  }
+
+  static Words load_high_halves(const void* source) {
+    const __m256i twice = _mm256_broadcastsi128_si256(read<__m128i>(source));
+    const __m256i order = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706,  //
+                                            -1, 0x908, -1, 0xb0a, -1, 0xd0c, -1, 0xf0e);
+    return bit_cast<Words>(_mm256_shuffle_epi8(twice, order));
+  }
+
+  static Halves high_halves(Words x) {
+    const __m256i order = _mm256_set1_epi64x(0x0f0e0b0a07060302);
+    const __m256i packed = _mm256_shuffle_epi8(bit_cast<__m256i>(x), order);
+    return bit_cast<Halves>(_mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 0b1000)));
+  }
+
+  static void store_high_halves(void* target, Words first, Words second) {
+    const __m256i packed =
+        _mm256_packus_epi32(bit_cast<__m256i>(first >> 16), bit_cast<__m256i>(second >> 16));
+    const __m256i halves = _mm256_permute4x64_epi64(packed, 0b11011000);
+    std::memcpy(target, &halves, sizeof halves);
+  }
+
+  static Floats load_f16(const void* source) { return _mm256_cvtph_ps(read<__m128i>(source)); }
+
+  static Halves round_to_f16(Floats x) {
+    return bit_cast<Halves>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+  }
+};
+
+}  // namespace jmo::cpu::avx2

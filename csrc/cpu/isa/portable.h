@@ -1,0 +1,131 @@
+// What an instruction set provides, in plain vector extensions of any width. A set's header derives
+// a struct named Isa from Portable, and hides whatever it can do faster.
+//
+// The build compiles simd/ and the families once for each set, with its own flags, into the
+// namespace that JMO_ISA names. Do not call inline functions or templates from outside that
+// namespace: the linker could pick a copy that this processor cannot run for the whole library.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+namespace jmo::cpu::JMO_ISA {
+
+template <class T, size_t N>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(N * sizeof(T))));
+};
+
+template <class To, class From>
+To bit_cast(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+template <class V>
+V read(const void* source) {
+  V result;
+  std::memcpy(&result, source, sizeof result);
+  return result;
+}
+
+template <class Set, size_t kBytes>
+struct Portable {
+  static constexpr size_t kVectorBytes = kBytes;
+  static constexpr bool kFuses = false;          // fused() is one instruction
+  static constexpr bool kShufflesBytes = false;  // and so is any shuffle within each word
+  static constexpr bool kKeepsNans = false;      // larger() and smaller() are NaN if either is
+
+  template <class T>
+  using Vec = typename VectorOf<T, kBytes / sizeof(T)>::Type;
+  using Floats = Vec<float>;
+  using Words = Vec<uint32_t>;
+  using Halves = typename VectorOf<uint16_t, kBytes / sizeof(float)>::Type;
+
+  template <class M>
+  static bool any(M condition) {
+    const auto words = bit_cast<Vec<uint64_t>>(condition);
+    uint64_t bits = words[0] | words[1];
+    for (size_t i = 2; i < kBytes / sizeof bits; ++i) bits |= words[i];
+    return bits != 0;
+  }
+
+  // With a NaN, these give b.
+  static Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+  static Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
+
+  // Without the instruction, this is a call for each lane.
+  template <class V>
+  static V fused(V a, V b, V c) {
+    for (size_t lane = 0; lane < kBytes / sizeof a[0]; ++lane) {
+      if constexpr (sizeof a[0] == 4) {
+        c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
+      } else {
+        c[lane] = __builtin_fma(a[lane], b[lane], c[lane]);
+      }
+    }
+    return c;
+  }
+
+  template <int kBits>
+  static Words rotate_left(Words x) {
+    return x << kBits | x >> (32 - kBits);
+  }
+
+  // Hides from the compiler how x was made.
+  template <class V>
+  static V opaque(V x) {
+    asm("" : "+m"(x));
+    return x;
+  }
+
+  // A hint that x is a constant which a loop uses often.
+  template <class V>
+  static V pinned(V x) {
+    return x;
+  }
+
+  // Conversions of 8-bit and 16-bit lanes. GCC makes scalar code of these spellings.
+  template <class I>
+  static Vec<I> load_bytes(const uint8_t* source) {
+    using Bytes = typename VectorOf<uint8_t, kBytes / sizeof(I)>::Type;
+    return __builtin_convertvector(read<Bytes>(source), Vec<I>);
+  }
+
+  static Words load_high_halves(const void* source) {
+    return __builtin_convertvector(read<Halves>(source), Words) << 16;
+  }
+
+  static Halves high_halves(Words x) { return __builtin_convertvector(x >> 16, Halves); }
+
+  static void store_high_halves(void* target, Words first, Words second) {
+    const Halves halves[] = {Set::high_halves(first), Set::high_halves(second)};
+    std::memcpy(target, &halves, sizeof halves);
+  }
+
+  // Neither direction passes through an f32 subnormal, which XLA's threads would flush. The ulp of
+  // 0.5f is that of an f16 subnormal.
+  static Floats load_f16(const void* source) {
+    using Ints = Vec<int32_t>;
+    const Words bits = Set::load_high_halves(source);
+    const auto magnitude = bit_cast<Ints>((bits >> 16) & 0x7fff);
+    const auto normal = (magnitude << 13) + ((127 - 15) << 23);
+    const auto subnormal = bit_cast<Ints>(bit_cast<Floats>(magnitude | 0x3f000000) - 0.5f);
+    const auto special = (magnitude >= 0x7c00) & 0x7f800000;
+    const auto result = (magnitude < 0x400 ? subnormal : normal) | special;
+    return bit_cast<Floats>(bit_cast<Words>(result) | (bits & 0x80000000));
+  }
+
+  static Halves round_to_f16(Floats x) {
+    const Words bits = bit_cast<Words>(x) & 0x7fffffff;
+    const auto magnitude = bit_cast<Floats>(bits);
+    const Words normal = (bits - ((127 - 15) << 23) + 0xfff + ((bits >> 13) & 1)) >> 13;
+    const Words subnormal = bit_cast<Words>(magnitude + 0.5f) - 0x3f000000;
+    Words result = magnitude < 0x1p-14f ? subnormal : normal;
+    result = magnitude >= 0x1p16f ? Words{} + 0x7c00 : result;
+    result = x != x ? Words{} + 0x7e00 : result;
+    return Set::high_halves((result << 16) | (bit_cast<Words>(x) & 0x80000000));
+  }
+};
+
+}  // namespace jmo::cpu::JMO_ISA

@@ -1,7 +1,7 @@
 // What each family's files define. A family has several only so that they compile in parallel.
 #pragma once
 
-#include "csrc/cpu/selectors.h"
+#include "csrc/cpu/kernels.h"
 
 namespace jmo::cpu::JMO_ISA {
 

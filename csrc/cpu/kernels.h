@@ -99,4 +99,46 @@ struct Kernels {
   void (*in_cache)(const Tile& tile, const Workspace& workspace);
 };
 
+// Fills and sampling take settings. Their lines are contiguous, so they need no plan and no tiles.
+
+// Adjacent elements of one line of a fill. Their indices all have the same high word.
+struct Piece {
+  const uint32_t* settings;
+  uint64_t index;  // of the first
+  size_t count;
+  void* output;
+  const void* input;   // or null
+  size_t readable;     // elements from `input` on that a load may touch
+  bool fused = false;  // as in the Problem
+};
+
+// How many indices from this one on have its high word.
+static constexpr uint64_t until_carry(uint64_t index) { return (~index & UINT32_MAX) + 1; }
+
+// The logits of one draw.
+struct Row {
+  const uint32_t* settings;
+  const void* input;
+  size_t length;
+};
+
+struct Drawn {
+  float peak;
+  float cutoff;
+  int32_t position;
+};
+
+using FillKernel = void (*)(const Piece& piece);
+using SampleKernel = Drawn (*)(const Row& row);
+
+// All that an instruction set exports. Each throws if the op has no kernel.
+struct Selectors {
+  Kernels (*select_kernels)(const Request& request);
+  FillKernel (*select_fill)(Op op, DType dtype);
+  SampleKernel (*select_sample)(DType dtype);
+};
+
+// Compiled once, so that no instruction set has its own copy of std::string's functions.
+[[noreturn]] void throw_no_kernel(Op op);
+
 }  // namespace jmo::cpu

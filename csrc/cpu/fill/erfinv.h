@@ -2,6 +2,7 @@
 // XLA uses them too, so normal draws follow JAX's even where both stray from the true function.
 #pragma once
 
+#include "csrc/cpu/simd/math.h"
 #include "csrc/cpu/simd/rounding.h"
 
 namespace jmo::cpu::JMO_ISA {

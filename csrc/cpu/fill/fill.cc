@@ -3,12 +3,13 @@
 
 #include "csrc/cpu/families.h"
 #include "csrc/cpu/kernels.h"
+#include "csrc/cpu/simd/math.h"
 #include "csrc/cpu/simd/rounding.h"
+#include "csrc/cpu/simd/settings.h"
+#include "kernels/lib/fields.h"
 
 namespace jmo::cpu::JMO_ISA {
 namespace {
-
-size_t at_most(size_t count, uint64_t limit) { return count < limit ? count : limit; }
 
 template <class U>
 struct Full {
@@ -40,12 +41,12 @@ void write_cycles(const Piece& piece, Ramp ramp) {
   if (period == 0) return ramp(output, piece.index, piece.count);
 
   const uint64_t j = piece.index % period;
-  const size_t cycle = at_most(piece.count, period);
-  const size_t head = at_most(cycle, period - j);
+  const size_t cycle = smaller<uint64_t>(piece.count, period);
+  const size_t head = smaller<uint64_t>(cycle, period - j);
   ramp(output, j, head);
   ramp(output + head, 0, cycle - head);
   for (size_t done = cycle; done < piece.count; done *= 2) {
-    std::memcpy(output + done, output, at_most(done, piece.count - done) * sizeof(S));
+    std::memcpy(output + done, output, smaller<uint64_t>(done, piece.count - done) * sizeof(S));
   }
 }
 
@@ -156,7 +157,7 @@ struct Trig {
     } else {
       for (size_t done = 0; done < piece.count;) {
         const size_t k = (piece.index + done) % Turns::kCount;
-        const size_t count = at_most(piece.count - done, Turns::kCount - k);
+        const size_t count = smaller<uint64_t>(piece.count - done, Turns::kCount - k);
         const Turned turned(sine, piece.index + done - k);
         write_doubles(output + done, count, [&](size_t i) {
           return bit_cast<V>(bit_cast<Bits<double>>(turned.by(k + i)) & kept);
@@ -277,22 +278,14 @@ struct CrossEntropyGradient {
 }  // namespace
 
 FillKernel select_fill(Op op, DType dtype) {
-  switch (op) {
-    case Op::kFull:
-      return for_width<Full>(dtype);
-    case Op::kSequence:
-      return kDTypes[static_cast<size_t>(dtype)].kind == Kind::kFloat
-                 ? for_float<FloatSequence>(dtype)
-                 : for_width<IntegerSequence>(dtype);
-    case Op::kTrig:
-      return for_float<Trig>(dtype);
-    case Op::kSparsify:
-      return for_width<Sparsify>(dtype);
-    case Op::kCrossEntropyGradient:
-      return for_float<CrossEntropyGradient>(dtype);
-    default:
-      return select_random_fill(op, dtype);
-  }
+  const bool floats = kDTypes[static_cast<size_t>(dtype)].kind == Kind::kFloat;
+  if (op == Op::kFull) return for_width<Full>(dtype);
+  if (op == Op::kSequence && floats) return for_float<FloatSequence>(dtype);
+  if (op == Op::kSequence) return for_width<IntegerSequence>(dtype);
+  if (op == Op::kTrig) return for_float<Trig>(dtype);
+  if (op == Op::kSparsify) return for_width<Sparsify>(dtype);
+  if (op == Op::kCrossEntropyGradient) return for_float<CrossEntropyGradient>(dtype);
+  return select_random_fill(op, dtype);  // which throws for an op that it lacks too
 }
 
 }  // namespace jmo::cpu::JMO_ISA

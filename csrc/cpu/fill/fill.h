@@ -2,9 +2,8 @@
 // fill(piece). An element's value depends on its index and its settings, and never on the piece.
 #pragma once
 
-#include "csrc/cpu/line_kernels.h"
+#include "csrc/cpu/kernels.h"
 #include "csrc/cpu/simd/elements.h"
-#include "csrc/cpu/simd/settings.h"
 
 namespace jmo::cpu::JMO_ISA {
 

@@ -3,7 +3,10 @@
 #include "csrc/cpu/families.h"
 #include "csrc/cpu/fill/erfinv.h"
 #include "csrc/cpu/fill/fill.h"
+#include "csrc/cpu/simd/rounding.h"
+#include "csrc/cpu/simd/settings.h"
 #include "csrc/cpu/simd/threefry.h"
+#include "kernels/lib/fields.h"
 
 namespace jmo::cpu::JMO_ISA {
 namespace {
@@ -216,18 +219,11 @@ struct Randint4 {
 }  // namespace
 
 FillKernel select_random_fill(Op op, DType dtype) {
-  switch (op) {
-    case Op::kUniform:
-      return for_float<Uniform>(dtype);
-    case Op::kNormal:
-      return for_float<Normal>(dtype);
-    case Op::kRandint:
-      return for_width<Randint>(dtype);
-    case Op::kRandint4:
-      return Randint4::fill;
-    default:
-      throw_no_kernel(op);
-  }
+  if (op == Op::kUniform) return for_float<Uniform>(dtype);
+  if (op == Op::kNormal) return for_float<Normal>(dtype);
+  if (op == Op::kRandint) return for_width<Randint>(dtype);
+  if (op == Op::kRandint4) return Randint4::fill;
+  throw_no_kernel(op);
 }
 
 }  // namespace jmo::cpu::JMO_ISA

@@ -10,6 +10,10 @@ namespace jmo::cpu::avx2 {
 struct Isa : Portable<Isa, 32> {
   static constexpr bool kFuses = true;
   static constexpr bool kShufflesBytes = true;
+#if defined(__clang__)
+  // With only 16 registers, it would otherwise broadcast each again before each use.
+  static constexpr bool kPinsConstants = true;
+#endif
 
   template <class M>
   static bool any(M condition) {
@@ -26,14 +30,6 @@ struct Isa : Portable<Isa, 32> {
     asm("" : "+x"(x));
     return x;
   }
-
-#if defined(__clang__)
-  // With only 16 registers, Clang would otherwise broadcast it again before each use.
-  template <class V>
-  static V pinned(V x) {
-    return opaque(x);
-  }
-#endif
 
   template <class I>
   static Vec<I> load_bytes(const uint8_t* source) {

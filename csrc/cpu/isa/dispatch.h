@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "csrc/core/dtype.h"
-#include "csrc/cpu/selectors.h"
+#include "csrc/cpu/kernels.h"
 
 namespace jmo::cpu {
 

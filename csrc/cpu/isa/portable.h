@@ -29,12 +29,18 @@ V read(const void* source) {
   return result;
 }
 
+template <class M, class V>
+V select(M condition, V yes, V no) {
+  return condition ? yes : no;
+}
+
 template <class Set, size_t kBytes>
 struct Portable {
   static constexpr size_t kVectorBytes = kBytes;
   static constexpr bool kFuses = false;          // fused() is one instruction
   static constexpr bool kShufflesBytes = false;  // and so is any shuffle within each word
   static constexpr bool kKeepsNans = false;      // larger() and smaller() are NaN if either is
+  static constexpr bool kPinsConstants = false;  // loops run faster if their splats are opaque()
 
   template <class T>
   using Vec = typename VectorOf<T, kBytes / sizeof(T)>::Type;
@@ -45,8 +51,8 @@ struct Portable {
   template <class M>
   static bool any(M condition) {
     const auto words = bit_cast<Vec<uint64_t>>(condition);
-    uint64_t bits = words[0] | words[1];
-    for (size_t i = 2; i < kBytes / sizeof bits; ++i) bits |= words[i];
+    uint64_t bits = words[0];
+    for (size_t i = 1; i < kBytes / sizeof bits; ++i) bits |= words[i];
     return bits != 0;
   }
 
@@ -79,12 +85,6 @@ struct Portable {
     return x;
   }
 
-  // A hint that x is a constant which a loop uses often.
-  template <class V>
-  static V pinned(V x) {
-    return x;
-  }
-
   // Conversions of 8-bit and 16-bit lanes. GCC makes scalar code of these spellings.
   template <class I>
   static Vec<I> load_bytes(const uint8_t* source) {
@@ -111,8 +111,8 @@ struct Portable {
     const auto magnitude = bit_cast<Ints>((bits >> 16) & 0x7fff);
     const auto normal = (magnitude << 13) + ((127 - 15) << 23);
     const auto subnormal = bit_cast<Ints>(bit_cast<Floats>(magnitude | 0x3f000000) - 0.5f);
-    const auto special = (magnitude >= 0x7c00) & 0x7f800000;
-    const auto result = (magnitude < 0x400 ? subnormal : normal) | special;
+    const auto result =
+        select(magnitude < 0x400, subnormal, normal) | ((magnitude >= 0x7c00) & 0x7f800000);
     return bit_cast<Floats>(bit_cast<Words>(result) | (bits & 0x80000000));
   }
 
@@ -120,10 +120,10 @@ struct Portable {
     const Words bits = bit_cast<Words>(x) & 0x7fffffff;
     const auto magnitude = bit_cast<Floats>(bits);
     const Words normal = (bits - ((127 - 15) << 23) + 0xfff + ((bits >> 13) & 1)) >> 13;
-    const Words subnormal = bit_cast<Words>(magnitude + 0.5f) - 0x3f000000;
-    Words result = magnitude < 0x1p-14f ? subnormal : normal;
-    result = magnitude >= 0x1p16f ? Words{} + 0x7c00 : result;
-    result = x != x ? Words{} + 0x7e00 : result;
+    Words result =
+        select(magnitude < 0x1p-14f, bit_cast<Words>(magnitude + 0.5f) - 0x3f000000, normal);
+    result = select(magnitude >= 0x1p16f, Words{} + 0x7c00, result);
+    result = select(x != x, Words{} + 0x7e00, result);
     return Set::high_halves((result << 16) | (bit_cast<Words>(x) & 0x80000000));
   }
 };

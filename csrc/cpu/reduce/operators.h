@@ -2,55 +2,57 @@
 //
 //   State                      a struct of vectors
 //   start()                    the state of an empty line
-//   add(state, batch)          takes in elements that come later than all it has seen
+//   fold(state, batch)         takes in elements that come later than all it has seen
 //   merge(a, b)                joins two states, whose elements may interleave
 //   finish(state, correction)  the line's value
+//   position(state, lane)      optionally, where in the line that value is
 #pragma once
 
 #include "csrc/cpu/kernels.h"
+#include "csrc/cpu/simd/exponentials.h"
 #include "csrc/cpu/simd/math.h"
 
 namespace jmo::cpu::JMO_ISA {
 
-// A reduction whose state is its value. Rule has kIdentity and combine(a, b).
-template <class T, class Rule>
-struct Fold {
+// A reduction whose state is its value. Monoid has kIdentity and combine(a, b).
+template <class T, class Monoid>
+struct Plain {
   using Lane = T;
   using State = Vec<T>;
 
-  static State start() { return splat(Rule::kIdentity); }
+  static State start() { return splat(Monoid::kIdentity); }
 
   template <class B>
-  static State add(State state, const B& batch) {
-    const auto term = [&](int i) { return batch.input_or(i, Rule::kIdentity); };
+  static State fold(State state, const B& batch) {
+    const auto term = [&](int i) { return batch.input_or(i, Monoid::kIdentity); };
     return merge(state, batch.reduce([](State a, State b) { return merge(a, b); }, term));
   }
 
-  static State merge(State a, State b) { return Rule::combine(a, b); }
+  static State merge(State a, State b) { return Monoid::combine(a, b); }
   static Vec<T> finish(State state, T) { return state; }
 };
 
 template <class T>
-struct WrappingSum : Fold<T, WrappingSum<T>> {
+struct WrappingSum : Plain<T, WrappingSum<T>> {
   static constexpr T kIdentity = 0;
   static Vec<T> combine(Vec<T> a, Vec<T> b) { return a + b; }
 };
 
 template <class T>
-struct Prod : Fold<T, Prod<T>> {
+struct Prod : Plain<T, Prod<T>> {
   static constexpr T kIdentity = 1;
   static Vec<T> combine(Vec<T> a, Vec<T> b) { return a * b; }
 };
 
 template <class T>
-struct Max : Fold<T, Max<T>> {
+struct Max : Plain<T, Max<T>> {
   static constexpr T kIdentity = kLowest<T>;
   static Vec<T> combine(Vec<T> a, Vec<T> b) { return maximum(a, b); }
   static auto beats(Vec<T> a, Vec<T> b) { return ~(a <= b) & (b == b); }
 };
 
 template <class T>
-struct Min : Fold<T, Min<T>> {
+struct Min : Plain<T, Min<T>> {
   static constexpr T kIdentity = kHighest<T>;
   static Vec<T> combine(Vec<T> a, Vec<T> b) { return minimum(a, b); }
   static auto beats(Vec<T> a, Vec<T> b) { return ~(a >= b) & (b == b); }
@@ -64,7 +66,7 @@ struct Sum {
   static State start() { return State::zero(); }
 
   template <class B>
-  static State add(const State& state, const B& batch) {
+  static State fold(const State& state, const B& batch) {
     return state.plus(batch.reduce(kPlus, [&](int i) { return batch.input_or(i, 0); }));
   }
 
@@ -83,8 +85,8 @@ struct Mean {
   static State start() { return {Total<T>::zero(), Total<T>::zero()}; }
 
   template <class B>
-  static State add(State state, const B& batch) {
-    state.sum = Sum<T>::add(state.sum, batch);
+  static State fold(State state, const B& batch) {
+    state.sum = Sum<T>::fold(state.sum, batch);
     state.count.rounded += batch.live_count();  // exact within a span
     return state;
   }
@@ -112,7 +114,7 @@ struct Var {
   static State start() { return {V{}, V{}, V{}, Total<T>::zero()}; }
 
   template <class B>
-  static State add(State state, const B& batch) {
+  static State fold(State state, const B& batch) {
     V element = batch.input(0);
     if constexpr (!B::kAllLive) {
       element = batch.reduce(kLarger, [&](int i) { return batch.input_or(i, kLowest<T>); });
@@ -157,6 +159,46 @@ struct Var {
   }
 };
 
+// The state's `max` may trail the true maximum by kSlack. It then seldom changes, so a batch's
+// exponentials need not wait for its maximum, and the sum is seldom rescaled.
+template <class T, int kSlack>
+struct SlackLogSumExp {
+  using Lane = T;
+  using State = Exponentials<T>;
+
+  static State start() { return State::none(); }
+
+  template <class B>
+  static State fold(State state, const B& batch) {
+    const Vec<T> top = largest_logit(batch, unscaled());
+    if (__builtin_expect(any(top > state.max + T(kSlack)), false)) {
+      state = state.raise(larger(top, state.max), unscaled());
+    }
+    state = state.fold(batch, unscaled());
+
+    // The sum is NaN after +inf as well as after NaN, so then the maximum has to tell them apart.
+    const auto spoiled = state.sum.rounded != state.sum.rounded;
+    if (__builtin_expect(any(spoiled), false)) {
+      asm volatile("" ::: "memory");  // read again, or the usual path keeps all this in registers
+      const auto term = [&](int i) { return batch.input_or(i, kLowest<T>); };
+      state.max = select(spoiled, maximum(state.max, batch.reduce(kMaximum, term)), state.max);
+    }
+    return state;
+  }
+
+  static State merge(const State& a, const State& b) { return a.merge(b, unscaled()); }
+
+  static Vec<T> finish(const State& state, T) {
+    return select(is_finite(state.max), state.max + log(state.sum.value()), state.max);
+  }
+
+ protected:
+  static Scale<T> unscaled() { return {splat(T(1)), splat(T(1))}; }
+};
+
+template <class T>
+using LogSumExp = SlackLogSumExp<T, 4>;
+
 // The best element under Order, which is Max or Min, and its first position.
 template <class T, class Order>
 struct Arg {
@@ -173,7 +215,7 @@ struct Arg {
   static State start() { return {{splat(Order::kIdentity), Ints<T>{} - 1}, Ints<T>{}}; }
 
   template <class B>
-  static State add(const State& state, const B& batch) {
+  static State fold(const State& state, const B& batch) {
     const Best best =
         batch.reduce([](const Best& a, const Best& b) { return first_best<B::kAllLive>(a, b); },
                      [&](int i) {

@@ -2,7 +2,8 @@
 #include "csrc/cpu/families.h"
 #include "csrc/cpu/reduce/operators.h"
 #include "csrc/cpu/simd/assemble.h"
-#include "csrc/cpu/softmax/operators.h"
+#include "csrc/cpu/simd/exponentials.h"
+#include "csrc/cpu/simd/sweeps.h"
 
 namespace jmo::cpu::JMO_ISA {
 namespace {
@@ -14,9 +15,9 @@ struct Values {
 
 // With no slack the maximum is the peak, whose own term is exactly 1. So no loss is negative.
 template <class T>
-struct Statistics : LogSumExp<T, 0> {
+struct Statistics : SlackLogSumExp<T, 0> {
   using State = Exponentials<T>;
-  using LogSumExp<T, 0>::unscaled;
+  using SlackLogSumExp<T, 0>::unscaled;
 
   static State raise(const State& state, Vec<T> top) {
     return state.raise(maximum(top, state.max), unscaled());
@@ -25,10 +26,10 @@ struct Statistics : LogSumExp<T, 0> {
   // By NaN or by +inf.
   static bool spoiled(const State& state) { return any(state.sum.rounded != state.sum.rounded); }
 
-  // add(), for a state that is already raised to the batch's maximum.
+  // fold(), for a state that is already raised to the batch's maximum.
   template <class B>
-  static State add_below(const State& state, const B& batch) {
-    return state.add(batch, unscaled());
+  static State fold_below(const State& state, const B& batch) {
+    return state.fold(batch, unscaled());
   }
 
   static Values<T, 2> finish(const Exponentials<T>& state) {
@@ -51,8 +52,8 @@ struct StatisticsWithGap {
   static State start() { return {Seen::start(), Mean<T>::start()}; }
 
   template <class B>
-  static State add(const State& state, const B& batch) {
-    const StateOf<Seen> seen = Seen::add(state.seen, batch);
+  static State fold(const State& state, const B& batch) {
+    const StateOf<Seen> seen = Seen::fold(state.seen, batch);
     return {seen, with(carried(state, seen.max), batch, seen.max)};
   }
 
@@ -64,8 +65,8 @@ struct StatisticsWithGap {
   static bool spoiled(const State& state) { return Seen::spoiled(state.seen); }
 
   template <class B>
-  static State add_below(const State& state, const B& batch) {
-    return {Seen::add_below(state.seen, batch), with(state.gaps, batch, state.seen.max)};
+  static State fold_below(const State& state, const B& batch) {
+    return {Seen::fold_below(state.seen, batch), with(state.gaps, batch, state.seen.max)};
   }
 
   static State merge(const State& a, const State& b) {
@@ -119,7 +120,7 @@ template <class Op, class F>
       raise(kLarger);
       for_each_batch<F>(tile, row, begin, end, [&](const auto& batch) {
         batch.prefetch_batch(tile.input, kStretch);
-        state = Op::add_below(state, batch);
+        state = Op::fold_below(state, batch);
       });
       if (__builtin_expect(Op::spoiled(state), false)) raise(kMaximum);
     }
@@ -144,7 +145,7 @@ template <class Op>
 template <class Op>
 Kernels statistics(const Request& request) {
   using T = typename Op::Lane;
-  Kernels kernels = with_format<T>(request, DirectFloats<T>(), [](auto format) {
+  Kernels kernels = with_format<T, F16, BF16>(request, [](auto format) {
     using F = decltype(format);
     if constexpr (F::kRows) {
       return first_pass<Op, F>(accumulate_stretches<Op, F>);

@@ -1,7 +1,7 @@
 // Picks out the entries of a row that lie in a range, so that costly arithmetic sees only those.
 #pragma once
 
-#include "csrc/cpu/line_kernels.h"
+#include "csrc/cpu/kernels.h"
 #include "csrc/cpu/simd/elements.h"
 
 namespace jmo::cpu::JMO_ISA {

@@ -1,8 +1,10 @@
 // Draws from a row with no sort: radix selection finds the cutoff, and Gumbel-max the position.
 #include "csrc/cpu/families.h"
 #include "csrc/cpu/sample/candidates.h"
+#include "csrc/cpu/simd/math.h"
 #include "csrc/cpu/simd/settings.h"
 #include "csrc/cpu/simd/threefry.h"
+#include "kernels/lib/fields.h"
 
 namespace jmo::cpu::JMO_ISA {
 namespace {

@@ -29,7 +29,7 @@ V multiply_add(V a, V b, V c) {
 // A splat that stays in a register, or in memory that an instruction can name.
 template <class T>
 Vec<T> constant(T value) {
-  return Isa::pinned(splat(value));
+  return Isa::kPinsConstants ? Isa::opaque(splat(value)) : splat(value);
 }
 
 template <class V, class T, size_t N>

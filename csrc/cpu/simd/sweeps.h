@@ -26,21 +26,19 @@ template <class Op, bool kRows>
 }
 
 template <class Op, class F>
-[[gnu::flatten]] void accumulate_rows(const Tile& shared, void* states) {
-  const Tile tile = shared;
-  for (size_t row = 0; row < tile.lines; ++row) {
-    StateOf<Op> state = static_cast<StateOf<Op>*>(states)[row];
-    for_each_batch<F>(tile, row, [&](const auto& batch) { state = Op::add(state, batch); });
-    static_cast<StateOf<Op>*>(states)[row] = state;
-  }
-}
-
-template <class Op, class F>
-[[gnu::flatten]] void accumulate_columns(const Tile& shared, void* states) {
+[[gnu::flatten]] void accumulate(const Tile& shared, void* states) {
   const Tile tile = shared;
   auto* state = static_cast<StateOf<Op>*>(states);
-  for_each_column_batch<F>(
-      tile, [&](const auto& batch, size_t i, size_t) { state[i] = Op::add(state[i], batch); });
+  if constexpr (F::kRows) {
+    for (size_t row = 0; row < tile.lines; ++row) {
+      StateOf<Op> seen = state[row];
+      for_each_batch<F>(tile, row, [&](const auto& batch) { seen = Op::fold(seen, batch); });
+      state[row] = seen;
+    }
+  } else {
+    for_each_column_batch<F>(
+        tile, [&](const auto& batch, size_t i, size_t) { state[i] = Op::fold(state[i], batch); });
+  }
 }
 
 template <class Op>

@@ -55,11 +55,6 @@ Ints<T> iota() {
   return result;
 }
 
-template <class M, class V>
-V select(M condition, V yes, V no) {
-  return condition ? yes : no;
-}
-
 // Cheaper than a select.
 template <class M, class V>
 V zero_where(M condition, V x) {
@@ -178,7 +173,6 @@ Struct splat_fields(const Struct& source, size_t lane) {
 
 // The usual ways to combine two vectors, as arguments.
 inline constexpr auto kPlus = [](auto a, auto b) { return a + b; };
-inline constexpr auto kTimes = [](auto a, auto b) { return a * b; };
 inline constexpr auto kLarger = [](auto a, auto b) { return larger(a, b); };
 inline constexpr auto kMaximum = [](auto a, auto b) { return maximum(a, b); };
 

@@ -1,8 +1,7 @@
 #include "csrc/cpu/families.h"
 #include "csrc/cpu/simd/assemble.h"
+#include "csrc/cpu/softmax/in_cache.h"
 #include "csrc/cpu/softmax/operators.h"
-#include "csrc/cpu/softmax/whole_columns.h"
-#include "csrc/cpu/softmax/whole_rows.h"
 
 namespace jmo::cpu::JMO_ISA {
 namespace {
@@ -30,28 +29,21 @@ Kernels both_passes() {
 template <class Op>
 Kernels two_passes(const Request& request) {
   using T = typename Op::Lane;
-  Kernels kernels = with_format<T>(request, DirectFloats<T>(),
-                                   [](auto format) { return both_passes<Op, decltype(format)>(); });
+  Kernels kernels = with_format<T, F16, BF16>(
+      request, [](auto format) { return both_passes<Op, decltype(format)>(); });
   if (kernels.widen) kernels.narrow = narrowing(request.output);
   return kernels;
 }
 
 template <class T>
 Kernels select_for(const Request& request) {
-  switch (request.op) {
-    case Op::kSoftmax:
-      return two_passes<Softmax<T>>(request);
-    case Op::kLogSoftmax:
-      return two_passes<LogSoftmax<T>>(request);
-    case Op::kSoftmaxTangent:
-      return two_passes<SoftmaxTangent<T>>(request);
-    case Op::kLogSoftmaxJvp:
-      return two_passes<LogSoftmaxTangent<T, false>>(request);
-    case Op::kLogSoftmaxVjp:
-      return two_passes<LogSoftmaxTangent<T, true>>(request);
-    default:
-      throw_no_kernel(request.op);
-  }
+  const Op op = request.op;
+  if (op == Op::kSoftmax) return two_passes<Softmax<T>>(request);
+  if (op == Op::kLogSoftmax) return two_passes<LogSoftmax<T>>(request);
+  if (op == Op::kSoftmaxTangent) return two_passes<SoftmaxTangent<T>>(request);
+  if (op == Op::kLogSoftmaxJvp) return two_passes<LogSoftmaxTangent<T, false>>(request);
+  if (op == Op::kLogSoftmaxVjp) return two_passes<LogSoftmaxTangent<T, true>>(request);
+  throw_no_kernel(op);
 }
 
 }  // namespace

@@ -1,11 +1,21 @@
-// Softmax of rows that stay in cache. Three short passes take one exponential per element, where
+// Softmax of lines that stay in cache. Three short passes take one exponential per element, where
 // the general two passes take two.
 #pragma once
 
 #include "csrc/cpu/simd/batch.h"
+#include "csrc/cpu/simd/exponentials.h"
+#include "csrc/cpu/simd/sweeps.h"
 #include "csrc/cpu/softmax/operators.h"
 
 namespace jmo::cpu::JMO_ISA {
+
+// Gives the exponentials of a batch's vector i, and zero where it is dead.
+template <class T>
+auto exponential_of(const Scale<T>& scale, const Vec<T>& max) {
+  return [scale, max](const auto& batch, int i) {
+    return batch.if_live(i, scale.exp(batch.input(i) * scale.power - max), 0);
+  };
+}
 
 // Where a row's first `size` exponentials wait to be normalized. The others are computed again, to
 // the same bits. `size` covers the row, or else a whole number of batches.
@@ -32,7 +42,7 @@ class SoftmaxRow {
 
   // This pass leaves memory idle, so it also fetches the input that lies `ahead` elements on.
   void exponentiate(const Tile& tile, size_t row, Stash<T> stash, size_t ahead) {
-    const auto exponential = this->exponential();
+    const auto exponential = exponential_of(scale_, max_);
     const size_t end = live_steps(tile, row);
     T overflow[FullBatch<F>::kSteps];
     auto sum = Total<T>::zero();
@@ -62,7 +72,7 @@ class SoftmaxRow {
   void invert_sum() { sum_ = 1 / across_lanes(sum_, kPlus); }
 
   void normalize(const Tile& tile, size_t row, Stash<T> stash) const {
-    const auto exponential = this->exponential();
+    const auto exponential = exponential_of(scale_, max_);
     const V inverse = sum_;
     const size_t end = live_steps(tile, row);
     const size_t kept = end < stash.size ? end : stash.size;
@@ -95,12 +105,6 @@ class SoftmaxRow {
 
  private:
   static constexpr size_t kOutputAhead = 512;
-
-  auto exponential() const {
-    return [scale = scale_, max = max_](const auto& batch, int i) {
-      return batch.if_live(i, scale.exp(batch.input(i) * scale.power - max), 0);
-    };
-  }
 
   Scale<T> scale_;
   V max_;
@@ -140,6 +144,56 @@ template <class F>
     }
     for (size_t i = 0; i < count; ++i) rows[i].invert_sum();
     for (size_t i = 0; i < count; ++i) rows[i].normalize(tile, first + i, stash(i));
+  }
+}
+
+// The exponentials of as many steps as fit wait in the scratch. The others are computed again, to
+// the same bits.
+template <class F>
+[[gnu::flatten]] void softmax_whole_columns(const Tile& shared, const Workspace& workspace) {
+  using T = typename F::Lane;
+  using V = Vec<T>;
+  const Tile tile = shared;
+  const size_t vectors = (tile.lines + kLanes<T> - 1) / kLanes<T>;
+  const size_t kept = workspace.scratch_bytes / sizeof(V) / vectors / kBatch * kBatch;
+  V* const stash = static_cast<V*>(workspace.scratch);
+  auto* const states = static_cast<StateOf<Normalizer<T>>*>(workspace.states);
+  start_scaled<Normalizer<T>, false>(states, vectors, workspace.scales);
+
+  for_each_column_batch<F>(tile, [&](const auto& batch, size_t v, size_t) {
+    states[v].seen.max = larger(largest_logit(batch, states[v].scale), states[v].seen.max);
+  });
+
+  const auto exponential = [&](size_t v) {
+    return exponential_of(states[v].scale, states[v].seen.max);
+  };
+  for_each_column_batch<F>(tile, [&](const auto& batch, size_t v, size_t step) {
+    // This pass leaves memory idle, so it fetches the output and the next tile, if they are dense.
+    if (tile.stride == tile.lines) {
+      const size_t in_order = (kBatch - 1) * v * kLanes<T>;
+      batch.prefetch_batch(tile.output, in_order);
+      batch.prefetch_batch(tile.input, tile.steps * tile.stride + in_order);
+    }
+    V overflow;
+    V* const target = step < kept ? stash + step * vectors + v : &overflow;
+    const size_t pitch = step < kept ? vectors : 0;
+    const auto term = exponential(v);
+    const V sum = batch.reduce(kPlus, [&](int i) { return target[i * pitch] = term(batch, i); });
+    states[v].seen.sum = states[v].seen.sum.plus(sum);
+  });
+
+  const auto inverse_sum = [&](size_t v) -> V& { return states[v].seen.sum.rounded; };
+  for (size_t v = 0; v < vectors; ++v) inverse_sum(v) = 1 / states[v].seen.sum.value();
+
+  for (size_t step = 0; step < tile.steps; ++step) {
+    const auto normalize = [&](const auto& batch, size_t v) {
+      const V value = step < kept ? stash[step * vectors + v] : exponential(v)(batch, 0);
+      batch.prefetch_vector(tile.output, 4 * tile.stride);
+      batch.write(0, batch.if_live(0, value * inverse_sum(v), 0));
+    };
+    size_t v = 0;
+    for (; v < tile.lines / kLanes<T>; ++v) normalize(FullBatch<F>(tile, v * kLanes<T>, step), v);
+    if (v < vectors) normalize(EdgeBatch<F>(tile, v * kLanes<T>, step, step + 1), v);
   }
 }
 

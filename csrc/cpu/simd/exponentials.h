@@ -1,0 +1,68 @@
+// The sum of exponentials that softmax and logsumexp share.
+#pragma once
+
+#include "csrc/cpu/simd/math.h"
+
+namespace jmo::cpu::JMO_ISA {
+
+// A scale as a signed power of two times a mantissa in [1, 2). Products with the power are exact,
+// so x * power - max is zero at the maximum whether or not the compiler fuses it.
+template <class T>
+struct Scale {
+  Vec<T> power;
+  Vec<T> mantissa;
+
+  static Scale split(Vec<T> scale) {
+    const auto power =
+        bit_cast<Vec<T>>(bit_cast<Bits<T>>(scale) & bit_cast<Bits<T>>(splat(kLowest<T>)));
+    const auto normal = is_finite(scale) & (power != 0);
+    return {select(normal, power, scale), select(normal, scale / power, splat(T(1)))};
+  }
+
+  // exp(x * mantissa)
+  Vec<T> exp(Vec<T> x) const { return exp2_of_product(x, mantissa * kLog2E<T>); }
+};
+
+// Stands in for the maximum of a line with nothing above -inf, as -inf - -inf would be NaN.
+template <class T>
+inline constexpr T kNoMaximum = Limits<T>::lowest();
+
+// Vector i of a batch times the scale's power, and -inf where it is dead.
+template <class B, class T>
+Vec<T> logits(const B& batch, int i, const Scale<T>& scale) {
+  return batch.if_live(i, batch.input(i) * scale.power, kLowest<T>);
+}
+
+// The largest of those, or anything if one is NaN.
+template <class B, class T>
+Vec<T> largest_logit(const B& batch, const Scale<T>& scale) {
+  return batch.reduce(kLarger, [&](int i) { return logits(batch, i, scale); });
+}
+
+// A sum of exponentials, each relative to `max`.
+template <class T>
+struct Exponentials {
+  using V = Vec<T>;
+  V max;
+  Total<T> sum;
+
+  static Exponentials none() { return {splat(kNoMaximum<T>), Total<T>::zero()}; }
+
+  // The same sum, relative to a maximum that is no lower.
+  Exponentials raise(V top, const Scale<T>& scale) const {
+    return {top, sum.times(scale.exp(max - top))};
+  }
+
+  template <class B>
+  Exponentials fold(const B& batch, const Scale<T>& scale) const {
+    const auto term = [&](int i) { return scale.exp(logits(batch, i, scale) - max); };
+    return {max, sum.plus(batch.reduce(kPlus, term))};
+  }
+
+  Exponentials merge(const Exponentials& other, const Scale<T>& scale) const {
+    const V top = maximum(max, other.max);
+    return {top, raise(top, scale).sum.plus(other.raise(top, scale).sum)};
+  }
+};
+
+}  // namespace jmo::cpu::JMO_ISA

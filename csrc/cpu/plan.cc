@@ -5,7 +5,7 @@
 namespace jmo::cpu {
 namespace {
 
-constexpr uint64_t kWidestVector = 8;  // lanes, in any instruction set
+constexpr uint64_t kWidestVector = 8;  // lanes; wider ones work, but the cuts leave some idle
 constexpr uint64_t kRowBatch = kBatch * kWidestVector;
 
 // In elements.

@@ -8,6 +8,10 @@ cmake_path(SET root NORMALIZE "${PROJECT_SOURCE_DIR}/../..")
 include_directories("${root}")
 add_compile_options(-Wall -Wextra -Werror)
 add_subdirectory("${root}/csrc/cpu" cpu)
+if(WIDE_VECTORS)
+  set_property(TARGET jmo_cpu_baseline PROPERTY COMPILE_DEFINITIONS JMO_ISA=baseline
+                                                JMO_ISA_HEADER="tests/cpu/wide_vectors.h")
+endif()
 
 file(GLOB core CONFIGURE_DEPENDS "${root}/csrc/core/*.cc" "${root}/csrc/families/*.cc")
 add_library(core STATIC ${core})

@@ -20,6 +20,11 @@ def with_sanitizers(names: str, program: str = "driver") -> Path:
     return _build("cpu-" + names.replace(",", "-"), {"CMAKE_CXX_FLAGS": flags}, program)
 
 
+def with_wide_vectors() -> Path:
+    flags = "-Dflatten=hot -Wno-psabi"  # no flag gives the processor such registers
+    return _build("cpu-wide", {"CMAKE_CXX_FLAGS": flags, "WIDE_VECTORS": "ON"}, "driver")
+
+
 def _build(name: str, settings: dict[str, str], program: str) -> Path:
     folder = BUILD / name
     folder.mkdir(parents=True, exist_ok=True)

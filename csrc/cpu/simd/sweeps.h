@@ -70,9 +70,9 @@ template <class Op>
   constexpr size_t kBlock = 16 / sizeof(typename Op::Lane);
   auto* state = static_cast<StateOf<Op>*>(states);
   for (size_t lanes = kBlock; lanes > 1; lanes /= 2) count = halve<Op, kBlock, 1>(state, count);
-  if constexpr (kWidth > kBlock) {
-    for (size_t n = kWidth; n > kBlock; n /= 2) count = halve<Op, kWidth, kBlock>(state, count);
-  }
+  static_assert(kWidth <= 4 * kBlock);
+  if constexpr (kWidth > 2 * kBlock) count = halve<Op, kWidth, kBlock>(state, count);
+  if constexpr (kWidth > kBlock) halve<Op, kWidth, kBlock>(state, count);
 }
 
 template <class Op>

@@ -7,8 +7,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_metal_ops._src.core import arguments as _arguments
 from jax_metal_ops._src.core.implementations import Implementation
-from jax_metal_ops._src.ops import fills as _fills
-from jax_metal_ops._src.ops import sequence as _sequence
+from jax_metal_ops._src.ops.fill import full as _full
+from jax_metal_ops._src.ops.fill import patterns as _patterns
+from jax_metal_ops._src.ops.fill import sequence as _sequence
 
 __all__ = ["full", "ones", "sequence", "sparsify", "trig", "zeros"]
 
@@ -28,7 +29,7 @@ def full(
     [[7 7]
      [7 7]]
     """
-    return _fills.full(shape, fill_value, dtype, device, out_sharding, implementation)
+    return _full.full(shape, fill_value, dtype, device, out_sharding, implementation)
 
 
 def zeros(
@@ -84,7 +85,7 @@ def sequence(
     >>> print(sequence(7, 3, -1, stop=1))
     [3 2 1 3 2 1 3]
     """
-    return _sequence.sequence(shape, start, step, stop, dtype, implementation)
+    return _sequence.SEQUENCE.apply(shape, start, step, stop, dtype, implementation)
 
 
 def trig(
@@ -100,7 +101,7 @@ def trig(
     >>> print(trig(3, "sin", dtype="float16"))
     [0.     0.8413 0.909 ]
     """
-    return _fills.trig(shape, fn, absolute, dtype, implementation)
+    return _patterns.TRIG.apply(shape, fn, absolute, dtype, implementation)
 
 
 def sparsify(
@@ -116,4 +117,4 @@ def sparsify(
      [ 0  6  0  8]
      [ 0 10 11  0]]
     """
-    return _fills.sparsify(x, start, implementation)
+    return _patterns.SPARSIFY.apply(x, start, implementation)

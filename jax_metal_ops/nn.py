@@ -7,10 +7,10 @@ from jax.typing import ArrayLike
 
 from jax_metal_ops._src.core.arguments import Axis
 from jax_metal_ops._src.core.implementations import Implementation
-from jax_metal_ops._src.ops import cross_entropy as _cross_entropy
-from jax_metal_ops._src.ops import reductions as _reductions
-from jax_metal_ops._src.ops import sampling as _sampling
-from jax_metal_ops._src.ops import softmax as _softmax
+from jax_metal_ops._src.ops.loss import cross_entropy as _cross_entropy
+from jax_metal_ops._src.ops.reduce import normalizers as _normalizers
+from jax_metal_ops._src.ops.sample import sampling as _sampling
+from jax_metal_ops._src.ops.softmax import forward as _forward
 
 __all__ = ["cross_entropy", "log_softmax", "logsumexp", "sample", "softmax"]
 
@@ -39,7 +39,7 @@ def softmax(
     [[1.  0. ]
      [0.5 0.5]]
     """
-    return _softmax.apply("softmax", x, axis, where, scale, is_causal, implementation)
+    return _forward.SOFTMAX.apply(x, axis, where, scale, is_causal, implementation)
 
 
 def log_softmax(
@@ -57,7 +57,7 @@ def log_softmax(
     >>> print(log_softmax(jnp.array([3.0, 5.0]), where=jnp.array([True, False])))
     [  0. -inf]
     """
-    return _softmax.apply("log_softmax", x, axis, where, scale, is_causal, implementation)
+    return _forward.LOG_SOFTMAX.apply(x, axis, where, scale, is_causal, implementation)
 
 
 def logsumexp(
@@ -79,16 +79,8 @@ def logsumexp(
     >>> print(logsumexp(jnp.array([1000.0, -jnp.inf])))
     1000.0
     """
-    return _reductions.apply(
-        _reductions.logsumexp,
-        "logsumexp",
-        a,
-        axis,
-        keepdims,
-        where,
-        implementation,
-        b,
-        return_sign=bool(return_sign),
+    return _normalizers.LOGSUMEXP.apply(
+        a, axis, None, keepdims, where, implementation, b, return_sign=bool(return_sign)
     )
 
 

@@ -9,8 +9,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_metal_ops._src.core.implementations import Implementation
-from jax_metal_ops._src.ops import draws as _draws
-from jax_metal_ops._src.ops import unique as _unique
+from jax_metal_ops._src.ops.random import floats as _floats
+from jax_metal_ops._src.ops.random import integers as _integers
+from jax_metal_ops._src.ops.random import unique as _unique
 
 __all__ = ["normal", "randint", "uniform", "unique"]
 
@@ -34,8 +35,8 @@ def uniform(
     >>> print(uniform(jax.random.key(0), (4,), maxval=100, integer_valued=True))
     [95. 98. 33. 47.]
     """
-    return _draws.float_draw(
-        "uniform", key, shape, dtype, minval, maxval, integer_valued, implementation, out_sharding
+    return _floats.UNIFORM.apply(
+        key, minval, maxval, shape, dtype, integer_valued, implementation, out_sharding
     )
 
 
@@ -58,8 +59,8 @@ def normal(
     >>> print(normal(jax.random.key(0), (4,), mean=100, stddev=10, integer_valued=True))
     [116. 120.  96.  99.]
     """
-    return _draws.float_draw(
-        "normal", key, shape, dtype, mean, stddev, integer_valued, implementation, out_sharding
+    return _floats.NORMAL.apply(
+        key, mean, stddev, shape, dtype, integer_valued, implementation, out_sharding
     )
 
 
@@ -79,7 +80,7 @@ def randint(
     >>> print(randint(jax.random.key(0), (4,), -8, 8, "int4"))
     [-3 -8 0 5]
     """
-    return _draws.randint(key, shape, minval, maxval, dtype, implementation, out_sharding)
+    return _integers.randint(key, shape, minval, maxval, dtype, implementation, out_sharding)
 
 
 def unique(

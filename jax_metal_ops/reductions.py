@@ -9,7 +9,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_metal_ops._src.core.arguments import Axis
 from jax_metal_ops._src.core.implementations import Implementation
-from jax_metal_ops._src.ops import reductions as _impl
+from jax_metal_ops._src.ops.reduce import accumulations as _accumulations
+from jax_metal_ops._src.ops.reduce import extrema as _extrema
+from jax_metal_ops._src.ops.reduce import moments as _moments
+from jax_metal_ops._src.ops.reduce import positions as _positions
 
 __all__ = [
     "all",
@@ -46,18 +49,9 @@ def sum(
     >>> print(sum(jnp.ones((2, 3)), axis=1))
     [3. 3.]
     """
-    return _impl.apply(
-        _impl.total,
-        "sum",
-        a,
-        axis,
-        keepdims,
-        where,
-        implementation,
-        initial,
-        out=out,
-        dtype=dtype,
-        promote_integers=promote_integers,
+    options = {"dtype": dtype, "promote_integers": promote_integers}
+    return _accumulations.SUM.apply(
+        a, axis, out, keepdims, where, implementation, initial, **options
     )
 
 
@@ -74,18 +68,9 @@ def prod(
     implementation: Implementation | None = None,
 ) -> Array:
     """`jax.numpy.prod`. f16 and bf16 accumulate in f32, even when named in `dtype`."""
-    return _impl.apply(
-        _impl.total,
-        "prod",
-        a,
-        axis,
-        keepdims,
-        where,
-        implementation,
-        initial,
-        out=out,
-        dtype=dtype,
-        promote_integers=promote_integers,
+    options = {"dtype": dtype, "promote_integers": promote_integers}
+    return _accumulations.PROD.apply(
+        a, axis, out, keepdims, where, implementation, initial, **options
     )
 
 
@@ -100,9 +85,7 @@ def max(
     implementation: Implementation | None = None,
 ) -> Array:
     """`jax.numpy.max`. A NaN anywhere in a line gives NaN."""
-    return _impl.apply(
-        _impl.extremum, "max", a, axis, keepdims, where, implementation, initial, out=out
-    )
+    return _extrema.MAX.apply(a, axis, out, keepdims, where, implementation, initial)
 
 
 def min(
@@ -116,9 +99,7 @@ def min(
     implementation: Implementation | None = None,
 ) -> Array:
     """`jax.numpy.min`. A NaN anywhere in a line gives NaN."""
-    return _impl.apply(
-        _impl.extremum, "min", a, axis, keepdims, where, implementation, initial, out=out
-    )
+    return _extrema.MIN.apply(a, axis, out, keepdims, where, implementation, initial)
 
 
 def any(
@@ -131,7 +112,7 @@ def any(
     implementation: Implementation | None = None,
 ) -> Array:
     """`jax.numpy.any`."""
-    return _impl.apply(_impl.truth, "any", a, axis, keepdims, where, implementation, out=out)
+    return _extrema.ANY.apply(a, axis, out, keepdims, where, implementation)
 
 
 def all(
@@ -144,7 +125,7 @@ def all(
     implementation: Implementation | None = None,
 ) -> Array:
     """`jax.numpy.all`."""
-    return _impl.apply(_impl.truth, "all", a, axis, keepdims, where, implementation, out=out)
+    return _extrema.ALL.apply(a, axis, out, keepdims, where, implementation)
 
 
 def mean(
@@ -158,9 +139,7 @@ def mean(
     implementation: Implementation | None = None,
 ) -> Array:
     """`jax.numpy.mean`."""
-    return _impl.apply(
-        _impl.mean, "mean", a, axis, keepdims, where, implementation, out=out, dtype=dtype
-    )
+    return _moments.MEAN.apply(a, axis, out, keepdims, where, implementation, dtype=dtype)
 
 
 def var(
@@ -182,20 +161,9 @@ def var(
     >>> print(var(jnp.array([1e7, 1e7 + 1])))
     0.25
     """
-    fixed, traced = _impl.choose_correction(ddof, correction)
-    return _impl.apply(
-        _impl.variance,
-        "var",
-        a,
-        axis,
-        keepdims,
-        where,
-        implementation,
-        mean,
-        traced,
-        out=out,
-        dtype=dtype,
-        correction=fixed,
+    fixed, traced = _moments.choose_correction(ddof, correction)
+    return _moments.VAR.apply(
+        a, axis, out, keepdims, where, implementation, mean, traced, dtype=dtype, fixed=fixed
     )
 
 
@@ -213,20 +181,9 @@ def std(
     implementation: Implementation | None = None,
 ) -> Array:
     """`jax.numpy.std`: the square root of `var`, taken before rounding."""
-    fixed, traced = _impl.choose_correction(ddof, correction)
-    return _impl.apply(
-        _impl.variance,
-        "std",
-        a,
-        axis,
-        keepdims,
-        where,
-        implementation,
-        mean,
-        traced,
-        out=out,
-        dtype=dtype,
-        correction=fixed,
+    fixed, traced = _moments.choose_correction(ddof, correction)
+    return _moments.STD.apply(
+        a, axis, out, keepdims, where, implementation, mean, traced, dtype=dtype, fixed=fixed
     )
 
 
@@ -248,7 +205,7 @@ def argmax(
     >>> print(argmax(jnp.array([5, 1, 1]), where=jnp.array([False, True, True])))
     1
     """
-    return _impl.apply(_impl.position, "argmax", a, axis, keepdims, where, implementation, out=out)
+    return _positions.ARGMAX.apply(a, axis, out, keepdims, where, implementation)
 
 
 def argmin(
@@ -261,7 +218,7 @@ def argmin(
     implementation: Implementation | None = None,
 ) -> Array:
     """`jax.numpy.argmin`, with the extensions and rules of `argmax`."""
-    return _impl.apply(_impl.position, "argmin", a, axis, keepdims, where, implementation, out=out)
+    return _positions.ARGMIN.apply(a, axis, out, keepdims, where, implementation)
 
 
 def max_with_index(
@@ -280,7 +237,7 @@ def max_with_index(
     >>> print(*max_with_index(jnp.array([1.0, 7.0, 7.0])))
     7.0 1
     """
-    return _impl.apply(_impl.position, "max_with_index", a, axis, keepdims, where, implementation)
+    return _positions.MAX_WITH_INDEX.apply(a, axis, None, keepdims, where, implementation)
 
 
 def min_with_index(
@@ -295,4 +252,4 @@ def min_with_index(
 
     A line with no unmasked entry gives the dtype's highest value, and -1.
     """
-    return _impl.apply(_impl.position, "min_with_index", a, axis, keepdims, where, implementation)
+    return _positions.MIN_WITH_INDEX.apply(a, axis, None, keepdims, where, implementation)

@@ -9,9 +9,8 @@ import pytest
 from jax.test_util import check_grads
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src import reference_tokens
 from jax_metal_ops._src.core import compat
-from tests import data
+from tests import data, reference_tokens
 from tests.reference import assert_close
 from tests.strategies import covering
 

@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 import scipy.special
 
-from jax_metal_ops._src import reference_fill, reference_tokens
 from jax_metal_ops._src.core import compat
-from tests import data, reference
+from tests import data, reference, reference_fill, reference_tokens
 from tests.reference import assert_close
 from tests.strategies import covering
 

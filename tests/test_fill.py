@@ -11,12 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src import reference_fill
 from jax_metal_ops._src.core import compat
-from jax_metal_ops._src.primitives.fill_primitive import fill
-from jax_metal_ops._src.reference_fill import indices
-from tests import data, plans
-from tests.reference import assert_close, assert_same_bits
+from tests import data, plans, reference_fill
+from tests.reference import OPS, assert_close, assert_same_bits
+from tests.reference_fill import indices
 from tests.strategies import LENGTHS
 
 DTYPES = ["bool", *data.INTEGERS, *data.FLOATS, "float64"]
@@ -236,7 +234,7 @@ def test_indices_are_64_bits(backend, first):
     i = indices((1203,), first)
 
     def run(op, dtype, *fields):
-        return backend.run(partial(fill, op, i.shape, np.dtype(dtype), [first, *fields]))
+        return backend.run(partial(OPS[op].run, i.shape, np.dtype(dtype), [first, *fields]))
 
     expected = reference_fill.trig(i, "sin")
     assert_close(run("trig", "float32", 1, 0), expected, ulps=3, scale=1e-8)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src import reference_fill
 from jax_metal_ops._src.core.compat import enable_x64
+from tests import reference_fill
 
 
 @pytest.fixture

@@ -16,6 +16,8 @@ import pytest
 import jax_metal_ops as jmo
 from jax_metal_ops import fill, nn, random, reductions
 from jax_metal_ops._src.core import targets
+from jax_metal_ops._src.core.cases import Case
+from jax_metal_ops._src.ops.reduce.accumulations import SUM
 from jax_metal_ops._src.tools import check, explain
 from jax_metal_ops._src.tools.bench import crossover
 
@@ -115,7 +117,7 @@ def test_check_passes():
 
 
 def test_check_takes_one_implementation(monkeypatch, capsys):
-    monkeypatch.setattr(check, "cases", lambda: [check.Case("sum", "float32", (4, 8), (1,), False)])
+    monkeypatch.setattr(check, "cases", lambda: [(SUM, Case("float32", (4, 8), (1,)))])
     assert check.run("cpu")
     assert re.findall(r"(\w+): 1 of 1", capsys.readouterr().out) == ["cpu"]
     for name in {"metal", "cuda"} - set(jmo.implementations()):
@@ -124,7 +126,7 @@ def test_check_takes_one_implementation(monkeypatch, capsys):
 
 
 def test_check_reports_a_wrong_answer(monkeypatch, capsys):
-    monkeypatch.setattr(check, "cases", lambda: [check.Case("sum", "float32", (4, 8), (1,), False)])
+    monkeypatch.setattr(check, "cases", lambda: [(SUM, Case("float32", (4, 8), (1,)))])
     monkeypatch.setattr(jmo, "sum", jmo.max)
     assert not check.run()
     assert "cpu: 0 of 1 cases right" in capsys.readouterr().out
@@ -151,6 +153,6 @@ def test_bench_scales_its_rows_and_draws_them(tmp_path):
 
 def test_the_crossover_is_where_metal_starts_to_win_for_good(monkeypatch):
     wins = {"softmax": {1, 4, 8}, "var": {4}}
-    monkeypatch.setattr(crossover, "_metal_wins", lambda op, size: size in wins[op])
+    monkeypatch.setattr(crossover, "_metal_wins", lambda timed, size: size in wins[timed.name])
     found = crossover.measure(print, {"softmax", "var"}, [1, 2, 4, 8])
     assert crossover.setting(found).endswith(f"=softmax=4,log_softmax=4,var={crossover.NEVER}")

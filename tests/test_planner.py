@@ -12,7 +12,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from jax_metal_ops._src.core import cuda
-from jax_metal_ops._src.tools import check_cases
+from jax_metal_ops._src.tools import check
 from tests import plans
 from tests.strategies import LAYOUTS
 
@@ -106,8 +106,8 @@ def test_new_sizes_share_kernels(gpu, op):
 
 @pytest.mark.parametrize("gpu", GPUS)
 def test_check_reaches_every_strategy(gpu):
-    cases = [case for case in check_cases.cases() if case.op.startswith("softmax")]
-    reached = {plans.plan(gpu, c.op, c.dtype, c.shape, c.axes).strategy for c in cases}
+    cases = [(op.name, case) for op, case in check.cases() if op.name.startswith("softmax")]
+    reached = {plans.plan(gpu, op, c.dtype, c.shape, c.axis).strategy for op, c in cases}
     assert reached == {layout.strategy for layout in LAYOUTS}
 
 

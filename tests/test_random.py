@@ -12,10 +12,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src import reference_fill
 from jax_metal_ops._src.core import compat
-from jax_metal_ops._src.primitives.fill_primitive import fill
-from tests import data
+from jax_metal_ops._src.ops.random.floats import NORMAL
+from jax_metal_ops._src.ops.random.integers import RANDINT4
+from tests import data, reference_fill
 from tests.reference import assert_close, assert_same_bits
 
 SHAPE = (3, 347)
@@ -119,7 +119,7 @@ def test_normals_can_have_the_true_tails(backend):
     if backend.name == "xla":
         pytest.skip("follows the installed JAX")
     settings = [0, 0, 0, np.float32(1), False, True]
-    actual = backend.run(partial(fill, "normal", (8001,), np.dtype("float32"), settings))
+    actual = backend.run(partial(NORMAL.run, (8001,), np.dtype("float32"), settings))
     u = reference_fill.unit((0, 0), reference_fill.indices((8001,)), np.float32)
     assert_close(actual, scipy.special.ndtri(u + 2.0**-25), ulps=4)
 
@@ -217,7 +217,7 @@ def test_four_bit_draws_are_packed_where_no_byte_is_shared(
 def test_four_bit_draws_from_an_odd_index(backend, first):
     def function(words, **options):
         settings = [first, tuple(words), tuple(words), 0, 16, 0, 255]
-        return fill("randint4", (1001,), jnp.dtype("uint4"), settings, **options)
+        return RANDINT4.run((1001,), jnp.dtype("uint4"), settings, **options)
 
     words = np.uint32([1, 2])
     expected = reference_fill.bits(words, reference_fill.indices((1001,), first), 32) % 16

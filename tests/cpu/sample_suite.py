@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from jax_metal_ops._src import reference_fill, reference_tokens
+from tests import reference_fill, reference_tokens
 from tests.cpu import cases, settings
 from tests.cpu.driver import Call, Reply
 from tests.cpu.fill_cases import FIRSTS

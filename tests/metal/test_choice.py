@@ -6,8 +6,10 @@ import sys
 
 import pytest
 
+from jax_metal_ops._src.core.cases import Case
+from jax_metal_ops._src.ops.reduce.accumulations import SUM
 from jax_metal_ops._src.tools.bench import clocks, crossover, report
-from jax_metal_ops._src.tools.bench.cases import Case
+from jax_metal_ops._src.tools.bench.rows import Row
 from tests.metal import paths
 
 pytestmark = pytest.mark.usefixtures("metal_double")
@@ -55,8 +57,11 @@ def test_a_bad_setting_is_named(setting):
 
 def test_bench_times_metal_against_the_cpu():
     bandwidth = {"copy": 1e9, "read": 1e9}
-    row = report._row(
-        Case("sum", "float32", (2, 64), -1), clocks.on_host, report._peers("cpu"), bandwidth
+    row = report._timed(
+        Row(SUM.benchmarks[0], Case("float32", (2, 64), -1)),
+        clocks.on_host,
+        report._peers("cpu"),
+        bandwidth,
     )
     assert {"metal", "cpu", "jax"} <= row["speedup"].keys()
 

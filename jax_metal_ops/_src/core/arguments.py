@@ -15,6 +15,7 @@ from jax_metal_ops._src.core import compat, dtypes
 
 Axis = int | Sequence[int] | None
 Axes = tuple[int, ...]
+Shape = tuple[Any, ...]  # a size may be symbolic
 
 # Asking JAX about these would only slow an eager call down.
 _PLAIN_DTYPES = {*map(np.dtype, "?bBhHiIef"), np.dtype(jnp.bfloat16)}

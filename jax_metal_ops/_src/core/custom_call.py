@@ -10,49 +10,35 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.interpreters import mlir
 
-from jax_metal_ops._src.core import in_place, partitioning
-from jax_metal_ops._src.core.arguments import Axes
+from jax_metal_ops._src.core import partitioning
+from jax_metal_ops._src.core.equation import Equation
+from jax_metal_ops._src.core.op import Op
 
 # With symbolic shapes there is no plan yet. The planner makes do with what it is given.
 _SYMBOLIC_WORKSPACE_BYTES = 1 << 20
 
 
-def emit_custom_call(
-    ctx: mlir.LoweringRuleContext,
-    operands: Sequence[Any],
-    target: str,
-    platform: str | None,
-    sides: tuple[str, ...],
-    fresh: bool,
-    *,
-    op: str,
-    axes: Axes,
-    implementation: str,
-    **attributes: Any,
+def emit(
+    ctx: mlir.LoweringRuleContext, operands: Any, eqn: Equation, platform: Any, overwrites: bool
 ) -> Sequence[Any]:
-    ctx, operands, batch = partitioning.prepare(ctx, operands, axes)
-    attributes |= {"op": op, "axes": np.array(axes, np.int64), "implementation": implementation}
-
-    splits = platform == "cuda" and target != "jax_metal_ops_fill"
-    size = _workspace_bytes(ctx, target, attributes) if splits else 0
+    ctx, operands, batch = partitioning.prepare(ctx, operands, eqn.params["axes"])
+    op, attributes = eqn.op, eqn.attributes()
+    size = _workspace_bytes(ctx, op, attributes) if platform == "cuda" and op.uses_workspace else 0
     # It has the batch axes too, so that it shards with the rest.
     workspace = ShapedArray((*batch, size // math.prod(batch)), np.dtype(np.uint8))
     ctx = ctx.replace(avals_out=[*ctx.avals_out, workspace])
-    overwrites = target == "jax_metal_ops_softmax" and in_place.overwrites(
-        fresh, sides, platform, implementation
-    )
     rule = jax.ffi.ffi_lowering(
-        target,
+        op.target,
         extra_attributes=partitioning.attributes(ctx, len(batch)),
         operand_output_aliases={0: 0} if overwrites else None,
     )
     return list(rule(ctx, *operands, **attributes))[:-1]
 
 
-def _workspace_bytes(ctx: mlir.LoweringRuleContext, target: str, attributes: dict[str, Any]) -> int:
-    avals: list[Any] = [ctx.avals_in, ctx.avals_out]
-    if not partitioning.is_static(avals[0][0].shape):
+def _workspace_bytes(ctx: mlir.LoweringRuleContext, op: Op, attributes: dict[str, Any]) -> int:
+    types: list[Any] = [ctx.avals_in, ctx.avals_out]
+    operands, results = ([(x.dtype.name, x.shape) for x in avals] for avals in types)
+    if not all(partitioning.is_static(shape) for _, shape in operands + results):
         return _SYMBOLIC_WORKSPACE_BYTES
-    operands, results = ([(a.dtype.name, a.shape) for a in group] for group in avals)
     plain = {name: np.asarray(value).tolist() for name, value in attributes.items()}
-    return native.plan("cuda", target, operands, results, plain).workspace_bytes
+    return native.plan("cuda", op.target, operands, results, plain).workspace_bytes

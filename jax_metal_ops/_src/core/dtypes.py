@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.typing import DTypeLike
 
 
@@ -28,6 +29,14 @@ def inexact(dtype: np.dtype) -> np.dtype:
 def arithmetic(dtype: np.dtype) -> np.dtype:
     """What to compute in: never a float narrower than f32."""
     return np.dtype(np.float32) if is_float(dtype) and dtype.itemsize < 4 else dtype
+
+
+def unsigned(dtype: DTypeLike) -> np.dtype:
+    return np.dtype(f"u{np.dtype(dtype).itemsize}")
+
+
+def bits_of(x: Array) -> Array:
+    return x.astype(np.uint8) if x.dtype == np.bool_ else x.view(unsigned(x.dtype))
 
 
 def extreme(dtype: np.dtype, *, highest: bool) -> np.ndarray:

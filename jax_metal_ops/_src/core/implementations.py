@@ -10,6 +10,7 @@ import numpy as np
 from jax_metal_ops._src.core import cuda, targets
 
 Implementation = Literal["metal", "cuda", "cpu", "xla"]
+Choice = str | None  # what a call names, or None to leave it to us
 
 NAMES: tuple[Implementation, ...] = ("metal", "cuda", "cpu", "xla")
 # The JAX platform whose arrays each set of kernels takes.
@@ -63,7 +64,7 @@ def check_implementation(name: object) -> None:
         raise RuntimeError(f"implementation {name!r} is not available: {reason}")
 
 
-def uses_kernel(name: str | None, platform: str | None, dtypes: Iterable[np.dtype]) -> bool:
+def uses_kernel(name: Choice, platform: str | None, dtypes: Iterable[np.dtype]) -> bool:
     """Whether a call lowers to a kernel. Raises if it names one that cannot take it.
 
     `platform` is "cpu", "cuda", or None for any other.
@@ -85,7 +86,7 @@ def uses_kernel(name: str | None, platform: str | None, dtypes: Iterable[np.dtyp
     return True
 
 
-def refuse_kernels(name: str | None, what: str) -> None:
+def refuse_kernels(name: Choice, what: str) -> None:
     """For a call that only XLA can take. Raises if it names another implementation."""
     if name in PLATFORMS:
         raise ValueError(f"implementation {name!r} has no kernel for {what}")

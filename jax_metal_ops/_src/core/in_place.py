@@ -1,7 +1,7 @@
-"""Decides whether a softmax should overwrite its input.
+"""Decides whether a kernel should overwrite its input.
 
 Doing so halves the memory that attention needs. It is always correct, since XLA copies an input
-that is still needed, but that copy costs as much as the softmax. So this is a guess.
+that is still needed, but that copy costs as much as a softmax. So this is a guess.
 """
 
 from typing import Any
@@ -27,10 +27,6 @@ def is_fresh(value: Any) -> bool:
     return False
 
 
-def overwrites(
-    fresh: bool, sides: tuple[str, ...], platform: str | None, implementation: str
-) -> bool:
-    # If Metal fails halfway, the CPU kernels need the input whole.
-    may_use_metal = platform == "cpu" and implementation != "cpu" and native.metal_is_built()
-    # Scores that are scaled or masked are seldom used again. Plain logits often are.
-    return bool(sides) and not may_use_metal and fresh
+def is_safe(platform: str | None, implementation: str | None) -> bool:
+    """If Metal fails halfway, the CPU kernels need the input whole."""
+    return not (platform == "cpu" and implementation != "cpu" and native.metal_is_built())

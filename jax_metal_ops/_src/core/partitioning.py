@@ -62,7 +62,7 @@ def prepare(
             batch = batch[:-1]
         return ctx, operands, batch
 
-    # An expanded side operand costs less than gathering the data.
+    # An expanded operand costs less than gathering the data.
     operands = list(operands)
     for i, aval in enumerate(avals):
         full = (*batch, *aval.shape[len(batch) :])

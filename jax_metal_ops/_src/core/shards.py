@@ -44,7 +44,7 @@ class Call(NamedTuple):
     operands: list[Ties]
     results: list[Ties]
     on_whole: Callable[..., list[Array]]  # takes the operands
-    on_shard: Callable[..., list[Array]]  # takes a Shard, and the operands' shards
+    on_shard: Callable[..., Sequence[Array]]  # takes a Shard, and the operands' shards
 
     def split(self, mesh: Any, names: Sequence[Names]) -> tuple[Callable[..., Any], Any, Any]:
         """The function for each device, and the shardings of its operands and its results."""

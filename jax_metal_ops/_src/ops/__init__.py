@@ -1,1 +1,1 @@
-"""From the public functions' arguments to primitives: checks, dtypes and composition."""
+"""A folder for each family of ops. An op is one definition: see core/op.py."""

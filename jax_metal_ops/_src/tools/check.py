@@ -1,29 +1,72 @@
 """Compares every available implementation with the oracle, and prints a report."""
 
 import sys
+from typing import Any
 
 import _jax_metal_ops as native
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-import jax_metal_ops as jmo
-from jax_metal_ops._src import reference
-from jax_metal_ops._src.core.implementations import PLATFORMS
-from jax_metal_ops._src.tools import machine
-from jax_metal_ops._src.tools.check_cases import Case, answers, cases
+from jax_metal_ops._src.core.cases import FLOATS, Case
+from jax_metal_ops._src.core.dtypes import is_float
+from jax_metal_ops._src.core.implementations import PLATFORMS, implementations
+from jax_metal_ops._src.core.op import DEFINED, Op
+from jax_metal_ops._src.tools import catalog, machine
+
+_CASE = "Case(op={!r}, dtype={!r}, shape={}, axes={}, masked={})"
 
 
-def _fault(case: Case, name: str) -> str | None:
+def cases() -> list[tuple[Op, Case]]:
+    return [(op, case) for op in DEFINED for case in op.checks]
+
+
+@np.errstate(all="ignore")
+def mismatches(actual: Any, expected: Any, *, ulps: float = 64, scale: float = 0) -> np.ndarray:
+    """Where a result is wrong. Halves may be off by one eps, wider floats by `ulps`.
+
+    `scale` is the size of the terms, where a result comes from their cancelling.
+    """
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    rounded = expected.astype(actual.dtype)
+    if not is_float(actual.dtype):
+        return actual != rounded
+    info = jnp.finfo(actual.dtype)
+    # In f64 the oracle's own rounding shows.
+    arithmetic = ulps * float(16 * info.eps if info.bits == 64 else np.finfo(np.float32).eps)
+    rounding = float(info.eps) if info.bits < 32 else 0
+    # Subnormals may count as zero, except in f16.
+    floor = float(info.smallest_subnormal if actual.dtype == np.float16 else info.tiny)
+    return ~np.isclose(
+        actual.astype(np.float64),
+        np.where(np.isinf(rounded), rounded.astype(np.float64), expected),
+        rtol=arithmetic + rounding,
+        atol=floor + arithmetic * scale,
+        equal_nan=True,
+    )
+
+
+def _answers(op: Op, case: Case, name: str) -> tuple[np.ndarray, np.ndarray, float]:
+    rng = np.random.default_rng(0)
+    x, g = (3 * rng.standard_normal((2, *case.shape))).astype(jnp.dtype(case.dtype))
+    where = rng.random(case.shape[-1]) < 0.8 if case.masked else None
+    if case.dtype in FLOATS:
+        x.flat[[1, x.size - 1]] = np.nan, -np.inf
+    answers = op.answers(catalog.ours(name), x, g, {"axis": case.axis, "where": where})
+    actual, expected, *scale = map(np.asarray, answers)
+    expected = expected.astype(np.float64) if is_float(actual.dtype) else expected
+    return actual, expected, float(*scale)
+
+
+def _fault(op: Op, case: Case, name: str) -> str | None:
     before = native.counts()
     try:
-        actual, expected = answers(case, name)
+        actual, expected, scale = _answers(op, case, name)
     except Exception as error:  # whatever it is belongs in the report
         return f"{type(error).__name__}: {error}"
     if name != "xla" and name not in launches_since(before):
         return "no kernel ran"
-    # Where terms cancel, the error follows their size and not the result's.
-    scale = {"sum": 3 * np.sqrt(np.prod(case.shape) / actual.size), "softmax_tangent": 1}
-    wrong = reference.mismatches(actual, expected, scale=scale.get(case.op, 0))
+    wrong = mismatches(actual, expected, scale=scale)
     if not wrong.any():
         return None
     first = tuple(map(int, np.argwhere(wrong)[0]))
@@ -43,15 +86,15 @@ def launches_since(before: dict[str, int]) -> dict[str, list[str]]:
 def run(only: str | None = None) -> bool:
     print(machine.report())
     passed = True
-    for name in [only] if only else jmo.implementations():
-        before, faults, todo = native.counts(), [], list(cases())
+    for name in [only] if only else implementations():
+        before, faults, todo = native.counts(), [], cases()
         device = jax.devices(PLATFORMS[name])[0] if name in PLATFORMS else None
-        for done, case in enumerate(todo):
+        for done, (op, case) in enumerate(todo):
             if sys.stderr.isatty():
                 print(f"{name}: {done}/{len(todo)}", end="\r", file=sys.stderr)
             with jax.default_device(device):
-                if fault := _fault(case, name):
-                    faults.append(f"  {case}: {fault}")
+                if fault := _fault(op, case, name):
+                    faults.append(f"  {_CASE.format(op.name, *case)}: {fault}")
         strategies = launches_since(before).get(name)
         reached = f" ({', '.join(strategies)})" if strategies else ""
         summary = f"\n{name}: {len(todo) - len(faults)} of {len(todo)} cases right{reached}"

@@ -65,13 +65,7 @@ def main() -> int:
         return 0 if check.run(arguments.implementation) else 1
     _restart_with_huge_pages()
     try:
-        report.run(
-            arguments.platform,
-            arguments.filter.split(),
-            arguments.scale,
-            arguments.json,
-            arguments.chart,
-        )
+        report.run(arguments)
     except report.CannotRun as error:
         parser.error(str(error))
     return 0

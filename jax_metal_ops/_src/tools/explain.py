@@ -51,14 +51,13 @@ def _explain_call(call: Any, on_gpu: bool) -> Explanation:
     """Reads a custom call as docs/ffi.md defines it."""
     stored = "mhlo.backend_config" if "mhlo.backend_config" in call.attributes else "backend_config"
     entries: Any = ir.DictAttr(call.attributes[stored])
-    attributes = {e.name: list(e.attr) if e.name == "axes" else e.attr.value for e in entries}
+    attributes = {e.name: e.attr.value if hasattr(e.attr, "value") else [*e.attr] for e in entries}
     operands, results = [*map(_array, call.operands)], [*map(_array, call.results)][:-1]
-    problem = call.attributes["call_target_name"].value, operands, results, attributes
-
-    if not on_gpu and (strategy := native.cpu_strategy(*problem)):
+    parts = call.attributes["call_target_name"].value, operands, results, attributes
+    if not on_gpu and (strategy := native.cpu_strategy(*parts)):
         return Explanation("cpu", strategy, ())
     implementation = "cuda" if on_gpu else "metal"
-    plan = native.plan(implementation, *problem)
+    plan = native.plan(implementation, *parts)
     launches = tuple(Launch(launch.name, launch.groups, launch.threads) for launch in plan.launches)
     return Explanation(implementation, plan.strategy, launches)
 

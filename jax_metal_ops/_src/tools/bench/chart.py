@@ -4,8 +4,9 @@ import importlib
 from pathlib import Path
 from typing import Any
 
+from jax_metal_ops._src.tools import catalog
+
 _COLOURS = {"float32": "#0072b2", "bfloat16": "#d55e00", "uint8": "#009e73"}
-_NAMES = {"causal": "causal softmax", "backward": "softmax backward"}
 
 
 def draw(results: dict[str, Any], path: Path) -> None:
@@ -24,7 +25,8 @@ def draw(results: dict[str, Any], path: Path) -> None:
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_xlabel("Speed-up over jitted JAX, one dot for each shape")
-    axes.set_yticks(range(len(ops)), [_NAMES.get(op, op) for op in ops])
+    titles = {benchmark.name: benchmark.title for benchmark in catalog.benchmarks()}
+    axes.set_yticks(range(len(ops)), [titles[op] or op for op in ops])
     axes.invert_yaxis()
     axes.set_title(results["machine"][results["platform"]])
     axes.grid(alpha=0.25)

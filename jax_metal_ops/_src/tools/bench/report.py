@@ -1,5 +1,6 @@
 """Runs the benchmark and prints its table."""
 
+import argparse
 import importlib
 import json
 import os
@@ -10,11 +11,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_metal_ops._src.core.cases import Case, is_installed, jitted, make_input
 from jax_metal_ops._src.core.implementations import obstacle
 from jax_metal_ops._src.tools import machine
-from jax_metal_ops._src.tools.bench import cases, chart, clocks, contenders, crossover
-from jax_metal_ops._src.tools.bench.calls import Call, is_installed, make_input
-from jax_metal_ops._src.tools.bench.cases import Case
+from jax_metal_ops._src.tools.bench import chart, clocks, crossover
+from jax_metal_ops._src.tools.bench.rows import Row, every_row
 
 
 class CannotRun(Exception):
@@ -27,9 +28,9 @@ def _progress(text: str) -> None:
 
 def _bandwidths(clock: clocks.Clock, rows: int) -> dict[str, float]:
     """Bytes a second for XLA's plainest copy and read, counting reads and writes."""
-    x = make_input((rows, 4096), "float32")
-    reads = [Call(jax.jit(lambda x, axis=axis: x.sum(axis)), (x,)) for axis in (1, None)]
-    times = clock({"copy": [Call(jax.jit(jnp.negative), (x,))], "read": reads})
+    x = make_input(Case("float32", (rows, 4096), None))
+    reads = jitted(jnp.sum, x, axis=1) + jitted(jnp.sum, x)
+    times = clock({"copy": jitted(jnp.negative, x), "read": reads})
     return {"copy": 2 * x.nbytes / times["copy"], "read": x.nbytes / times["read"]}
 
 
@@ -47,17 +48,18 @@ def _peers(platform: str) -> list[str]:
     return peers
 
 
-def _row(
-    case: Case, clock: clocks.Clock, peers: list[str], bandwidths: dict[str, float]
+def _timed(
+    row: Row, clock: clocks.Clock, peers: list[str], bandwidths: dict[str, float]
 ) -> dict[str, Any]:
-    seconds = clock(contenders.ways(case, ["ours", *peers]))
-    floor = case.least_bytes / bandwidths["read" if case.reduces else "copy"]
+    seconds = clock(row.ways(["ours", *peers]))
+    floor = row.least_bytes / bandwidths["copy" if row.benchmark.passes else "read"]
     return {
-        "name": str(case),
-        **case._asdict(),
+        "name": str(row),
+        "op": row.benchmark.name,
+        **{field: getattr(row.case, field) for field in ("dtype", "shape", "axis")},
         "microseconds": {name: time * 1e6 for name, time in seconds.items()},
         "speedup": {name: seconds[name] / seconds["ours"] for name in peers if name in seconds},
-        "gigabytes_per_second": case.least_bytes / seconds["ours"] / 1e9,
+        "gigabytes_per_second": row.least_bytes / seconds["ours"] / 1e9,
         "bandwidth_share": floor / seconds["ours"],
     }
 
@@ -88,16 +90,12 @@ def _table(results: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def run(
-    platform: str | None,
-    words: list[str],
-    scale: int,
-    json_path: Path | None,
-    chart_path: Path | None,
-) -> None:
+def run(options: argparse.Namespace) -> None:
+    words, scale = options.filter.split(), options.scale
+    json_path, chart_path = options.json, options.chart
     # PyTorch needs some of the GPU's memory.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    platform = platform or ("cpu" if obstacle("cuda") else "cuda")
+    platform = options.platform or ("cpu" if obstacle("cuda") else "cuda")
     if reason := obstacle(platform):
         raise CannotRun(f"cannot run on {platform}: {reason}")
     if scale < 1:
@@ -110,8 +108,7 @@ def run(
     if chart_path and not is_installed("matplotlib"):
         raise CannotRun("the chart needs matplotlib")
     on_gpu = platform == "cuda"
-    everything = cases.for_gpu() if on_gpu else cases.for_cpu()
-    chosen = [case.scaled(scale) for case in everything if all(word in str(case) for word in words)]
+    chosen = [r.scaled(scale) for r in every_row(on_gpu) if all(word in str(r) for word in words)]
     if not chosen:
         raise CannotRun(f"no row's name contains {' and '.join(words)}")
 
@@ -120,11 +117,12 @@ def run(
     with jax.default_device(jax.devices(platform)[0]):
         peers = _peers(platform)
         results["bandwidth"] = _bandwidths(clock, 65536 if on_gpu else 1024)
-        for number, case in enumerate(chosen, 1):
-            _progress(f"[{number}/{len(chosen)}] {case}")
-            results["rows"].append(_row(case, clock, peers, results["bandwidth"]))
+        for number, row in enumerate(chosen, 1):
+            _progress(f"[{number}/{len(chosen)}] {row}")
+            results["rows"].append(_timed(row, clock, peers, results["bandwidth"]))
         if "metal" in peers:
-            results["crossover_bytes"] = crossover.measure(_progress, {case.op for case in chosen})
+            names = {row.benchmark.name for row in chosen}
+            results["crossover_bytes"] = crossover.measure(_progress, names)
 
     print(json.dumps(results, indent=1) if json_path == Path("-") else _table(results))
     if json_path and json_path != Path("-"):

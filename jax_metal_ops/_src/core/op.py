@@ -1,0 +1,74 @@
+"""What an op's definition holds. The core and the tools know an op through this alone."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jax_metal_ops._src.core.cases import Benchmark, Case, Ours
+
+DEFINED: list["Op"] = []
+
+
+def missing(rule: str) -> Any:
+    """Stands for a rule, in every op that does not give its own."""
+
+    def refuse(op: "Op", *_: Any, **__: Any) -> None:
+        raise NotImplementedError(f"{op} has no {rule}")
+
+    return refuse
+
+
+class Op:
+    """An op's definition, which is also its primitive's `op` parameter.
+
+    A subclass holds what some ops share, and the keywords set the fields and rules of one. A rule
+    takes the operands that the kernel family declares, in order and with None for any that is
+    absent, and then the parameters that `bind` was given.
+    """
+
+    target: str  # its kernel family's, in docs/ffi.md
+    attributes: Sequence[tuple[str, type]] = ()  # the family's own: parameters, with their types
+    kernel_dtype: np.dtype | None = None  # what a device needs kernels for, if not the arrays' own
+    takes_whole_lines = False  # devices gather its lines, so it needs no `across_shards`
+    uses_workspace = True
+    debugged_result = 0  # the one in which jax_debug_nans and jax_debug_infs look
+
+    result_types = missing("types")  # (*types)
+    portable = missing("portable form")  # (*operands), giving the results in plain JAX
+    across_shards = missing("merge across shards")  # (shard, *operands), giving a device's results
+    jvp = missing("derivative")  # (operands, tangents), giving the results and their tangents
+    transpose = missing("transpose; use jax.vjp")  # (cotangents, *operands), giving one for each
+
+    oracle = missing("oracle")  # in NumPy and float64
+    checks: Sequence[Case] = ()
+    benchmarks: Sequence[Benchmark] = ()
+    costs_like: str | None = None  # the benchmark whose Metal crossover stands for its kernel
+
+    def __init__(self, name: str, **fields: Any):
+        """Saved programs hold the name."""
+        for field in fields:
+            if not any(field in vars(c) | inspect.get_annotations(c) for c in type(self).__mro__):
+                raise TypeError(f"{name}: {type(self).__name__} has no field {field!r}")
+        self.name = name
+        vars(self).update(fields)
+        DEFINED.append(self)
+
+    def __repr__(self) -> str:
+        """It goes into the compilation cache's key, so it holds no address."""
+        return self.name
+
+    def answers(self, ours: Ours, x: np.ndarray, cotangent: np.ndarray, options: Any) -> Any:
+        """Ours and the right one for a case of `checks`, and then, if terms cancel in them, the
+        terms' size. This serves a function that takes the options, `axis` and `where`."""
+        return ours(self.name)(x, **options), self.oracle(x, **options)
+
+    def detour(self, *types: Any, **params: Any) -> Callable[..., Sequence[Array]] | None:
+        """Where its own kernel cannot take a call, a form like `portable` that runs others."""
+        return None
+
+    def may_overwrite(self, *types: Any, **params: Any) -> bool:
+        """Whether its result should replace a first operand that has just been computed."""
+        return False

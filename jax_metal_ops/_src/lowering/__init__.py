@@ -1,1 +1,0 @@
-"""From a primitive to StableHLO: a custom call, one for each shard, or plain JAX."""

@@ -1,0 +1,1 @@
+"""The ops that write each element as a function of its index."""

@@ -1,0 +1,132 @@
+"""What all fills share. docs/ffi.md lists each one's fields."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_metal_ops._src.core import cases, compat, shards
+from jax_metal_ops._src.core.arguments import Axes, Shape
+from jax_metal_ops._src.core.implementations import Choice
+from jax_metal_ops._src.core.op import Op, missing
+from jax_metal_ops._src.core.primitive import bind
+from jax_metal_ops._src.ops.fill import fields
+
+
+class Fill(Op):
+    """A fill defines `element`. Its operands are the array that it reads, if any, and settings."""
+
+    target, attributes, uses_workspace = "jax_metal_ops_fill", [("byte", np.int64)], False
+    # (settings, i, dtype, x), giving the elements at the indices `i` in plain JAX, from the fields
+    # after `first`. x64 is on, for the indices, but it must use no f64 unless it gives that.
+    element = missing("portable form")
+
+    def run(
+        self,
+        shape: Shape,
+        dtype: np.dtype,
+        own_fields: Sequence[fields.Field],
+        implementation: Choice,
+        *,
+        x: Array | None = None,
+        counted_from: int = 0,
+        weak_type: bool = False,
+        byte: int = -1,
+    ) -> Array:
+        """The fields broadcast to `shape`. The index counts the axes from `counted_from` on."""
+        settings = lax.broadcast_to_rank(fields.pack(own_fields), len(shape) + 1)
+        # The words need an axis along which nothing varies.
+        padded = not shape or settings.shape[-2] != 1
+        full_shape = (*shape, 1) if padded else shape
+        [result] = bind(
+            self,
+            None if x is None else x.reshape(full_shape),
+            settings if padded else lax.squeeze(settings, [len(shape) - 1]),
+            axes=tuple(range(counted_from, len(full_shape))),
+            shape=full_shape,
+            dtype=np.dtype(dtype),
+            weak_type=weak_type,
+            byte=byte,
+            implementation=implementation,
+        )
+        return lax.squeeze(result, [len(shape)]) if padded else result
+
+    def result_types(self, x: Any, settings: Any, **params: Any) -> list[Any]:
+        """It is sharded as the array that it reads, or else as its settings are."""
+        like = settings if x is None else x
+        changes = {name: params[name] for name in ("shape", "dtype", "weak_type")}
+        return [compat.retyped(like, compat.explicit_spec(like), **changes)]
+
+    def portable(self, x: Any, settings: Array, *, shape: Shape, **params: Any) -> list[Array]:
+        reader = fields.Reader(settings)
+        values = self.element(reader, reader.index(shape, params["axes"]), params["dtype"], x)
+        return [jnp.broadcast_to(values, shape)]
+
+    def across_shards(
+        self, shard: shards.Shard, x: Any, settings: Array, axes: Axes, **params: Any
+    ) -> Any:
+        """From the last split axis on, a shard's indices run on without a gap. Each such run gets
+        its own `first`."""
+        last = max(axis for axis in axes if shard.names[axis])
+        first = settings[..., :1], settings[..., 1:2]
+        for axis in range(axes[0], last + 1):
+            stride = math.prod(shard.whole[axis + 1 :])
+            first = fields.add(first, fields.times(shard.number(axis), shard.shape[axis] * stride))
+            if axis < last:
+                sizes = [size if i == axis else 1 for i, size in enumerate(shard.shape)]
+                places = lax.broadcasted_iota(np.uint32, sizes, axis)
+                first = fields.add(first, fields.times(places, stride))
+        parts = *first, settings[..., 2:]
+        settings = jnp.concatenate(
+            [jnp.broadcast_to(part, (*first[0].shape[:-1], part.shape[-1])) for part in parts], -1
+        )
+        return bind(self, x, settings, axes=tuple(range(last, len(shard.shape))), **params)
+
+
+def differentiated_as(
+    plain: Callable[..., Array], kernel: Callable[..., Array]
+) -> Callable[..., Array]:
+    """`kernel`, with the derivatives of `plain`. None would pass through the settings' words."""
+    function = jax.custom_jvp(kernel)
+    function.defjvp(
+        lambda primals, tangents: (function(*primals), jax.jvp(plain, primals, tangents)[1])
+    )
+    return function
+
+
+def is_elementwise(*operands: Array) -> bool:
+    """Whether an operand varies along the last axis, which leaves a kernel nothing to vectorise."""
+    return any(x.shape[-1:] not in ((), (1,)) for x in operands)
+
+
+def exact_indices(shape: Shape, first: int = 0) -> np.ndarray:
+    """For the fills' oracles, which take the indices of the elements that they give."""
+    return (np.arange(math.prod(shape), dtype=np.uint64) + np.uint64(first)).reshape(shape)
+
+
+def benchmark(name: str, ours: Any, of_jax: Any, torch: Any, mlx: Any, **rest: Any) -> Any:
+    """Each form takes `shape` and `dtype`, and all but JAX's are found from their library. Ours
+    and JAX's first take the operand: a value or a key, so that nothing is folded away."""
+
+    def in_torch(t: Any, case: cases.Case, x: Array) -> cases.Ways:
+        device = "cpu" if x.devices().pop().platform == "cpu" else "cuda"
+        return [partial(torch(t), case.shape, dtype=getattr(t, case.dtype), device=device)]
+
+    def in_mlx(mx: Any, case: cases.Case, _: Array) -> cases.Ways:
+        make = partial(mlx(mx), shape=case.shape, dtype=getattr(mx, case.dtype))
+        return [partial(lambda: mx.eval(make()))]
+
+    return cases.Benchmark(
+        name,
+        ours=lambda o, case, x: cases.jitted(ours(o), x, shape=case.shape, dtype=case.dtype),
+        jax=lambda _, case, x: cases.jitted(of_jax, x, shape=case.shape, dtype=case.dtype),
+        torch=in_torch,
+        mlx=in_mlx,
+        passes=1,
+        **rest,
+    )

@@ -1,0 +1,101 @@
+"""The settings operand of fills and of sampling: 64-bit fields, each as two 32-bit words.
+
+docs/ffi.md lists each op's fields. Words serve where x64 is off, and on GPUs.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jax_metal_ops._src.core.dtypes import bits_of, unsigned
+
+Words = tuple[Any, Any]  # low, high
+Field = int | Array | Words
+
+
+def words(field: Field) -> Words:
+    """An integer wraps. An array gives its bits, which are zero above its own width."""
+    if isinstance(field, int):
+        return np.uint32(field % 2**32), np.uint32((field >> 32) % 2**32)
+    if isinstance(field, tuple):
+        return words(field[0])[0], words(field[1])[0]
+    bits = bits_of(jnp.asarray(field))
+    high = (bits >> 32).astype(np.uint32) if bits.dtype.itemsize == 8 else np.uint32(0)
+    return bits.astype(np.uint32), high
+
+
+def pack(fields: Sequence[Field]) -> Array:
+    """The fields' common shape, and one more axis for their words."""
+    every_word = [word for field in fields for word in words(field)]
+    # Under vmap over an explicit mesh axis, JAX cannot always stack mapped and unmapped arrays.
+    place = lax.iota(np.int32, len(every_word))
+    packed = jnp.zeros(place.shape, np.uint32)
+    for i, word in enumerate(every_word):
+        packed = jnp.where(place == i, jnp.asarray(word)[..., None], packed)
+    return packed
+
+
+def _high_product(a: Array, b: Any) -> Array:
+    a0, a1, b0, b1 = a & 0xFFFF, a >> 16, b & 0xFFFF, b >> 16
+    middle = a1 * b0 + (a0 * b0 >> 16)
+    return a1 * b1 + (middle >> 16) + ((a0 * b1 + (middle & 0xFFFF)) >> 16)
+
+
+def add(a: Words, b: Words) -> Words:
+    low = a[0] + b[0]
+    return low, a[1] + b[1] + (low < a[0]).astype(np.uint32)
+
+
+def _scaled(a: Array, b: Words) -> Words:
+    return a * b[0], a * b[1] + _high_product(a, b[0])
+
+
+def times(a: Array, b: int) -> Words:
+    """`a` fits one word."""
+    return _scaled(jnp.asarray(a).astype(np.uint32), words(b))
+
+
+def row_starts(shape: Sequence[Any]) -> Words:
+    """The C-order index at which each row of the last axis starts."""
+
+    def next_axis(index: Words, axis: int) -> Words:
+        index = add(index, (lax.broadcasted_iota(np.uint32, shape[:-1], axis), np.uint32(0)))
+        return _scaled(jnp.asarray(shape[axis + 1], np.uint32), index)
+
+    return functools.reduce(next_axis, range(len(shape) - 1), words(0))
+
+
+def number(field: Words, dtype: DTypeLike = np.uint64) -> Array:
+    """The inverse of `words`."""
+    low, high = field
+    if np.dtype(dtype).itemsize == 8:
+        return (high.astype(np.uint64) << 32 | low.astype(np.uint64)).view(dtype)
+    return low != 0 if dtype == np.bool_ else low.astype(unsigned(dtype)).view(dtype)
+
+
+class Reader:
+    """Gives the fields in order, each with a last axis of size 1. It needs x64."""
+
+    def __init__(self, settings: Array):
+        self._words = iter(jnp.split(settings, settings.shape[-1], -1))
+
+    def words(self) -> Words:
+        return next(self._words), next(self._words)
+
+    def number(self, dtype: DTypeLike = np.uint64) -> Array:
+        return number(self.words(), dtype)
+
+    def index(self, shape: Sequence[Any], axes: Sequence[int]) -> Array:
+        """Each element's, from the field `first`."""
+        # XLA could not split one long iota that is reshaped.
+        counted = (1,) * axes[0] + tuple(shape[axes[0] :])
+        positions = lax.broadcasted_iota(np.uint64, counted, axes[0])
+        for axis in axes[1:]:
+            size = jnp.asarray(shape[axis], np.uint64)
+            positions = positions * size + lax.broadcasted_iota(np.uint64, counted, axis)
+        return self.number() + positions

@@ -1,0 +1,116 @@
+"""Constants."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.interpreters import ad
+
+from jax_metal_ops._src.core import arguments, cases, compat, placement
+from jax_metal_ops._src.core.arguments import Shape
+from jax_metal_ops._src.core.implementations import (
+    KERNEL_DTYPES,
+    Choice,
+    check_implementation,
+    refuse_kernels,
+)
+from jax_metal_ops._src.core.primitive import linear_primitive
+from jax_metal_ops._src.ops.fill import family
+
+_TIMED_VALUE = 3
+
+
+def _timed(*shapes: Shape) -> dict[int, list[cases.Case]]:
+    small = [cases.Case(dtype, (1024, 1024), None) for dtype in ("uint8", "float32")]
+    dtypes = "uint8", "float32", "bfloat16"
+    return {30: small + [cases.Case(dtype, shape, None) for shape in shapes for dtype in dtypes]}
+
+
+def _answers(name: str, value: int, ours: cases.Ours, x: np.ndarray, *_: Any) -> tuple[Any, ...]:
+    return ours(name)(x.shape, x.dtype), np.full(x.shape, value)
+
+
+_BENCHMARK = family.benchmark(
+    "full",
+    lambda ours: lambda value, shape, dtype: ours("full")(shape, value),
+    lambda value, shape, dtype: jnp.full(shape, value),
+    lambda torch: partial(torch.full, fill_value=_TIMED_VALUE),
+    lambda mx: partial(mx.full, vals=_TIMED_VALUE),
+    cpu=_timed((4096, 1024)),
+    gpu=_timed((2**27,), (33000, 4099)),
+    operand=lambda case: jnp.asarray(_TIMED_VALUE, case.dtype),
+)
+FULL = family.Fill(
+    "full",
+    element=lambda settings, i, dtype, x: settings.number(dtype),
+    benchmarks=[_BENCHMARK],
+    costs_like="full",
+)
+# These run as full.
+ZEROS = family.Fill("zeros", checks=cases.in_rows(), answers=partial(_answers, "zeros", 0))
+ONES = family.Fill("ones", checks=cases.in_rows(turn=1), answers=partial(_answers, "ones", 1))
+
+
+def _kernel(value: Array, *, shape: Shape, byte: int, implementation: Choice) -> Array:
+    weak_type = compat.typeof(value).weak_type
+    return FULL.run(shape, value.dtype, [0, value], implementation, weak_type=weak_type, byte=byte)
+
+
+def _abstract_eval(value: Any, *, shape: Shape, **_: Any) -> Any:
+    spec = (None,) * (len(shape) - value.ndim) + compat.explicit_spec(value)
+    return compat.retyped(value, spec, shape=shape)
+
+
+def _transpose(cotangent: Any, value: Any, *, shape: Shape, **_: Any) -> Sequence[Array]:
+    broadcast = partial(jnp.broadcast_to, shape=shape)
+    cotangent = ad.instantiate_zeros(cotangent)
+    return jax.linear_transpose(broadcast, compat.type_to_transpose(value, cotangent))(cotangent)
+
+
+def _batch(
+    values: Sequence[Array], dims: Sequence[int], *, shape: Shape, **params: Any
+) -> tuple[Array, int]:
+    value = jnp.moveaxis(values[0], dims[0], 0)
+    value = jnp.expand_dims(value, range(1, len(shape) + 2 - value.ndim))
+    return full_p.bind(value, shape=(value.shape[0], *shape), **params), 0
+
+
+# The fill itself takes bits, which have no transpose.
+full_p = linear_primitive("jax_metal_ops_full", _kernel, _abstract_eval, _batch, _transpose)
+ad.defjvp(full_p, lambda tangent, _, *, shape, **__: jnp.broadcast_to(tangent, shape))
+
+
+def _repeated_byte(value: Any, dtype: np.dtype) -> int:
+    """The byte that a plain number repeats in that dtype, or -1."""
+    if not isinstance(value, int | float | np.generic) or not abs(complex(value)) < 2**63:
+        return -1
+    with np.errstate(all="ignore"):
+        cast = np.array(value).astype(dtype)
+    distinct = set(cast.tobytes())
+    # Where the cast changes the value, JAX's and NumPy's may differ.
+    return distinct.pop() if len(distinct) == 1 and cast.item() == value else -1
+
+
+def full(
+    shape: Any, fill_value: Any, dtype: Any, device: Any, out_sharding: Any, implementation: Choice
+) -> Array:
+    check_implementation(implementation)
+    shape = arguments.static_shape(shape)
+    fill_value = arguments.array("full", fill_value)
+    value = jnp.full(np.shape(fill_value), fill_value, dtype)
+    if value.dtype not in KERNEL_DTYPES["cpu"]:
+        refuse_kernels(implementation, str(value.dtype))
+        return placement.make(jnp.broadcast_to, (value,), (shape,), device, out_sharding)
+    static = shape, _repeated_byte(fill_value, value.dtype), implementation
+    return placement.make(_full, (value,), static, device, out_sharding)
+
+
+def _full(value: Array, shape: Shape, byte: int, implementation: Choice) -> Array:
+    plain = jnp.broadcast_to(value, shape)  # It also checks the value's shape.
+    if implementation is None and family.is_elementwise(value):
+        return plain
+    return full_p.bind(value, shape=shape, byte=byte, implementation=implementation)

@@ -1,0 +1,215 @@
+"""Evenly spaced values, each rounded once. Plain numbers keep all their digits."""
+
+import functools
+import math
+from fractions import Fraction
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_metal_ops._src.core import arguments, cases, dtypes, transfers
+from jax_metal_ops._src.core.arguments import Shape
+from jax_metal_ops._src.core.implementations import Choice, check_implementation
+from jax_metal_ops._src.core.numerics import difference_over
+from jax_metal_ops._src.ops.fill import fields, long_integers
+from jax_metal_ops._src.ops.fill.family import Fill, differentiated_as, exact_indices
+from jax_metal_ops._src.ops.fill.fields import Reader, Words, number
+
+_LIMB_BITS = 12  # half of an f32's digits, so that the product of two limbs is exact
+_NEVER = 2**64 - 1
+# A quotient this many roundings short of a whole number reaches it: 0.3 is three steps of 0.1.
+_SLACK = 2
+
+
+def _scalar(name: str, value: Any) -> Any:
+    """A Python number, a NumPy scalar, or a tracer."""
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, bool) else value
+    value = arguments.array("sequence", value)
+    if np.ndim(value) or dtypes.is_complex(jnp.result_type(value)):
+        raise TypeError(f"sequence: {name} must be a real scalar; got {value!r}")
+    return value if arguments.is_traced(value) else np.asarray(value)[()]
+
+
+def _is_float(value: Any) -> bool:
+    return not isinstance(value, int) and dtypes.is_float(jnp.result_type(value))
+
+
+def _exact(value: Any) -> Fraction:
+    return Fraction(float(value) if _is_float(value) else int(value))
+
+
+def _coarsest_eps(*values: Any) -> float:
+    floats = (getattr(value, "dtype", np.float64) for value in values if _is_float(value))
+    return max((float(jnp.finfo(dtype).eps) for dtype in floats), default=0.0)
+
+
+def _last_known(start: Any, step: Any, stop: Any) -> int:
+    if not (math.isfinite(start) and math.isfinite(step)) or math.isnan(stop):
+        raise ValueError(f"sequence: cannot step from {start} to {stop} by {step}")
+    if stop < start if step > 0 else stop > start:
+        raise ValueError(f"sequence: steps of {step} from {start} lead away from stop={stop}")
+    if math.isinf(stop):
+        return _NEVER
+    eps = _coarsest_eps(start, step, stop)
+    start, step, stop = map(_exact, (start, step, stop))
+    slack = _SLACK * Fraction(eps) * max(abs(start), abs(stop)) / abs(step)
+    whole, fraction = divmod((stop - start) / step, 1)
+    return min(whole + (1 - fraction <= min(slack, 0.25)), _NEVER)
+
+
+def _fits_int(value: Any) -> bool:
+    info = np.iinfo(jax.dtypes.canonicalize_dtype(int))
+    if not arguments.is_traced(value):
+        return info.min <= int(value) <= info.max
+    return value.dtype.itemsize < info.dtype.itemsize or value.dtype == info.dtype
+
+
+def _last_traced(*values: Any) -> fields.Field:
+    if any(map(_is_float, values)):
+        start, step, stop = (
+            jnp.asarray(v if arguments.is_traced(v) else float(v), float) for v in values
+        )
+        start, step, stop = jax.lax.stop_gradient((start, step, stop))
+        slack = (
+            _SLACK * _coarsest_eps(*values, stop) * jnp.maximum(abs(start), abs(stop)) / abs(step)
+        )
+        last = jnp.floor(difference_over(stop, start, step) + jnp.minimum(slack, 0.25))
+        last = jnp.clip(last, 0, 2.0**62)
+        high = jnp.floor(last / 2.0**32)
+        return (last - high * 2.0**32).astype(np.uint32), high.astype(np.uint32)
+    if not all(map(_fits_int, values)):
+        return long_integers.steps_between(values[0], values[2], values[1])
+    start, step, stop = (jnp.asarray(value).astype(int) for value in values)
+    distance = dtypes.bits_of(jnp.where(step > 0, stop - start, start - stop))
+    return jnp.where((stop > start) == (step > 0), distance // dtypes.bits_of(abs(step)), 0)
+
+
+def _last(start: Any, step: Any, stop: Any) -> Words:
+    """The position of the last value that does not pass `stop`."""
+    if stop is None:
+        return fields.words(_NEVER)
+    if not arguments.is_traced(step) and step == 0:
+        raise ValueError("sequence: step must not be zero when stop is given")
+    if any(map(arguments.is_traced, (start, step, stop))):
+        return fields.words(_last_traced(start, step, stop))
+    return fields.words(_last_known(start, step, stop))
+
+
+@np.errstate(all="ignore")
+def _f32_pair(value: Any) -> tuple[Any, Any]:
+    if not arguments.is_traced(value):
+        head = np.float32(value)
+        return head, np.float32(float(value) - float(head) if np.isfinite(head) else 0)
+    head = value.astype(np.float32)
+    near = jax.lax.stop_gradient(head)
+    if value.dtype.itemsize == 8:
+        rest = jax.lax.stop_gradient(value).astype(np.float64) - near.astype(np.float64)
+    elif value.dtype.itemsize == 4 and not _is_float(value):
+        rest = ((value >> 8 << 8).astype(np.float32) - near) + (value & 255).astype(np.float32)
+    else:
+        return head, np.float32(0)
+    return head, jnp.where(jnp.isfinite(near), rest, 0).astype(np.float32)
+
+
+def _term(name: str, value: Any, dtype: np.dtype) -> fields.Field:
+    if dtypes.is_float(dtype):
+        return jnp.asarray(value, dtype) if dtype == np.float64 else _f32_pair(value)
+    traced = arguments.is_traced(value)
+    if _is_float(value) and (traced or not float(value).is_integer()):
+        raise TypeError(f"sequence: {name} must be an integer for dtype {dtype}; got {value}")
+    return value.astype(int) if traced else fields.words(int(value))
+
+
+def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    total = a + b
+    taken = total - a
+    return total, (a - (total - taken)) + (b - taken)
+
+
+def _line_in_f32(start: list[Array], step: list[Array], j: Array, dtype: np.dtype) -> Array:
+    """start + j * step to twice the precision of f32, from exact partial products."""
+    head = (step[0].view(np.uint32) >> _LIMB_BITS << _LIMB_BITS).view(np.float32)
+    tail = jnp.where(jnp.isfinite(head), step[0] - head, 0)
+    total, error = start
+    for shift in range(0, 4 * _LIMB_BITS, _LIMB_BITS):
+        limb = (j & np.uint64((2**_LIMB_BITS - 1) << shift)).astype(np.float32)
+        for piece in (head, tail):
+            total, lost = _two_sum(limb * piece, total)
+            error = error + lost
+        error = error + limb * step[1]
+    value, rest = _two_sum(total, jnp.where(jnp.isfinite(total), error, 0))
+    if dtype != np.float32:
+        # An inexact value is made odd, so that it rounds to a narrower dtype as the true one would.
+        bits = value.view(np.uint32)
+        odd = (bits - ((rest < 0) != (value < 0)).astype(np.uint32)) | 1
+        value = jnp.where(abs(rest) > abs(value) * 2.0**-44, odd.view(np.float32), value)
+    return jnp.where(abs(value) < abs(start[0]) * 2.0**-44, 0, value)
+
+
+def _float_line(start: list[Array], step: list[Array], j: Array, dtype: np.dtype) -> Array:
+    """`start` and `step` are each one f64, or two f32."""
+    # From a large start, the way to a finite term may be longer than the largest float.
+    unit = jnp.where(abs(start[0]) > 1e20, 4, 1).astype(start[0].dtype)
+    start, step = ([part / unit for part in parts] for parts in (start, step))
+    if dtype == np.float64:
+        return (j.astype(dtype) * step[0] + start[0]) * unit
+    return (_line_in_f32(start, step, j, dtype) * unit).astype(dtype)
+
+
+class Progression(Fill):
+    @transfers.of_numbers_allowed
+    def apply(
+        self, shape: Any, start: Any, step: Any, stop: Any, dtype: Any, implementation: Choice
+    ) -> Array:
+        check_implementation(implementation)
+        start, step = _scalar("start", start), _scalar("step", step)
+        stop = None if stop is None else _scalar("stop", stop)
+        if dtype is None:
+            dtype = jnp.result_type(*(0 if isinstance(v, int) else v for v in (start, step)))
+        dtype = arguments.static_dtype(dtype, float)
+        if not (dtypes.is_float(dtype) or jnp.issubdtype(dtype, jnp.integer)):
+            raise TypeError(f"sequence does not accept dtype {dtype}")
+        terms = _term("start", start, dtype), _term("step", step, dtype)
+        shape, last = arguments.static_shape(shape), _last(start, step, stop)
+        return self._apply(shape, dtype, implementation, *terms, last)
+
+    @functools.partial(jax.jit, static_argnums=range(4), inline=True)
+    def _apply(self, shape: Shape, dtype: np.dtype, implementation: Choice, *own: Any) -> Array:
+        def kernel(*own: fields.Field) -> Array:
+            return self.run(shape, dtype, [0, *own], implementation)
+
+        def plain(start: Any, step: Any, last: fields.Words) -> Array:
+            wide = dtypes.arithmetic(dtype)
+            j = self.run(shape, wide, [0, 0, jnp.ones((), wide), last], "xla")
+            return (jax.tree.leaves(start)[0] + j * jax.tree.leaves(step)[0]).astype(dtype)
+
+        return (differentiated_as(plain, kernel) if dtypes.is_float(dtype) else kernel)(*own)
+
+    def element(self, settings: Reader, i: Array, dtype: np.dtype, x: None) -> Array:
+        start, step, period = settings.words(), settings.words(), settings.number() + 1
+        j = jnp.where(period == 0, i, i % jnp.maximum(period, 1))
+        if dtype == np.float64:
+            return _float_line([number(start, dtype)], [number(step, dtype)], j, dtype)
+        if dtypes.is_float(dtype):
+            pairs = [[word.view(np.float32) for word in field] for field in (start, step)]
+            return _float_line(pairs[0], pairs[1], j, dtype)
+        work = dtype if dtype.itemsize == 8 else np.dtype(np.uint32)
+        return (j.astype(work) * number(step, work) + number(start, work)).astype(dtype)
+
+    def oracle(self, i: np.ndarray, start: Any, step: Any, period: int | None = None) -> np.ndarray:
+        """Integers wrap at 64 bits."""
+        j = i if period is None else i % np.uint64(period)
+        if isinstance(start, int) and isinstance(step, int):
+            return j * np.uint64(step % 2**64) + np.uint64(start % 2**64)
+        return float(start) + j.astype(np.float64) * float(step)
+
+    def answers(self, ours: cases.Ours, x: np.ndarray, *_: Any) -> tuple[Any, ...]:
+        actual = ours("sequence")(x.shape, 1, 0.1, stop=99, dtype=x.dtype)
+        return actual, self.oracle(exact_indices(x.shape), 1, 0.1, 981)
+
+
+SEQUENCE = Progression("sequence", checks=cases.in_rows(turn=2), costs_like="normal")

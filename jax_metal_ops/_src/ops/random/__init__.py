@@ -1,0 +1,1 @@
+"""Fills that draw from a random key."""

@@ -1,0 +1,48 @@
+"""What the draws share: when a kernel can stand in for `jax.random`."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax import Array
+
+from jax_metal_ops._src.core import arguments, dtypes
+from jax_metal_ops._src.core.arguments import Shape
+from jax_metal_ops._src.core.implementations import KERNEL_DTYPES, Choice, refuse_kernels
+from jax_metal_ops._src.ops.fill.family import differentiated_as, is_elementwise
+from jax_metal_ops._src.ops.random import keys
+
+
+def check_broadcast(name: str, shape: Shape, *operands: Array) -> None:
+    if not all(arguments.broadcasts_to(x.shape, shape) for x in operands):
+        raise ValueError(
+            f"{name} parameter shapes must be broadcast-compatible with shape argument; got "
+            f"{' and '.join(str(x.shape) for x in operands)} for shape argument {shape}"
+        )
+
+
+def _with_own_key(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Takes a Threefry key's data. A derivative makes the same draw again, which is no reuse."""
+    return lambda data, *rest: function(jax.random.wrap_key_data(data, impl="threefry2x32"), *rest)
+
+
+def draw(
+    plain: Callable[..., Array],
+    kernel: Callable[..., Array],
+    key: Array,
+    operands: tuple[Array, Array],
+    dtype: np.dtype,
+    implementation: Choice,
+) -> Array:
+    """Both functions take the key and the operands. `plain` calls `jax.random`."""
+    if not keys.is_threefry(key):
+        refuse_kernels(implementation, keys.OTHER_KEYS)
+    elif dtype not in KERNEL_DTYPES["cpu"]:
+        refuse_kernels(implementation, str(dtype))
+    elif implementation is not None or not is_elementwise(*operands):
+        if not dtypes.is_float(dtype):
+            return kernel(key, *operands)
+        keys.mark_used(key)
+        function = differentiated_as(_with_own_key(plain), _with_own_key(kernel))
+        return function(jax.random.key_data(key), *operands)
+    return plain(key, *operands)

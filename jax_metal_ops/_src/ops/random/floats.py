@@ -1,0 +1,142 @@
+"""uniform and normal, with the bits of `jax.random`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_metal_ops._src.core import arguments, cases, compat, dtypes, placement, transfers
+from jax_metal_ops._src.core.arguments import Shape
+from jax_metal_ops._src.core.implementations import Choice, check_implementation
+from jax_metal_ops._src.core.numerics import widened
+from jax_metal_ops._src.core.op import missing
+from jax_metal_ops._src.ops.fill import fields
+from jax_metal_ops._src.ops.fill.family import Fill, benchmark
+from jax_metal_ops._src.ops.random import draws, keys
+
+
+class FloatDraw(Fill):
+    """Each has two parameters, `a` and `b`, and may round its draws to whole numbers."""
+
+    parameter_dtype = missing("dtypes")  # (dtype), raising if it cannot draw that
+    of_jax = missing("form in jax.random")  # (key, shape, dtype, a, b)
+    own_fields = missing("settings")  # (a, b, whole), giving those after the key
+    transform = missing("portable form")  # (u, shift, scale), from the draws in [0, 1)
+
+    @transfers.of_numbers_allowed
+    def apply(
+        self,
+        key: Any,
+        a: Any,
+        b: Any,
+        shape: Any,
+        dtype: Any,
+        whole: bool,
+        implementation: Choice,
+        out_sharding: Any = None,
+    ) -> Array:
+        check_implementation(implementation)
+        key, dtype = keys.typed(self.name, key), arguments.static_dtype(dtype, float)
+        work = self.parameter_dtype(dtype)
+        a, b = (lax.convert_element_type(arguments.array(self.name, x), work) for x in (a, b))
+        static = arguments.static_shape(shape), dtype, bool(whole), implementation
+        return placement.make(self._draw, (key, a, b), static, out_sharding=out_sharding)
+
+    def _draw(self, key: Array, a: Array, b: Array, *static: Any) -> Array:
+        shape, dtype, whole, implementation = static
+
+        def plain(key: Array, a: Array, b: Array) -> Array:
+            values = self.of_jax(key, shape, dtype, a, b)
+            return jnp.round(values) if whole else values
+
+        def kernel(key: Array, a: Array, b: Array) -> Array:
+            own = self.own_fields(a, b, whole)
+            return self.run(shape, dtype, [0, keys.words(key), *own], implementation)
+
+        draws.check_broadcast(self.name, shape, a, b)
+        operands = lax.broadcast_to_rank(a, len(shape)), lax.broadcast_to_rank(b, len(shape))
+        return draws.draw(plain, kernel, key, operands, dtype, implementation)
+
+    def element(self, settings: fields.Reader, i: Array, dtype: np.dtype, x: None) -> Array:
+        u = keys.unit(settings.words(), i, dtype)
+        shift, scale = (settings.number(dtypes.arithmetic(dtype)) for _ in range(2))
+        value = self.transform(u, shift, scale).astype(dtype)
+        return jnp.where(settings.number(np.bool_), jnp.rint(value), value)
+
+
+class Uniform(FloatDraw):
+    """`a` and `b` are the bounds."""
+
+    def parameter_dtype(self, dtype: np.dtype) -> np.dtype:
+        if not dtypes.is_float(dtype):
+            raise ValueError(f"dtype argument to `uniform` must be a float dtype, got {dtype}")
+        return dtype
+
+    def of_jax(self, key: Array, shape: Shape, dtype: np.dtype, a: Array, b: Array) -> Array:
+        return jax.random.uniform(key, shape, dtype, a, b)
+
+    def own_fields(self, a: Array, b: Array, whole: bool) -> list[fields.Field]:
+        low, high = widened(a), widened(b)
+        return [low, widened((high - low).astype(a.dtype)), whole]
+
+    def transform(self, u: Array, shift: Array, scale: Array) -> Array:
+        shift, scale = shift.astype(u.dtype), scale.astype(u.dtype)
+        return jnp.maximum(shift, u * scale + shift)
+
+    def answers(self, ours: cases.Ours, x: np.ndarray, *_: Any) -> tuple[Any, ...]:
+        given = jax.random.key(0), x.shape, x.dtype, -1.3, 2.9
+        return ours("random.uniform")(*given), jax.random.uniform(*given)
+
+
+class Normal(FloatDraw):
+    """`a` and `b` are the mean and the deviation."""
+
+    def parameter_dtype(self, dtype: np.dtype) -> np.dtype:
+        if not dtypes.is_inexact(dtype):
+            raise ValueError(
+                f"dtype argument to `normal` must be a float or complex dtype, got {dtype}"
+            )
+        return dtypes.arithmetic(dtype)
+
+    def of_jax(self, key: Array, shape: Shape, dtype: np.dtype, a: Array, b: Array) -> Array:
+        return (jax.random.normal(key, shape, dtype).astype(b.dtype) * b + a).astype(dtype)
+
+    def own_fields(self, a: Array, b: Array, whole: bool) -> list[fields.Field]:
+        return [a, b, whole, compat.has_accurate_erf_inv()]
+
+    def transform(self, u: Array, shift: Array, scale: Array) -> Array:
+        # The maximum changes nothing, but keeps XLA from merging the constants here and in `u`.
+        centred = jnp.maximum(u * 2, 0) + np.nextafter(*np.array([-1, 0], u.dtype))
+        z = np.array(np.sqrt(2), u.dtype) * lax.erf_inv(centred)
+        return z.astype(scale.dtype) * scale + shift
+
+    def answers(self, ours: cases.Ours, x: np.ndarray, *_: Any) -> tuple[Any, ...]:
+        given = jax.random.key(0), x.shape, x.dtype
+        return ours("random.normal")(*given), jax.random.normal(*given)
+
+
+def _timed(name: str, place: int, *peers: Any) -> dict[str, Any]:
+    """Other libraries' draws come from other generators, and so have other bits."""
+    timed = benchmark(
+        name,
+        lambda ours: ours(f"random.{name}"),
+        *peers,
+        cpu={place: cases.each((4096, 1024), (4099, 1001), axis=None)},
+        gpu={place: cases.each((2**27,), axis=None)},
+        operand=lambda _: jax.random.key(0),
+    )
+    return {"benchmarks": [timed], "costs_like": name}
+
+
+UNIFORM = Uniform(
+    "uniform",
+    checks=cases.in_rows(turn=2),
+    **_timed("uniform", 40, jax.random.uniform, lambda t: t.rand, lambda mx: mx.random.uniform),
+)
+NORMAL = Normal(
+    "normal",
+    checks=cases.in_rows(),
+    **_timed("normal", 41, jax.random.normal, lambda t: t.randn, lambda mx: mx.random.normal),
+)

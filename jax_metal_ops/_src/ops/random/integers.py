@@ -1,0 +1,142 @@
+"""randint, with the bits of `jax.random`."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_metal_ops._src.core import arguments, cases, compat, dtypes, placement
+from jax_metal_ops._src.core.arguments import Axes, Shape
+from jax_metal_ops._src.core.implementations import Choice, check_implementation
+from jax_metal_ops._src.core.partitioning import is_static
+from jax_metal_ops._src.core.primitive import bind
+from jax_metal_ops._src.ops.fill import fields
+from jax_metal_ops._src.ops.fill.family import Fill
+from jax_metal_ops._src.ops.random import draws, keys
+
+
+class Randint(Fill):
+    def element(self, settings: fields.Reader, i: Array, dtype: np.dtype, x: None) -> Array:
+        width = 64 if dtype.itemsize == 8 else 32
+        high, low = (keys.bits(settings.words(), i, width) for _ in range(2))
+        least, span, multiplier, mask = (settings.number(high.dtype) for _ in range(4))
+
+        def reduced(n: Array) -> Array:
+            return jnp.where(span == 0, n, n % jnp.maximum(span, 1))
+
+        offset = reduced(reduced(high & mask) * multiplier + reduced(low & mask))
+        return (least + offset).astype(dtype)
+
+    def answers(self, ours: cases.Ours, x: np.ndarray, *_: Any) -> tuple[Any, ...]:
+        given = jax.random.key(0), x.shape, -7, 1000
+        return ours("random.randint")(*given), jax.random.randint(*given)
+
+
+class Randint4(Randint):
+    """4-bit draws, which XLA packs two to a byte."""
+
+    kernel_dtype = np.dtype(np.uint8)
+
+    def detour(self, x: None, settings: Any, *, shape: Shape, axes: Axes, **_: Any) -> Any:
+        """No byte may lie across two lines: they differ in their settings, or restart the index."""
+        if compat.FFI_TAKES_NIBBLES and is_static(shape):
+            start = max((i + 1 for i in axes[:-1] if settings.shape[i] != 1), default=axes[0])
+            if math.prod(shape[start:]) % 2 == 0 or math.prod(shape[:start]) == 1:
+                return None
+        return self._through_bytes
+
+    def _through_bytes(self, *operands: Any, dtype: np.dtype, **params: Any) -> list[Array]:
+        return [bind(RANDINT, *operands, dtype=np.dtype(np.int8), **params)[0].astype(dtype)]
+
+    def answers(self, ours: cases.Ours, x: np.ndarray, *_: Any) -> tuple[Any, ...]:
+        given = jax.random.key(0), x.shape, -7, 8
+        actual = np.asarray(ours("random.randint")(*given, jnp.int4))
+        return actual.astype(np.int8), jax.random.randint(*given)
+
+
+RANDINT = Randint("randint", checks=cases.in_rows(turn=1), costs_like="uniform")
+RANDINT4 = Randint4("randint4", checks=cases.in_rows(turn=1), costs_like="uniform")
+
+
+def _integers(value: Any) -> Array:
+    x = jnp.asarray(arguments.array("randint", value))
+    whole_bytes = jnp.issubdtype(x.dtype, jnp.integer) and jnp.iinfo(x.dtype).bits >= 8
+    return x if whole_bytes else x.astype(int)
+
+
+def _check_nibble_range(dtype: np.dtype, minval: Any, maxval: Any) -> None:
+    info = jnp.iinfo(dtype)
+    for bound in (minval, maxval):
+        if not arguments.is_traced(bound):
+            values = np.asarray(bound).astype(np.float64)
+            if np.any((values < info.min) | (values > info.max + 1)):
+                raise ValueError(
+                    f"randint: the range [{minval}, {maxval}) does not fit {dtype}, "
+                    f"which holds [{info.min}, {info.max + 1})"
+                )
+
+
+def randint(
+    key: Any,
+    shape: Any,
+    minval: Any,
+    maxval: Any,
+    dtype: Any,
+    implementation: Choice,
+    out_sharding: Any = None,
+) -> Array:
+    check_implementation(implementation)
+    key, dtype = keys.typed("randint", key), arguments.static_dtype(dtype, int)
+    if not jnp.issubdtype(dtype, jnp.integer):
+        raise TypeError(f"randint only accepts integer dtypes, got {dtype}")
+    bounds = _integers(minval), _integers(maxval)
+    if jnp.iinfo(dtype).bits < 8:
+        _check_nibble_range(dtype, minval, maxval)
+    static = arguments.static_shape(shape), dtype, implementation
+    return placement.make(_randint, (key, *bounds), static, out_sharding=out_sharding)
+
+
+def _saturate(x: Array, dtype: np.dtype) -> Array:
+    own, other = jnp.iinfo(x.dtype), jnp.iinfo(dtype)
+    limits = np.array([max(own.min, other.min), min(own.max, other.max)], x.dtype)
+    return jnp.clip(x, *limits).astype(dtype)
+
+
+def _range_fields(minval: Array, maxval: Array, dtype: np.dtype) -> list[fields.Field]:
+    """`least`, `span`, `multiplier` and `mask`, for a draw that is made in `dtype`."""
+    info = jnp.iinfo(dtype)
+    least, bound = _saturate(minval, dtype), _saturate(maxval, dtype)
+    # A bound beyond the dtype lets its highest value be drawn. The span may then wrap to zero.
+    beyond = maxval > np.array(min(info.max, jnp.iinfo(maxval.dtype).max), maxval.dtype)
+    span = dtypes.bits_of(bound - least)
+    span = jnp.where(bound > least, span + beyond.astype(span.dtype), 1)
+    # 2^bits modulo the span, except that JAX lets this square wrap.
+    root = np.array(2 ** (info.bits // 2), span.dtype) % jnp.maximum(span, 1)
+    return [least, span, root * root % jnp.maximum(span, 1), 2**info.bits - 1]
+
+
+def _randint(
+    key: Array, minval: Array, maxval: Array, shape: Shape, dtype: np.dtype, implementation: Choice
+) -> Array:
+    draws.check_broadcast("randint", shape, minval, maxval)
+    info, drawn = jnp.iinfo(dtype), dtype
+    if info.bits < (32 if compat.RANDINT_DRAWS_32_BITS else 8):
+        drawn = np.dtype(np.int32)
+        minval = jnp.clip(minval.astype(drawn), info.min, info.max)
+        maxval = jnp.clip(maxval.astype(drawn), info.min, info.max + 1)
+    op = RANDINT4 if info.bits == 4 else RANDINT
+    stored = dtype if info.bits >= 4 else np.dtype(np.int8)
+
+    def plain(key: Array, minval: Array, maxval: Array) -> Array:
+        return jax.random.randint(key, shape, minval, maxval, drawn)
+
+    def kernel(key: Array, minval: Array, maxval: Array) -> Array:
+        rank = len(shape)
+        bounds = lax.broadcast_to_rank(minval, rank), lax.broadcast_to_rank(maxval, rank)
+        settings = [0, *map(keys.words, jax.random.split(key)), *_range_fields(*bounds, drawn)]
+        return op.run(shape, stored, settings, implementation)
+
+    return draws.draw(plain, kernel, key, (minval, maxval), drawn, implementation).astype(dtype)

@@ -1,0 +1,93 @@
+"""JAX's default random keys, and the bits that they give."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.random import threefry2x32_p
+
+from jax_metal_ops._src.core import dtypes
+from jax_metal_ops._src.ops.fill import fields
+from jax_metal_ops._src.ops.fill.fields import Words
+
+OTHER_KEYS = "keys other than partitionable Threefry"
+_ROTATIONS = [(13, 15, 26, 6), (17, 29, 16, 24)]
+
+
+def typed(name: str, key: Any) -> Array:
+    """One typed key, from a typed or a raw one."""
+    if not isinstance(key, Array | np.ndarray):
+        raise TypeError(f"unexpected PRNG key type {type(key)}")
+    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        if key.ndim == 1 and jax.config.values["jax_legacy_prng_key"] != "allow":
+            jax.eval_shape(lambda: jax.random.bits(key))  # for JAX's own warning or error
+        key = jax.random.wrap_key_data(jnp.asarray(key))
+    if key.shape:
+        raise ValueError(
+            f"{name} accepts a single key, but was given a key array of shape {key.shape} != (). "
+            "Use jax.vmap for batching."
+        )
+    return key
+
+
+def is_threefry(key: Array) -> bool:
+    """Whether each of the key's draws is Threefry of the element's index."""
+    partitionable = jax.config.values["jax_threefry_partitionable"]
+    return partitionable and str(jax.random.key_impl(key)) == "threefry2x32"
+
+
+def words(key: Array) -> Words:
+    data = jax.random.key_data(key)
+    return data[0], data[1]
+
+
+def mark_used(key: Array) -> None:
+    """jax_debug_key_reuse cannot see a kernel draw from a key's words, so show it an empty draw."""
+    if jax.config.values["jax_debug_key_reuse"]:
+        jax.random.bits(key, (0,))
+
+
+def bits(key: Words, index: Array, width: int) -> Array:
+    """A draw of 32 or 64 bits for each 64-bit index."""
+    counts = (index >> 32).astype(np.uint32), index.astype(np.uint32)
+    first, second = threefry2x32_p.bind(*jnp.broadcast_arrays(*key, *counts))
+    if width == 64:
+        return fields.number((second, first))
+    return first ^ second
+
+
+def unit(key: Words, index: Array, dtype: np.dtype) -> Array:
+    """The draw from [0, 1) that `jax.random.uniform` makes at each index."""
+    info = jnp.finfo(dtype)
+    used = 8 if info.nmant < 8 else info.bits
+    drawn = bits(key, index, max(used, 32)).astype(f"u{used // 8}").astype(dtypes.unsigned(dtype))
+    one = np.ones((), dtype)
+    return (
+        lax.bitcast_convert_type(drawn >> (used - info.nmant) | one.view(drawn.dtype), dtype) - one
+    )
+
+
+@np.errstate(over="ignore")
+def exact_bits(key: Any, i: np.ndarray, width: int) -> np.ndarray:
+    """The oracle: Threefry-2x32 in NumPy, as JAX cuts it to a draw of that many bits."""
+    k0, k1 = np.asarray(key, np.uint32)
+    schedule = [k0, k1, k0 ^ k1 ^ np.uint32(0x1BD11BDA)]
+    a, b = (i >> np.uint64(32)).astype(np.uint32) + k0, i.astype(np.uint32) + k1
+    for n in range(1, 6):
+        for rotation in map(np.uint32, _ROTATIONS[(n - 1) % 2]):
+            a = a + b
+            b = (b << rotation | b >> (np.uint32(32) - rotation)) ^ a
+        a, b = a + schedule[n % 3], b + schedule[(n + 1) % 3] + np.uint32(n)
+    if width == 64:
+        return a.astype(np.uint64) << np.uint64(32) | b
+    return (a ^ b).astype(f"u{width // 8}")
+
+
+def exact_unit(key: Any, i: np.ndarray, dtype: Any) -> np.ndarray:
+    """The oracle of the draw from [0, 1), which has as many bits as the dtype's fraction."""
+    digits, width = int(jnp.finfo(dtype).nmant), int(jnp.finfo(dtype).bits)
+    width = 8 if digits < 8 else width
+    drawn = exact_bits(key, i, width)
+    return (drawn >> drawn.dtype.type(width - digits)).astype(np.float64) / 2.0**digits

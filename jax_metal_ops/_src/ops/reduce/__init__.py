@@ -1,0 +1,1 @@
+"""The ops that give a few numbers for each line."""

@@ -1,0 +1,103 @@
+"""max and min, and any and all, which are those of truth values."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_metal_ops._src.core import cases, shards
+from jax_metal_ops._src.core.arguments import Axes
+from jax_metal_ops._src.core.dtypes import arithmetic, extreme, is_float
+from jax_metal_ops._src.core.numerics import keep, nan_unless, widened
+from jax_metal_ops._src.ops.reduce.family import Lines, Reduction, with_initial
+
+
+def best(x: Array, mask: Array | None, axes: Axes, least: bool = False) -> Array:
+    """In plain JAX. Dimensions are kept."""
+    identity = extreme(x.dtype, highest=least)
+    x = keep(mask, x, identity)
+    found = (jnp.min if least else jnp.max)(x, axes, keepdims=True, initial=identity)
+    if not is_float(x.dtype):
+        return found
+    # XLA's own max can lose NaN on the CPU.
+    return keep(~jnp.any(jnp.isnan(x), axes, keepdims=True), found, np.nan)
+
+
+def best_across(values: Array, names: shards.Names, least: bool = False) -> Array:
+    exchange = lax.pmin if least else lax.pmax
+    if not is_float(values.dtype):
+        return exchange(values, names)
+    # XLA's own max can lose NaN.
+    return keep(~lax.pmax(jnp.isnan(values), names), exchange(values, names), np.nan)
+
+
+class Extremum(Reduction):
+    counts_axes_as_given, costs_like = True, "sum"
+    least: bool
+
+    def compose(self, lines: Lines, initial: Array | None) -> Array:
+        operation = f"reduction operation {self.name}"
+        if initial is None and lines.mask is not None:
+            raise ValueError(
+                f"{operation} does not have an identity, so to use a where mask one has to "
+                "specify 'initial'"
+            )
+        if initial is None and lines.is_empty():
+            raise ValueError(f"zero-size array to {operation} which has no identity")
+        result = lines.reduce(self, lines.x.dtype)
+        return with_initial(result, initial, lax.min if self.least else lax.max)
+
+    def plain(self, lines: Lines) -> list[Array]:
+        return [best(lines.x, lines.mask, lines.axes, self.least)]
+
+    def merge(self, lines: Lines, shard: shards.Shard) -> list[Array]:
+        return [
+            best_across(lines.reduce(self, lines.x.dtype), shard.across(lines.axes), self.least)
+        ]
+
+    def derivative(self, lines: Lines, x_dot: Array) -> tuple[list[Array], Array]:
+        results = lines.results(self, *lines.dtypes)
+        return results, self.shared_among_ties(lines, results[0], x_dot)
+
+    def shared_among_ties(self, lines: Lines, result: Array, x_dot: Array) -> Array:
+        wide = arithmetic(lines.x.dtype)
+        x = keep(lines.mask, lines.x, extreme(lines.x.dtype, highest=self.least))
+        ties = widened(x) == jnp.expand_dims(widened(result), lines.axes)
+        count = jnp.sum(ties, lines.axes, wide, keepdims=True)
+        # A NaN ties with nothing, and spreads over its line.
+        weights = nan_unless(count > 0, ties.astype(wide) / count)
+        return jnp.sum(keep(lines.mask, x_dot).astype(wide) * weights, lines.axes)
+
+    def exact(self, x: np.ndarray, live: np.ndarray) -> Any:
+        identity: Any = extreme(x.dtype, highest=self.least)
+        return np.asarray((np.min if self.least else np.max)(x, -1, where=live, initial=identity))
+
+
+class Truth(Reduction):
+    counts_axes_as_given, costs_like = True, "sum"
+    least: bool
+
+    def compose(self, lines: Lines) -> Array:
+        return lines.reduce(self, np.bool_)
+
+    def plain(self, lines: Lines) -> list[Array]:
+        function = jnp.all if self.least else jnp.any
+        return [function(lines.x, lines.axes, keepdims=True, where=lines.mask)]
+
+    def merge(self, lines: Lines, shard: shards.Shard) -> list[Array]:
+        return [best_across(lines.reduce(self, np.bool_), shard.across(lines.axes), self.least)]
+
+    def exact(self, x: np.ndarray, live: np.ndarray) -> Any:
+        return (np.all if self.least else np.any)(x, -1, where=live)
+
+
+MAX = Extremum(
+    "max",
+    least=False,
+    checks=[*cases.everywhere(turn=3, masks=False), cases.Case("int32", *cases.ROWS)],
+    benchmarks=[cases.along("max", jnp.max, cpu=24, gpu=21, torch=lambda torch: torch.amax)],
+)
+MIN = Extremum("min", least=True)
+ANY = Truth("any", least=False)
+ALL = Truth("all", least=True, checks=[cases.Case("bool", *cases.ROWS)])

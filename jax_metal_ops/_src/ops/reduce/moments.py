@@ -1,0 +1,132 @@
+"""mean, var and std."""
+
+import numbers
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_metal_ops._src.core import cases, dtypes, shards
+from jax_metal_ops._src.core.numerics import keep, less_peak, nan_unless, widened
+from jax_metal_ops._src.ops.reduce.accumulations import SUM, as_float
+from jax_metal_ops._src.ops.reduce.family import Lines, Reduction, terms
+
+
+def plain_mean(lines: Lines, x: Array) -> Array:
+    """The lines keep their dimensions."""
+    return jnp.sum(keep(lines.mask, x), lines.axes, keepdims=True) / lines.live_count(x.dtype)
+
+
+def mean_across(means: Array, counts: Array, names: shards.Names) -> Array:
+    return lax.psum(keep(counts > 0, means) * (counts / lax.psum(counts, names)), names)
+
+
+class Mean(Reduction):
+    def compose(self, lines: Lines, *, dtype: Any) -> Array:
+        return self.in_dtype(lines, lines.dtype_from(jnp.mean, dtype=dtype))
+
+    def in_dtype(self, lines: Lines, dtype: np.dtype) -> Array:
+        if dtypes.is_inexact(dtype):
+            return lines.of(as_float(lines.x, dtype)).reduce(self, dtype)
+        return lax.div(*jnp.broadcast_arrays(SUM.unrounded(lines, dtype), lines.live_count(dtype)))
+
+    def plain(self, lines: Lines) -> list[Array]:
+        return [plain_mean(lines, terms(lines.x, lines.dtypes[0]))]
+
+    def merge(self, lines: Lines, shard: shards.Shard) -> list[Array]:
+        means = lines.wide(self)
+        return [mean_across(means, lines.live_count(means.dtype), shard.across(lines.axes))]
+
+    def exact(self, x: np.ndarray, live: np.ndarray) -> Any:
+        return np.sum(x.astype(np.float64), -1, where=live) / live.sum(-1)
+
+
+def choose_correction(ddof: Any, correction: Any) -> tuple[float, Any]:
+    """The correction as a number that the kernel can take, or else as an operand."""
+    if correction is None:
+        correction = ddof
+    elif not isinstance(ddof, int) or ddof != 0:
+        raise ValueError("ddof and correction can't be provided simultaneously.")
+    return (float(correction), None) if isinstance(correction, numbers.Real) else (0, correction)
+
+
+def _variance(
+    lines: Lines, mean: Any, traced: Any, dtype: Any, correction: float, rounded: Any = None
+) -> Array:
+    """`traced` replaces the correction. Entries of the dtype `rounded` may give that dtype."""
+    named = dtypes.inexact(lines.x.dtype) if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
+    work = dtypes.arithmetic(named)
+    x = as_float(lines.x, work)
+    lines, fused = lines.of(x), mean is None and dtypes.is_float(work)
+    # A negative correction gives even an empty line a variance, which the kernels do not.
+    if fused and traced is None and correction >= 0:
+        rounds = rounded is not None and x.dtype == rounded
+        return lines._replace(correction=correction).reduce(VAR, rounded if rounds else work)
+    if fused:
+        count = lines.live_count(work)
+        squares = jnp.where(count > 0, lines.reduce(VAR, work), 0) * count
+    else:
+        centre = MEAN.in_dtype(lines.kept(), work) if mean is None else mean
+        deviations = lax.sub(*(lax.convert_element_type(v, work) for v in (x, centre)))
+        deviations = keep(lines.mask, deviations)
+        each = jnp.real(deviations * jnp.conj(deviations))
+        squares = SUM.unrounded(lines.of(each), each.dtype)
+    offset = correction if traced is None else traced
+    divisor = lines.live_count(squares.dtype) - jnp.asarray(offset).astype(squares.dtype)
+    result = lax.div(*jnp.broadcast_arrays(squares, divisor))
+    return nan_unless(divisor > 0, result)
+
+
+class Var(Reduction):
+    derivative = Reduction.derivative_of_plain
+
+    def compose(self, lines: Lines, mean: Any, traced: Any, *, dtype: Any, fixed: float) -> Array:
+        result_dtype = lines.dtype_from(jnp.var, dtype=dtype)
+        return _variance(lines, mean, traced, dtype, fixed, result_dtype).astype(result_dtype)
+
+    def plain(self, lines: Lines) -> list[Array]:
+        x = terms(widened(lines.x), lines.dtypes[0])  # widened, so that its derivative agrees
+        # Measured from an entry of its own line, the mean loses no digits far from zero.
+        lowest = jnp.finfo(x.dtype).min
+        x = keep(lines.mask, x, lowest)
+        pivot = jnp.max(lax.stop_gradient(x), lines.axes, keepdims=True, initial=lowest)
+        x = keep(lines.mask, less_peak(x, pivot))
+        x = keep(lines.mask, x - plain_mean(lines, x))
+        divisor = lines.live_count(x.dtype) - lines.correction
+        return [nan_unless(divisor > 0, jnp.sum(x * x, lines.axes, keepdims=True) / divisor)]
+
+    def merge(self, lines: Lines, shard: shards.Shard) -> list[Array]:
+        axes, names, means = lines.axes, shard.across(lines.axes), lines.wide(MEAN)
+        counts = lines.live_count(means.dtype)
+        count, mean = lax.psum(counts, names), mean_across(means, counts, names)
+        x = keep(lines.mask, widened(lines.x).astype(mean.dtype) - jnp.expand_dims(mean, axes))
+        # The deviations' own sum makes up for the rounding of the mean.
+        drift, squares = lax.psum((x.sum(axes), (x * x).sum(axes)), names)
+        squares = jnp.maximum(squares - drift * (drift / count), 0)
+        return [keep(count > lines.correction, squares / (count - lines.correction), np.nan)]
+
+    def exact(self, x: np.ndarray, live: np.ndarray, ddof: float = 0) -> Any:
+        count = live.sum(-1)
+        squares = np.sum((x - MEAN.exact(x, live)[..., None]) ** 2, -1, where=live)
+        return np.where(count > max(ddof, 0), squares / (count - ddof), np.nan)
+
+
+def _std(lines: Lines, mean: Any, traced: Any, *, dtype: Any, fixed: float) -> Array:
+    result_dtype = lines.dtype_from(jnp.std, dtype=dtype)
+    return jnp.sqrt(_variance(lines, mean, traced, dtype, fixed)).astype(result_dtype)
+
+
+MEAN = Mean("mean", is_linear=True, costs_like="sum")
+VAR = Var(
+    "var",
+    checks=cases.everywhere(turn=4),
+    benchmarks=[
+        cases.along("var", jnp.var, cpu=22, gpu=23, torch=lambda t: partial(t.var, correction=0))
+    ],
+    costs_like="var",
+)
+# It runs as var, and so has no rules of its own.
+STD = Reduction("std", compose=_std, exact=lambda x, live, ddof=0: VAR.exact(x, live, ddof) ** 0.5)

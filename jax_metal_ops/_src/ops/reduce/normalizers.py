@@ -1,0 +1,116 @@
+"""logsumexp, and the statistics that softmax and the loss normalise by."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_metal_ops._src.core import cases, dtypes, shards
+from jax_metal_ops._src.core.numerics import as_stored, keep, less_peak, widened
+from jax_metal_ops._src.ops.reduce.accumulations import SUM
+from jax_metal_ops._src.ops.reduce.extrema import MAX, best, best_across
+from jax_metal_ops._src.ops.reduce.family import Lines, Reduction, terms
+from jax_metal_ops._src.ops.reduce.moments import mean_across, plain_mean
+
+_SHRINK = 2.0**-40  # keeps a sum of gaps from overflowing
+
+
+def statistics_across(statistics: Array, names: shards.Names) -> tuple[Array, Array]:
+    """The peak and sum of exponentials of whole lines. The sum is NaN if the peak is NaN or inf."""
+    own_peak, own_total = statistics[..., 0], statistics[..., 1]
+    peak = best_across(own_peak, names)
+    return peak, lax.psum(keep(own_peak != -np.inf, own_total * jnp.exp(own_peak - peak)), names)
+
+
+def _shifted(lines: Lines, x: Array, near: Array) -> Array:
+    """The logsumexp of `x`. `near` is close to each line's largest entry. Dimensions are kept."""
+    near = lax.stop_gradient(near)
+    shift = jnp.where(jnp.isfinite(near), near, 0)
+    powers = keep(lines.mask, jnp.exp(keep(lines.mask, as_stored(x, near + 1) - shift)))
+    return jnp.log(jnp.sum(powers, lines.axes, keepdims=True)) + shift
+
+
+class LogSumExp(Reduction):
+    def broadcast(self, a: Array, b: Array | None) -> Array:
+        return a if b is None else jnp.broadcast_arrays(a, b)[0]
+
+    def compose(self, lines: Lines, b: Array | None, *, return_sign: bool) -> Any:
+        x, mask = lines.x, lines.mask
+        dtype = dtypes.inexact(np.dtype(x.dtype if b is None else jnp.result_type(x, b)))
+        if b is None and not return_sign and dtypes.is_float(dtype):
+            return lines.reduce(self, dtype)
+
+        work = dtypes.arithmetic(dtype)
+        x = keep(mask, widened(x).astype(work))
+        weights = jnp.ones((), work) if b is None else b.astype(work)
+        x = jnp.where(weights != 0, x, -np.inf)
+        peak = lines.of(lax.stop_gradient(x.real)).kept().reduce(MAX, x.real.dtype)
+        shift = jnp.where(jnp.isfinite(peak), peak, 0).astype(work)
+        powers = keep(mask, jnp.exp(keep(mask, as_stored(x, peak) - shift)) * weights)
+        summed = lines.of(powers).reduce(SUM, work)
+        shift = shift if lines.keepdims else lax.squeeze(shift, lines.axes)
+        if return_sign:
+            magnitude = jnp.log(abs(summed)) + shift.real
+            return magnitude.astype(jnp.finfo(dtype).dtype), jnp.sign(summed).astype(dtype)
+        return (jnp.log(summed) + shift).astype(dtype)
+
+    def plain(self, lines: Lines) -> list[Array]:
+        x = terms(widened(lines.x), lines.dtypes[0])  # widened, so that its derivative agrees
+        peak = jnp.max(x, lines.axes, keepdims=True, initial=-np.inf, where=lines.mask)
+        return [_shifted(lines, x, peak)]
+
+    def merge(self, lines: Lines, shard: shards.Shard) -> list[Array]:
+        part = lines.wide(self)
+        statistics = jnp.stack([part, jnp.ones_like(part)], -1)
+        peak, total = statistics_across(statistics, shard.across(lines.axes))
+        return [peak + keep(jnp.isfinite(peak), jnp.log(total))]
+
+    def derivative(self, lines: Lines, x_dot: Array) -> tuple[list[Array], Array]:
+        """The unrounded result serves as the shift, which saves a pass for the peak."""
+        result = lines.wide(self)
+
+        def plain(x: Array) -> Array:
+            return lax.squeeze(_shifted(lines, x, jnp.expand_dims(result, lines.axes)), lines.axes)
+
+        return [result], jax.jvp(plain, (lines.x,), (x_dot,))[1]
+
+    def exact(self, x: np.ndarray, live: np.ndarray) -> Any:
+        peak = np.max(x.astype(np.float64), -1, where=live, initial=-np.inf)
+        total = np.sum(np.exp(x - peak[..., None]), -1, where=live)
+        return np.where(np.isfinite(peak), peak + np.log(total), peak)
+
+
+class Statistics(Reduction):
+    """Each line's peak and its sum of exponentials, and perhaps its mean gap below the peak."""
+
+    costs_like = "cross_entropy"
+    derivative = Reduction.derivative_of_plain
+
+    def portable_results(self, lines: Lines) -> list[Array]:
+        x, mask, axes = widened(lines.x), lines.mask, lines.axes
+        peak = best(x, mask, axes)
+        powers = keep(mask, jnp.exp(less_peak(x, jnp.maximum(peak, jnp.finfo(x.dtype).min))))
+        gap = plain_mean(lines.kept(), peak * _SHRINK - x * _SHRINK) / _SHRINK
+        columns = [peak, jnp.sum(powers, axes, keepdims=True), gap][: self.values[0]]
+        return [jnp.stack([lax.squeeze(column, axes) for column in columns], -1)]
+
+    def merge(self, lines: Lines, shard: shards.Shard) -> list[Array]:
+        names, part = shard.across(lines.axes), lines.wide(self)
+        columns = [*statistics_across(part, names)]
+        if self.values[0] > len(columns):
+            gaps = keep(part[..., 0] != -np.inf, part[..., 2]) + (columns[0] - part[..., 0])
+            columns.append(mean_across(gaps, lines.live_count(part.dtype), names))
+        return [jnp.stack(columns, -1)]
+
+
+_ON_GPU = {24: cases.GPU_AXES, 26: cases.each((8192, 50257))}
+LOGSUMEXP = LogSumExp(
+    "logsumexp",
+    checks=cases.everywhere(turn=5),
+    benchmarks=[cases.along("logsumexp", jax.nn.logsumexp, cpu=21, gpu=_ON_GPU)],
+    costs_like="logsumexp",
+)
+STATISTICS = Statistics("softmax_statistics", values=(2,))
+STATISTICS_WITH_GAP = Statistics("softmax_statistics_with_gap", values=(3,))

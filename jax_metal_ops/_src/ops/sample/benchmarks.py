@@ -1,0 +1,45 @@
+"""The benchmarks of sampling, with each filter."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_metal_ops._src.core import cases
+
+_TOP_P, _TOP_K = 0.9, 50
+
+
+def _by_sorting(key: Array, x: Array) -> Array:
+    descending = jnp.sort(x, descending=True, stable=False)
+    masses = jax.nn.softmax(descending.astype(np.float32))
+    cutoff = jnp.where(masses.cumsum(-1) - masses < _TOP_P, descending, jnp.inf).min(
+        -1, keepdims=True
+    )
+    return jax.random.categorical(key, jnp.where(x >= cutoff, x, -jnp.inf))
+
+
+def _by_top_k(key: Array, x: Array) -> Array:
+    values, indices = jax.lax.top_k(x, _TOP_K)
+    return jnp.take_along_axis(indices, jax.random.categorical(key, values)[..., None], -1)[..., 0]
+
+
+def _benchmark(name: str, place: int, value: float, *forms: Any) -> cases.Benchmark:
+    """`name` is the filter's argument, and `forms` are the common ones in JAX."""
+
+    def of_ours(ours: cases.Ours, _: cases.Case, x: Array) -> cases.Ways:
+        return cases.jitted(ours("sample"), jax.random.key(0), x, **{name: value})
+
+    def of_jax(_: Any, __: cases.Case, x: Array) -> cases.Ways:
+        return [way for form in forms for way in cases.jitted(form, jax.random.key(0), x)]
+
+    cpu = {place: [cases.Case("float32", (1, 50257), -1), *cases.each((8, 128256))]}
+    gpu = {place: cases.each((1, 50257), (32, 128256), (512, 32000))}
+    return cases.Benchmark(name, cpu, gpu, of_ours, of_jax, lambda *a: of_jax(*a) + of_ours(*a))
+
+
+TOP_P = _benchmark("top_p", 60, _TOP_P, _by_sorting)
+# On the CPU, XLA's top_k is fast for f32 only.
+TOP_K = _benchmark("top_k", 61, _TOP_K, _by_top_k, lambda key, x: _by_top_k(key, x.astype("f4")))

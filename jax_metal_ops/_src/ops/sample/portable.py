@@ -1,0 +1,53 @@
+"""Sampling in plain JAX. It finds each cutoff by bisection, and so sorts nothing."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_metal_ops._src.core.dtypes import arithmetic, bits_of, unsigned
+from jax_metal_ops._src.core.numerics import difference_over, keep
+from jax_metal_ops._src.ops.reduce.extrema import best
+
+
+def _cutoff(x: Array, weights: Array, target: Array) -> Array:
+    """The largest entry such that those at or above it weigh at least `target`, which is over 0."""
+    width = 8 * x.dtype.itemsize
+    sign = unsigned(x.dtype).type(1 << (width - 1))
+    bits = bits_of(keep(x != 0, x))
+    ordered = jnp.where(bits >= sign, ~bits, bits | sign)
+
+    def try_bit(position: Array, found: Array) -> Array:
+        trial = found | sign >> position.astype(found.dtype)
+        weight = jnp.sum(keep(ordered >= trial, weights), -1, weights.dtype, keepdims=True)
+        return jnp.where(weight >= target, trial, found)
+
+    found = lax.fori_loop(0, width, try_bit, jnp.zeros_like(jnp.max(ordered, -1, keepdims=True)))
+    return jnp.where(found >= sign, found ^ sign, ~found).view(x.dtype)
+
+
+def draw(
+    x: Array, noise: Array, temperature: Array, top_k: Array | None, top_p: Array | None
+) -> list[Array]:
+    """The peaks and cutoffs, and the positions. The last three arguments keep the last axis."""
+    x = x.astype(arithmetic(x.dtype))
+    last = x.ndim - 1
+    peak = best(x, None, (last,))
+    scores = keep(x != peak, difference_over(x, peak, temperature))
+    valid = (peak > -np.inf) & (temperature >= 0) & (temperature < np.inf)
+
+    cutoff = jnp.full_like(peak, jnp.finfo(x.dtype).min)
+    if top_k is not None:
+        live = (x > -np.inf).astype(top_k.dtype)
+        cuts = (top_k > 0) & (top_k < jnp.sum(live, -1, live.dtype, keepdims=True))
+        cutoff = jnp.where(cuts, _cutoff(x, live, top_k), cutoff)
+    if top_p is not None:
+        masses = keep(x >= cutoff, jnp.exp(scores))
+        # The peak's own mass is 1, so a smaller target would change nothing.
+        target = jnp.maximum(top_p * jnp.sum(masses, -1, keepdims=True), 0.5)
+        cutoff = jnp.where(top_p < 1, jnp.maximum(cutoff, _cutoff(x, masses, target)), cutoff)
+        valid = valid & (top_p == top_p)
+    cutoff = keep(valid, jnp.where(temperature == 0, peak, cutoff), np.nan)
+
+    noisy = scores + keep(temperature != 0, noise.astype(x.dtype))
+    position = lax.argmax(keep(x >= cutoff, noisy, -np.inf), last, np.int32)
+    return [jnp.concatenate([peak, cutoff], -1), keep(valid[..., 0], position, -1)]

@@ -1,0 +1,95 @@
+"""What softmax and its tangent maps share: their operands, and a softmax without its kernel."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_metal_ops._src.core import shards
+from jax_metal_ops._src.core.arguments import Axes
+from jax_metal_ops._src.core.dtypes import arithmetic
+from jax_metal_ops._src.core.implementations import Choice
+from jax_metal_ops._src.core.numerics import keep, less_peak, widened
+from jax_metal_ops._src.ops.reduce.family import Lines
+from jax_metal_ops._src.ops.reduce.normalizers import STATISTICS, statistics_across
+
+
+class Modifiers(NamedTuple):
+    """The optional operands, which follow the data."""
+
+    mask: Any = None
+    scale: Any = None
+    # How many leading entries each row keeps. Causality is an operand rather than a flag because a
+    # shard knows only its local row numbers.
+    lengths: Any = None
+
+    def live(self, shape: Sequence[int]) -> Array | None:
+        """Which entries count, or None if all do."""
+        if self.lengths is None:
+            return self.mask
+        columns = lax.broadcast_to_rank(lax.iota(jnp.int32, shape[-1]), len(shape))
+        visible = columns < self.lengths
+        return visible if self.mask is None else visible & self.mask
+
+    def within(self, shard: shards.Shard) -> "Modifiers":
+        """The lengths count from the start of the whole row, so they become part of the mask."""
+        if self.lengths is None:
+            return self
+        own = self._replace(lengths=self.lengths - shard.number(-1) * shard.shape[-1])
+        return Modifiers(own.live(shard.shape), self.scale)
+
+
+def plain(x: Array, modifiers: Modifiers, axes: Axes, log: bool = False) -> Array:
+    live, scale = modifiers.live(x.shape), modifiers.scale
+    z = keep(live, widened(x))
+    if scale is not None:
+        # As in the kernels, only an exact power of two is applied before the peak is subtracted.
+        mantissa = jnp.where(scale == 0, 1, 2 * abs(jnp.frexp(scale)[0]))
+        z = z * (scale / mantissa).astype(z.dtype)
+    peak = jnp.max(lax.stop_gradient(z), axes, keepdims=True, initial=-np.inf, where=live)
+    z = keep(live, less_peak(z, peak))
+    if scale is not None:
+        z = z * mantissa.astype(z.dtype)
+    terms = keep(live, jnp.exp(z))
+    total = jnp.sum(terms, axes, keepdims=True)
+    y = keep(live, z - jnp.log(total), -np.inf) if log else keep(live, terms / total)
+    return y.astype(x.dtype)
+
+
+def merged(
+    shard: shards.Shard,
+    x: Array,
+    own: Modifiers,
+    axes: Axes,
+    implementation: Choice,
+    log: bool = False,
+) -> Array:
+    """A kernel finds each part's statistics, the devices merge them, and XLA has the rest."""
+    z = x if own.scale is None else widened(x) * own.scale
+    statistics = Lines(z, own.mask, axes, implementation).reduce(STATISTICS, arithmetic(x.dtype))
+    whole = statistics_across(statistics, shard.across(axes))
+    peak, total = (jnp.expand_dims(v, axes) for v in whole)
+    z = less_peak(z, peak)
+    return (
+        keep(own.mask, z - jnp.log(total), -np.inf) if log else keep(own.mask, jnp.exp(z) / total)
+    )
+
+
+def exact_live(shape: tuple[int, ...], where: Any, is_causal: bool = False, **_: Any) -> np.ndarray:
+    live = np.broadcast_to(True if where is None else np.asarray(where), shape)
+    return live & np.tri(shape[-2], shape[-1], dtype=np.bool_) if is_causal else live
+
+
+@np.errstate(all="ignore")
+def oracle(x: Any, axis: Any = -1, where: Any = None, *, log: bool = False, **options: Any) -> Any:
+    """The options are `scale` and `is_causal`."""
+    scale = options.get("scale")
+    z = np.asarray(x).astype(np.float64) * (1.0 if scale is None else float(scale))
+    live = exact_live(z.shape, where, **options)
+    z = z - np.max(z, axis, keepdims=True, where=live, initial=-np.inf)
+    total = np.sum(np.exp(z), axis, keepdims=True, where=live)
+    if log:
+        return np.where(live, z - np.log(total), -np.inf)
+    return np.where(live, np.exp(z) / total, 0)

@@ -1,1 +1,0 @@
-"""The JAX primitives, with their types, batching and derivatives."""

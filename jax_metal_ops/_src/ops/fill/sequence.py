@@ -2,7 +2,6 @@
 
 import functools
 import math
-from fractions import Fraction
 from typing import Any
 
 import jax
@@ -38,16 +37,14 @@ def _is_float(value: Any) -> bool:
     return not isinstance(value, int) and dtypes.is_float(jnp.result_type(value))
 
 
-def _exact(value: Any) -> Fraction:
-    return Fraction(float(value) if _is_float(value) else int(value))
-
-
 def _coarsest_eps(*values: Any) -> float:
     floats = (getattr(value, "dtype", np.float64) for value in values if _is_float(value))
     return max((float(jnp.finfo(dtype).eps) for dtype in floats), default=0.0)
 
 
 def _last_known(start: Any, step: Any, stop: Any) -> int:
+    from fractions import Fraction  # slow to import, and seldom needed
+
     if not (math.isfinite(start) and math.isfinite(step)) or math.isnan(stop):
         raise ValueError(f"sequence: cannot step from {start} to {stop} by {step}")
     if stop < start if step > 0 else stop > start:
@@ -55,7 +52,9 @@ def _last_known(start: Any, step: Any, stop: Any) -> int:
     if math.isinf(stop):
         return _NEVER
     eps = _coarsest_eps(start, step, stop)
-    start, step, stop = map(_exact, (start, step, stop))
+    start, step, stop = (
+        Fraction(float(v) if _is_float(v) else int(v)) for v in (start, step, stop)
+    )
     slack = _SLACK * Fraction(eps) * max(abs(start), abs(stop)) / abs(step)
     whole, fraction = divmod((stop - start) / step, 1)
     return min(whole + (1 - fraction <= min(slack, 0.25)), _NEVER)

@@ -32,14 +32,14 @@ test-host: build $(STAMPS)/group-test
 
 # On a Mac this is real Metal. Elsewhere the same runtime talks to a double, built on its own path.
 ifneq ($(shell uname),Darwin)
-WITH_METAL := "$(BIN)/python" -m tests.metal.build && PYTHONPATH=build/metal-double
+WITH_METAL := "$(BIN)/python" -m tests.gpu.metal.build && PYTHONPATH=build/metal-double
 endif
 
 test-metal: build $(STAMPS)/group-test
 	$(WITH_METAL) $(PYTEST) --implementation metal
 
 test-mutations: build $(STAMPS)/group-test
-	$(WITH_METAL) $(PYTEST) -m slow --implementation metal tests/metal/test_mutations.py
+	$(WITH_METAL) $(PYTEST) -m slow --implementation metal tests/gpu/metal/test_mutations.py
 
 # loadgroup deals the tests out one at a time, so the two long ones run side by side.
 test-arm64: build $(STAMPS)/group-test
@@ -53,8 +53,8 @@ test-install: build $(STAMPS)/group-test
 	$(PYTEST) -m install
 
 # The core of the suite. test_jax_features.py has the plain form of every op.
-CORE := $(patsubst %,tests/test_%.py,sharding processes platforms jax_features ffi explain \
-  fill random cross_entropy sample) tests/saved
+CORE := $(patsubst %,tests/core/test_%.py,sharding processes platforms jax_features) tests/ffi \
+  tests/tools/test_explain.py $(patsubst %,tests/ops/%,fill random loss sample)
 JAX_oldest := jax==0.5.0 absl-py
 JAX_newest := jax
 # What differs between versions of jax seldom differs between a test's cases. THIN= runs them all.

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from tests import conda
-from tests.metal import build, paths
+from tests.gpu.metal import build, paths
 
 HERE = Path(__file__).resolve().parent
 OUTPUT = paths.BUILD / "arm64"

@@ -8,9 +8,9 @@
 
 #include "csrc/gpu/metal/runtime.h"
 #include "csrc/gpu/plan/planners.h"
-#include "tests/metal/double/buffer.h"
-#include "tests/metal/double/control.h"
-#include "tests/metal/double/library.h"
+#include "tests/gpu/metal/double/buffer.h"
+#include "tests/gpu/metal/double/control.h"
+#include "tests/gpu/metal/double/library.h"
 
 const emulator::Kernel& metal_double::compile(const std::string&) { return emulator_kernel; }
 

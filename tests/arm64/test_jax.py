@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from tests.arm64 import build
-from tests.metal import paths
+from tests.gpu.metal import paths
 
 pytestmark = pytest.mark.arm64
 
@@ -22,7 +22,7 @@ def test_check_passes():
 
 
 def test_the_core_of_the_suite_passes():
-    files = [f"tests/test_{name}.py" for name in ("random", "softmax", "reduction_cases")]
+    files = [f"tests/ops/{p}" for p in ("random", "softmax/test_values.py", "reduce/test_cases.py")]
     options = ["-m", "processor", "-p", "no:cacheprovider", "--assert=plain"]
     assert "passed" in python("-m", "pytest", "-q", *options, *files)
 

@@ -8,8 +8,8 @@ import pytest
 
 from tests import plans
 from tests.arm64.build import QEMU, TARGET
-from tests.metal import build, paths
-from tests.metal.msl import compiler
+from tests.gpu.metal import build, paths
+from tests.gpu.metal.msl import compiler
 
 pytestmark = pytest.mark.arm64
 
@@ -27,7 +27,11 @@ def test_the_double_and_the_emulator_run_on_arm64(tmp_path):
     )
     files = paths.sources(
         *(f"csrc/{folder}/*.cc" for folder in ("core", "families", "gpu", "gpu/plan", "gpu/metal")),
-        *(f"tests/metal/{folder}/*.{e}" for folder in ("double", "emulator") for e in ("cc", "S")),
+        *(
+            f"tests/gpu/metal/{folder}/*.{e}"
+            for folder in ("double", "emulator")
+            for e in ("cc", "S")
+        ),
         "tests/arm64/metal_driver.cc",
         but=["unavailable.cc", "compile.cc", "watch.cc"],
     )

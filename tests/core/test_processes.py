@@ -1,0 +1,124 @@
+"""What takes several processes: jax.distributed, and the persistent cache.
+
+Each runs a function of this file, which `python -m tests.core.test_processes NAME` calls.
+"""
+
+import functools
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_metal_ops as jmo
+from jax_metal_ops._src.core import compat
+from tests import reference
+from tests.backends import Backend
+from tests.calls import (
+    CALLS,
+    TARGETS,
+    X,
+    assert_same,
+    custom_calls,
+    every_target,
+    everything,
+    exchanges,
+    jit,
+)
+from tests.reference import assert_close
+
+KEY = np.uint32([0, 7])
+
+
+def start(function, *arguments):
+    return subprocess.Popen(
+        [sys.executable, "-m", __name__, function.__name__, *map(str, arguments)],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"JAX_PLATFORMS": "cpu"},
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def last_lines(*processes):
+    try:
+        outputs = [process.communicate(timeout=300)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert not any(process.returncode for process in processes)
+    return [output.splitlines()[-1] for output in outputs]
+
+
+def one_host(address, number):
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    jax.distributed.initialize(address, 2, int(number), coordinator_bind_address=address)
+    names = ["softmax causal", "cross_entropy", "var", "argmax", "sample", "sparsify", "uniform"]
+    function = functools.partial(everything, key=KEY, calls={name: CALLS[name] for name in names})
+    expected = jit(function)(X)
+    # The processes hold the halves of each line, and then of the rows.
+    for spec in (P(None, "device", "process"), P(None, "process")):
+        mesh = Mesh(np.reshape(jax.devices(), (2, 2)), ("process", "device"))
+        x = jax.make_array_from_callback(X.shape, NamedSharding(mesh, spec), X.__getitem__)
+        compiled = jit(function).lower(x).compile()
+        if compat.PARTITIONS:
+            assert custom_calls(compiled.as_text()) & TARGETS
+            assert bool(exchanges(compiled.as_text())) == (len(spec) == 3)
+        for name, results in compiled(x).items():
+            for result, whole in zip(results, expected[name], strict=True):
+                for shard in result.addressable_shards:
+                    assert_same({name: [shard.data]}, {name: [np.asarray(whole)[shard.index]]})
+    print(jax.process_count(), "processes agree")
+
+
+def test_two_hosts():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    hosts = [start(one_host, address, number) for number in range(2)]
+    assert last_lines(*hosts) == ["2 processes agree"] * 2
+
+
+def with_the_cache(folder):
+    # Six, so that the mesh's axes are not all of one size.
+    jax.config.update("jax_num_cpu_devices", 6)
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    events = []
+    jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+    with Backend("cpu").expecting_kernels():
+        results = jax.block_until_ready(jit(every_target)(X, KEY))
+
+    x, mesh = X[0, :6], Mesh(np.reshape(jax.devices(), (3, 2)), ("a", "b"))
+
+    def check(op, spec, largest_exchange):
+        sharded = jax.device_put(x, NamedSharding(mesh, spec))
+        compiled = jit(lambda x: getattr(jmo, op)(x, -1)).lower(sharded).compile()
+        assert_close(compiled(sharded), reference.reduce(op, x, (1,)))
+        if compat.PARTITIONS:
+            text = compiled.as_text()
+            assert custom_calls(text) & TARGETS
+            assert max((size for _, size in exchanges(text)), default=0) == largest_exchange
+
+    check("max", P("a"), 0)
+    jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
+    # These two programs differ only in what their callbacks do.
+    check("max", P("a", "b"), 2)
+    check("min", P("a", "b"), 2)
+    hits = sum(event.endswith("cache_hits") for event in events)
+    print(hits, *(np.asarray(y).tobytes().hex() for y in jax.tree.leaves(results)))
+
+
+def test_the_persistent_cache(tmp_path):
+    first, second = (last_lines(start(with_the_cache, tmp_path))[0].split() for _ in range(2))
+    assert (first[0], second[0]) == ("0", "4")
+    assert first[1:] == second[1:]
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

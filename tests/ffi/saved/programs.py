@@ -1,0 +1,102 @@
+"""The source of the files beside this one: for each FFI target, a program that uses its ops.
+
+`python -m tests.ffi.saved.programs` wrote them, with the answers, from commit d83f9fd under jax
+0.5.0. They stand for what users have saved, so if one stops running, fix the package. Each holds
+only the StableHLO, since JAX refuses its own wrapping of that after six months.
+"""
+
+import dataclasses
+import functools
+from pathlib import Path
+from unittest import mock
+
+import jax
+import jax.export
+import jax.numpy as jnp
+import numpy as np
+
+import jax_metal_ops as jmo
+
+X = np.float32(3 * np.sin(np.arange(2 * 6 * 10) ** 2)).reshape(2, 6, 10)
+KEY = np.uint32([3, 4])
+# For each set of kernels, the platform and `implementation` that its program was saved with.
+SAVED_FOR = {"cpu": ("cpu", None), "metal": ("cpu", "metal"), "cuda": ("cuda", None)}
+
+
+def softmax(x, key, **options):
+    return [
+        jmo.softmax(x, where=x[:1] < 2, scale=0.5, is_causal=True, **options),
+        jmo.log_softmax(x, 1, **options),
+    ]
+
+
+def softmax_tangent(x, key, **options):
+    causal = functools.partial(jmo.softmax, scale=0.5, is_causal=True, **options)
+    log = functools.partial(jmo.log_softmax, axis=1, where=x < 2, **options)
+    return [*jax.vjp(causal, x)[1](x), jax.jvp(log, (x,), (x,))[1], *jax.vjp(log, x)[1](x)]
+
+
+def reduce(x, key, **options):
+    masked = jmo.sum, jmo.prod, jmo.mean, jmo.logsumexp, jmo.argmax, jmo.max_with_index
+    plain = jmo.max, jmo.min, jmo.argmin, jmo.min_with_index
+    return [
+        [op(x, 1, where=x < 2, **options) for op in masked],
+        [op(x, 2, **options) for op in plain],
+        [op(x < 2, (0, 1), **options) for op in (jmo.any, jmo.all)],
+        jmo.var(x, (0, 2), ddof=1, **options),
+        [jmo.cross_entropy(x, 3, label_smoothing=share, **options) for share in (0.0, 0.1)],
+    ]
+
+
+def sample(x, key, **options):
+    return [jmo.sample(key, x, temperature=2.0, top_k=7, top_p=0.9, **options)]
+
+
+def fill(x, key, **options):
+    return [
+        jmo.zeros(x.shape, **options),
+        jmo.full(x.shape, x[0, 0, 1], **options),
+        jmo.sequence(x.shape, 0.5, 0.25, stop=9, **options),
+        jmo.trig(x.shape, **options),
+        jmo.sparsify(x, start=3, **options),
+        jmo.random.uniform(key, x.shape, jnp.bfloat16, **options).astype(np.float32),
+        jmo.random.normal(key, x.shape, mean=1, **options),
+        jmo.random.randint(key, x.shape, -5, 1000, **options),
+        jax.grad(lambda x: jmo.cross_entropy(x, 3, **options).sum())(x),
+    ]
+
+
+PROGRAMS = {f.__name__: f for f in (softmax, softmax_tangent, reduce, sample, fill)}
+
+
+def _path(name):
+    return Path(__file__).with_name(f"{name}.npz")
+
+
+def _export(name, platform, implementation):
+    def program(x, key):
+        return jax.tree.leaves(PROGRAMS[name](x, key, implementation=implementation))
+
+    checks = [jax.export.DisabledSafetyCheck.custom_call(f"jax_metal_ops_{t}") for t in PROGRAMS]
+    jitted = jax.jit(program, keep_unused=True)
+    return jax.export.export(jitted, platforms=[platform], disabled_checks=checks)(X, KEY)
+
+
+def load(name, kernels):
+    """The saved program for one set of kernels, and the answers that it gave on the CPU."""
+    with np.load(_path(name)) as saved:
+        signature = _export(name, SAVED_FOR[kernels][0], "xla")
+        answers = [saved[f"arr_{i}"] for i in range(len(signature.out_avals))]
+        module = saved[kernels].tobytes()
+    return dataclasses.replace(signature, mlir_module_serialized=module), answers
+
+
+if __name__ == "__main__":
+    # Locations would put this machine's paths in the files.
+    jax.config.update("jax_hlo_source_file_canonicalization_regex", ".*/")
+    # Saving a program needs none of its GPUs.
+    with mock.patch.dict(jmo.implementations.__globals__, obstacle=lambda name: None):
+        for name in PROGRAMS:
+            saved = {kernels: _export(name, *how) for kernels, how in SAVED_FOR.items()}
+            modules = {k: np.frombuffer(e.mlir_module_serialized, "u1") for k, e in saved.items()}
+            np.savez_compressed(_path(name), *saved["cpu"].call(X, KEY), **modules)

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "tests/gpu/metal/double/buffer.h"
+#include "tests/gpu/metal/double/queue.h"
+
+namespace metal_double {
+
+// A blit encoder that can only fill.
+class BlitEncoder : public Object {
+ public:
+  explicit BlitEncoder(CommandBuffer* commands) : Object(kClass), commands_(retained(commands)) {}
+  ~BlitEncoder() override;
+
+ private:
+  struct Range {
+    size_t location, length;
+  };
+
+  void fill(Buffer* buffer, Range range, uint8_t byte);
+  void end();
+
+  static const Class kClass;
+  Ref<CommandBuffer> commands_;  // null once encoding has ended
+};
+
+}  // namespace metal_double

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "tests/gpu/metal/double/object.h"
+
+namespace metal_double {
+
+class String : public Object {
+ public:
+  explicit String(std::string text);
+  const std::string& text() const { return text_; }
+
+ private:
+  const char* utf8() { return text_.c_str(); }
+
+  static const Class kClass;
+  std::string text_;
+};
+
+class Error : public Object {
+ public:
+  explicit Error(std::string description);
+
+ private:
+  String* description() { return description_.get(); }
+
+  static const Class kClass;
+  Ref<String> description_;
+};
+
+// Fills an `NSError**`, which may be null, and gives the nil that goes with it.
+std::nullptr_t fail_with(Error** error, const std::string& description);
+
+class Array : public Object {
+ public:
+  explicit Array(std::vector<Ref<Object>> items);
+
+ private:
+  size_t count() { return items_.size(); }
+  Object* at(size_t index);
+
+  static const Class kClass;
+  std::vector<Ref<Object>> items_;
+};
+
+}  // namespace metal_double

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <vector>
+
+#include "tests/gpu/metal/double/buffer.h"
+#include "tests/gpu/metal/double/foundation.h"
+#include "tests/gpu/metal/emulator/emulator.h"
+
+namespace metal_double {
+
+// The work runs only when the host waits for it, so a host that reads too early sees stale memory.
+class CommandBuffer : public Object {
+ public:
+  CommandBuffer() : Object(kClass) {}
+  ~CommandBuffer() override;
+
+  // For its encoder.
+  void use(Buffer* buffer);
+  void add(std::function<void()> command) { commands_.push_back(std::move(command)); }
+  void spoil() { error_.reset(new Error("a dispatch broke the rules")); }
+  void end_encoding() { encoding_ = false; }
+
+ private:
+  enum Status : size_t { kNotEnqueued = 0, kCommitted = 2, kCompleted = 4, kError = 5 };
+
+  template <typename Kind>
+  Object* encoder();
+  void commit();
+  void wait();
+  void execute();
+  Status status();
+  Error* error();
+
+  static const Class kClass;
+  Status status_ = kNotEnqueued;
+  bool encoding_ = false;
+  bool checked_ = false;
+  std::vector<Ref<Buffer>> buffers_;
+  std::vector<std::function<void()>> commands_;
+  Ref<Error> error_;
+};
+
+class CommandQueue : public Object {
+ public:
+  CommandQueue() : Object(kClass) {}
+
+ private:
+  CommandBuffer* command_buffer();
+
+  static const Class kClass;
+};
+
+}  // namespace metal_double

@@ -1,0 +1,72 @@
+// Stands between the FFI handlers and run_on_host, which CMakeLists.txt renames for them. It knows
+// what Metal cannot: where a call's arrays really end, and when the call is over.
+
+#include <algorithm>
+#include <cstring>
+#include <exception>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "csrc/ffi/host.h"
+#include "tests/gpu/metal/double/buffer.h"
+#include "tests/gpu/metal/double/control.h"
+
+namespace jmo {
+namespace {
+
+using namespace metal_double;
+
+std::vector<HostArray> arrays_of(const gpu::Buffers& buffers) {
+  std::vector<HostArray> arrays;
+  for (const gpu::Buffer& buffer : buffers) {
+    if (buffer.bytes) arrays.push_back({static_cast<uint8_t*>(buffer.data), buffer.bytes});
+  }
+  return arrays;
+}
+
+// XLA reuses memory, so a result that is never written could hold the right answer from before.
+void poison_results(const gpu::Buffers& buffers) {
+  for (const gpu::Buffer& result : buffers) {
+    const bool in_place =
+        std::any_of(buffers.begin(), buffers.end(), [&](const gpu::Buffer& other) {
+          return other.use == gpu::Buffer::kOperand && other.data == result.data;
+        });
+    if (result.use == gpu::Buffer::kResult && result.bytes && !in_place) {
+      std::memset(result.data, emulator::kPoison, result.bytes);
+    }
+  }
+}
+
+void check_for_leaks(uint64_t first_object) {
+  for (const Object* object : Object::made_here_since(first_object)) {
+    const std::string name = object->type().name;
+    require(name == "MTLDevice" || name == "MTLCommandQueue" || name == "MTLComputePipelineState",
+            name + " outlives its call");
+  }
+}
+
+}  // namespace
+
+void watched_run_on_host(const Work& work, const cpu::ThreadPool& pool) {
+  const uint64_t first_object = Object::next_number();
+  take_thread_violations();
+  poison_results(work.buffers());
+  set_host_arrays(arrays_of(work.buffers()));
+  std::exception_ptr failure;
+  try {
+    run_on_host(work, pool);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  set_host_arrays({});
+  check_for_leaks(first_object);
+
+  // This is outside the fallback to the CPU, which would otherwise hide them.
+  std::string report;
+  for (const std::string& violation : take_thread_violations()) report += "\n" + violation;
+  if (!report.empty()) throw std::logic_error("the Metal double found:" + report);
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace jmo

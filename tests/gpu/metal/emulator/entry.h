@@ -1,0 +1,67 @@
+// Calls a kernel of any signature. msl/compiler.py puts this before the kernel's text.
+#pragma once
+
+#include "tests/gpu/metal/emulator/kernel.h"
+
+// The linker defines both.
+extern "C" [[gnu::visibility("hidden")]] const char __ehdr_start[], _end[];
+
+extern "C" void __emulator_check_alignment(emulator::Word address, emulator::Word alignment);
+
+namespace emulator {
+
+template <class T>
+struct Argument {
+  using Pointee = T;
+  static T from(Word word) { return static_cast<T>(word); }
+};
+
+template <class T>
+struct Argument<T*> {
+  using Pointee = T;
+  static T* from(Word word) { return reinterpret_cast<T*>(word); }
+};
+
+template <class T>
+struct Argument<T&> {
+  using Pointee = T;
+  static T& from(Word word) { return *reinterpret_cast<T*>(word); }
+};
+
+template <class Signature, Signature* function>
+struct Entry;
+
+template <class... Parameters, void (*function)(Parameters...)>
+struct Entry<void(Parameters...), function> {
+  template <unsigned position>
+  static constexpr Parameter parameter(const char* name, const char* attribute, unsigned index,
+                                       const char* space) {
+    using T = typename Argument<__type_pack_element<position, Parameters...>>::Pointee;
+    return {name, attribute, index, space, sizeof(T), alignof(T), !__is_const(T)};
+  }
+
+  static constexpr Kernel describe(const char* name, const Parameter* parameters) {
+    constexpr unsigned count = sizeof...(Parameters);
+    return {name,         parameters, count, __make_integer_seq<Call, unsigned, count>::run,
+            __ehdr_start, _end};
+  }
+
+  template <class, unsigned... positions>
+  struct Call {
+    static void run(const Word* arguments) {
+      function(Argument<Parameters>::from(arguments[positions])...);
+    }
+  };
+};
+
+template <class To, class From>
+To aligned_cast(From pointer) {
+  __emulator_check_alignment(Word(pointer), alignof(typename Argument<To>::Pointee));
+  return reinterpret_cast<To>(pointer);
+}
+
+}  // namespace emulator
+
+// The sanitizer for alignment misses copies of whole structs, which is how kernels load packs. So
+// check pointers where they are made: msl/check.py allows no other way to change one's type.
+#define reinterpret_cast ::emulator::aligned_cast

@@ -1,0 +1,230 @@
+"""Rejects what Apple's compiler would, and a little more.
+
+MSL is C++14 with address spaces and without some features. Clang checks the first part, given the
+stand-in library, and the rules below find the rest in its syntax tree.
+"""
+
+import dataclasses
+import re
+import subprocess
+from collections.abc import Iterator
+
+from tests.gpu.metal import paths
+from tests.gpu.metal.msl import tree
+from tests.gpu.metal.msl.tree import Node
+
+LANGUAGE = [
+    *("-x", "c++", "-std=c++14", "-fsigned-char", "-fno-exceptions", "-fno-rtti"),
+    *("-nostdinc", "-isystem", str(paths.HERE / "msl"), "-fno-color-diagnostics"),
+    *("-Xclang", "-cl-single-precision-constant"),
+]
+_STRICT = [
+    *("-target", "nvptx64", "-pedantic-errors", "-Werror=return-type", "-Werror=unknown-pragmas"),
+    *("-Wno-ignored-attributes", "-Wno-noderef", "-Wno-duplicate-decl-specifier"),
+]
+
+# Specification 5.2.1 and 5.2.3.6. Grids are one-dimensional, so positions are scalars.
+_SLOTS = {"buffer": 31, "threadgroup": 31}
+_POSITIONS = {
+    "thread_position_in_grid",
+    "thread_position_in_threadgroup",
+    "thread_index_in_threadgroup",
+    "thread_index_in_simdgroup",
+    "threadgroup_position_in_grid",
+    "simdgroup_index_in_threadgroup",
+    "threads_per_threadgroup",
+}
+
+_SPACES = {"1": "device", "3": "threadgroup", "4": "constant"}
+_SPACE = re.compile(r"__attribute__\(\(address_space\((\d)\)\)\)")
+_ANY_SPACE = re.compile(r"\b(device|threadgroup|thread|address_space|noderef)\b")
+_ATTRIBUTE = re.compile(r"\[\[\s*([^\]\n]*?)\s*\]\]")
+_FUNCTIONS = {"FunctionDecl", "CXXMethodDecl", "CXXConstructorDecl", "CXXConversionDecl"}
+_CASTS = {f"{kind}CastExpr" for kind in ("CStyle", "CXXFunctional", "CXXStatic", "CXXReinterpret")}
+_TYPED = {"VarDecl", "ParmVarDecl", "FieldDecl", "TypeAliasDecl", "TypedefDecl"}
+_TYPED |= _CASTS | _FUNCTIONS
+
+
+class InvalidMSL(Exception):
+    """The message lists each fault with its line."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Parameter:
+    name: str
+    attribute: str  # "buffer", "threadgroup" or a position
+    index: int
+    space: str  # that it points into, if any
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    name: str
+    parameters: tuple[Parameter, ...]
+
+
+def as_cpp(text: str) -> str:
+    """Turns MSL's attributes, which clang would drop, into annotations, which it keeps."""
+    return _ATTRIBUTE.sub(r'__attribute__((annotate("\1")))', text)
+
+
+def check(text: str) -> Kernel:
+    """Returns the signature of the text's one kernel, or raises InvalidMSL."""
+    # The tree shows only what `auto` was deduced to be, so mark it.
+    source = re.sub(r"\bauto(?= \w+ =)", "auto [[auto]]", text)
+    clang = subprocess.run(
+        [paths.zig(), "clang", *LANGUAGE, *_STRICT, "-fsyntax-only", "-Xclang", "-ast-dump", "-"],
+        input=as_cpp(source),
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if clang.returncode:
+        raise InvalidMSL(_readable(clang.stderr))
+    dump = clang.stdout
+    start = dump.find("__end_of_library")
+    if start < 0:
+        raise InvalidMSL("error: the text does not include <metal_stdlib>")
+
+    nodes = tree.parse(dump, start)
+    kernels = [node for node in nodes if node.kind in _FUNCTIONS and "kernel" in node.annotations]
+    if len(kernels) != 1 or kernels[0].parent:
+        raise InvalidMSL("error: the text must have one [[kernel]], a plain global function")
+
+    faults = [(node, fault) for node in nodes for fault in _language_faults(node)]
+    faults += _signature_faults(kernels[0])
+    if faults:
+        reports = (f"{tree.locate(node, dump)}: error: {fault}" for node, fault in faults[:20])
+        raise InvalidMSL(_readable("\n".join(dict.fromkeys(reports))))
+    return Kernel(kernels[0].name, tuple(_parameter(node) for node in _parameters(kernels[0])))
+
+
+def _readable(message: str) -> str:
+    return _SPACE.sub(lambda match: _SPACES[match[1]], message)
+
+
+def _space(type_: str) -> str:
+    """The address space of an object of this type, or of what it points to."""
+    match = re.search(r"\b(device|threadgroup|constant)\b", _readable(type_))
+    return match[1] if match else "thread"
+
+
+def _language_faults(node: Node) -> Iterator[str]:
+    if node.kind == "ImplicitCastExpr":
+        yield from _conversion_faults(node)
+    elif node.kind in _TYPED:
+        yield from _type_faults(node)
+        if node.kind == "VarDecl":
+            yield from _storage_faults(node)
+    elif node.kind == "LambdaExpr":
+        yield "lambdas need language version 3.2"
+    elif node.kind in ("public", "protected", "private"):
+        yield "MSL has no derived classes"
+    elif node.kind == "CXXDeleteExpr":
+        yield "MSL has no delete operator"
+    elif node.kind in ("IntegerLiteral", "FloatingLiteral"):
+        if re.search("long long|long double", node.type):
+            yield f"MSL has no {node.type}"
+    elif node.kind == "AnnotateAttr":
+        attribute = node.text.split('"')[1]
+        if node.parent.kind != "ParmVarDecl" and attribute not in ("kernel", "auto"):
+            yield f"unknown attribute [[{attribute}]]"
+    elif node.kind == "TemplateArgument" and _SPACE.search(node.type) and "*" not in node.type:
+        yield f"a template argument is deduced as '{node.type}': the address spaces differ"
+
+
+def _type_faults(node: Node) -> Iterator[str]:
+    if re.search("long long|__int128", node.type):
+        yield f"MSL has no {node.type}"
+    if node.kind == "FieldDecl" and re.search(r"\b(size_t|ptrdiff_t)\b", node.written_type):
+        yield f"a struct that holds a {node.written_type} cannot be a kernel's argument"
+    if node.kind in _CASTS:
+        operand = node.children[-1].type
+        if "*" in operand and "*" in node.type and _space(operand) != _space(node.type):
+            yield f"a cast from '{operand}' to '{node.type}' changes the address space"
+        elif "<LValueBitCast>" in node.text or (
+            "<BitCast>" in node.text and node.kind != "CXXReinterpretCastExpr"
+        ):
+            yield "reinterpret_cast a pointer instead: the emulator checks only its alignment"
+
+    written = node.written_type
+    if node.kind in _FUNCTIONS:
+        written = re.sub(r"(?<![\w(])\(.*", "", written)
+    pointee = re.match(r"[^*&]*(?=[*&])", _without_template_arguments(written))
+    if pointee and not _ANY_SPACE.search(pointee[0]) and not _is_deduced(node):
+        yield f"'{written}' needs an address space"
+
+
+def _without_template_arguments(type_: str) -> str:
+    """Also drops array bounds. Either can hold a `*` that multiplies."""
+    count = 1
+    while count:
+        type_, count = re.subn(r"<[^<>]*>|\[[^\[\]]*\]", "", type_)
+    return type_
+
+
+def _is_deduced(node: Node) -> bool:
+    """Whether the compiler wrote this type. A template's own text is checked where it stands."""
+    return "auto" in node.annotations or any(
+        "implicit_instantiation" in outer.text for outer in (node, *node.ancestors())
+    )
+
+
+def _storage_faults(node: Node) -> Iterator[str]:
+    local = any(outer.kind in _FUNCTIONS for outer in node.ancestors())
+    if local and re.search(r"' .*\bstatic\b", node.text):
+        yield f"the local variable '{node.name}' is static"
+    if not local and _space(node.type) != "constant":
+        yield f"'{node.name}' is at program scope, so it must be in the constant address space"
+
+
+def _conversion_faults(node: Node) -> Iterator[str]:
+    if "<AddressSpaceConversion>" in node.text:
+        if not _is_copied(node):
+            yield f"'{node.children[0].type}' is used as '{node.type}', in another address space"
+    elif "__bf16" in node.type and re.search("<(FloatingCast|IntegralToFloating)>$", node.text):
+        yield "only an explicit conversion gives a bfloat"
+
+
+def _is_copied(operand: Node) -> bool:
+    """Whether this is an operand of a struct's own copy or assignment, which take any space."""
+    user = next(outer for outer in operand.ancestors() if outer.kind != "ImplicitCastExpr")
+    if user.kind == "CXXOperatorCallExpr":
+        return user.text.endswith("'='") and "noexcept" in user.children[0].type
+    # `noexcept` is not MSL, so only members that the compiler adds have it.
+    return user.kind == "CXXConstructExpr" and "noexcept" in user.text
+
+
+def _parameters(kernel: Node) -> list[Node]:
+    return [child for child in kernel.children if child.kind == "ParmVarDecl"]
+
+
+def _parameter(node: Node) -> Parameter:
+    written = " ".join(node.annotations)
+    slot = re.fullmatch(r"(buffer|threadgroup)\((\d+)\)", written)
+    attribute, index = (slot[1], int(slot[2])) if slot else (written, 0)
+    space = _space(node.type) if re.search("[*&]", node.type) else ""
+    return Parameter(node.name, attribute, index, space)
+
+
+def _signature_faults(kernel: Node) -> Iterator[tuple[Node, str]]:
+    if not kernel.type.startswith("void ("):
+        yield kernel, "a kernel returns void"
+    seen = set()
+    for node in _parameters(kernel):
+        parameter = _parameter(node)
+        attribute, index = parameter.attribute, parameter.index
+        if attribute in _POSITIONS:
+            if node.type.removeprefix("const ") not in ("unsigned int", "unsigned short"):
+                yield node, f"[[{attribute}]] takes uint or ushort"
+        elif attribute in _SLOTS:
+            spaces = ("device", "constant") if attribute == "buffer" else ("threadgroup",)
+            if parameter.space not in spaces:
+                yield node, f"[[{attribute}]] takes a pointer to {' or '.join(spaces)} memory"
+            if index >= _SLOTS[attribute]:
+                yield node, f"[[{attribute}({index})]] is beyond the last index"
+        else:
+            yield node, f"unknown attribute [[{attribute}]] on '{parameter.name}'"
+        if (attribute, index) in seen:
+            yield node, f"'{parameter.name}' repeats another parameter's attribute"
+        seen.add((attribute, index))

@@ -1,0 +1,97 @@
+"""The exact texts that the runtime gives to Metal pass the check, for every op and dtype."""
+
+import contextlib
+import itertools
+import math
+import re
+import subprocess
+
+import _jax_metal_ops as native
+import pytest
+
+from tests.gpu.metal import paths
+from tests.gpu.metal.msl.check import LANGUAGE, check
+from tests.plans import OPS, plan
+
+# All but float64, which has no GPU type.
+DTYPES = re.findall(r'\{"(\w+)", "\w+", ', (paths.ROOT / "csrc/core/dtype.h").read_text())
+
+LAYOUTS = [
+    ((1000, 8), (1,)),
+    ((1000, 4001), (1,)),
+    ((1000, 50_000), (1,)),
+    ((1, 1 << 33), (1,)),
+    ((16, 4096), (0,)),
+    ((500, 1 << 16), (0,)),
+    ((1 << 20, 6), (0,)),
+    ((30, 40, 500), (0, 2)),
+    ((30, 40, 50, 64), (0, 2)),
+]
+
+
+def plans(op, dtype, layout, masked):
+    """A plan for each output dtype that the op can give."""
+    shape, axes = layout
+    options = {"index": "int64" if masked or max(shape) > 1 << 31 else "int32"}
+    if OPS[op].fields:
+        length = min(shape[-1], 1 << 30)
+        shape = (math.prod(shape[:-1]), length * 2 if op == "randint4" else length)
+        axes, options = (1,), {"settings": (shape[0] if masked else 1,)}
+    shapes = {"broadcast": shape, "per_line": (1,) * len(shape)}
+    if axes == (len(shape) - 1,):
+        shapes["per_row"] = (*shape[:-1], 1)
+    for operand in native.operands(OPS[op].target):
+        if masked and operand.flagged:
+            options[operand.name] = shapes.get(operand.role)
+    for output in DTYPES if OPS[op].values and OPS[op].inputs else [dtype]:
+        with contextlib.suppress(ValueError):
+            yield plan("metal", op, dtype, shape, axes, output=output, **options)
+
+
+PAIRS = [pair for pair in itertools.product(OPS, DTYPES) if any(plans(*pair, LAYOUTS[0], False))]
+VARIANTS = list(itertools.product((False, True), LAYOUTS))
+
+
+def check_variant(op, dtype, masked, layout):
+    launches = [launch for plan in plans(op, dtype, layout, masked) for launch in plan.launches]
+    assert launches
+    for name, text in {launch.name: launch.metal_source() for launch in launches}.items():
+        kernel = check(text)
+        assert kernel.name == name
+        # The runtime binds them in the order of the declaration, after the constants.
+        buffers = [(p.index, p.name) for p in kernel.parameters if p.attribute == "buffer"][1:]
+        declared = [*enumerate((operand.name for operand in native.operands(OPS[op].target)), 1)]
+        assert buffers in (declared, declared[:-1])
+        assert not re.search(r"\bbfloat\b", text), "the virtual GPU of a macOS guest lacks the type"
+
+
+def test_the_tables_are_read_whole():
+    assert (
+        {op for op, _ in PAIRS}
+        == set(OPS)
+        >= {"softmax", "min_with_index", "cross_entropy_gradient"}
+    )
+    assert {dtype for _, dtype in PAIRS} == set(DTYPES) >= {"bool", "float32"}
+
+
+@pytest.mark.parametrize(("op", "dtype"), PAIRS)
+def test_text_is_valid_in_one_variant(op, dtype):
+    check_variant(op, dtype, *VARIANTS[PAIRS.index((op, dtype)) * 5 % len(VARIANTS)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("op", "dtype"), PAIRS)
+def test_text_is_valid_in_every_variant(op, dtype):
+    for variant in VARIANTS:
+        check_variant(op, dtype, *variant)
+
+
+HEADERS = [path for path in paths.sources("kernels/*/*.h") if path.parent.name != "prelude"]
+
+
+@pytest.mark.parametrize("header", HEADERS, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_a_header_includes_what_it_uses(header):
+    prelude = ["-I", paths.ROOT, "-include", "kernels/prelude/metal.h"]
+    command = [paths.zig(), "clang", *LANGUAGE, "-w", "-fsyntax-only", *prelude, header]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

@@ -1,0 +1,133 @@
+"""The net holds: each of these bugs, put into a copy of the project, fails the Metal tests."""
+
+import fcntl
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.gpu.metal import build, paths
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("metal_double")]
+
+COPY = paths.BUILD / "mutant"
+COPIED = ["CMakeLists.txt", "pyproject.toml", "cmake", "csrc", "kernels", "jax_metal_ops", "tests"]
+# No bug goes into the CPU kernels, and they would take most of the copy's build.
+BUILT_CPU_KERNELS = {
+    "csrc/cpu/CMakeLists.txt": f"""
+add_library(jmo_cpu STATIC IMPORTED GLOBAL)
+set_target_properties(jmo_cpu PROPERTIES
+  IMPORTED_LOCATION "{build.OUTPUT}/package/csrc/cpu/libjmo_cpu.a")
+"""
+}
+
+# The file, a pattern whose first match is replaced, the replacement, and how the tests must fail.
+MUTATIONS = {
+    "a barrier removed": (
+        "kernels/lines/rows.h",
+        r"metal::threadgroup_barrier\(.*\);",
+        "",
+        "race with",
+    ),
+    "an address space dropped": (
+        "kernels/lines/rows.h",
+        r"thread (Footprint<C>&)",
+        r"\1",
+        "needs an address space",
+    ),
+    "a tail one too long": (
+        "kernels/lines/rows.h",
+        r"long\(end\) - first",
+        "long(end) + (end != 0) - first",
+        "out-of-bounds",
+    ),
+    "a last pack read whole, which changes no result": (
+        "kernels/lines/tile.h",
+        r"C::ragged && at\.near_end",
+        "false",
+        "out-of-bounds read",
+    ),
+    "a no-copy pointer not rounded": (
+        "csrc/gpu/metal/bindings.cc",
+        r"begin = first / kPageBytes \* kPageBytes",
+        "begin = first",
+        "not aligned to a 16 KiB page",
+    ),
+    "shared pages not merged": (
+        "csrc/gpu/metal/bindings.cc",
+        r"spans\.back\(\)\.end <= begin",
+        "begin != 0",
+        "two no-copy buffers share a page",
+    ),
+    "a wrapper leaked": (
+        "csrc/gpu/metal/bindings.cc",
+        r"wrapper = NS::TransferPtr",
+        "wrapper = NS::RetainPtr",
+        "MTLBuffer outlives its call",
+    ),
+    "results not copied back": (
+        "csrc/gpu/metal/runtime.cc",
+        r"bindings\.copy_back\(\);",
+        "",
+        r"-2\.6\d*e\+36",  # the poison
+    ),
+}
+
+
+def copy_project(changes: dict[str, str]) -> None:
+    """Writes only the files that differ, so that the copy's build is incremental."""
+    files = [
+        path for name in COPIED for path in [paths.ROOT / name, *paths.ROOT.glob(f"{name}/**/*")]
+    ]
+    wanted = {
+        str(path.relative_to(paths.ROOT)): path.read_bytes()
+        for path in files
+        if path.is_file() and path.suffix != ".pyc"
+    }
+    wanted |= {name: text.encode() for name, text in changes.items()}
+    for path in (path for name in COPIED for path in COPY.glob(f"{name}/**/*")):
+        if path.is_file() and str(path.relative_to(COPY)) not in wanted:
+            path.unlink()
+    for name, content in wanted.items():
+        path = COPY / name
+        if not path.exists() or path.read_bytes() != content:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+    headers = COPY / build.metal_cpp().relative_to(paths.ROOT)
+    if not headers.exists():
+        shutil.copytree(build.metal_cpp(), headers)
+
+
+def run_tests(changes: dict[str, str]) -> subprocess.CompletedProcess:
+    """Does what `make test-metal` does, for one of its test files."""
+    COPY.mkdir(parents=True, exist_ok=True)
+    with open(COPY / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        copy_project(BUILT_CPU_KERNELS | changes)
+        subprocess.run([sys.executable, "-m", "tests.gpu.metal.build"], cwd=COPY, check=True)
+        tests = ["tests/gpu/metal/test_runtime.py", "--implementation", "metal", "--tb=line"]
+        return subprocess.run(
+            [sys.executable, "-m", "pytest", *tests],
+            cwd=COPY,
+            env=os.environ | {"PYTHONPATH": str(COPY / build.OUTPUT.relative_to(paths.ROOT))},
+            capture_output=True,
+            text=True,
+        )
+
+
+def test_the_unchanged_copy_passes():
+    process = run_tests({})
+    assert process.returncode == 0 and "skipped" not in process.stdout, process.stdout
+
+
+@pytest.mark.parametrize("bug", MUTATIONS)
+def test_the_bug_is_caught(bug):
+    file, pattern, replacement, finding = MUTATIONS[bug]
+    mutated, count = re.subn(pattern, replacement, (paths.ROOT / file).read_text(), count=1)
+    assert count, f"{file} has changed: update this mutation"
+    process = run_tests({file: mutated})
+    assert process.returncode == pytest.ExitCode.TESTS_FAILED, process.stdout
+    assert re.search(finding, process.stdout), process.stdout

@@ -1,17 +1,31 @@
+// Counts of events, such as "cuda/streamed". Tests and reports know from them what really ran.
 #pragma once
 
 #include <cstdint>
 #include <map>
+#include <mutex>
 #include <string>
 #include <string_view>
 
 namespace jmo {
 
-// Counts an event, such as ("cuda", "streamed") or ("metal", "compile"). The counts are how tests
-// and reports know what really ran.
-void count(std::string_view implementation, std::string_view event);
+struct Counters {
+  std::mutex mutex;
+  std::map<std::string, uint64_t> totals;
+};
 
-// The totals so far, by "implementation/event".
-std::map<std::string, uint64_t> counts();
+// Never destroyed: XLA's threads may still run a handler while the process exits.
+inline Counters& counters = *new Counters;
+
+inline void count(std::string_view implementation, std::string_view event) {
+  const std::string key = std::string(implementation).append("/").append(event);
+  std::lock_guard lock(counters.mutex);
+  ++counters.totals[key];
+}
+
+inline std::map<std::string, uint64_t> counts() {
+  std::lock_guard lock(counters.mutex);
+  return counters.totals;
+}
 
 }  // namespace jmo

@@ -72,7 +72,7 @@ void traverse_fill(const FillProblem& problem, FillKernel kernel, const ThreadPo
       std::memset(output + begin, *problem.byte, end - begin);
     });
   }
-  const bool moves_bits = problem.op == Op::kFull || problem.op == Op::kSparsify;
+  const bool moves_bits = info(problem.op).takes == Takes::kAny;
   uint64_t step = moves_bits ? kTaskBytes / bytes : kTaskElements;
   if (problem.geometry.line_length() < kShortLine) step = kTaskElements / 4;
   parallel_ranges(pool, elements, step,

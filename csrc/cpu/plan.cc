@@ -21,8 +21,7 @@ constexpr uint64_t kShortestPart = 64;     // steps that repay a merge
 
 // Below this length, merging each row's lanes costs more than turning rows into columns.
 uint64_t shortest_row(Op op) {
-  const bool costly_merge = op == Op::kVar || op == Op::kLogSumExp || op == Op::kStatistics ||
-                            op == Op::kStatisticsWithGap;
+  const bool costly_merge = info(op).reduces() && !info(op).light && !info(op).indexed;
   return costly_merge ? kRowBatch : 24;
 }
 

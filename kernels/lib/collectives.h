@@ -15,6 +15,8 @@ inline V smaller(V a, V b) {
   return b < a ? b : a;
 }
 
+inline int up_to(int n, int most) { return smaller(larger(n, 0), most); }
+
 // Monoids over the values of a dtype.
 
 template <typename E>

@@ -36,10 +36,10 @@ struct Rows {
 #pragma unroll
     for (int k = 0; k < Count; ++k) {
       const uint bits = Whole ? (room > k * step ? low_bits(C::width) : 0)
-                              : (1u << metal::clamp(room - k * step, 0, int(C::width))) - 1;
+                              : (1u << up_to(room - k * step, C::width)) - 1;
       set |= bits << (k * C::width);
     }
-    return C::ragged && first < 0 ? set & ~0u << metal::min(uint(-first), uint(C::width)) : set;
+    return C::ragged && first < 0 ? set & ~0u << smaller(uint(-first), uint(C::width)) : set;
   }
 
   static Footprint<C> footprint(constant Params& p, Task task, ulong tile) {

@@ -42,21 +42,6 @@ inline uint atomic_fetch_add_explicit(volatile atomic_uint* object, uint value, 
   return atomicAdd(const_cast<uint*>(&object->value), value);
 }
 
-template <typename T>
-inline T min(T a, T b) {
-  return b < a ? b : a;
-}
-
-template <typename T>
-inline T max(T a, T b) {
-  return a < b ? b : a;
-}
-
-template <typename T>
-inline T clamp(T value, T low, T high) {
-  return min(max(value, low), high);
-}
-
 inline float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 inline float fmax(float a, float b) { return fmaxf(a, b); }
 inline float fmin(float a, float b) { return fminf(a, b); }

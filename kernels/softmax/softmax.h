@@ -74,7 +74,7 @@ inline void join_rows(constant Params& p, Task task, thread Footprint<C>& at,
 #pragma unroll
   for (int w = 0; w < C::width / P::per_word; ++w) {
     head.words[w] = metal::simd_shuffle(uint(packs.at[0].words[w]), ushort(next % 32));
-    const int elements = metal::clamp(tail - w * P::per_word, 0, int(P::per_word));
+    const int elements = up_to(tail - w * P::per_word, P::per_word);
     keep.words[w] = low_bits(elements * 32 / P::per_word);
   }
 #pragma unroll

@@ -15,7 +15,7 @@ from jax_metal_ops._src.ops.reduce.family import Lines, Reduction
 from jax_metal_ops._src.tools import catalog, check
 from jax_metal_ops._src.tools.bench import crossover, rows
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 X = np.ones((4, 8), np.float32)
 
 

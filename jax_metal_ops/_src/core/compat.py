@@ -34,6 +34,7 @@ PARTITIONS = jax.__version_info__ >= (0, 8, 2)
 DROPS_REDUCED_AXES = jax.__version_info__ >= (0, 9, 2)
 # jit's `inline`, such that a lowering sees what made its operands. From 0.11, True is too late.
 INLINE_EARLY: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+_CACHES_LOWERINGS = "cacheable" in inspect.signature(mlir.register_lowering).parameters
 
 concrete_or_error = _first("jax.extend.core.concrete_or_error", "jax.core.concrete_or_error")
 enable_x64 = _first("jax.enable_x64", "jax.experimental.enable_x64")
@@ -43,8 +44,7 @@ typeof = _first("jax.typeof", "jax.core.get_aval")
 def register_uncached_lowering(
     primitive: Primitive, rule: Callable[..., Any], platform: str | None
 ) -> None:
-    caches = "cacheable" in inspect.signature(mlir.register_lowering).parameters
-    options: dict[str, Any] = {"cacheable": False} if caches else {}
+    options: dict[str, Any] = {"cacheable": False} if _CACHES_LOWERINGS else {}
     mlir.register_lowering(primitive, rule, platform=platform, **options)
 
 

@@ -49,8 +49,8 @@ class Op:
 
     def __init__(self, name: str, **fields: Any):
         """Saved programs hold the name."""
-        for field in fields:
-            if not any(field in vars(c) | inspect.get_annotations(c) for c in type(self).__mro__):
+        for field in (field for field in fields if not hasattr(self, field)):
+            if not any(field in inspect.get_annotations(c) for c in type(self).__mro__):
                 raise TypeError(f"{name}: {type(self).__name__} has no field {field!r}")
         self.name = name
         vars(self).update(fields)

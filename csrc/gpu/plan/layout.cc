@@ -205,7 +205,7 @@ Kernel Layout::specialize(const std::string& kernel) const {
   all.number("frame", frame);
   all.number("bundle", bundle);
   if (frame != width) all.label += "_f" + std::to_string(frame);
-  if (bundle > 1) all.label += "_b" + std::to_string(bundle);
+  if (bundle > 1) all.label += "_x" + std::to_string(bundle);
   all.number("inputs", info(problem.op).inputs);
   all.number("state_bytes", state_bytes_);
   all.number("scratch_bytes", scratch_bytes);

@@ -1,5 +1,7 @@
 #include "csrc/cpu/families.h"
 
+#include "csrc/cpu/simd/vector.h"
+
 namespace jmo::cpu::JMO_ISA {
 
 static Kernels select_kernels(const Request& request) {
@@ -11,6 +13,6 @@ static Kernels select_kernels(const Request& request) {
   return floats ? select_float_reduction(request) : select_integer_reduction(request);
 }
 
-extern constexpr Selectors kSelectors = {select_kernels, select_fill, select_sample};
+extern constexpr Selectors kSelectors = {kLanes<float>, select_kernels, select_fill, select_sample};
 
 }  // namespace jmo::cpu::JMO_ISA

@@ -133,6 +133,7 @@ using SampleKernel = Drawn (*)(const Row& row);
 
 // All that an instruction set exports. Each throws if the op has no kernel.
 struct Selectors {
+  uint64_t lanes;  // in a vector of f32
   Kernels (*select_kernels)(const Request& request);
   FillKernel (*select_fill)(Op op, DType dtype);
   SampleKernel (*select_sample)(DType dtype);

@@ -5,8 +5,8 @@
 namespace jmo::cpu {
 namespace {
 
-constexpr uint64_t kWidestVector = 8;  // lanes; wider ones work, but the cuts leave some idle
-constexpr uint64_t kRowBatch = kBatch * kWidestVector;
+// Narrower vectors take the same cuts as this many lanes.
+constexpr uint64_t kLeastUnit = 8;
 
 // In elements.
 constexpr uint64_t kSmallTile = 128;          // below this, a gather beats a call per tile
@@ -20,9 +20,9 @@ constexpr uint64_t kNarrowestGroup = 128;  // adjacent columns that still stream
 constexpr uint64_t kShortestPart = 64;     // steps that repay a merge
 
 // Below this length, merging each row's lanes costs more than turning rows into columns.
-uint64_t shortest_row(Op op) {
+uint64_t shortest_row(Op op, const Plan& plan) {
   const bool costly_merge = info(op).reduces() && !info(op).light && !info(op).indexed;
-  return costly_merge ? kRowBatch : 24;
+  return costly_merge ? plan.row_batch() : 24;
 }
 
 uint64_t ceil_div(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
@@ -36,7 +36,7 @@ uint64_t trim(uint64_t a, uint64_t unit) {
 void choose_access(const Problem& problem, const Arrays& arrays, Plan& plan) {
   const Geometry& geometry = problem.geometry;
   const uint64_t segment = geometry.reduced.back().size;
-  if (geometry.rows ? segment >= shortest_row(problem.op)
+  if (geometry.rows ? segment >= shortest_row(problem.op, plan)
                     : segment * geometry.kept.back().size >= kSmallTile) {
     plan.access = Access::kStrided;
     plan.rows = geometry.rows;
@@ -45,7 +45,7 @@ void choose_access(const Problem& problem, const Arrays& arrays, Plan& plan) {
     plan.rows = false;
   } else {
     plan.access = Access::kGathered;
-    plan.rows = geometry.lines() < kWidestVector && plan.line_length >= kRowBatch;
+    plan.rows = geometry.lines() < plan.unit && plan.line_length >= plan.row_batch();
   }
   // Only rows can end early. For columns, lengths become a mask.
   plan.masked = arrays.mask || (arrays.lengths && !plan.rows);
@@ -69,20 +69,20 @@ void choose_groups(const Problem& problem, const Arrays& arrays, Plan& plan) {
   uint64_t most = kStateBytes / kernels.state_bytes;
   if (plan.rows) {
     most = std::min<uint64_t>({most, kMaxRows, std::min(capacity, kRowGroup) / segment});
-    if (!strided) most = kWidestVector;
+    if (!strided) most = plan.unit;
   } else if (strided) {
     most = std::min(most * kernels.lanes, capacity / kBatch);
     const uint64_t cached = kWholeColumns / plan.line_length;
     if (kernels.in_cache && cached >= kNarrowestGroup) most = std::min(most, cached);
   } else {
     most = std::min<uint64_t>(
-        {most * kernels.lanes, kMaxGathered, capacity / std::min(segment, kRowBatch)});
+        {most * kernels.lanes, kMaxGathered, capacity / std::min(segment, plan.row_batch())});
   }
-  most = trim(most, kWidestVector);
+  most = trim(most, plan.unit);
 
   plan.run_lines = strided ? geometry.kept.back().size : geometry.lines();
   const uint64_t even = ceil_div(plan.run_lines, ceil_div(plan.run_lines, most));
-  plan.group_lines = std::min({round_up(even, kWidestVector), most, plan.run_lines});
+  plan.group_lines = std::min({round_up(even, plan.unit), most, plan.run_lines});
   plan.groups_per_run = ceil_div(plan.run_lines, plan.group_lines);
   plan.groups = geometry.lines() / plan.run_lines * plan.groups_per_run;
   plan.groups_per_task = ceil_div(kTask, plan.group_lines * plan.line_length);
@@ -90,7 +90,7 @@ void choose_groups(const Problem& problem, const Arrays& arrays, Plan& plan) {
   plan.tile_steps = capacity / plan.group_lines;
   if (!strided) plan.tile_steps = std::min<uint64_t>(plan.tile_steps, kMaxGathered);
   if (plan.tile_steps < segment) {
-    plan.tile_steps = trim(plan.tile_steps, plan.rows ? kRowBatch : kBatch);
+    plan.tile_steps = trim(plan.tile_steps, plan.rows ? plan.row_batch() : kBatch);
   }
 }
 
@@ -110,7 +110,7 @@ void choose_parts(Plan& plan) {
       {ceil_div(kEnoughTasks, plan.groups), plan.group_lines * plan.line_length / kTask,
        plan.line_length / kShortestPart, plan.in_cache ? 1 : plan.scratch_bytes / bytes_per_part});
   plan.part_steps = round_up(ceil_div(plan.line_length, std::max<uint64_t>(wanted, 1)),
-                             plan.rows ? kRowBatch : kBatch);
+                             plan.rows ? plan.row_batch() : kBatch);
   plan.parts = ceil_div(plan.line_length, plan.part_steps);
 }
 
@@ -134,17 +134,17 @@ uint64_t Plan::stash_bytes() const {
     return round_up(group_lines, kernels.lanes) * round_up(line_length, kBatch) *
            kernels.value_bytes;
   if (kernels.tile_bytes == kernels.value_bytes) return 0;  // the output serves instead
-  return group_lines * round_up(line_length, kRowBatch) * kernels.value_bytes;
+  return group_lines * round_up(line_length, row_batch()) * kernels.value_bytes;
 }
 
-Plan make_plan(const Problem& problem, const Arrays& arrays,
-               Kernels (*select_kernels)(const Request&)) {
+Plan make_plan(const Problem& problem, const Arrays& arrays, const Selectors& selectors) {
   Plan plan{};
+  plan.unit = std::max(kLeastUnit, selectors.lanes);
   plan.line_length = problem.geometry.line_length();
   plan.scratch_bytes = problem.workspace_allowance();
   choose_access(problem, arrays, plan);
-  plan.kernels = select_kernels({problem.op, problem.input, problem.output, plan.rows, plan.masked,
-                                 plan.access == Access::kTransposed});
+  plan.kernels = selectors.select_kernels({problem.op, problem.input, problem.output, plan.rows,
+                                           plan.masked, plan.access == Access::kTransposed});
   choose_groups(problem, arrays, plan);
   plan.in_cache = fits_cache(problem, plan);
   choose_parts(plan);

@@ -25,7 +25,7 @@ enum class Access {
 
 // The arrays of a walk in tiles. A family leaves out those that it lacks.
 struct Arrays {
-  static inline const Argument kNone;
+  static inline const Argument& kNone = *new Argument;
 
   const Argument& mask;
   const Argument& output;  // or a reduction's values
@@ -54,6 +54,7 @@ struct Plan {
   bool masked;    // the tiles have a mask
   bool in_cache;  // kernels.in_cache does all the work
 
+  uint64_t unit;           // the cuts are multiples of this many lanes, or of a batch of them
   uint64_t scratch_bytes;  // that a call may allocate
   uint64_t line_length;
   uint64_t tile_steps;  // at most
@@ -67,6 +68,7 @@ struct Plan {
   uint64_t part_steps;
   uint64_t parts;
 
+  uint64_t row_batch() const { return kBatch * unit; }
   Group group(uint64_t index) const;
   Part part(uint64_t index) const;
 
@@ -77,7 +79,6 @@ struct Plan {
   uint64_t stash_bytes() const;
 };
 
-Plan make_plan(const Problem& problem, const Arrays& arrays,
-               Kernels (*select_kernels)(const Request&));
+Plan make_plan(const Problem& problem, const Arrays& arrays, const Selectors& selectors);
 
 }  // namespace jmo::cpu

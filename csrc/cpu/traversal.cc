@@ -197,8 +197,7 @@ void traverse_parts(const Walk& walk, const ThreadPool& pool) {
 }
 
 Job job(const Problem& problem, const Arrays& arrays, double correction = 0) {
-  const Walk walk{problem, arrays, make_plan(problem, arrays, selectors().select_kernels),
-                  correction};
+  const Walk walk{problem, arrays, make_plan(problem, arrays, selectors()), correction};
   const bool rows = problem.geometry.rows;
   if (walk.plan.parts == 1) {
     return {rows ? "rows" : "columns", [walk](auto& pool) { traverse_whole_lines(walk, pool); }};

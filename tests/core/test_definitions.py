@@ -1,5 +1,7 @@
 """An op is its definition: the core and the tools use what it gives, and refuse what it lacks."""
 
+import copy
+import pickle
 import re
 from pathlib import Path
 
@@ -57,6 +59,10 @@ def test_only_split_lines_need_a_merge():
     function.lower(jax.device_put(X, NamedSharding(mesh, PartitionSpec("a"))))
     with pytest.raises(NotImplementedError, match="logsumexp has no merge across shards"):
         function.lower(jax.device_put(X, NamedSharding(mesh, PartitionSpec(None, "a"))))
+
+
+def test_a_copy_of_a_definition_is_the_definition():
+    assert pickle.loads(pickle.dumps(op.DEFINED)) == copy.deepcopy(op.DEFINED) == op.DEFINED
 
 
 def test_a_misspelt_field_is_an_error():

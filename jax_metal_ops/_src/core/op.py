@@ -21,6 +21,10 @@ def missing(rule: str) -> Any:
     return refuse
 
 
+def _named(name: str) -> "Op":
+    return next(op for op in DEFINED if op.name == name)
+
+
 class Op:
     """An op's definition, which is also its primitive's `op` parameter.
 
@@ -59,6 +63,10 @@ class Op:
     def __repr__(self) -> str:
         """It goes into the compilation cache's key, so it holds no address."""
         return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a primitive's parameters has the same definition."""
+        return _named, (self.name,)
 
     def answers(self, ours: Ours, x: np.ndarray, cotangent: np.ndarray, options: Any) -> Any:
         """Ours and the right one for a case of `checks`, and then, if terms cancel in them, the

@@ -58,6 +58,7 @@ struct Operand {
 bool flagged(const Call& call, const Operand& operand);
 
 // What a family of kernels declares. Its GPU entry point takes its buffers in the same order.
+// Never destroy one: XLA's threads may still run a handler while the process exits.
 struct Signature {
   const char* target;
   std::vector<Operand> operands;  // then the results

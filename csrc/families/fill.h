@@ -7,11 +7,12 @@ namespace jmo {
 struct FillProblem : Problem {
   static bool has_input(const Call& call, const Operand&) { return info(op_of(call)).inputs; }
 
-  static inline const Signature kSignature = {"jax_metal_ops_fill",
-                                              {{"input", Role::kData, {}, has_input},
-                                               {"settings", Role::kFields, DType::kU32},
-                                               {"output", Role::kOutput},
-                                               {"workspace", Role::kWorkspace, DType::kU8}}};
+  static inline const Signature& kSignature =
+      *new Signature{"jax_metal_ops_fill",
+                     {{"input", Role::kData, {}, has_input},
+                      {"settings", Role::kFields, DType::kU32},
+                      {"output", Role::kOutput},
+                      {"workspace", Role::kWorkspace, DType::kU8}}};
 
   explicit FillProblem(const Call& call) : Problem(call, Family::kFill) {
     for (int64_t axis : axes) period *= main.shape[axis];

@@ -50,10 +50,11 @@ std::vector<Dim> strided(const Shape& shape, size_t leading, const Call& call) {
     dims[axis].size = shape[axis];
     dims[axis].stride = stride;
   }
-  size_t line = 0;
+  size_t masks = 0, line = 0;
   for (size_t i = 0; i < call.arguments.size(); ++i) {
     const Role role = call.signature.operands[i].role;
     if (role == Role::kBroadcast) {
+      if (masks++) throw std::logic_error("a Dim has room for one broadcast operand");
       set_strides(dims, call.arguments[i], leading, [](Dim& d) -> auto& { return d.mask_stride; });
     } else if (is_per_line(role)) {
       if (line == kLineOperands) throw std::logic_error("kLineOperands is too small");

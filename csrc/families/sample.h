@@ -5,12 +5,13 @@
 namespace jmo {
 
 struct SampleProblem : Problem {
-  static inline const Signature kSignature = {"jax_metal_ops_sample",
-                                              {{"input", Role::kData},
-                                               {"settings", Role::kFields, DType::kU32},
-                                               {"values", Role::kReduced},
-                                               {"positions", Role::kPositions, DType::kS32},
-                                               {"workspace", Role::kWorkspace, DType::kU8}}};
+  static inline const Signature& kSignature =
+      *new Signature{"jax_metal_ops_sample",
+                     {{"input", Role::kData},
+                      {"settings", Role::kFields, DType::kU32},
+                      {"values", Role::kReduced},
+                      {"positions", Role::kPositions, DType::kS32},
+                      {"workspace", Role::kWorkspace, DType::kU8}}};
 
   explicit SampleProblem(const Call& call) : Problem(call, Family::kSample) {
     if (input == DType::kF64) throw InvalidArgument("sample takes at most 32-bit floats");

@@ -13,24 +13,22 @@ constexpr Xla kXlaTypes[] = {Xla::PRED, Xla::S8,  Xla::S16, Xla::S32, Xla::S64,
                              Xla::U8,   Xla::U16, Xla::U32, Xla::U64, Xla::F16,
                              Xla::BF16, Xla::F32, Xla::F64, Xla{21},  Xla{22}};
 
-Array array_of(ffi::AnyBuffer buffer) {
-  const auto* found = std::find(kXlaTypes, std::end(kXlaTypes), buffer.element_type());
-  if (found == std::end(kXlaTypes))
-    throw InvalidArgument("there is no kernel for an array's dtype");
-  const auto sizes = buffer.dimensions();
-  return {static_cast<DType>(found - kXlaTypes), Shape(sizes.begin(), sizes.end()),
-          buffer.untyped_data()};
-}
-
-Array array_of(ffi::Result<ffi::AnyBuffer> buffer) { return array_of(*buffer); }
+ffi::AnyBuffer unwrapped(ffi::AnyBuffer operand) { return operand; }
+ffi::AnyBuffer unwrapped(ffi::Result<ffi::AnyBuffer> result) { return *result; }
 
 template <typename Remaining>
-std::vector<Array> arrays_in(Remaining remaining) {
+std::vector<Array> arrays_in(Remaining remaining, const char* what) {
   std::vector<Array> arrays(remaining.size());
   for (size_t i = 0; i < arrays.size(); ++i) {
-    auto buffer = remaining.template get<ffi::AnyBuffer>(i);
-    if (!buffer.has_value()) throw InvalidArgument(buffer.error().message());
-    arrays[i] = array_of(buffer.value());
+    auto given = remaining.template get<ffi::AnyBuffer>(i);
+    if (!given.has_value()) throw InvalidArgument(given.error().message());
+    const ffi::AnyBuffer buffer = unwrapped(given.value());
+    const auto* type = std::find(kXlaTypes, std::end(kXlaTypes), buffer.element_type());
+    if (type == std::end(kXlaTypes)) {
+      throw InvalidArgument("there is no kernel for the dtype of " + (what + std::to_string(i)));
+    }
+    const auto sizes = buffer.dimensions();
+    arrays[i] = {DType(type - kXlaTypes), Shape(sizes.begin(), sizes.end()), buffer.untyped_data()};
   }
   return arrays;
 }
@@ -55,7 +53,7 @@ Call decode(const Signature& signature, ffi::RemainingArgs operands, ffi::Remain
   const auto find = [&attributes](std::string_view name, Attribute& value) {
     return std::visit([&](auto& held) { return read(attributes, name, held); }, value);
   };
-  return {signature, find, arrays_in(operands), arrays_in(results)};
+  return {signature, find, arrays_in(operands, "operand "), arrays_in(results, "result ")};
 }
 
 }  // namespace jmo

@@ -1,4 +1,4 @@
-"""What takes several processes: jax.distributed, and the persistent cache.
+"""What takes several processes: jax.distributed, the persistent cache, and exiting.
 
 Each runs a function of this file, which `python -m tests.core.test_processes NAME` calls.
 """
@@ -8,6 +8,8 @@ import os
 import socket
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import jax
@@ -118,6 +120,21 @@ def test_the_persistent_cache(tmp_path):
     first, second = (last_lines(start(with_the_cache, tmp_path))[0].split() for _ in range(2))
     assert (first[0], second[0]) == ("0", "4")
     assert first[1:] == second[1:]
+
+
+def exit_during_calls():
+    softmax = functools.partial(jmo.softmax, implementation="cpu")
+    loop = jax.jit(lambda x, n: jax.lax.fori_loop(0, n, lambda _, x: softmax(x), x))
+    loop(X, 1).block_until_ready()
+    threading.Thread(target=lambda: loop(X, 2**30).block_until_ready(), daemon=True).start()
+    time.sleep(0.3)
+    print("exiting")
+
+
+def test_exiting_frees_nothing_that_a_call_still_reads(monkeypatch):
+    # glibc then overwrites memory as it is freed.
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0")
+    assert last_lines(start(exit_during_calls)) == ["exiting"]
 
 
 if __name__ == "__main__":

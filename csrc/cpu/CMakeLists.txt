@@ -7,8 +7,10 @@ add_library(
 find_package(Threads REQUIRED)
 target_link_libraries(jmo_cpu PUBLIC Threads::Threads)
 
-# Compiles the families into namespace `isa`, with the remaining arguments as flags. They are
-# optimised in every build type, because their loops are unusably slow unless everything is inlined.
+# The kernels are optimised in every build type, as they are many times slower unless all is inlined.
+option(JMO_UNOPTIMIZED_KERNELS "For tests that hardly run the CPU kernels: a quicker build" OFF)
+
+# Compiles the families into namespace `isa`, with the remaining arguments as flags.
 function(jmo_add_instruction_set isa)
   add_library(
     jmo_cpu_${isa} OBJECT
@@ -17,7 +19,8 @@ function(jmo_add_instruction_set isa)
     reduce/statistics.cc sample/sample.cc simd/convert.cc softmax/select.cc)
   target_compile_definitions(jmo_cpu_${isa} PRIVATE JMO_ISA=${isa}
                                                     JMO_ISA_HEADER="csrc/cpu/isa/${isa}.h")
-  target_compile_options(jmo_cpu_${isa} PRIVATE -O2 -ftree-vectorize -ffp-contract=fast ${ARGN})
+  target_compile_options(jmo_cpu_${isa} PRIVATE $<IF:$<BOOL:${JMO_UNOPTIMIZED_KERNELS}>,-O0,-O2>
+                                                -ftree-vectorize -ffp-contract=fast ${ARGN})
   # Clang's `flatten` goes only one call deep, and what it leaves would halve the speed.
   if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
     target_compile_options(jmo_cpu_${isa} PRIVATE "SHELL:-mllvm -inline-threshold=10000")

@@ -21,8 +21,9 @@ def test_a_wheel_from_an_sdist_runs_with_no_compiler(tmp_path):
             command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True, **options
         )
 
-    # With no flags, `build` makes the sdist and then the wheel from it.
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
+    # Asked for neither, `build` makes the sdist and then the wheel from it.
+    quickly = "-Ccmake.define.JMO_UNOPTIMIZED_KERNELS=ON"
+    run(sys.executable, "-m", "build", quickly, "--outdir", tmp_path, ROOT)
     [wheel] = tmp_path.glob("*.whl")
     if sys.platform == "linux":
         run(sys.executable, "-m", "auditwheel", "repair", "--wheel-dir", "audited", wheel)

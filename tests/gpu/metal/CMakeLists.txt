@@ -5,6 +5,7 @@ project(metal_double LANGUAGES CXX ASM)
 
 cmake_path(SET root NORMALIZE "${PROJECT_SOURCE_DIR}/../../..")
 set(JMO_METAL_LIBRARY jmo_metal CACHE STRING "")
+set(JMO_UNOPTIMIZED_KERNELS ON CACHE BOOL "")
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 add_subdirectory("${root}" package)
 

@@ -34,6 +34,7 @@ def objects():
         CMAKE_INSTALL_NAME_TOOL="true",
         CMAKE_EXPORT_COMPILE_COMMANDS="ON",
         JMO_WERROR="ON",
+        JMO_UNOPTIMIZED_KERNELS="ON",  # tests/arm64 optimises them, with the same compiler
     )
     commands = json.loads((FOLDER / "compile_commands.json").read_text())
     made = {Path(c["file"]): Path(FOLDER, c["output"]).relative_to(FOLDER) for c in commands}

@@ -16,14 +16,15 @@ from jax_metal_ops._src.tools.check import launches_since
 _COMPILED = {}
 
 
-def compile_once(lowered):
+def run_jitted(function, *arguments):
     """XLA's compiler takes most of the suite's time, and tests often repeat a recent program."""
+    lowered = jax.jit(function).lower(*arguments)
     key = lowered.as_text(), lowered.in_tree, lowered.out_tree, str(lowered.in_avals)
     if key not in _COMPILED:
         if len(_COMPILED) == 64:
             del _COMPILED[next(iter(_COMPILED))]
         _COMPILED[key] = lowered.compile()
-    return _COMPILED[key]
+    return jax.tree.map(np.asarray, _COMPILED[key](*arguments))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +80,5 @@ class Backend:
         def call(arrays, traced):
             return function(*arrays, **(options | traced), implementation=self.name)
 
-        compiled = compile_once(jax.jit(call).lower(arrays, traced))
         with self.expecting_kernels(strategy):
-            return jax.tree.map(np.asarray, compiled(arrays, traced))
+            return run_jitted(call, arrays, traced)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jax_metal_ops as jmo
 
@@ -218,6 +219,15 @@ _ALL = [
     ),
 ]
 TWINS = {twin.name: twin for twin in _ALL}
+
+
+def paired_with(ways, where=lambda twin, way: True):
+    """Every twin in every way. The slow tier takes half of each twin's pairs, and of each way's."""
+    return [
+        pytest.param(twin, way, marks=[pytest.mark.slow] * ((i + j) % 2))
+        for i, twin in enumerate(_ALL)
+        for j, way in enumerate(way for way in ways if where(twin, way))
+    ]
 
 
 def is_float(x):

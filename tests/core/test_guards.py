@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
 from tests.backends import Backend
-from tests.twins import TWINS, scalar_of
+from tests.twins import TWINS, paired_with, scalar_of
 
 CPU = Backend("cpu")
 DRAWS = [twin for twin in TWINS.values() if "key" in twin.makers]
@@ -85,8 +85,7 @@ def variants(twin, seed=0):
     return itertools.product([every, required][: 1 + (len(required) < len(every))], range(3))
 
 
-@pytest.mark.parametrize("setting", SETTINGS)
-@pytest.mark.parametrize("twin", TWINS.values(), ids=str)
+@pytest.mark.parametrize("twin, setting", paired_with(SETTINGS), ids=str)
 @settings(max_examples=2)
 @given(seed=st.integers(0, 2**16))
 def test_an_eager_call_raises_nothing_that_jaxs_does_not(twin, setting, seed):

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from tests.backends import Backend
 from tests.calls import assert_same, jit
 from tests.core.test_sharding import make_mesh, put
-from tests.twins import TWINS, scalar_of
+from tests.twins import paired_with, scalar_of
 
 CPU = Backend("cpu")
 
@@ -74,12 +74,7 @@ def cases_of(twin, transform, seed):
     return {name: first | {name: np.stack([first[name], second[name]])} for name in first}
 
 
-CASES = [
-    (twin, mode)
-    for twin in TWINS.values()
-    for mode, (transform, _) in MODES.items()
-    if cases_of(twin, transform, 0)
-]
+CASES = paired_with(MODES, where=lambda twin, mode: cases_of(twin, MODES[mode][0], 0))
 
 
 def split(cases, mesh):

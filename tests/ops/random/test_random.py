@@ -36,6 +36,7 @@ def test_the_first_draws_of_key_zero(backend):
     assert_same_bits(draw(backend, "uniform", (4,)), expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("bounds", [(0, 1), (-1.3, 2.9), (5, -5)])
 def test_uniform(backend, dtype, bounds):
@@ -186,6 +187,7 @@ def test_four_bit_draws_take_all_values_independently(backend, dtype, low):
     assert len(set(map(tuple, np.int32(values).reshape(-1, 2)))) == 256
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "calls, shape, bound_shape, packed",
     [
@@ -234,6 +236,7 @@ def test_bounds_broadcast(backend, bound_shape):
     assert_same_bits(draw(backend, "uniform", (3, 37), maxval=high), expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
 @pytest.mark.parametrize("shape", [(), (2, 35)])
 def test_vmap_over_typed_and_raw_keys(backend, make_key, shape):

@@ -8,6 +8,7 @@ import pytest
 import jax_metal_ops as jmo
 from jax_metal_ops._src.core.compat import enable_x64
 from tests import data
+from tests.backends import run_jitted
 from tests.reference import assert_close
 
 inf, nan = np.inf, np.nan
@@ -74,7 +75,7 @@ def test_two_orders_in_both_modes(backend, op):
     actual = backend.run(lambda x, **extra: derivatives(getattr(jmo, op), x, **extra), x)
     with enable_x64(True):
         peer = jax.nn.logsumexp if op == "logsumexp" else getattr(jnp, op)
-        expected = jax.jit(lambda x: derivatives(peer, x))(x.astype(np.float64))
+        expected = run_jitted(lambda x: derivatives(peer, x), x.astype(np.float64))
     for a, e in zip(actual, expected, strict=True):
         np.testing.assert_allclose(a, e, rtol=1e-4, atol=1e-5)
 

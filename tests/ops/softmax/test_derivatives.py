@@ -10,6 +10,7 @@ import pytest
 import jax_metal_ops as jmo
 from jax_metal_ops._src.core.compat import enable_x64
 from tests import data, reference
+from tests.backends import run_jitted
 from tests.reference import assert_close
 from tests.strategies import LAYOUTS, covering
 
@@ -111,9 +112,9 @@ def test_higher_orders_in_both_modes(backend, name):
         return [f(arguments) for f in (jax.grad(loss), *second, third)]
 
     with backend.expecting_kernels():
-        actual = jax.block_until_ready(jax.jit(derivatives, static_argnums=0)(ours, (x, -0.8)))
+        actual = run_jitted(lambda x: derivatives(ours, x), (x, -0.8))
     with enable_x64(True):
-        expected = jax.jit(derivatives, static_argnums=0)(theirs, (x.astype(np.float64), -0.8))
+        expected = run_jitted(lambda x: derivatives(theirs, x), (x.astype(np.float64), -0.8))
     for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(a, e, rtol=1e-4, atol=1e-4)
 

@@ -23,6 +23,7 @@ ARM64_BUNDLE = bytes.fromhex("cffaedfe 0c000001 00000000 08000000")
 @pytest.fixture(scope="module")
 def objects():
     flags = f"-isystem '{paths.SDK / 'frameworks'}' -g0 -Wunguarded-availability"
+    flags += " -fno-sanitize=undefined"  # which zig turns on for unoptimised code
     build.configure(
         paths.ROOT,
         FOLDER,

@@ -6,6 +6,8 @@ import random
 
 # Test workers share one GPU. This must be set before JAX starts.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The persistent cache changes how calls are sharded. Its own test turns it on.
+os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
 
 import _jax_metal_ops as native
 import hypothesis

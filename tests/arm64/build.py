@@ -16,6 +16,7 @@ HERE = Path(__file__).resolve().parent
 OUTPUT = paths.BUILD / "arm64"
 PYTHON = OUTPUT / "python"
 DRIVER = OUTPUT / "cmake" / "driver"
+CORE_LIBRARY = OUTPUT / "cmake" / "package" / "libjmo_core.a"
 
 _PREFIX = OUTPUT / "conda"
 _SYSROOT = _PREFIX / "aarch64-conda-linux-gnu" / "sysroot"
@@ -25,6 +26,8 @@ _SITE = _PREFIX / "lib" / f"python{_VERSION}" / "site-packages"
 _GLIBC_MINOR = 28
 
 TARGET = f"aarch64-linux-gnu.2.{_GLIBC_MINOR}"  # as zig names it
+# zig takes minutes to build libc++ for each kind of link. So all are stripped, as the extension is.
+STRIPPED = "-Wl,-s"
 # An M1 has no SVE or SME, and pointer authentication only slows qemu down.
 QEMU = ["qemu-aarch64", "-cpu", "max,sve=off,sme=off,pauth=off", "-L", str(_SYSROOT)]
 
@@ -64,6 +67,8 @@ def main() -> None:
         CMAKE_SYSTEM_PROCESSOR="aarch64",
         CMAKE_CXX_COMPILER=f"{paths.zig()};c++;-target;{TARGET}",
         CMAKE_CXX_FLAGS="-g0",
+        CMAKE_EXE_LINKER_FLAGS=STRIPPED,
+        CMAKE_TRY_COMPILE_TARGET_TYPE="STATIC_LIBRARY",
         CMAKE_LINK_DEPENDS_USE_LINKER="OFF",  # zig's linker has no such option
         CMAKE_LIBRARY_OUTPUT_DIRECTORY=str(_SITE),
         JMO_WERROR="ON",

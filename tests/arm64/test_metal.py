@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests import plans
-from tests.arm64.build import QEMU, TARGET
+from tests.arm64.build import CORE_LIBRARY, QEMU, STRIPPED, TARGET
 from tests.gpu.metal import build, paths
 from tests.gpu.metal.msl import compiler
 
@@ -19,14 +19,8 @@ def test_the_double_and_the_emulator_run_on_arm64(tmp_path):
     (launch,) = plans.plan("metal", "softmax", "bfloat16", shape, (1,)).launches
     compiler.compile_object(launch.metal_source(), tmp_path / "kernel.o", "aarch64")
 
-    generated = paths.BUILD / "arm64-double"
-    build.cmake(
-        f"-DOUTPUT={generated / 'embedded_kernels.h'}",
-        "-P",
-        paths.ROOT / "cmake" / "embed_kernels.cmake",
-    )
     files = paths.sources(
-        *(f"csrc/{folder}/*.cc" for folder in ("core", "families", "gpu", "gpu/plan", "gpu/metal")),
+        "csrc/gpu/metal/*.cc",
         *(
             f"tests/gpu/metal/{folder}/*.{e}"
             for folder in ("double", "emulator")
@@ -36,14 +30,16 @@ def test_the_double_and_the_emulator_run_on_arm64(tmp_path):
         but=["unavailable.cc", "compile.cc", "watch.cc"],
     )
     flags = ["-target", TARGET, "-std=c++17", "-O1", "-g0", "-fno-omit-frame-pointer"]
-    flags += ["-fblocks", "-DMETALCPP_SYMBOL_VISIBILITY_HIDDEN", "-I", paths.ROOT, "-I", generated]
+    flags += ["-fblocks", "-DMETALCPP_SYMBOL_VISIBILITY_HIDDEN", "-I", paths.ROOT]
     flags += ["-ffunction-sections", "-fdata-sections"]  # as in CMakeLists.txt
     for headers in (build.metal_cpp(), paths.SDK / "frameworks", paths.SDK / "system"):
         flags += ["-isystem", headers]
+    objects = [tmp_path / f"{number}.o" for number in range(len(files))]
+    for file, output in zip(files, objects, strict=True):
+        subprocess.run([paths.zig(), "c++", *flags, "-c", file, "-o", output], check=True)
     driver = tmp_path / "driver"
-    subprocess.run(
-        [paths.zig(), "c++", *flags, *files, tmp_path / "kernel.o", "-o", driver], check=True
-    )
+    link = [paths.zig(), "c++", "-target", TARGET, "-O1", STRIPPED, "-o", driver]
+    subprocess.run([*link, *objects, tmp_path / "kernel.o", CORE_LIBRARY], check=True)
 
     x = np.random.default_rng(0).normal(size=shape).astype(ml_dtypes.bfloat16)
     command = [*QEMU, driver, *map(str, shape)]

@@ -1,6 +1,7 @@
 """Every test that takes `backend` runs once on each implementation that the command line allows."""
 
 import collections
+import gc
 import os
 import random
 
@@ -19,6 +20,7 @@ from jax_metal_ops._src.core.implementations import check_implementation
 from tests.backends import Backend
 
 jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(50_000)  # tracing makes many objects, and few cycles
 
 hypothesis.settings.register_profile(
     "quick",
@@ -95,6 +97,16 @@ def pytest_collection_modifyitems(config, items):
             and item.callspec.params["backend"].is_emulated
         ):
             item.add_marker("slow")
+
+
+def pytest_runtest_setup():
+    """JAX's caches hold millions of objects, which every full collection would walk again."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or nanobind takes the frozen objects for leaks
 
 
 @pytest.fixture

@@ -129,11 +129,8 @@ ATTENTION_MUTATIONS = {
 
 RUNTIME_TESTS = ["tests/gpu/metal/test_runtime.py"]
 ATTENTION_TESTS = [
-    "-x",
-    *(
-        f"tests/ops/attention/test_values.py::test_all_options_together[metal-{layout}]"
-        for layout in ("tiled", "split")
-    ),
+    f"tests/ops/attention/test_values.py::test_all_options_together[metal-{layout}]"
+    for layout in ("tiled", "split")
 ]
 
 
@@ -169,7 +166,7 @@ def run_tests(changes: dict[str, str], tests: list[str]) -> subprocess.Completed
         copy_project(BUILT_CPU_KERNELS | changes)
         subprocess.run([sys.executable, "-m", "tests.gpu.metal.build"], cwd=COPY, check=True)
         return subprocess.run(
-            [sys.executable, "-m", "pytest", *tests, "--implementation", "metal", "--tb=line"],
+            [sys.executable, "-m", "pytest", *tests, "--implementation=metal", "-x", "--tb=line"],
             cwd=COPY,
             env=os.environ | {"PYTHONPATH": str(COPY / build.OUTPUT.relative_to(paths.ROOT))},
             capture_output=True,

@@ -4,6 +4,7 @@ The double runs this module with the text on its standard input, and reads back 
 shared library, or else the errors.
 """
 
+import gc
 import hashlib
 import os
 import sys
@@ -23,6 +24,7 @@ def library_path(text: str) -> Path:
 
 
 def main() -> None:
+    gc.disable()  # the syntax tree lives as long as this process
     text = sys.stdin.read()
     library = library_path(text)
     if not library.exists():

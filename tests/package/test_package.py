@@ -108,7 +108,9 @@ def command(*arguments):
     return subprocess.run(line, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_check_passes():
+    """test_install.py checks the kernels alone, which is quicker."""
     result = command("check")
     assert result.returncode == 0, result.stdout + result.stderr
     count = len(list(check.cases()))

@@ -147,6 +147,7 @@ def test_integer_valued(backend, name, options, dtype):
     assert_same_bits(whole, np.rint(np.float32(plain)).astype(plain.dtype))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "dtype, bounds",
     [
@@ -226,6 +227,7 @@ def test_four_bit_draws_from_an_odd_index(backend, first):
     np.testing.assert_array_equal(np.uint8(backend.run(function, words)), expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("bound_shape", [(3, 1), (37,), (3, 37)])
 def test_bounds_broadcast(backend, bound_shape):
     high = np.int32(5 + abs(data.values(bound_shape)) * 100)

@@ -130,6 +130,7 @@ CALLS = [
 ]
 
 
+@pytest.mark.slow_if_emulated
 @pytest.mark.parametrize("op, x, options", CALLS)
 def test_arguments(backend, op, x, options):
     def call(x, implementation):

@@ -87,6 +87,7 @@ def test_special_rows(backend):
     assert_close(backend.run(gradient, x, where=where), np.array(expected))
 
 
+@pytest.mark.slow_if_emulated
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_higher_orders_in_both_modes(backend, name):
     x, weights, where = data.values((3, 4)) / 3, data.values((3, 4), seed=2), data.mask((3, 4))

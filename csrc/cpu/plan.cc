@@ -34,11 +34,16 @@ uint64_t trim(uint64_t a, uint64_t unit) {
   return a < unit ? std::max<uint64_t>(a, 1) : a / unit * unit;
 }
 
-void choose_access(const Problem& problem, const Arrays& arrays, Plan& plan) {
+void choose_access(const Problem& problem, const Arrays& arrays, uint64_t lanes, Plan& plan) {
   const Geometry& geometry = problem.geometry;
   const uint64_t segment = geometry.reduced.back().size;
-  if (geometry.rows ? segment >= shortest_row(problem.op, plan)
-                    : segment * geometry.kept.back().size >= kSmallTile) {
+  const uint64_t width = geometry.kept.back().size;
+  const bool is_long = segment >= shortest_row(problem.op, plan);
+  const bool wastes_lanes = !geometry.rows && width < lanes && 2 * width <= plan.unit;
+  if (wastes_lanes && is_long && geometry.reduced.size() == 1 && !arrays.mask) {
+    plan.access = Access::kUnzipped;
+    plan.rows = true;
+  } else if (geometry.rows ? is_long : segment * width >= kSmallTile) {
     plan.access = Access::kStrided;
     plan.rows = geometry.rows;
   } else if (geometry.rows && geometry.reduced.size() == 1) {
@@ -50,6 +55,8 @@ void choose_access(const Problem& problem, const Arrays& arrays, Plan& plan) {
   }
   // Only rows can end early. For columns, lengths become a mask.
   plan.masked = arrays.mask || (arrays.lengths && !plan.rows);
+  plan.tabled =
+      plan.access == Access::kGathered || (plan.access == Access::kTransposed && arrays.mask);
 }
 
 // The most elements in a tile: no limit unless something is copied.
@@ -70,7 +77,7 @@ void choose_groups(const Problem& problem, const Arrays& arrays, Plan& plan) {
   uint64_t most = kStateBytes / kernels.state_bytes;
   if (plan.rows) {
     most = std::min<uint64_t>({most, kMaxRows, std::min(capacity, kRowGroup) / segment});
-    if (!strided) most = plan.unit;
+    if (plan.access == Access::kGathered) most = plan.unit;
   } else if (strided) {
     most = std::min(most * kernels.lanes, capacity / kBatch);
     const uint64_t cached = kWholeColumns / plan.line_length;
@@ -79,17 +86,20 @@ void choose_groups(const Problem& problem, const Arrays& arrays, Plan& plan) {
     most = std::min<uint64_t>(
         {most * kernels.lanes, kMaxGathered, capacity / std::min(segment, plan.row_batch())});
   }
-  most = trim(most, plan.unit);
+  // Unzipped columns stay together.
+  const bool unzipped = plan.access == Access::kUnzipped;
+  const uint64_t unit = unzipped ? geometry.kept.back().size : plan.unit;
+  most = trim(unzipped ? std::max(most, unit) : most, unit);
 
   plan.run_lines = strided ? geometry.kept.back().size : geometry.lines();
   const uint64_t even = ceil_div(plan.run_lines, ceil_div(plan.run_lines, most));
-  plan.group_lines = std::min({round_up(even, plan.unit), most, plan.run_lines});
+  plan.group_lines = std::min({round_up(even, unit), most, plan.run_lines});
   plan.groups_per_run = ceil_div(plan.run_lines, plan.group_lines);
   plan.groups = geometry.lines() / plan.run_lines * plan.groups_per_run;
   plan.groups_per_task = ceil_div(kTask, plan.group_lines * plan.line_length);
 
   plan.tile_steps = capacity / plan.group_lines;
-  if (!strided) plan.tile_steps = std::min<uint64_t>(plan.tile_steps, kMaxGathered);
+  if (plan.tabled) plan.tile_steps = std::min<uint64_t>(plan.tile_steps, kMaxGathered);
   if (plan.tile_steps < segment) {
     plan.tile_steps = trim(plan.tile_steps, plan.rows ? plan.row_batch() : kBatch);
   }
@@ -144,9 +154,10 @@ Plan make_plan(const Problem& problem, const Arrays& arrays, const Selectors& se
   plan.transpose_words = selectors.transpose_words;
   plan.line_length = problem.geometry.line_length();
   plan.scratch_bytes = problem.workspace_allowance();
-  choose_access(problem, arrays, plan);
-  plan.kernels = selectors.select_kernels({problem.op, problem.input, problem.output, plan.rows,
-                                           plan.masked, plan.access == Access::kTransposed});
+  choose_access(problem, arrays, selectors.lanes, plan);
+  const bool turned = plan.access == Access::kTransposed || plan.access == Access::kUnzipped;
+  plan.kernels = selectors.select_kernels(
+      {problem.op, problem.input, problem.output, plan.rows, plan.masked, turned});
   choose_groups(problem, arrays, plan);
   plan.in_cache = fits_cache(problem, plan);
   choose_parts(plan);

@@ -20,6 +20,7 @@ inline constexpr uint64_t kColumnSpan = kSpan / 4;
 enum class Access {
   kStrided,     // they already form one, though they may need widening
   kTransposed,  // short contiguous rows become columns
+  kUnzipped,    // a few adjacent columns become rows
   kGathered,    // one by one, when no dimension is long enough for vectors
 };
 
@@ -53,6 +54,7 @@ struct Plan {
   Access access;
   bool rows;      // in the tiles, which may differ from the geometry
   bool masked;    // the tiles have a mask
+  bool tabled;    // tables say where their elements or their mask lie
   bool in_cache;  // kernels.in_cache does all the work
 
   uint64_t unit;           // the cuts are multiples of this many lanes, or of a batch of them

@@ -1,7 +1,6 @@
 #include "csrc/cpu/rearrange.h"
 
 #include <cstring>
-#include <type_traits>
 
 namespace jmo::cpu {
 namespace {
@@ -24,35 +23,6 @@ void copy_word(const W* source, W* target) {
   std::memcpy(target, source, sizeof(W));
 }
 
-// A side is a size_t or a Fixed one, for which the compiler can use vectors.
-template <class W, class Height, class Width>
-void transpose_words(const W* __restrict source, W* __restrict target, Height height, Width width) {
-  if constexpr (std::is_same_v<Height, size_t>) {
-    for (size_t i = 0; i < height; ++i) {
-      for (size_t j = 0; j < width; ++j) copy_word(source + i * width + j, target + j * height + i);
-    }
-  } else {
-    for (size_t j = 0; j < width; ++j) {
-      for (size_t i = 0; i < height; ++i)
-        copy_word(source + i * width + j, target + j * height + i);
-    }
-  }
-}
-
-template <size_t kSize>
-using Fixed = std::integral_constant<size_t, kSize>;
-
-template <class W>
-void transpose_as(const void* from, void* to, size_t height, size_t width) {
-  const W* source = static_cast<const W*>(from);
-  W* target = static_cast<W*>(to);
-  if (width == 2) return transpose_words(source, target, height, Fixed<2>());
-  if (width == 3) return transpose_words(source, target, height, Fixed<3>());
-  if (height == 2) return transpose_words(source, target, Fixed<2>(), width);
-  if (height == 3) return transpose_words(source, target, Fixed<3>(), width);
-  transpose_words(source, target, height, width);
-}
-
 // Calls visit(offset, index in the dense matrix) for each element.
 template <class Visit>
 void for_each_element(const Scattered where, Visit visit) {
@@ -67,8 +37,15 @@ void for_each_element(const Scattered where, Visit visit) {
 
 void transpose(const void* source, void* target, size_t height, size_t width,
                size_t element_bytes) {
-  if (element_bytes == 4) return transpose_as<Word<4>>(source, target, height, width);
-  transpose_as<Word<8>>(source, target, height, width);
+  with_word(element_bytes, [&](auto word) {
+    using W = decltype(word);
+    for (size_t i = 0; i < height; ++i) {
+      for (size_t j = 0; j < width; ++j) {
+        copy_word(static_cast<const W*>(source) + i * width + j,
+                  static_cast<W*>(target) + j * height + i);
+      }
+    }
+  });
 }
 
 void gather(const void* source, const Scattered& where, void* dense, size_t element_bytes) {

@@ -6,7 +6,7 @@
 
 namespace jmo::cpu {
 
-// Both matrices are dense, and `source` is height x width. Elements have 4 or 8 bytes.
+// Both matrices are dense, and `source` is height x width.
 void transpose(const void* source, void* target, size_t height, size_t width, size_t element_bytes);
 
 // A matrix whose element (i, j) lies at offset rows[i] + columns[j].

@@ -13,8 +13,6 @@ Tiles::Tiles(const Problem& problem, const Arrays& arrays, const Plan& plan)
       elements_(problem.geometry.elements()),
       mask_bytes_(arrays.mask.bytes()),
       writes_(plan.kernels.write != nullptr),
-      tabled_(plan.access == Access::kGathered ||
-              (plan.access == Access::kTransposed && arrays.mask)),
       across_(plan.rows ? problem.geometry.kept.back() : problem.geometry.reduced.back()) {}
 
 void Tiles::select(Group group) {
@@ -22,7 +20,7 @@ void Tiles::select(Group group) {
   origin_ = locate(problem_.geometry.kept, group.first);
   tile_.lines = group.lines;
   tile_.steps = 0;
-  if (tabled_) line_table_.fill(problem_.geometry.kept, group.first, group.lines);
+  if (plan_.tabled) line_table_.fill(problem_.geometry.kept, group.first, group.lines);
 }
 
 const Tile& Tiles::read(uint64_t position, uint64_t end) {
@@ -52,7 +50,8 @@ void Tiles::flush() {
       }
       return;
     case Access::kTransposed:
-      turn(&input_, narrow ? spare_.bytes : target, tile_.steps, tile_.lines);
+    case Access::kUnzipped:
+      turn(&input_, narrow ? spare_.bytes : target, true);
       if (narrow) narrow(&spare_, target, count);
       return;
     case Access::kGathered:
@@ -141,8 +140,8 @@ void Tiles::read_strided_mask(uint64_t offset) {
 }
 
 void Tiles::read_rearranged() {
-  offset_ = origin_.input;
-  if (tabled_) step_table_.fill(problem_.geometry.reduced, tile_.position, tile_.steps);
+  offset_ = origin_.input + tile_.position * problem_.geometry.reduced.back().stride;
+  if (plan_.tabled) step_table_.fill(problem_.geometry.reduced, tile_.position, tile_.steps);
   tile_.input = rearrange(problem_.main, input_);
   if (arrays_.tangent) tile_.tangent = rearrange(arrays_.tangent, tangent_);
   tile_.output = &input_;
@@ -154,10 +153,10 @@ void Tiles::read_rearranged() {
 const void* Tiles::rearrange(const Argument& array, Stage& stage) {
   const Convert widen = plan_.kernels.widen;
   const size_t count = tile_.lines * tile_.steps;
-  if (plan_.access == Access::kTransposed) {
+  if (plan_.access != Access::kGathered) {
     const unsigned char* source = element(array, offset_);
     if (widen) widen(source, &spare_, count);
-    turn(widen ? spare_.bytes : source, &stage, tile_.lines, tile_.steps);
+    turn(widen ? spare_.bytes : source, &stage, false);
   } else {
     gather(array.data, scattered(line_table_.input, step_table_.input), widen ? &spare_ : &stage,
            element_bytes_);
@@ -166,10 +165,18 @@ const void* Tiles::rearrange(const Argument& array, Stage& stage) {
   return &stage;
 }
 
-void Tiles::turn(const void* from, void* to, size_t height, size_t width) const {
+// The tile's elements are adjacent in memory: one matrix of short rows, or several of few columns.
+void Tiles::turn(const void* from, void* to, bool back) const {
   const size_t bytes = plan_.kernels.tile_bytes;
-  if (bytes == 4 && plan_.transpose_words(from, to, height, width)) return;
-  transpose(from, to, height, width, bytes);
+  size_t height = tile_.lines, width = tile_.steps;
+  if (plan_.rows) height = tile_.steps, width = across_.size;
+  if (back) std::swap(height, width);
+  for (size_t done = 0; done < tile_.lines * tile_.steps; done += height * width) {
+    const void* source = static_cast<const char*>(from) + done * bytes;
+    void* target = static_cast<char*>(to) + done * bytes;
+    if (bytes == 4 && plan_.transpose_words(source, target, height, width)) continue;
+    transpose(source, target, height, width, bytes);
+  }
 }
 
 void Tiles::read_rearranged_mask() {

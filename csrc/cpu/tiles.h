@@ -39,7 +39,7 @@ class Tiles {
   void read_strided_mask(uint64_t offset);
   void read_rearranged();
   void read_rearranged_mask();
-  void turn(const void* from, void* to, size_t height, size_t width) const;
+  void turn(const void* from, void* to, bool back) const;
   const void* widen_strided(const Argument& array, Stage& stage) const;
   const void* rearrange(const Argument& array, Stage& stage);
 
@@ -59,7 +59,6 @@ class Tiles {
   const uint64_t elements_;
   const size_t mask_bytes_;
   const bool writes_;
-  const bool tabled_;  // the tables are in use
   const Dim& across_;  // from one row of a strided tile to the next
 
   Group group_{};

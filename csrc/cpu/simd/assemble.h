@@ -51,15 +51,21 @@ inline constexpr bool kIndexed = false;
 template <class Op>
 inline constexpr bool kIndexed<Op, std::void_t<decltype(&Op::template position<int32_t>)>> = true;
 
-template <class Op, class... Direct>
-Kernels reduction(const Request& request) {
-  Kernels kernels = with_format<typename Op::Lane, Direct...>(
-      request, [](auto format) { return first_pass<Op, decltype(format)>(); });
+// build(format) gives the first pass.
+template <class Op, class... Direct, class Build>
+Kernels reduction(const Request& request, Build build) {
+  Kernels kernels = with_format<typename Op::Lane, Direct...>(request, build);
   kernels.start = start<Op>;
   kernels.finish = finish_values<Op>;
   if constexpr (kIndexed<Op>) kernels.finish = finish_indexed<Op>;
   kernels.narrow = narrowing(request.output);
   return kernels;
+}
+
+template <class Op, class... Direct>
+Kernels reduction(const Request& request) {
+  return reduction<Op, Direct...>(request,
+                                  [](auto format) { return first_pass<Op, decltype(format)>(); });
 }
 
 }  // namespace jmo::cpu::JMO_ISA

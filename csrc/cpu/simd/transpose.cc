@@ -37,14 +37,60 @@ void for_each_block(const float* rows, size_t count, size_t length, Visit visit)
   }
 }
 
+// Picks each lane from the vectors in a row, by its number among all of theirs.
+template <size_t kCount, size_t... kSource, size_t... kLane>
+Floats pick(const Floats (&v)[kCount], std::index_sequence<kSource...>,
+            std::index_sequence<kLane...>) {
+  const Floats two = shuffle<kSource % (2 * kWidth)...>(v[0], v[1]);
+  if constexpr (kCount == 2) return two;
+  return shuffle<(kSource < 2 * kWidth ? kLane : kSource - kWidth)...>(two, v[kCount - 1]);
+}
+
+// Vector kIndex of the transpose of a kHeight x kLength matrix.
+template <size_t kHeight, size_t kLength, size_t kIndex, size_t kCount, size_t... kLane>
+Floats transposed(const Floats (&v)[kCount], std::index_sequence<kLane...> lanes) {
+  constexpr auto source = [](size_t at) { return at % kHeight * kLength + at / kHeight; };
+  return pick(v, std::index_sequence<source(kIndex * kWidth + kLane)...>(), lanes);
+}
+
+// For `count` short rows of one element for each kIndex, to columns or back.
+template <bool kToColumns, size_t... kIndex>
+void transpose_thin(const float* source, float* target, size_t count,
+                    std::index_sequence<kIndex...>) {
+  constexpr size_t kLength = sizeof...(kIndex);
+  constexpr auto kAll = std::make_index_sequence<kWidth>();
+  for (size_t first = 0; first < count; first += kWidth) {
+    const size_t row = smaller(first, count - kWidth);
+    prefetch(kToColumns ? source : target, (count + row) * kLength * sizeof *source);
+    if constexpr (kToColumns) {
+      const Floats v[] = {load<float>(source + row * kLength + kIndex * kWidth)...};
+      (store(target + kIndex * count + row, transposed<kWidth, kLength, kIndex>(v, kAll)), ...);
+    } else {
+      const Floats v[] = {load<float>(source + kIndex * count + row)...};
+      float* rows = target + row * kLength;
+      (store(rows + kIndex * kWidth, transposed<kLength, kWidth, kIndex>(v, kAll)), ...);
+    }
+  }
+}
+
 }  // namespace
 
 [[gnu::flatten]] bool transpose_words(const void* from, void* to, size_t height, size_t width) {
   const auto* source = static_cast<const float*>(from);
   auto* target = static_cast<float*>(to);
-  if (smaller(height, width) < 4 || larger(height, width) < kWidth) return false;
+  if (smaller(height, width) < 2 || larger(height, width) < kWidth) return false;
+  constexpr auto kTwo = std::make_index_sequence<2>();
+  constexpr auto kThree = std::make_index_sequence<3>();
   Floats v[4];
-  if (height > width) {
+  if (width == 2) {
+    transpose_thin<true>(source, target, height, kTwo);
+  } else if (width == 3) {
+    transpose_thin<true>(source, target, height, kThree);
+  } else if (height == 2) {
+    transpose_thin<false>(source, target, width, kTwo);
+  } else if (height == 3) {
+    transpose_thin<false>(source, target, width, kThree);
+  } else if (height > width) {
     for_each_block(source, height, width, [&](size_t row, size_t column) {
 #pragma GCC unroll 4
       for (size_t i = 0; i < 4; ++i) {

@@ -9,7 +9,8 @@ from typing import Any
 import _jax_metal_ops as native
 from jax.extend.mlir import ir
 
-_VIEWS = {"stablehlo.reshape", "stablehlo.transpose", "sdy.sharding_constraint"}
+from jax_metal_ops._src.core.origins import is_view
+
 _COMPUTATIONS = {
     "func.call",
     *(f"stablehlo.{name}" for name in ("dot_general", "add", "multiply", "divide", "convert")),
@@ -21,7 +22,7 @@ def is_fresh(value: Any) -> bool:
     users = 0
     while isinstance(value.owner, ir.Operation | ir.OpView) and len(list(value.uses)) == users:
         operation = value.owner.operation
-        if operation.name not in _VIEWS:
+        if not is_view(operation) and operation.name != "stablehlo.transpose":
             return operation.name in _COMPUTATIONS
         value, users = operation.operands[0], 1
     return False

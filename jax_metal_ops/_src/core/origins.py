@@ -28,7 +28,7 @@ def _name(operation: Any) -> str:
     return operation.name.removeprefix("stablehlo.")
 
 
-def _is_view(operation: Any) -> bool:
+def is_view(operation: Any) -> bool:
     if _name(operation) == "custom_call":
         return operation.attributes["call_target_name"].value == "Sharding"
     if _name(operation) == "broadcast_in_dim":
@@ -61,7 +61,7 @@ def _maker(ctx: mlir.LoweringRuleContext, value: Any) -> tuple[str | None, Any]:
             body = callee.regions[0].blocks[0].operations
             calls.append(operation)
             value = body[len(body) - 1].operands[ir.OpResult(value).result_number]
-        elif _is_view(operation):
+        elif is_view(operation):
             value = operation.operands[0]
         else:
             return _name(operation), operation

@@ -157,6 +157,27 @@ def test_every_permutation_of_a_shape(backend, op):
             check(backend, op, data.values(shape), axes)
 
 
+@pytest.mark.backends(where=lambda backend: backend.name == "cpu")
+@pytest.mark.parametrize("dtype, axis", [("bfloat16", 0), ("bfloat16", 1), ("float16", 1)])
+def test_extrema_of_halves_with_any_signs(backend, dtype, axis):
+    """Each line has one special value at its own place, among numbers of one sign or both."""
+    numbers = data.values((211,))
+    specials = [nan, -nan, inf, -inf, 0.0, -0.0, 1e4, -1e4, 1e-3, -1e-3]
+    lines = []
+    for others, special in itertools.product((numbers, 1 + numbers**2, -1 - numbers**2), specials):
+        lines.append(np.where(np.eye(211, dtype=bool), special, others))
+    x = np.concatenate(lines).astype(jnp.dtype(dtype))
+    for op in ("max", "min"):
+        check(backend, op, x if axis else x.T.copy(), (axis,))
+
+
+@pytest.mark.backends(where=lambda backend: backend.name == "cpu")
+@pytest.mark.parametrize("shape", [(21, 131, 2), (2, 5001, 3), (1, 70_001, 4)], ids=str)
+@pytest.mark.parametrize("op, dtype", [("max_with_index", "float32"), ("var", "bfloat16")])
+def test_few_columns(backend, op, dtype, shape):
+    check(backend, op, data.values(shape, dtype), (1,))
+
+
 def test_high_rank(backend):
     x = data.values((2,) * 12)
     check(backend, "argmax", x, tuple(range(0, 12, 2)), data.mask((2, 2, 1) * 4))

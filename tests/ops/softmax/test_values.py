@@ -58,6 +58,13 @@ def test_special_values(backend, layout, op):
     check(backend, op, x, axis=tuple(axis + 1 for axis in layout.axes), where=where)
 
 
+@pytest.mark.backends(where=lambda backend: backend.name == "cpu")
+@pytest.mark.parametrize("shape", [(21, 131, 2), (2, 5001, 3), (1, 70_001, 4)], ids=str)
+@pytest.mark.parametrize("op, dtype", [("softmax", "float32"), ("log_softmax", "bfloat16")])
+def test_few_columns(backend, op, dtype, shape):
+    check(backend, op, data.values(shape, dtype), axis=1, scale=np.float32(-0.7))
+
+
 @pytest.mark.parametrize("length", LENGTHS)
 def test_awkward_lengths(backend, length):
     check(

@@ -45,6 +45,21 @@ _FEW_WIDE_ROWS = _computed(
     widths=_from(20_000),
     versions=compat.Versions((0, 9, 1), (0, 11)),
 )
+_SOFTMAXES = (
+    _computed("short", 2**13, lengths=_up_to(15), widths=_ROWS),
+    _computed("rows", 2**12, lengths=_from(64), widths=_ROWS),
+    _computed("columns", 2**13, lengths=_from(32), widths=_COLUMNS),
+    _computed("flat", 2**13, lengths=_up_to(8), widths=_COLUMNS),
+    _FEW_WIDE_ROWS,
+)
+# For sums and extrema, whose long rows XLA reads as fast as memory allows.
+_LIGHT = (
+    Win("columns", 2**15, lengths=_from(4), widths=_COLUMNS, dtypes=_FLOATS),
+    Win("brief", 2**15, lengths=_up_to(12), widths=_ROWS, dtypes=_FLOATS),
+    _computed("short", 2**13, lengths=_up_to(4), widths=_ROWS, dtypes=_FLOATS),
+    _computed("narrow", 2**13, lengths=_from(48), widths=range(2, 5), dtypes=_FLOATS),
+    _FEW_WIDE_ROWS,
+)
 
 _ON_CPU = {
     "any": [],
@@ -61,51 +76,29 @@ _ON_CPU = {
     "full": [Win("halves", 2**16, dtypes=_HALF)],
     "log_backward": [Win("stored", 2**13, lengths=_from(48))],
     "log_softmax": [
+        Win("stored", 2**12),
         _computed("halves", 2**12, lengths=_from(4), dtypes=_HALF),
-        _computed("short", 2**13, lengths=_up_to(15), widths=_ROWS),
-        Win("stored", 2**14, lengths=_from(64), widths=_ROWS),
-        _computed("rows", 2**14, lengths=_from(64), widths=_ROWS),
-        _computed("columns", 2**14, lengths=_from(32), widths=_COLUMNS),
-        _FEW_WIDE_ROWS,
+        *_SOFTMAXES,
     ],
     "logsumexp": [_computed("any", 2**12)],
     "max": [
         # In these XLA's own loses NaN, and the portable form needs a second pass to find it.
-        _computed("nan", 2**12, dtypes=_FLOATS, versions=compat.LOSES_NAN),
-        Win("halves", 2**14, lengths=_from(128), dtypes=_HALF),
-        Win("integers", 2**17, lengths=_from(32), dtypes=(INTEGERS,)),
-        Win("columns", 2**17, lengths=_from(256), widths=_COLUMNS),
-        _computed("short", 2**15, lengths=_up_to(4), widths=_ROWS, dtypes=_FLOATS),
-        _computed("narrow", 2**14, lengths=_from(256), widths=range(2, 5), dtypes=_FLOATS),
-        _FEW_WIDE_ROWS,
+        _computed("nan", 2**13, dtypes=_FLOATS, versions=compat.LOSES_NAN),
+        _computed("halves", 2**16, lengths=_from(128), dtypes=_HALF),
+        Win("integers", 2**15, lengths=_from(32), dtypes=(INTEGERS,)),
+        *_LIGHT,
     ],
     "normal": [_computed("any", 2**9, lengths=_from(4))],
-    "softmax": [
-        _computed("halves", 2**12, dtypes=_HALF),
-        _computed("short", 2**13, lengths=_up_to(15), widths=_ROWS),
-        Win("stored", 2**13, lengths=_from(64), widths=_ROWS),
-        _computed("rows", 2**13, lengths=_from(64), widths=_ROWS),
-        _computed("columns", 2**13, lengths=_from(32), widths=_COLUMNS),
-        _FEW_WIDE_ROWS,
-    ],
+    "softmax": [Win("stored", 2**12), _computed("halves", 2**12, dtypes=_HALF), *_SOFTMAXES],
     "sum": [
-        Win("halves", 2**15, lengths=_from(512), dtypes=_HALF),
-        Win("half_columns", 2**16, lengths=_from(32), widths=_from(32), dtypes=_HALF),
-        Win("columns", 2**18, lengths=_from(256), widths=_COLUMNS, dtypes=_WIDER),
-        _computed("short", 2**14, lengths=_up_to(4), widths=_ROWS, dtypes=_FLOATS),
-        Win("narrow", 2**13, lengths=_from(64), widths=range(2, 5), dtypes=_FLOATS),
-        _FEW_WIDE_ROWS,
+        Win("halves", 2**16, lengths=_from(24), dtypes=_HALF),
+        Win("integers", 2**18, lengths=_from(32), widths=_from(8), dtypes=(INTEGERS,)),
+        *_LIGHT,
     ],
     "top_p": [_computed("any", 1)],
     "trig": [_computed("any", 2**12, lengths=_from(16), dtypes=_FLOATS)],
     "uniform": [_computed("any", 2**8, lengths=_from(4))],
-    "var": [
-        Win("stored", 2**12),
-        # The portable form of these takes longer than JAX's, which loses digits far from zero.
-        _computed("wider", 2**12, dtypes=_WIDER),
-        _computed("short", 2**13, lengths=_up_to(5), widths=_ROWS),
-        _FEW_WIDE_ROWS,
-    ],
+    "var": [_computed("any", 2**13), _computed("columns", 2**12, widths=_COLUMNS)],
 }
 
 # XLA fuses a softmax with elementwise neighbours on both sides. From this size, what reads one is

@@ -19,6 +19,8 @@ from jax_metal_ops._src.core import compat
 # (platform, ctx, operand). The platform is "cpu", "cuda", or None for any other.
 Question = Callable[[str | None, mlir.LoweringRuleContext, Any], bool]
 
+LONGEST_FUSED_ROW = 16384
+
 
 def ask(question: Question, x: Array) -> Array:
     return _ask_p.bind(lax.stop_gradient(x), question=question)
@@ -34,7 +36,8 @@ def on_cuda(platform: str | None, *_: Any) -> bool:
 
 def may_take_one_pass(shape: Sequence[Any], axes: Sequence[int]) -> bool:
     """Whether XLA fuses the reductions of such lines, and their uses, into one pass on a GPU."""
-    return tuple(axes) == (len(shape) - 1,) and isinstance(shape[-1], int) and shape[-1] <= 16384
+    is_rows = tuple(axes) == (len(shape) - 1,)
+    return is_rows and isinstance(shape[-1], int) and shape[-1] <= LONGEST_FUSED_ROW
 
 
 def _lower(platform: str | None, ctx: Any, operand: Any, *, question: Question) -> Any:

@@ -22,6 +22,7 @@ from jax_metal_ops._src.core import (
 from jax_metal_ops._src.core.choice import Verdict
 from jax_metal_ops._src.core.equation import FIELDS, Equation, Role
 from jax_metal_ops._src.core.implementations import kernel_obstacle
+from jax_metal_ops._src.core.op import Op
 
 _FOR_METAL = Verdict(True, "it has the size from which Metal wins")
 
@@ -61,6 +62,10 @@ def _verdict(
     return choice.decide(choice.table_for(platform), work, origin.is_computed)
 
 
+def _portable_form(op: Op, platform: str | None, *types: Any, **params: Any) -> Callable[..., Any]:
+    return (platform == "cuda" and op.cuda_form(*types, **params)) or op.portable
+
+
 def lower(
     platform: str | None, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any
 ) -> Sequence[Any]:
@@ -81,7 +86,7 @@ def lower(
     def portable(reason: str) -> Sequence[Any]:
         journal.note(op, main, "xla", reason)
         if FIELDS not in eqn.roles:
-            return through(op.portable, ctx)
+            return through(_portable_form(op, platform, *types, **params), ctx)
         with compat.enable_x64(True):
             return through(op.portable, compat.with_long_sizes(ctx))
 

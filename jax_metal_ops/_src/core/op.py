@@ -85,6 +85,10 @@ class Op:
         """What decides between its kernel and the portable form."""
         return choice.along(self.costs_like, types[0].dtype, types[0].shape, params["axes"])
 
+    def cuda_form(self, *types: Any, **params: Any) -> Callable[..., Sequence[Array]] | None:
+        """A form like `portable` that XLA runs faster on NVIDIA GPUs. It is not differentiated."""
+        return None
+
     def cudnn_form(
         self, platform: str | None, *types: Any, **params: Any
     ) -> Callable[..., Sequence[Array]] | None:

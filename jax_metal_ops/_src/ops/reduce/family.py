@@ -71,6 +71,14 @@ class Lines(NamedTuple):
         return any(self.x.shape[axis] == 0 for axis in self.axes)
 
 
+Plain = Callable[[Lines], list[Array]]
+
+
+def _finished(plain: Plain, lines: Lines) -> list[Array]:
+    results = zip(plain(lines.kept()), lines.dtypes, strict=True)
+    return [lax.squeeze(result, lines.axes).astype(dtype) for result, dtype in results]
+
+
 def with_initial(result: Array, initial: Array | None, combine: Callable[..., Array]) -> Array:
     if initial is None:
         return result
@@ -152,8 +160,15 @@ class Reduction(Op):
         return self.portable_results(Lines(x, mask, **params))
 
     def portable_results(self, lines: Lines) -> list[Array]:
-        results = zip(self.plain(lines.kept()), lines.dtypes, strict=True)
-        return [lax.squeeze(result, lines.axes).astype(dtype) for result, dtype in results]
+        return _finished(self.plain, lines)
+
+    def plain_on_cuda(self, lines: Lines) -> Plain | None:
+        """What replaces `plain` for such lines, which hold types rather than arrays."""
+        return None
+
+    def cuda_form(self, *types: Any, **params: Any) -> Callable[..., list[Array]] | None:
+        plain = self.plain_on_cuda(Lines(*types, **params))
+        return plain and (lambda *operands, **_: _finished(plain, Lines(*operands, **params)))
 
     def across_shards(self, shard: shards.Shard, x: Array, mask: Any, **params: Any) -> list[Array]:
         results = zip(self.merge(Lines(x, mask, **params), shard), params["dtypes"], strict=True)

@@ -11,12 +11,12 @@ from jax import Array, lax
 from jax.interpreters import ad
 
 from jax_metal_ops._src.core import cases, compat, dtypes, late, shards, twins
-from jax_metal_ops._src.core.choice import Work
 from jax_metal_ops._src.core.numerics import keep, nan_unless
 from jax_metal_ops._src.core.primitive import linear_primitive
 from jax_metal_ops._src.core.rounding import less_peak, widened
+from jax_metal_ops._src.ops.reduce import one_pass
 from jax_metal_ops._src.ops.reduce.accumulations import SUM, as_float
-from jax_metal_ops._src.ops.reduce.family import Lines, Reduction, terms
+from jax_metal_ops._src.ops.reduce.family import Lines, Plain, Reduction, terms
 
 _SHRINK = 2.0**-32
 
@@ -131,15 +131,22 @@ class Var(Reduction):
         result_dtype = lines.dtype_from(jnp.var, dtype=dtype)
         return _variance(lines, mean, traced, dtype, fixed, result_dtype).astype(result_dtype)
 
-    def work(self, *types: Any, **params: Any) -> Work:
-        """The result's dtype decides how long the portable form takes."""
-        return super().work(*types, **params)._replace(dtype=params["dtypes"][0])
-
     def plain(self, lines: Lines) -> list[Array]:
         is_half = lines.x.dtype == lines.dtypes[0] and lines.x.dtype.itemsize == 2
         x = _deviations_of_halves(lines) if is_half else _deviations(lines)
         divisor = lines.live_count(x.dtype) - lines.correction
         return [nan_unless(divisor > 0, jnp.sum(x * x, lines.axes, keepdims=True) / divisor)]
+
+    def plain_on_cuda(self, lines: Lines) -> Plain | None:
+        def plain(lines: Lines) -> list[Array]:
+            [axis], x = lines.axes, terms(widened(lines.x), lines.dtypes[0])
+            length = x.shape[axis]
+            return [one_pass.variance(x, axis) * (length / (length - lines.correction))]
+
+        suits = one_pass.suits_variance(lines.x.shape, lines.axes, lines.dtypes[0])
+        if suits and lines.mask is None and lines.correction < lines.x.shape[lines.axes[0]]:
+            return plain
+        return None
 
     def derivative(self, lines: Lines, x_dot: Array) -> tuple[list[Array], Array]:
         x, x_dot = _deviations(lines.kept()), x_dot.astype(dtypes.arithmetic(lines.dtypes[0]))

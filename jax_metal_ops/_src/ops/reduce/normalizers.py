@@ -10,9 +10,10 @@ from jax import Array, lax
 from jax_metal_ops._src.core import cases, dtypes, late, origins, shards, twins
 from jax_metal_ops._src.core.numerics import keep
 from jax_metal_ops._src.core.rounding import less_peak, widened
+from jax_metal_ops._src.ops.reduce import one_pass
 from jax_metal_ops._src.ops.reduce.accumulations import SUM
 from jax_metal_ops._src.ops.reduce.extrema import MAX, best_across
-from jax_metal_ops._src.ops.reduce.family import Lines, Reduction, terms
+from jax_metal_ops._src.ops.reduce.family import Lines, Plain, Reduction, terms
 from jax_metal_ops._src.ops.reduce.moments import mean_across, plain_mean
 
 _SHRINK = 2.0**-40  # keeps a sum of gaps from overflowing
@@ -80,6 +81,14 @@ class LogSumExp(Reduction):
         x = terms(widened(lines.x), lines.dtypes[0])
         shift = _shift(_peak(lines, x))
         return [jnp.log(jnp.sum(_powers(lines, x, shift), lines.axes, keepdims=True)) + shift]
+
+    def plain_on_cuda(self, lines: Lines) -> Plain | None:
+        def plain(lines: Lines) -> list[Array]:
+            x = keep(lines.mask, terms(widened(lines.x), lines.dtypes[0]), -np.inf)
+            peak, total = one_pass.statistics(x, lines.axes)
+            return [peak + jnp.log(total)]
+
+        return plain if one_pass.suits_logsumexp(lines.x.shape, lines.axes) else None
 
     def merge(self, lines: Lines, shard: shards.Shard) -> list[Array]:
         part = lines.wide(self)

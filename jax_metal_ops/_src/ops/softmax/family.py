@@ -10,10 +10,11 @@ from jax import Array, lax
 
 from jax_metal_ops._src.core import late, shards
 from jax_metal_ops._src.core.arguments import Axes
-from jax_metal_ops._src.core.dtypes import arithmetic
+from jax_metal_ops._src.core.dtypes import arithmetic, is_float
 from jax_metal_ops._src.core.implementations import Choice
-from jax_metal_ops._src.core.numerics import keep
+from jax_metal_ops._src.core.numerics import keep, nan_unless
 from jax_metal_ops._src.core.rounding import less_peak, widened
+from jax_metal_ops._src.ops.reduce import one_pass
 from jax_metal_ops._src.ops.reduce.family import Lines
 from jax_metal_ops._src.ops.reduce.normalizers import STATISTICS, statistics_across
 
@@ -68,6 +69,23 @@ def plain(
     return keep(live, z - jnp.log(total), -np.inf) if log else keep(live, terms / total)
 
 
+def suits_two_passes(x: Any, modifiers: Modifiers, axes: Axes) -> bool:
+    return is_float(x.dtype) and modifiers.scale is None and one_pass.suits_softmax(x.shape, axes)
+
+
+def in_two_passes(x: Array, modifiers: Modifiers, axes: Axes, log: bool = False) -> Array:
+    """As `plain`, which takes three."""
+    live = modifiers.live(x.shape)
+    z = keep(live, widened(x), -np.inf)
+    peak, total = one_pass.statistics(z, axes)
+    return _normalized(z, live, peak, nan_unless(jnp.isfinite(peak), total), log)
+
+
+def _normalized(z: Array, live: Array | None, peak: Array, total: Array, log: bool) -> Array:
+    z = less_peak(z, peak)
+    return keep(live, z - jnp.log(total), -np.inf) if log else keep(live, jnp.exp(z) / total)
+
+
 def merged(
     shard: shards.Shard,
     x: Array,
@@ -81,10 +99,7 @@ def merged(
     statistics = Lines(z, own.mask, axes, implementation).reduce(STATISTICS, arithmetic(x.dtype))
     whole = statistics_across(statistics, shard.across(axes))
     peak, total = (jnp.expand_dims(v, axes) for v in whole)
-    z = less_peak(z, peak)
-    return (
-        keep(own.mask, z - jnp.log(total), -np.inf) if log else keep(own.mask, jnp.exp(z) / total)
-    )
+    return _normalized(z, own.mask, peak, total, log)
 
 
 def exact_live(shape: tuple[int, ...], where: Any, is_causal: bool = False, **_: Any) -> np.ndarray:

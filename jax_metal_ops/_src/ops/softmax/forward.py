@@ -113,6 +113,12 @@ class Normalization(Op):
     def portable(self, x: Array, *rest: Any, axes: Axes, **_: Any) -> list[Array]:
         return [family.plain(x, Modifiers(*rest), axes, self.log).astype(x.dtype)]
 
+    def cuda_form(self, x: Any, *rest: Any, axes: Axes, **_: Any) -> Any:
+        def form(x: Array, *rest: Any, **_: Any) -> list[Array]:
+            return [family.in_two_passes(x, Modifiers(*rest), axes, self.log).astype(x.dtype)]
+
+        return form if family.suits_two_passes(x, Modifiers(*rest), axes) else None
+
     def across_shards(
         self, shard: shards.Shard, x: Array, *rest: Any, **params: Any
     ) -> list[Array]:

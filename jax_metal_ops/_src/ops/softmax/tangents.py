@@ -28,6 +28,10 @@ def is_zero(tangent: Any) -> bool:
     return tangent is None or isinstance(tangent, ad.Zero)
 
 
+def _total_along(axes: Axes) -> Total:
+    return functools.partial(jnp.sum, axis=axes, keepdims=True)
+
+
 class TangentMap(Op):
     target, costs_like = "jax_metal_ops_softmax_tangent", "log_backward"
     at_logits: bool  # or else `at` is the softmax's result
@@ -50,7 +54,17 @@ class TangentMap(Op):
         p = at
         if self.at_logits:
             p = family.plain(at, Modifiers(*rest), axes, for_derivative=True)
-        return self._finish(p, g, Modifiers(*rest), lambda x: jnp.sum(x, axes, keepdims=True))
+        return self._finish(p, g, Modifiers(*rest), _total_along(axes))
+
+    def cuda_form(self, at: Any, g: Any, *rest: Any, axes: Axes, **_: Any) -> Any:
+        """It repeats the forward pass's steps, so that XLA takes them once."""
+
+        def form(at: Array, g: Array, *rest: Any, **_: Any) -> list[Array]:
+            p = family.in_two_passes(at, Modifiers(*rest), axes)
+            return self._finish(p, g, Modifiers(*rest), _total_along(axes))
+
+        suits = self.at_logits and family.suits_two_passes(at, Modifiers(*rest), axes)
+        return form if suits else None
 
     def across_shards(
         self, shard: shards.Shard, at: Array, g: Array, *rest: Any, **params: Any

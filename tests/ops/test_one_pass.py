@@ -1,0 +1,108 @@
+"""The forms that NVIDIA GPUs take. They are plain JAX, so the CPU runs them too, when told to."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_metal_ops as jmo
+from jax_metal_ops._src.core import lowering
+from tests import data, reference
+from tests.backends import run_jitted
+
+pytestmark = pytest.mark.backends(where=lambda backend: backend.name in ("xla", "cuda"))
+
+
+@pytest.fixture
+def run(backend, monkeypatch):
+    """Fails unless such a form was taken."""
+    taken = []
+
+    def form(op, _, *types, **params):
+        taken.append(op.cuda_form(*types, **params))
+        return taken[-1] or op.portable
+
+    def run(function, *arrays, **options):
+        results = run_jitted(lambda *xs: function(*xs, **options, implementation="xla"), *arrays)
+        assert taken and all(taken)
+        taken.clear()
+        return results
+
+    monkeypatch.setattr(lowering, "_portable_form", form)
+    return run
+
+
+def lines_for(length, count):
+    """Special ones, and ramps, which raise the peak at every step. The rest are random."""
+    special, masks = data.special_lines(length)
+    ramps = np.geomspace(1e-3, 300, 40)[:, None] * np.linspace(0, 1, length)
+    x, where = data.values((count, length)), np.ones((count, length), bool)
+    x[: len(special)], where[: len(special)] = special, masks
+    x[-len(ramps) :] = ramps
+    return x, where
+
+
+def check_normalization(run, op, x, where, axis):
+    def function(x, where, **options):
+        return getattr(jmo, op)(x, axis, where=where, **options)
+
+    if op == "logsumexp":
+        expected = reference.reduce(op, x, (axis,), where)
+    else:
+        expected = reference.softmax(x, axis, where, log=op == "log_softmax")
+    reference.assert_close(run(function, x, where), expected, scale=0.1 * (op != "softmax"))
+
+
+@pytest.mark.parametrize("op", ["softmax", "log_softmax", "logsumexp"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_columns(run, op, dtype):
+    x, where = lines_for(256, 1024)
+    check_normalization(run, op, x.T.astype(jnp.dtype(dtype)), where.T, 0)
+
+
+@pytest.mark.backends(where=lambda backend: backend.name == "cuda")
+@pytest.mark.parametrize("op", ["softmax", "log_softmax", "logsumexp"])
+@pytest.mark.parametrize("length, count, axis", [(16385, 90, 1), (300_000, 90, 1), (4096, 1024, 0)])
+def test_long_lines(run, op, length, count, axis):
+    """The CPU would add their terms one by one, and lose digits."""
+    x, where = (np.moveaxis(v, 1, axis) for v in lines_for(length, count))
+    check_normalization(run, op, x, where, axis)
+
+
+def test_the_gradient_of_log_softmax(run):
+    x, g, where = data.values((256, 1024)), data.values((256, 1024), seed=1), data.mask((256, 1024))
+    x[~where] = np.nan
+
+    def gradient(x, g, where, **options):
+        return jax.vjp(lambda x: jmo.log_softmax(x, 0, where=where, **options), x)[1](g)[0]
+
+    expected = reference.softmax_tangent("log_softmax_vjp", x, g, 0, where)
+    reference.assert_close(run(gradient, x, g, where), expected, scale=10)
+
+
+@pytest.mark.parametrize(
+    "dtype, length", [("float32", 3), ("float32", 16), ("float16", 511), ("bfloat16", 4096)]
+)
+def test_a_variance_whose_first_entry_is_far_from_the_rest(run, dtype, length):
+    info = jnp.finfo(dtype)
+    x = data.values((length, 256)) * np.geomspace(1e-4, 1, 256) + 7
+    x[0] = 200
+    x[:, 0], x[:, 1], x[1, 2], x[2, 3] = float(info.max), 0.1, np.nan, np.inf
+    # The deviations' squares just fit.
+    x[0, 4], x[1:, 4] = 0, float(info.max) ** 0.5 * 0.9
+    x[:, 5:9] = 1e4 + data.values((length, 4))
+    x[1::2, 9] = float(info.max) / 4
+    x = x.astype(info.dtype)
+    actual = run(jmo.var, x, axis=0, ddof=1)
+    assert actual[np.r_[0, 1, 9]].tolist() == [0, 0, np.inf]
+    reference.assert_close(actual, reference.reduce("var", x, (0,), ddof=1))
+
+
+@pytest.mark.parametrize("op", [jmo.softmax, jmo.logsumexp])
+def test_only_nvidia_takes_them(backend, op):
+    traced = jax.jit(lambda x: op(x, 0, implementation="xla")).trace(data.values((256, 1024)))
+    counts = [
+        traced.lower(lowering_platforms=(platform,)).as_text().count("stablehlo.reduce(")
+        for platform in ("cuda", "cpu")
+    ]
+    assert counts == [1, 2]

@@ -62,7 +62,7 @@ def test_columns(run, op, dtype):
 
 @pytest.mark.backends(where=lambda backend: backend.name == "cuda")
 @pytest.mark.parametrize("op", ["softmax", "log_softmax", "logsumexp"])
-@pytest.mark.parametrize("length, count, axis", [(16385, 90, 1), (300_000, 90, 1), (4096, 1024, 0)])
+@pytest.mark.parametrize("length, count, axis", [(16385, 90, 1), (300_000, 90, 1), (2048, 1024, 0)])
 def test_long_lines(run, op, length, count, axis):
     """The CPU would add their terms one by one, and lose digits."""
     x, where = (np.moveaxis(v, 1, axis) for v in lines_for(length, count))

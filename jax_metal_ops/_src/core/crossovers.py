@@ -104,6 +104,8 @@ _ON_CPU = {
 # XLA fuses a softmax with elementwise neighbours on both sides. From this size, what reads one is
 # taken to be a matrix product or a sampler, which needs it in memory.
 _HUGE = 10**8
+# XLA writes these out in f32 between its passes.
+_TALL_HALVES = Win("tall", 2**17, lengths=_from(2049), widths=_COLUMNS, dtypes=_HALF)
 
 _ON_CUDA = {
     "any": [],
@@ -121,7 +123,7 @@ _ON_CUDA = {
     "cross_entropy": [Win("stored", 2**24, lengths=_from(512))],
     "full": [Win("stored", 2**24)],
     "log_backward": [],
-    "log_softmax": [Win("long", 2**15, lengths=_from(16385), widths=_ROWS)],
+    "log_softmax": [Win("long", 2**15, lengths=_from(16385), widths=_ROWS), _TALL_HALVES],
     "logsumexp": [
         Win("rows", 2**14, lengths=_from(16), widths=_ROWS),
         Win("columns", 2**17, lengths=_from(18)),
@@ -136,6 +138,7 @@ _ON_CUDA = {
         Win("long", _HUGE, lengths=_from(16385), widths=_ROWS),
         Win("odd", _HUGE, lengths=_from(33, 2), widths=_ROWS),
         Win("columns", _HUGE, lengths=_from(32), widths=_COLUMNS),
+        _TALL_HALVES,
     ],
     "sum": [Win("odd", _HUGE, lengths=_from(1024), widths=_ODD, dtypes=_HALF)],
     "top_p": [_computed("any", 1)],
@@ -143,7 +146,7 @@ _ON_CUDA = {
     "uniform": [],
     "var": [
         Win("long", 2**17, lengths=_from(16385), widths=_ROWS),
-        Win("columns", 2**23, lengths=_from(40), widths=_COLUMNS),
+        Win("columns", 2**21, lengths=_from(40), widths=_COLUMNS),
         Win("tall", 2**17, lengths=_from(900), widths=_from(64)),
     ],
 }

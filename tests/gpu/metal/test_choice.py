@@ -121,7 +121,7 @@ def test_tune_times_metal_and_gives_its_sizes_as_the_handler_counts_them(monkeyp
     monkeypatch.setattr(tune, "_is_fastest", metal_wins)
     on_cpu, on_metal = tune.run(print, ["var", "attention"]).splitlines()
     assert launches_since(before).keys() == {"cpu", "metal"}
-    assert on_cpu.startswith("export JAX_METAL_OPS_CPU_MIN_SIZE=var.stored=")
+    assert on_cpu.startswith("export JAX_METAL_OPS_CPU_MIN_SIZE=var.any=")
     setting = on_metal.removeprefix("export JAX_METAL_OPS_METAL_MIN_BYTES=")
     assert {"var=1024", "attention=0", "attention_gradient=0"} == set(setting.split(","))
     script = f"import jax_metal_ops as jmo, numpy as np\n{VARIANCES}"

@@ -18,6 +18,8 @@ Statistics = tuple[Array, Array]  # a peak, and the sum of exponentials measured
 
 # A variance measured from an entry can lose as many bits as its line's length has.
 _LONGEST_VARIANCE = {"float32": 16, "float16": 512, "bfloat16": 4096}
+# A thread walks a 32nd of a column, and each step that raises the peak rounds its sum again.
+_RESCALED_COLUMNS = range(256, 2049)
 _WARP = 32
 
 
@@ -38,14 +40,14 @@ def suits_softmax(shape: Sequence[Any], axes: Axes) -> bool:
     lines, length, width = _layout(shape, axes)
     if width == 1:
         return length > late.LONGEST_FUSED_ROW
-    return width >= _WARP and length >= 256 and lines >= 1024
+    return width >= _WARP and length in _RESCALED_COLUMNS and lines >= 1024
 
 
 def suits_logsumexp(shape: Sequence[Any], axes: Axes) -> bool:
     lines, length, width = _layout(shape, axes)
     if width == 1:
         return length >= 256 or (length > 1 and lines < 4096)
-    return 256 <= length < 2048 or suits_softmax(shape, axes)
+    return length in _RESCALED_COLUMNS
 
 
 def suits_variance(shape: Sequence[Any], axes: Axes, result: np.dtype) -> bool:

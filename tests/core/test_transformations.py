@@ -113,6 +113,16 @@ def test_an_input_that_is_still_needed_is_not_overwritten():
     np.testing.assert_array_equal(jax.jit(used_after)(x)[1], jax.jit(jnp.matmul)(x, x))
 
 
+@pytest.mark.parametrize("options", [{}, {"scale": 2}])
+def test_log_softmax_overwrites_its_logits_unless_its_gradient_needs_them(options):
+    def loss(x):
+        return jmo.log_softmax(x + 1, implementation="cpu", **options)[0, 0]
+
+    x = data.values((8, 8))
+    assert "output_operand_alias" in jax.jit(loss).lower(x).as_text()
+    assert "output_operand_alias" not in jax.jit(jax.value_and_grad(loss)).lower(x).as_text()
+
+
 def test_grad_through_scan_and_checkpoint(backend):
     def gradient(softmax, logsumexp, xs):
         @jax.checkpoint

@@ -81,7 +81,7 @@ def test_the_gradient_of_log_softmax(run):
 
 
 @pytest.mark.parametrize(
-    "dtype, length", [("float32", 3), ("float32", 16), ("float16", 511), ("bfloat16", 4096)]
+    "dtype, length", [("float32", 3), ("float32", 8), ("float16", 511), ("bfloat16", 1024)]
 )
 def test_a_variance_whose_first_entry_is_far_from_the_rest(run, dtype, length):
     info = jnp.finfo(dtype)
@@ -92,10 +92,27 @@ def test_a_variance_whose_first_entry_is_far_from_the_rest(run, dtype, length):
     x[0, 4], x[1:, 4] = 0, float(info.max) ** 0.5 * 0.9
     x[:, 5:9] = 1e4 + data.values((length, 4))
     x[1::2, 9] = float(info.max) / 4
+    # The sum of the offsets loses their last bits, and that of their squares does not.
+    x[0, 10:30], x[1:, 10:30] = -(2.0 ** -np.arange(4, 24)), 1
     x = x.astype(info.dtype)
     actual = run(jmo.var, x, axis=0, ddof=1)
     assert actual[np.r_[0, 1, 9]].tolist() == [0, 0, np.inf]
     reference.assert_close(actual, reference.reduce("var", x, (0,), ddof=1))
+
+
+def test_squares_that_underflow_leave_no_negative_variance(run):
+    x = np.tile(np.geomspace(1e-24, 1e-17, 500, dtype=np.float32), (8, 1))
+    x[0] = 0
+    assert (run(jmo.var, x, axis=0) >= 0).all()
+
+
+@pytest.mark.backends(where=lambda backend: backend.name == "xla")
+@pytest.mark.parametrize("op, length", [("logsumexp", 256), ("var", 8)])
+def test_lines_split_over_devices(run, op, length):
+    x = data.values((length, 64))
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), "a")
+    split = jax.device_put(x, jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("a")))
+    reference.assert_close(run(getattr(jmo, op), split, axis=0), reference.reduce(op, x, (0,)))
 
 
 @pytest.mark.parametrize("op", [jmo.softmax, jmo.logsumexp])

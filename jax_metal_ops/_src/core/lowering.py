@@ -108,7 +108,7 @@ def lower(
         return through(form, shards.with_devices(ctx, jax.devices()[:1]))
     if detour := op.detour(*types, **params):
         return through(detour, ctx)
-    overwrites = origin.is_fresh and op.may_overwrite(origin.is_computed, *types)
+    overwrites = origin.is_fresh and op.may_overwrite(origin.is_computed, *types, **params)
     overwrites = overwrites and in_place.is_safe(platform, implementation)
     kernels = "metal" if verdict is _FOR_METAL else platform
     journal.note(op, main, implementation or kernels, verdict.reason)

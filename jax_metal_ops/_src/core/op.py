@@ -96,6 +96,6 @@ class Op:
         no implementation asks, in a program that is neither split nor saved."""
         return None
 
-    def may_overwrite(self, is_computed: bool, *types: Any) -> bool:
+    def may_overwrite(self, is_computed: bool, *types: Any, **params: Any) -> bool:
         """Whether its result should replace a first operand that has just been made."""
         return False

@@ -16,8 +16,8 @@ from jax_metal_ops._src.core.arguments import Axes
 
 Statistics = tuple[Array, Array]  # a peak, and the sum of exponentials measured from it
 
-# A variance measured from an entry can lose as many bits as its line's length has.
-_LONGEST_VARIANCE = {"float32": 16, "float16": 512, "bfloat16": 4096}
+# Measured from an entry, a variance has the error of its sums times the length of its line.
+_LONGEST_VARIANCE = {"float32": 8, "float16": 512, "bfloat16": 1024}
 # A thread walks a 32nd of a column, and each step that raises the peak rounds its sum again.
 _RESCALED_COLUMNS = range(256, 2049)
 _WARP = 32
@@ -82,4 +82,4 @@ def variance(x: Array, axis: int) -> Array:
     rest = 1 / (scale * length)
     # Squares that overflow give inf, and an infinite entry NaN.
     excess = jnp.minimum(mean * rest * mean, jnp.finfo(x.dtype).max) + 0 * mean
-    return (square - excess) * rest
+    return jnp.maximum(square - excess, 0) * rest

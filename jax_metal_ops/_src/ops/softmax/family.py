@@ -93,6 +93,7 @@ def merged(
     axes: Axes,
     implementation: Choice,
     log: bool = False,
+    **_: Any,
 ) -> Array:
     """A kernel finds each part's statistics, the devices merge them, and XLA has the rest."""
     z = x if own.scale is None else widened(x) * own.scale

@@ -8,6 +8,7 @@ endif()
 project(jax_metal_ops LANGUAGES CXX)
 
 option(JMO_WERROR "Treat warnings as errors" OFF)
+option(JMO_UNOPTIMIZED_KERNELS "For tests: a quick build, unoptimised and without AVX" OFF)
 set(JMO_METAL_CPP_DIR "" CACHE PATH "metal-cpp's folder, instead of the mlx-metal package's")
 set(JMO_METAL_LIBRARY "" CACHE STRING "A library to link as the Metal runtime, for tests")
 
@@ -37,6 +38,8 @@ endfunction()
 package_folder(nanobind_DIR nanobind nanobind/cmake)
 package_folder(xla_headers jaxlib jaxlib/include)
 find_package(nanobind CONFIG REQUIRED)
+
+add_compile_options($<$<BOOL:${JMO_UNOPTIMIZED_KERNELS}>:-O0>)
 
 # Built before the warning flags are set, since it is not our code.
 nanobind_build_library(nanobind-static AS_SYSINCLUDE)

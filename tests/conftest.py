@@ -7,6 +7,8 @@ import random
 
 # Test workers share one GPU. This must be set before JAX starts.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Splitting small programs over threads only makes more work. A test may give flags of its own.
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 # The persistent cache changes how calls are sharded. Its own test turns it on.
 os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
 os.environ.pop("JAX_METAL_OPS_CPU_MIN_SIZE", None)
@@ -38,7 +40,7 @@ hypothesis.settings.load_profile("quick")
 def pytest_addoption(parser):
     parser.addoption("--implementation", help="run only this one, and fail if it is unavailable")
     parser.addoption("--without-implementation", help="leave this one out")
-    parser.addoption("--thin", action="store_true", help="treat every test as a thinned sweep")
+    parser.addoption("--thin", action="store_true", help="take a quarter of every test's cases")
 
 
 def pytest_configure(config):
@@ -62,22 +64,30 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("backend", backends, ids=str, indirect=True)
 
 
-def thin_sweeps(items, everywhere):
-    """Of some tests' cases after the first, the slow tier takes three in four.
+def one_in(item, backend):
+    """How few of a test's cases the quick tier takes."""
+    is_sweep = item.get_closest_marker("sweep")
+    if item.config.getoption("thin"):
+        return 4
+    if backend and backend.is_lesser:
+        return 4  # the best instruction set shares its source
+    if backend and backend.name == "xla" and is_sweep:
+        return 4  # it has no strategies
+    if backend and backend.is_emulated and not is_sweep:
+        return 2  # each case compiles a kernel, and the sweeps have every strategy
+    return 1
 
-    Ordinarily those are the sweeps on "xla", which has no strategies, and the tests of the lesser
-    instruction sets, whose source the best one shares.
-    """
+
+def thin(items):
+    """The slow tier takes the other cases, but never a test's first."""
     seen = collections.Counter()
     for item in items:
         backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
-        is_plain_sweep = backend and backend.name == "xla" and item.get_closest_marker("sweep")
-        if everywhere or is_plain_sweep or (backend and backend.is_lesser):
-            key = item.path, item.originalname, backend
-            # At random, as a stride would fall in step with some parameter.
-            if seen[key] and random.Random(seen[key]).randrange(4):
-                item.add_marker("slow")
-            seen[key] += 1
+        key = item.path, item.originalname, backend
+        # At random, as a stride would fall in step with some parameter.
+        if seen[key] and random.Random(seen[key]).randrange(one_in(item, backend)):
+            item.add_marker("slow")
+        seen[key] += 1
 
 
 def pytest_collection_modifyitems(config, items):
@@ -93,7 +103,7 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
-    thin_sweeps(items, config.getoption("thin"))
+    thin(items)
     for item in items:
         if (
             item.get_closest_marker("slow_if_emulated")

@@ -7,10 +7,8 @@ add_library(
 find_package(Threads REQUIRED)
 target_link_libraries(jmo_cpu PUBLIC Threads::Threads)
 
-# The kernels are optimised in every build type, as they are many times slower unless all is inlined.
-option(JMO_UNOPTIMIZED_KERNELS "For tests that hardly run the CPU kernels: a quicker build" OFF)
-
 # Compiles the families into namespace `isa`, with the remaining arguments as flags.
+# They are optimised in every build type, as they are many times slower unless all is inlined.
 function(jmo_add_instruction_set isa)
   add_library(
     jmo_cpu_${isa} OBJECT
@@ -38,7 +36,8 @@ if(JMO_TARGETS_ARM64)
 else()
   jmo_add_instruction_set(baseline)
 endif()
-if(JMO_TARGETS_X86_64)
+if(JMO_TARGETS_X86_64 AND NOT JMO_UNOPTIMIZED_KERNELS)
+  target_compile_definitions(jmo_cpu PRIVATE JMO_HAS_AVX)
   # GCC otherwise copies a struct of vectors in halves, which stalls the next whole load.
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 12)
     set(moves_of_256 -mmove-max=256 -mstore-max=256)

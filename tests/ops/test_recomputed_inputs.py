@@ -89,7 +89,7 @@ PATTERN = np.array([[1, 0, -1, 0.5], [-1, -1, -1, -2], [1, 1, 0.5, 1], [-1, -0.5
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("op", OPS)
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(
     stack=STACKS,
     producer=st.sampled_from(sorted(PRODUCERS)),

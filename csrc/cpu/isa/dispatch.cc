@@ -45,11 +45,12 @@ Processor detect() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
-  return {{{"avx512", &avx512::kSelectors, avx512},
-           {"avx2", &avx2::kSelectors, avx2},
-           {"baseline", &baseline::kSelectors, true}},
-          fma || __builtin_cpu_supports("fma4"),
-          avx512 && avx512_fp16};
+  Processor x86{{}, fma || __builtin_cpu_supports("fma4"), avx512 && avx512_fp16};
+#if defined(JMO_HAS_AVX)
+  x86.sets = {{"avx512", &avx512::kSelectors, avx512}, {"avx2", &avx2::kSelectors, avx2}};
+#endif
+  x86.sets.push_back({"baseline", &baseline::kSelectors, true});
+  return x86;
 #elif defined(__aarch64__)
   Processor arm{{{"neon", &neon::kSelectors, true}}, true, false};
 #if defined(__linux__)

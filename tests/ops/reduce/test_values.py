@@ -101,6 +101,7 @@ def test_every_op_with_every_dtype(backend, op, dtype):
         check_layout(backend, layout, op, dtype, masked=(start + i) % 2 == 0)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "layout, op", [*covering(OPS), *covering(["argmin", "logsumexp", "var", "max"])], ids=str
 )

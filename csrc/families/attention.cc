@@ -16,7 +16,7 @@ constexpr int64_t kOpen = int64_t{1} << 40;
 // docs/metal.md.
 constexpr double kMultiplyAddsPerByte = 7;
 
-const Signature& declare(const char* target, const std::vector<Operand>& own) {
+const Signature* declare(const char* target, const std::vector<Operand>& own) {
   std::vector<Operand> all = {{"query", Role::kData},
                               {"key", Role::kKeys},
                               {"value", Role::kKeys},
@@ -28,7 +28,7 @@ const Signature& declare(const char* target, const std::vector<Operand>& own) {
                               {"offsets", Role::kPerBatch, DType::kS32, flagged}};
   all.insert(all.end(), own.begin(), own.end());
   all.push_back({"workspace", Role::kWorkspace, DType::kU8});
-  return *new Signature{target, all};
+  return new Signature{target, all};
 }
 
 [[noreturn]] void refuse(const Argument& argument, const std::string& why) {
@@ -104,10 +104,10 @@ AttentionShape sizes_of(const Argument& query, const Argument& key) {
 }  // namespace
 
 const Signature& AttentionProblem::kSignature =
-    declare("jax_metal_ops_attention",
-            {{"output", Role::kOutput}, {"statistics", Role::kPerQueryOutput, DType::kF32}});
+    *declare("jax_metal_ops_attention",
+             {{"output", Role::kOutput}, {"statistics", Role::kPerQueryOutput, DType::kF32}});
 
-const Signature& AttentionGradientProblem::kSignature = declare(
+const Signature& AttentionGradientProblem::kSignature = *declare(
     "jax_metal_ops_attention_gradient", {{"output", Role::kData},
                                          {"statistics", Role::kPerQuery, DType::kF32},
                                          {"cotangent", Role::kData},

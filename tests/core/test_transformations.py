@@ -11,6 +11,7 @@ import pytest
 
 import jax_metal_ops as jmo
 from tests import data, reference
+from tests.backends import Backend
 from tests.reference import assert_close
 
 
@@ -119,8 +120,9 @@ def test_log_softmax_overwrites_its_logits_unless_its_gradient_needs_them(option
         return jmo.log_softmax(x + 1, implementation="cpu", **options)[0, 0]
 
     x = data.values((8, 8))
-    assert "output_operand_alias" in jax.jit(loss).lower(x).as_text()
-    assert "output_operand_alias" not in jax.jit(jax.value_and_grad(loss)).lower(x).as_text()
+    with Backend("cpu").selected():
+        assert "output_operand_alias" in jax.jit(loss).lower(x).as_text()
+        assert "output_operand_alias" not in jax.jit(jax.value_and_grad(loss)).lower(x).as_text()
 
 
 def test_grad_through_scan_and_checkpoint(backend):

@@ -15,12 +15,19 @@ X86_64 = platform.machine() == "x86_64"
 MEMORY, THREADS = "address,undefined", "thread"
 
 
+def start(program, instruction_set=None):
+    """GCC 13's ASan misaligns vectors of 64 bytes in the frames that it moves off the stack."""
+    instruction_set = instruction_set or instruction_sets([program])[0]
+    options = f"ASAN_OPTIONS=detect_stack_use_after_return={int(instruction_set != 'avx512')}"
+    return Driver(["env", options, program, instruction_set])
+
+
 @pytest.fixture(scope="module", params=["avx512", "avx2", "baseline"] if X86_64 else ["neon"])
 def driver(request):
     program = build.with_sanitizers(MEMORY)
     if request.param not in instruction_sets([program]):
         pytest.skip(f"this processor has no {request.param}")
-    with Driver([program, request.param]) as running:
+    with start(program, request.param) as running:
         yield running
 
 
@@ -41,14 +48,14 @@ def test_callers_share_a_pool(sanitizers, op):
     else:
         calls = fill_cases.large(op) if op in FILLS else (call for call, _ in cases.split(op))
     program = build.with_sanitizers(sanitizers)
-    with Driver([program, instruction_sets([program])[0]]) as driver:
+    with start(program) as driver:
         for call in calls:
             assert driver.run(call, threads=4, callers=3).scheduled > 0, str(call)
 
 
 def test_callers_of_attention_share_a_pool(sanitizers):
     program = build.with_sanitizers(sanitizers)
-    with Driver([program, instruction_sets([program])[0]]) as driver:
+    with start(program) as driver:
         for case, _ in attention_suite.shared_cases():
             assert case.run(driver, threads=4, callers=3).scheduled > 0, str(case)
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src.core import cases, dtypes, late, origins, shards, twins
-from jax_metal_ops._src.core.numerics import keep
+from jax_metal_ops._src.core.numerics import keep, nan_unless
 from jax_metal_ops._src.core.rounding import less_peak, widened
 from jax_metal_ops._src.ops.reduce import one_pass
 from jax_metal_ops._src.ops.reduce.accumulations import SUM
@@ -122,8 +122,8 @@ class Statistics(Reduction):
         x = widened(lines.x)
         peak = _peak(lines, x)
         total = jnp.sum(_powers(lines, x, _shift(peak)), lines.axes, keepdims=True)
-        peak = keep(total == total, peak, np.nan)
-        columns = [peak, keep(peak != np.inf, total, np.nan)]
+        peak = nan_unless(total == total, peak)
+        columns = [peak, nan_unless(peak != np.inf, total)]
         if self.values[0] > len(columns):
             columns.append(plain_mean(lines.kept(), peak * _SHRINK - x * _SHRINK) / _SHRINK)
         return [jnp.stack([lax.squeeze(column, lines.axes) for column in columns], -1)]

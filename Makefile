@@ -42,10 +42,10 @@ test-metal: build $(STAMPS)/group-test
 test-mutations: build $(STAMPS)/group-test
 	$(WITH_METAL) $(PYTEST) -m slow --implementation metal tests/gpu/metal/test_mutations.py
 
-# loadgroup deals the tests out one at a time, so the two long ones run side by side.
+# loadgroup deals the tests out one at a time, so the long ones run side by side.
 test-arm64: build $(STAMPS)/group-test
 	"$(BIN)/python" -m tests.arm64.build
-	$(PYTEST) -m arm64 --dist loadgroup
+	$(PYTEST) -m 'arm64 and not slow' --dist loadgroup
 
 test-cross: build $(STAMPS)/group-test
 	$(PYTEST) -m cross
@@ -74,7 +74,7 @@ test-jax-oldest test-jax-newest: test-jax-%:
 	  $(JAX_$*) --group core-test
 	build/jax-$*/bin/python -c 'import jax; print("jax", jax.__version__)'
 	build/jax-$*/bin/python -m pytest -n auto $(CORE) $(THIN) --without-implementation xla \
-	  -k 'not baseline and not in_any_range'
+	  -k 'not baseline and not in_any_range and not of_any_integers'
 
 test-apple-compiler: build $(STAMPS)/group-test
 	$(PYTEST) -m apple

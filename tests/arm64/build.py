@@ -59,19 +59,17 @@ def main() -> None:
         platforms = [f"--platform={tag}_aarch64" for tag in tags]
         _install(*platforms, "--only-binary=:all:", "jax", "nanobind", "--group", "core-test")
     _install("--no-deps", "--no-build-isolation", "-C", "wheel.cmake=false", ".")
-    build.configure(
+    build.configure_with_zig(
         HERE,
         DRIVER.parent,
+        TARGET,
+        "-g0",
         Python_EXECUTABLE=str(PYTHON),
         CMAKE_SYSTEM_NAME="Linux",
         CMAKE_SYSTEM_PROCESSOR="aarch64",
-        CMAKE_CXX_COMPILER=f"{paths.zig()};c++;-target;{TARGET}",
-        CMAKE_CXX_FLAGS="-g0",
         CMAKE_EXE_LINKER_FLAGS=STRIPPED,
-        CMAKE_TRY_COMPILE_TARGET_TYPE="STATIC_LIBRARY",
         CMAKE_LINK_DEPENDS_USE_LINKER="OFF",  # zig's linker has no such option
         CMAKE_LIBRARY_OUTPUT_DIRECTORY=str(_SITE),
-        JMO_WERROR="ON",
     )
     build.cmake("--build", DRIVER.parent)
 

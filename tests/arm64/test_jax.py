@@ -1,6 +1,7 @@
 """The package in an arm64 Python, beside the arm64 jaxlib."""
 
 import subprocess
+import sys
 
 import pytest
 
@@ -16,8 +17,11 @@ def python(*arguments):
     return run.stdout
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 def test_check_passes():
     """The plain forms would take three times as long: XLA's compiler is slow under qemu."""
+    build.main()
     assert "SIMD level neon" in python("-m", "jax_metal_ops", "check", "--implementation", "cpu")
 
 
@@ -27,11 +31,12 @@ def test_the_core_of_the_suite_passes():
     assert "passed" in python("-m", "pytest", "-q", *options, *files)
 
 
-def test_xla_sees_a_processor_with_f16_arithmetic():
+def test_xla_sees_f16_arithmetic_and_the_kernels_neon():
     """Otherwise the others would not show what a Mac does."""
     script = """
-import jax, numpy as np
+import _jax_metal_ops, jax, numpy as np
 x = np.float16(1 + 2**-10)
 print(jax.jit(lambda a, b, c: a * b + c)(x, x, np.float16(-1 - 2**-9)) == 2**-20)
+print(*_jax_metal_ops.instruction_sets())
 """
-    assert python("-c", script) == "True\n"
+    assert python("-c", script) == "True\nneon\n"

@@ -52,6 +52,20 @@ def configure(source: Path, output: Path, **settings: str) -> None:
     cmake("-S", source, "-B", output, "-G", "Ninja", "--log-level=WARNING", *definitions)
 
 
+def configure_with_zig(
+    source: Path, output: Path, target: str, flags: str, **settings: str
+) -> None:
+    """CMake would link a program to tell which compiler it has, and zig build a libc++ for that."""
+    settings |= {
+        "CMAKE_CXX_COMPILER": f"{paths.zig()};c++;-target;{target}",
+        "CMAKE_TRY_COMPILE_TARGET_TYPE": "STATIC_LIBRARY",
+        "JMO_WERROR": "ON",
+    }
+    if not (output / "build.ninja").exists():
+        configure(source, output, CMAKE_CXX_FLAGS=f"{flags} -c", **settings)
+    configure(source, output, CMAKE_CXX_FLAGS=flags, **settings)
+
+
 def main() -> None:
     # Unlike `zig c++`, this uses the system's C++ library, as the rest of the process does.
     clang = f"{paths.zig()};clang;-resource-dir={paths.zig().parent / 'lib'}"

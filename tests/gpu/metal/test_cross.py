@@ -24,17 +24,15 @@ ARM64_BUNDLE = bytes.fromhex("cffaedfe 0c000001 00000000 08000000")
 def objects():
     flags = f"-isystem '{paths.SDK / 'frameworks'}' -g0 -Wunguarded-availability"
     flags += " -fno-sanitize=undefined"  # which zig turns on for unoptimised code
-    build.configure(
+    build.configure_with_zig(
         paths.ROOT,
         FOLDER,
+        "aarch64-macos.14.0",
+        f"{flags} -U{AVAILABILITY} -D{AVAILABILITY}=1",
         CMAKE_SYSTEM_NAME="Darwin",
         CMAKE_SYSTEM_PROCESSOR="arm64",
-        CMAKE_CXX_COMPILER=f"{paths.zig()};c++;-target;aarch64-macos.14.0",
-        CMAKE_CXX_FLAGS=f"{flags} -U{AVAILABILITY} -D{AVAILABILITY}=1",
-        CMAKE_TRY_COMPILE_TARGET_TYPE="STATIC_LIBRARY",
         CMAKE_INSTALL_NAME_TOOL="true",
         CMAKE_EXPORT_COMPILE_COMMANDS="ON",
-        JMO_WERROR="ON",
         JMO_UNOPTIMIZED_KERNELS="ON",  # tests/arm64 optimises them, with the same compiler
     )
     commands = json.loads((FOLDER / "compile_commands.json").read_text())

@@ -74,7 +74,7 @@ test-jax-oldest test-jax-newest: test-jax-%:
 	  $(JAX_$*) --group core-test
 	build/jax-$*/bin/python -c 'import jax; print("jax", jax.__version__)'
 	build/jax-$*/bin/python -m pytest -n auto $(CORE) $(THIN) --without-implementation xla \
-	  -k 'not baseline and not in_any_range and not of_any_integers'
+	  -k 'not baseline and not in_any_range'
 
 test-apple-compiler: build $(STAMPS)/group-test
 	$(PYTEST) -m apple

@@ -108,7 +108,7 @@ class Normalization(Op):
     def may_overwrite(
         self, is_computed: bool, x: Any, *modifiers: Any, is_reread: bool = False, **_: Any
     ) -> bool:
-        """Scores that are scaled or masked are seldom used again. A product's logits often are."""
+        """Scaled or masked scores are seldom used again. A matrix product's logits often are."""
         return not is_reread and (is_computed or any(each is not None for each in modifiers))
 
     def portable(self, x: Array, *rest: Any, axes: Axes, **_: Any) -> list[Array]:
@@ -129,8 +129,8 @@ class Normalization(Op):
     def jvp(self, operands: Any, tangents: Any, **params: Any) -> tuple[list[Array], list[Array]]:
         (x, *rest), (x_dot, _, scale_dot, _) = operands, tangents
         modifiers, at_logits = Modifiers(*rest), self.tangent_map.at_logits
-        # Its tangent map will read the logits again.
-        [y] = bind(self, *operands, **params | {"is_reread": True} if at_logits else params)
+        reread = {"is_reread": True} if at_logits else {}  # by the tangent map
+        [y] = bind(self, *operands, **params | reread)
         if is_zero(scale_dot):
             x_dot = ad.instantiate_zeros(x_dot)
             return [y], bind(self.tangent_map, x if at_logits else y, x_dot, *modifiers, **params)

@@ -50,6 +50,12 @@ def test_special_gradients(backend, op, x, options, expected):
     assert_close(backend.run(gradient(op), np.float32(x), **options)[1], np.float64(expected))
 
 
+def test_the_tangent_of_an_empty_line_is_that_of_its_initial_value():
+    x = np.zeros((2, 0), np.float32)
+    _, actual = jax.jvp(lambda x, first: jmo.max(x, 1, initial=first), (x, 3.0), (x, 1.0))
+    np.testing.assert_array_equal(actual, [1, 1])
+
+
 @pytest.mark.parametrize("op", ["max", "mean", "logsumexp"])
 def test_shares_of_many_f16_do_not_vanish(backend, op):
     x = np.zeros(70_000, np.float16)

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax_metal_ops._src.core import cases, compat, late, shards, twins
 from jax_metal_ops._src.core.arguments import Axes
 from jax_metal_ops._src.core.dtypes import arithmetic, extreme, is_float
-from jax_metal_ops._src.core.numerics import keep, nan_unless
+from jax_metal_ops._src.core.numerics import keep
 from jax_metal_ops._src.core.partitioning import is_static
 from jax_metal_ops._src.core.rounding import widened
 from jax_metal_ops._src.ops.reduce.family import Lines, Reduction, with_initial
@@ -73,12 +73,12 @@ class Extremum(Reduction):
     def shared_among_ties(self, lines: Lines, result: Array, x_dot: Array) -> Array:
         wide = arithmetic(lines.x.dtype)
         x = keep(lines.mask, lines.x, extreme(lines.x.dtype, highest=self.least))
-        ties = widened(x) == jnp.expand_dims(widened(result), lines.axes)
-        count = jnp.sum(ties.astype(wide), lines.axes, keepdims=True)
+        found = jnp.expand_dims(widened(lax.stop_gradient(result)), lines.axes)
+        ties = widened(x) == found
         # A NaN ties with nothing, and spreads over its line.
-        share = nan_unless(count > 0, 1 / jnp.maximum(count, 1))
-        weights = jnp.where(ties, share, 0 * share)
-        return jnp.sum(keep(lines.mask, x_dot).astype(wide) * weights, lines.axes)
+        weights = jnp.where(ties, 1, keep(jnp.isnan(found), found))
+        total = jnp.sum(keep(lines.mask, x_dot).astype(wide) * weights, lines.axes)
+        return total if lines.is_empty() else total / jnp.sum(ties.astype(wide), lines.axes)
 
     def exact(self, x: np.ndarray, live: np.ndarray) -> Any:
         identity: Any = extreme(x.dtype, highest=self.least)

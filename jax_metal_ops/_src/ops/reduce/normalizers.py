@@ -83,12 +83,21 @@ class LogSumExp(Reduction):
         return [jnp.log(jnp.sum(_powers(lines, x, shift), lines.axes, keepdims=True)) + shift]
 
     def plain_on_cuda(self, lines: Lines) -> Plain | None:
-        def plain(lines: Lines) -> list[Array]:
-            x = keep(lines.mask, terms(widened(lines.x), lines.dtypes[0]), -np.inf)
-            peak, total = one_pass.statistics(x, lines.axes)
+        def live(lines: Lines) -> Array:
+            return keep(lines.mask, terms(widened(lines.x), lines.dtypes[0]), -np.inf)
+
+        def unrolled(lines: Lines) -> list[Array]:
+            [axis], x = lines.axes, live(lines)
+            shift = _shift(one_pass.unrolled(lax.max, x, axis))
+            return [jnp.log(one_pass.unrolled(lax.add, jnp.exp(x - shift), axis)) + shift]
+
+        def rescaled(lines: Lines) -> list[Array]:
+            peak, total = one_pass.statistics(live(lines), lines.axes)
             return [peak + jnp.log(total)]
 
-        return plain if one_pass.suits_logsumexp(lines.x.shape, lines.axes) else None
+        if one_pass.suits_unrolling(lines.x.shape, lines.axes):
+            return unrolled
+        return rescaled if one_pass.suits_logsumexp(lines.x.shape, lines.axes) else None
 
     def merge(self, lines: Lines, shard: shards.Shard) -> list[Array]:
         part = lines.wide(self)

@@ -3,8 +3,9 @@
 Unlike a kernel, they fuse with whatever makes the input. They gain only on a GPU.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ _LONGEST_VARIANCE = {"float32": 8, "float16": 512, "bfloat16": 1024}
 # A thread walks a 32nd of a column, and each step that raises the peak rounds its sum again.
 _RESCALED_COLUMNS = range(256, 2049)
 _WARP = 32
+_UNROLLED_ROWS = range(2, 9)
 
 
 class _Layout(NamedTuple):
@@ -50,6 +52,11 @@ def suits_logsumexp(shape: Sequence[Any], axes: Axes) -> bool:
     return length in _RESCALED_COLUMNS
 
 
+def suits_unrolling(shape: Sequence[Any], axes: Axes) -> bool:
+    _, length, width = _layout(shape, axes)
+    return width == 1 and length in _UNROLLED_ROWS
+
+
 def suits_variance(shape: Sequence[Any], axes: Axes, result: np.dtype) -> bool:
     _, length, width = _layout(shape, axes)
     is_exact = length <= _LONGEST_VARIANCE.get(result.name, 0)
@@ -69,6 +76,12 @@ def statistics(x: Array, axes: Axes) -> Statistics:
     none = np.array(-np.inf, x.dtype), np.array(0, x.dtype)
     peak, total = lax.reduce((x, jnp.ones_like(x)), none, _merge, axes)
     return jnp.expand_dims(peak, axes), jnp.expand_dims(total, axes)
+
+
+def unrolled(combine: Callable[[Array, Array], Array], x: Array, axis: int) -> Array:
+    """A reduction as elementwise steps, which fuse with the next one. Dimensions are kept."""
+    entries = (lax.slice_in_dim(x, i, i + 1, axis=axis) for i in range(x.shape[axis]))
+    return functools.reduce(combine, entries)
 
 
 def variance(x: Array, axis: int) -> Array:

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.measured_default
 F32, BF16 = np.dtype("float32"), np.dtype(jnp.bfloat16)
 TABLE = {
     "kind": [
-        Win("rows", 100, lengths=range(8, NEVER), widths=range(1, 2)),
+        Win("rows", 100, lengths=range(8, NEVER), widths=range(1, 2), reread=False),
         Win("halves", 1000, dtypes=(HALVES,), computed=True),
         Win("past", 1, computed=True, versions=compat.Versions(end=(0, 1))),
     ]
@@ -41,7 +41,7 @@ def on_the_cpu():
 @pytest.fixture
 def only_in_memory(monkeypatch):
     """A table in which every kernel wins, unless it gives up a fusion."""
-    table = {kind: [Win("any", 1)] for kind in WINS["cpu"]}
+    table = {kind: [Win("any", 1, reread=False)] for kind in WINS["cpu"]}
     monkeypatch.setattr(choice, "table_for", lambda _: table)
 
 
@@ -52,6 +52,8 @@ def only_in_memory(monkeypatch):
         (Work("kind", F32, 99, 8), False, False, "XLA wins below 100 elements, and this has 99"),
         (Work("kind", F32, 100, 8), True, False, "XLA can fuse away"),
         (Work("kind", F32, 100, 7), False, False, "gains less"),
+        (Work("kind", F32, 100, 8, is_reread=True), False, False, "gains less"),
+        (Work("kind", BF16, 1000, 8, is_reread=True), False, True, "from 1000"),
         (Work("kind", F32, 100, 8, 2), False, False, "gains less"),
         (Work("kind", np.dtype("int16"), 1000, 7), False, False, "gains less"),
         (Work("kind", BF16, 999, 8), True, False, "below 1000"),
@@ -126,6 +128,8 @@ def summed(x):
         (lambda x: jmo.sample(jax.random.key(0), x), ["cpu"]),
         (lambda x: jax.vjp(jmo.softmax, x)[1](x), ["cpu", "cpu"]),
         (lambda x: jax.vjp(jmo.softmax, x)[1](x * x), ["cpu", "xla"]),
+        (jmo.log_softmax, ["cpu"]),
+        (lambda x: jax.jvp(jmo.log_softmax, (x,), (x * x,)), ["xla", "xla"]),
         (lambda x: (x, jmo.ones((9, 8))), ["cpu"]),
         (lambda x: x + jmo.ones((8, 8)), ["xla"]),
         (lambda x: x @ jmo.ones((8, 9)) @ jmo.ones((9, 8)), ["xla", "xla"]),

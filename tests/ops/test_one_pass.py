@@ -7,7 +7,7 @@ import pytest
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src.core import lowering
-from tests import data, reference
+from tests import data, reference, reference_tokens
 from tests.backends import run_jitted
 
 pytestmark = pytest.mark.backends(where=lambda backend: backend.name in ("xla", "cuda"))
@@ -67,6 +67,22 @@ def test_long_lines(run, op, length, count, axis):
     """The CPU would add their terms one by one, and lose digits."""
     x, where = (np.moveaxis(v, 1, axis) for v in lines_for(length, count))
     check_normalization(run, op, x, where, axis)
+
+
+@pytest.mark.parametrize("length, dtype", [(3, "float32"), (8, "float32"), (4, "bfloat16")])
+def test_logsumexp_of_short_rows(run, length, dtype):
+    x, where = lines_for(length, 200)
+    check_normalization(run, "logsumexp", x.astype(jnp.dtype(dtype)), where, 1)
+
+
+@pytest.mark.parametrize("length, dtype", [(3, "float32"), (32, "bfloat16")])
+@pytest.mark.parametrize("filters", [dict(top_k=2), dict(top_p=0.7), dict(top_k=9, top_p=0.9)])
+def test_sampling_short_rows(run, length, dtype, filters):
+    key, (x, _) = np.uint32([1, 2]), lines_for(length, 400)
+    x[100:200] = np.round(x[100:200] / 4)  # for ties
+    x = x.astype(jnp.dtype(dtype))
+    expected = reference_tokens.sample(key, x, reference_tokens.support(x, **filters))
+    np.testing.assert_array_equal(run(jmo.sample, key, x, **filters), expected)
 
 
 def test_the_gradient_of_log_softmax(run):

@@ -27,6 +27,7 @@ class Work(NamedTuple):
     length: int = 1  # of a line
     width: int = 1  # how many lines lie side by side
     unit: str = "elements"
+    is_reread: bool = False  # a derivative takes the same steps over the operand
 
 
 class Verdict(NamedTuple):
@@ -49,6 +50,7 @@ def _covers(win: Win, work: Work) -> bool:
         min(work.length, NEVER - 1) in win.lengths
         and min(work.width, NEVER - 1) in win.widths
         and (floats if is_float(work.dtype) else INTEGERS) in win.dtypes
+        and (win.reread or not work.is_reread)
         and win.versions.hold
     )
 

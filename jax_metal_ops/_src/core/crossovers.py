@@ -32,6 +32,7 @@ class Win(NamedTuple):
     widths: range = _ANY  # how many lines lie side by side: 1 for rows
     dtypes: tuple[str, ...] = (HALVES, WIDER_FLOATS, INTEGERS)
     computed: bool = False  # even if XLA could have fused what makes the operand
+    reread: bool = True  # even if XLA could have shared its steps with a derivative
     versions: compat.Versions = compat.Versions()  # of jax
 
 
@@ -104,8 +105,10 @@ _ON_CPU = {
 # XLA fuses a softmax with elementwise neighbours on both sides. From this size, what reads one is
 # taken to be a matrix product or a sampler, which needs it in memory.
 _HUGE = 10**8
+# Up to this length, XLA finds a row's cutoff fastest by comparing every pair of its entries.
+LONGEST_PAIRED_ROW = 32
 # XLA writes these out in f32 between its passes.
-_TALL_HALVES = Win("tall", 2**17, lengths=_from(2049), widths=_COLUMNS, dtypes=_HALF)
+_TALL_HALVES = Win("tall", 2**17, lengths=_from(2049), widths=_COLUMNS, dtypes=_HALF, reread=False)
 
 _ON_CUDA = {
     "any": [],
@@ -123,7 +126,10 @@ _ON_CUDA = {
     "cross_entropy": [Win("stored", 2**24, lengths=_from(512))],
     "full": [Win("stored", 2**24)],
     "log_backward": [],
-    "log_softmax": [Win("long", 2**15, lengths=_from(16385), widths=_ROWS), _TALL_HALVES],
+    "log_softmax": [
+        Win("long", 2**15, lengths=_from(16385), widths=_ROWS, reread=False),
+        _TALL_HALVES,
+    ],
     "logsumexp": [
         Win("rows", 2**14, lengths=_from(16), widths=_ROWS),
         Win("columns", 2**17, lengths=_from(18)),
@@ -141,7 +147,7 @@ _ON_CUDA = {
         _TALL_HALVES,
     ],
     "sum": [Win("odd", _HUGE, lengths=_from(1024), widths=_ODD, dtypes=_HALF)],
-    "top_p": [_computed("any", 1)],
+    "top_p": [_computed("long", 1, lengths=_from(LONGEST_PAIRED_ROW + 1))],
     "trig": [],
     "uniform": [],
     "var": [

@@ -85,10 +85,11 @@ def lower(
 
     def portable(reason: str) -> Sequence[Any]:
         journal.note(op, main, "xla", reason)
+        form = _portable_form(op, platform, *types, **params)
         if FIELDS not in eqn.roles:
-            return through(_portable_form(op, platform, *types, **params), ctx)
+            return through(form, ctx)
         with compat.enable_x64(True):
-            return through(op.portable, compat.with_long_sizes(ctx))
+            return through(form, compat.with_long_sizes(ctx))
 
     verdict = _verdict(platform, ctx, eqn, origin)
     if not verdict.takes_kernel:

@@ -1,4 +1,6 @@
-"""Sampling in plain JAX. It finds each cutoff by bisection, and so sorts nothing."""
+"""Sampling in plain JAX. It sorts nothing."""
+
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,9 +10,12 @@ from jax_metal_ops._src.core.dtypes import arithmetic, bits_of, unsigned
 from jax_metal_ops._src.core.numerics import difference_over, keep
 from jax_metal_ops._src.ops.reduce.extrema import best
 
+# (x, weights, target), giving each row's largest entry such that those at or above it weigh at
+# least `target`, which is over 0.
+Search = Callable[[Array, Array, Array], Array]
 
-def _cutoff(x: Array, weights: Array, target: Array) -> Array:
-    """The largest entry such that those at or above it weigh at least `target`, which is over 0."""
+
+def by_bisection(x: Array, weights: Array, target: Array) -> Array:
     width = 8 * x.dtype.itemsize
     sign = unsigned(x.dtype).type(1 << (width - 1))
     bits = bits_of(keep(x != 0, x))
@@ -25,10 +30,22 @@ def _cutoff(x: Array, weights: Array, target: Array) -> Array:
     return jnp.where(found >= sign, found ^ sign, ~found).view(x.dtype)
 
 
+def by_pairs(x: Array, weights: Array, target: Array) -> Array:
+    """For short rows, where the pairs will not be stored."""
+    is_above = x[..., None, :] >= x[..., None]
+    weight = jnp.sum(keep(is_above, weights[..., None, :]), -1, weights.dtype)
+    return jnp.max(keep(weight >= target, x, -np.inf), -1, keepdims=True)
+
+
 def draw(
-    x: Array, noise: Array, temperature: Array, top_k: Array | None, top_p: Array | None
+    x: Array,
+    noise: Array,
+    temperature: Array,
+    top_k: Array | None,
+    top_p: Array | None,
+    search: Search = by_bisection,
 ) -> list[Array]:
-    """The peaks and cutoffs, and the positions. The last three arguments keep the last axis."""
+    """The peaks and cutoffs, and the positions. The three settings keep the last axis."""
     x = x.astype(arithmetic(x.dtype))
     last = x.ndim - 1
     peak = best(x, None, (last,))
@@ -39,12 +56,12 @@ def draw(
     if top_k is not None:
         live = (x > -np.inf).astype(top_k.dtype)
         cuts = (top_k > 0) & (top_k < jnp.sum(live, -1, live.dtype, keepdims=True))
-        cutoff = jnp.where(cuts, _cutoff(x, live, top_k), cutoff)
+        cutoff = jnp.where(cuts, search(x, live, top_k), cutoff)
     if top_p is not None:
         masses = keep(x >= cutoff, jnp.exp(scores))
         # The peak's own mass is 1, so a smaller target would change nothing.
         target = jnp.maximum(top_p * jnp.sum(masses, -1, keepdims=True), 0.5)
-        cutoff = jnp.where(top_p < 1, jnp.maximum(cutoff, _cutoff(x, masses, target)), cutoff)
+        cutoff = jnp.where(top_p < 1, jnp.maximum(cutoff, search(x, masses, target)), cutoff)
         valid = valid & (top_p == top_p)
     cutoff = keep(valid, jnp.where(temperature == 0, peak, cutoff), np.nan)
 

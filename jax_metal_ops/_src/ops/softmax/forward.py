@@ -101,8 +101,8 @@ class Normalization(Op):
     def result_types(self, x: Any, *_: Any, **__: Any) -> list[Any]:
         return [x.update(weak_type=False)]
 
-    def work(self, *types: Any, **params: Any) -> Work:
-        work = super().work(*types, **params)
+    def work(self, *types: Any, is_reread: bool = False, **params: Any) -> Work:
+        work = super().work(*types, **params)._replace(is_reread=is_reread)
         return work if Modifiers(*types[1:]).lengths is None else work._replace(kind="causal")
 
     def may_overwrite(

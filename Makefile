@@ -40,7 +40,8 @@ test-metal: build $(STAMPS)/group-test
 	$(WITH_METAL) $(PYTEST) --implementation metal
 
 test-mutations: build $(STAMPS)/group-test
-	$(WITH_METAL) $(PYTEST) -m slow --implementation metal tests/gpu/metal/test_mutations.py
+	$(WITH_METAL) $(PYTEST) -m 'mutation and not slow' --implementation metal \
+	  tests/gpu/metal/test_mutations.py
 
 # loadgroup deals the tests out one at a time, so the long ones run side by side.
 test-arm64: build $(STAMPS)/group-test

@@ -40,7 +40,7 @@ hypothesis.settings.load_profile("quick")
 def pytest_addoption(parser):
     parser.addoption("--implementation", help="run only this one, and fail if it is unavailable")
     parser.addoption("--without-implementation", help="leave this one out")
-    parser.addoption("--thin", action="store_true", help="take a quarter of every test's cases")
+    parser.addoption("--thin", action="store_true", help="take an eighth of every test's cases")
 
 
 def pytest_configure(config):
@@ -68,14 +68,14 @@ def one_in(item, backend):
     """How few of a test's cases the quick tier takes."""
     is_sweep = item.get_closest_marker("sweep")
     if item.config.getoption("thin"):
-        return 4
+        return 8
     if backend and backend.is_lesser:
         return 4  # the best instruction set shares its source
-    if backend and backend.name == "xla" and is_sweep:
-        return 4  # it has no strategies
+    if backend and backend.name == "xla":
+        return 4 if is_sweep else 2  # it has no strategies, and is slow to compile
     if backend and backend.is_emulated and not is_sweep:
         return 2  # each case compiles a kernel, and the sweeps have every strategy
-    return 1
+    return 2 if item.get_closest_marker("costly") else 1
 
 
 def thin(items):

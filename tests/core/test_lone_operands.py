@@ -100,6 +100,7 @@ def accepted(twin, transform, cases):
     return {name: case for name, case in cases.items() if not errors[name]}
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("twin, mode", CASES, ids=str)
 def test_it_gives_what_jax_does(twin, mode):
     transform, kind = MODES[mode]

@@ -95,6 +95,7 @@ def assert_shard_by_shard(name, actual, text):
     assert holds(whole_text, X.shape) and not holds(text, X.shape)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize(
     "name, spec",
     [("rows", ("a", "b")), ("columns", ("a", None, "b")), ("by index", (None, ("b", "a")))],

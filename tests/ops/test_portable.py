@@ -47,6 +47,7 @@ PRODUCERS = {
 }
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("producer", PRODUCERS)
 @pytest.mark.parametrize("dtype, offset", [("float32", 1e6), ("bfloat16", 40)])
 @pytest.mark.parametrize("rows", [4, 256])

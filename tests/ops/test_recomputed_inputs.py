@@ -87,6 +87,7 @@ STACKS = st.tuples(
 PATTERN = np.array([[1, 0, -1, 0.5], [-1, -1, -1, -2], [1, 1, 0.5, 1], [-1, -0.5, -2, -0.5]])
 
 
+@pytest.mark.costly
 @pytest.mark.sweep
 @pytest.mark.parametrize("op", OPS)
 @settings(max_examples=2)

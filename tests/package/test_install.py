@@ -36,7 +36,7 @@ def test_a_wheel_from_an_sdist_runs_with_no_compiler(tmp_path):
     run(sys.executable, "-m", "venv", "venv")
     programs = tmp_path / "venv" / "bin"
     bare = os.environ | {"PATH": str(programs)}
-    run(programs / "python", "-m", "pip", "install", "--quiet", wheel, env=bare)
+    run(programs / "python", "-m", "pip", "install", "--quiet", "--no-compile", wheel, env=bare)
     for kernels in ("cpu", "metal") if sys.platform == "darwin" else ("cpu",):
         check = ["-m", "jax_metal_ops", "check", "--implementation", kernels]
         report = run(programs / "python", *check, env=bare).stdout

@@ -11,7 +11,7 @@ import pytest
 
 from tests.gpu.metal import build, paths
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("metal_double")]
+pytestmark = [pytest.mark.mutation, pytest.mark.usefixtures("metal_double")]
 
 COPY = paths.BUILD / "mutant"
 COPIED = ["CMakeLists.txt", "pyproject.toml", "cmake", "csrc", "kernels", "jax_metal_ops", "tests"]
@@ -127,6 +127,16 @@ ATTENTION_MUTATIONS = {
     ),
 }
 
+# Each of these is caught in a different way. The slow tier has the others.
+QUICK = [
+    "a barrier removed",
+    "an address space dropped",
+    "a tail one too long",
+    "a wrapper leaked",
+    "a window one too wide",
+]
+SLOW = [bug for bug in MUTATIONS | ATTENTION_MUTATIONS if bug not in QUICK]
+
 RUNTIME_TESTS = ["tests/gpu/metal/test_runtime.py"]
 ATTENTION_TESTS = [
     f"tests/ops/attention/test_values.py::test_all_options_together[metal-{layout}]"
@@ -179,7 +189,9 @@ def test_the_unchanged_copy_passes():
     assert process.returncode == 0 and "skipped" not in process.stdout, process.stdout
 
 
-@pytest.mark.parametrize("bug", MUTATIONS | ATTENTION_MUTATIONS)
+@pytest.mark.parametrize(
+    "bug", [*QUICK, *(pytest.param(bug, marks=pytest.mark.slow) for bug in SLOW)]
+)
 def test_the_bug_is_caught(bug):
     file, pattern, replacement, finding = (MUTATIONS | ATTENTION_MUTATIONS)[bug]
     mutated, count = re.subn(pattern, replacement, (paths.ROOT / file).read_text(), count=1)

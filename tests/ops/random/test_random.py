@@ -147,6 +147,7 @@ def test_integer_valued(backend, name, options, dtype):
     assert_same_bits(whole, np.rint(np.float32(plain)).astype(plain.dtype))
 
 
+@pytest.mark.costly
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     "dtype, bounds",
@@ -188,6 +189,7 @@ def test_four_bit_draws_take_all_values_independently(backend, dtype, low):
     assert len(set(map(tuple, np.int32(values).reshape(-1, 2)))) == 256
 
 
+@pytest.mark.costly
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     "calls, shape, bound_shape, packed",

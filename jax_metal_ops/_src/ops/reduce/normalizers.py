@@ -129,13 +129,15 @@ class Statistics(Reduction):
 
     def portable_results(self, lines: Lines) -> list[Array]:
         x = widened(lines.x)
-        peak = _peak(lines, x)
-        total = jnp.sum(_powers(lines, x, _shift(peak)), lines.axes, keepdims=True)
-        peak = nan_unless(total == total, peak)
+        largest = _peak(lines, x)
+        # XLA fuses the sum with its readers only if all of them take it in one shape.
+        total = jnp.sum(_powers(lines, x, _shift(largest)), lines.axes)
+        peak = nan_unless(total == total, lax.squeeze(largest, lines.axes))
         columns = [peak, nan_unless(peak != np.inf, total)]
         if self.values[0] > len(columns):
-            columns.append(plain_mean(lines.kept(), peak * _SHRINK - x * _SHRINK) / _SHRINK)
-        return [jnp.stack([lax.squeeze(column, lines.axes) for column in columns], -1)]
+            gap = plain_mean(lines.kept(), largest * _SHRINK - x * _SHRINK) / _SHRINK
+            columns.append(lax.squeeze(gap, lines.axes))
+        return [jnp.stack(columns, -1)]
 
     def merge(self, lines: Lines, shard: shards.Shard) -> list[Array]:
         names, part = shard.across(lines.axes), lines.wide(self)

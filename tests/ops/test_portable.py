@@ -8,7 +8,7 @@ import pytest
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src.core import compat
-from tests import data, reference
+from tests import data, reference, reference_tokens
 from tests.backends import run_jitted
 
 pytestmark = pytest.mark.parametrize("platform", ["cpu", "cuda"], indirect=True)
@@ -61,6 +61,24 @@ def test_a_computed_operand_is_rounded(platform, producer, dtype, offset, rows):
     )
     reference.assert_close(results[0], reference.softmax(stored))
     reference.assert_close(results[1], reference.reduce("var", stored, (1,)))
+
+
+@pytest.mark.parametrize("filters", [{}, dict(top_k=3)], ids=str)
+def test_tokens_are_drawn_from_rounded_logits(platform, filters):
+    produce, key, x = PRODUCERS["sum"], np.uint32([1, 2]), data.values((256, 8), "bfloat16")
+    stored = run_jitted(produce, x)
+    actual = run_jitted(lambda x: jmo.sample(key, produce(x), **filters, implementation="xla"), x)
+    expected = reference_tokens.sample(key, stored, reference_tokens.support(stored, **filters))
+    np.testing.assert_array_equal(actual, expected)
+
+
+def test_only_long_rows_are_searched_in_a_loop(platform):
+    def loops(length, **filters):
+        function = jax.jit(lambda key, x: jmo.sample(key, x, **filters, implementation="xla"))
+        return function.lower(np.uint32([1, 2]), data.values((2, length))).as_text().count(".while")
+
+    longest = {"cpu": 8, "cuda": 32}[platform]
+    assert [loops(n, top_p=0.5) - loops(n) for n in (longest, longest + 1)] == [0, 1]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

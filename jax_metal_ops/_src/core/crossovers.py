@@ -38,6 +38,8 @@ class Win(NamedTuple):
 
 _computed = functools.partial(Win, computed=True)
 _HALF, _WIDER, _FLOATS = (HALVES,), (WIDER_FLOATS,), (HALVES, WIDER_FLOATS)
+# Up to these lengths, XLA finds a row's cutoff fastest by comparing every pair of its entries.
+LONGEST_PAIRED_ROW = {"cpu": 8, "cuda": 32}
 # XLA takes tens of times as long over these.
 _FEW_WIDE_ROWS = _computed(
     "wide",
@@ -96,7 +98,7 @@ _ON_CPU = {
         Win("integers", 2**18, lengths=_from(32), widths=_from(8), dtypes=(INTEGERS,)),
         *_LIGHT,
     ],
-    "top_p": [_computed("any", 1)],
+    "top_p": [_computed("any", 1, lengths=_from(LONGEST_PAIRED_ROW["cpu"] + 1))],
     "trig": [_computed("any", 2**12, lengths=_from(16), dtypes=_FLOATS)],
     "uniform": [_computed("any", 2**8, lengths=_from(4))],
     "var": [_computed("any", 2**13), _computed("columns", 2**12, widths=_COLUMNS)],
@@ -105,8 +107,6 @@ _ON_CPU = {
 # XLA fuses a softmax with elementwise neighbours on both sides. From this size, what reads one is
 # taken to be a matrix product or a sampler, which needs it in memory.
 _HUGE = 10**8
-# Up to this length, XLA finds a row's cutoff fastest by comparing every pair of its entries.
-LONGEST_PAIRED_ROW = 32
 # XLA writes these out in f32 between its passes.
 _TALL_HALVES = Win("tall", 2**17, lengths=_from(2049), widths=_COLUMNS, dtypes=_HALF, reread=False)
 
@@ -147,7 +147,7 @@ _ON_CUDA = {
         _TALL_HALVES,
     ],
     "sum": [Win("odd", _HUGE, lengths=_from(1024), widths=_ODD, dtypes=_HALF)],
-    "top_p": [_computed("long", 1, lengths=_from(LONGEST_PAIRED_ROW + 1))],
+    "top_p": [_computed("any", 1, lengths=_from(LONGEST_PAIRED_ROW["cuda"] + 1))],
     "trig": [],
     "uniform": [],
     "var": [

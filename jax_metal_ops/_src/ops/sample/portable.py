@@ -1,21 +1,19 @@
 """Sampling in plain JAX. It sorts nothing."""
 
-from collections.abc import Callable
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src.core.dtypes import arithmetic, bits_of, unsigned
+from jax_metal_ops._src.core.choice import count
+from jax_metal_ops._src.core.crossovers import LONGEST_PAIRED_ROW
+from jax_metal_ops._src.core.dtypes import bits_of, unsigned
 from jax_metal_ops._src.core.numerics import difference_over, keep
+from jax_metal_ops._src.core.rounding import widened
 from jax_metal_ops._src.ops.reduce.extrema import best
 
-# (x, weights, target), giving each row's largest entry such that those at or above it weigh at
-# least `target`, which is over 0.
-Search = Callable[[Array, Array, Array], Array]
 
-
-def by_bisection(x: Array, weights: Array, target: Array) -> Array:
+def _by_bisection(x: Array, weights: Array, target: Array) -> Array:
+    """The largest entry such that those at or above it weigh at least `target`, which is over 0."""
     width = 8 * x.dtype.itemsize
     sign = unsigned(x.dtype).type(1 << (width - 1))
     bits = bits_of(keep(x != 0, x))
@@ -30,8 +28,8 @@ def by_bisection(x: Array, weights: Array, target: Array) -> Array:
     return jnp.where(found >= sign, found ^ sign, ~found).view(x.dtype)
 
 
-def by_pairs(x: Array, weights: Array, target: Array) -> Array:
-    """For short rows, where the pairs will not be stored."""
+def _by_pairs(x: Array, weights: Array, target: Array) -> Array:
+    """The same, for short rows."""
     is_above = x[..., None, :] >= x[..., None]
     weight = jnp.sum(keep(is_above, weights[..., None, :]), -1, weights.dtype)
     return jnp.max(keep(weight >= target, x, -np.inf), -1, keepdims=True)
@@ -43,10 +41,11 @@ def draw(
     temperature: Array,
     top_k: Array | None,
     top_p: Array | None,
-    search: Search = by_bisection,
+    platform: str = "cpu",
 ) -> list[Array]:
     """The peaks and cutoffs, and the positions. The three settings keep the last axis."""
-    x = x.astype(arithmetic(x.dtype))
+    search = _by_pairs if count(x.shape[-1:]) <= LONGEST_PAIRED_ROW[platform] else _by_bisection
+    x = widened(x)
     last = x.ndim - 1
     peak = best(x, None, (last,))
     scores = keep(x != peak, difference_over(x, peak, temperature))

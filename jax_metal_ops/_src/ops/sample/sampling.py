@@ -12,8 +12,7 @@ from jax import Array, lax
 
 from jax_metal_ops._src.core import arguments, cases, compat, dtypes, placement, transfers
 from jax_metal_ops._src.core.arguments import Axes
-from jax_metal_ops._src.core.choice import Work, count
-from jax_metal_ops._src.core.crossovers import LONGEST_PAIRED_ROW
+from jax_metal_ops._src.core.choice import Work
 from jax_metal_ops._src.core.implementations import Choice, check_implementation, refuse_kernels
 from jax_metal_ops._src.core.op import Op
 from jax_metal_ops._src.core.primitive import bind
@@ -23,19 +22,6 @@ from jax_metal_ops._src.ops.sample import oracle, portable
 from jax_metal_ops._src.ops.sample.benchmarks import TOP_K, TOP_P, TWINS
 
 _LONGEST_ROW = 2**31 - 1
-
-
-def _plain(
-    search: portable.Search, x: Array, settings: Array, *, axes: Axes, filters: Any, **_: Any
-) -> list[Array]:
-    """`filters` tells whether top-k and top-p can each have an effect."""
-    reader, wide = fields.Reader(settings), dtypes.arithmetic(x.dtype)
-    index = reader.index(x.shape, axes)
-    u = keys.unit(reader.words(), index, np.dtype(np.float32))
-    noise = -jnp.log(-jnp.log(jnp.maximum(u, np.finfo(np.float32).tiny)))
-    temperature, *limits = (reader.number(dtype) for dtype in (wide, np.uint32, wide))
-    top_k, top_p = (v if used else None for v, used in zip(limits, filters, strict=True))
-    return portable.draw(x, noise, temperature, top_k, top_p, search)
 
 
 class Sample(Op):
@@ -54,12 +40,27 @@ class Sample(Op):
         work = super().work(*types, **params)
         return work if any(params["filters"]) else work._replace(kind="categorical")
 
-    def portable(self, *operands: Array, **params: Any) -> list[Array]:
-        return _plain(portable.by_bisection, *operands, **params)
+    def portable(
+        self,
+        x: Array,
+        settings: Array,
+        *,
+        axes: Axes,
+        filters: Any,
+        platform: str = "cpu",
+        **_: Any,
+    ) -> Any:
+        """`filters` tells whether top-k and top-p can each have an effect."""
+        reader, wide = fields.Reader(settings), dtypes.arithmetic(x.dtype)
+        index = reader.index(x.shape, axes)
+        u = keys.unit(reader.words(), index, np.dtype(np.float32))
+        noise = -jnp.log(-jnp.log(jnp.maximum(u, np.finfo(np.float32).tiny)))
+        temperature, *limits = (reader.number(dtype) for dtype in (wide, np.uint32, wide))
+        top_k, top_p = (v if used else None for v, used in zip(limits, filters, strict=True))
+        return portable.draw(x, noise, temperature, top_k, top_p, platform)
 
-    def cuda_form(self, x: Any, *_: Any, **__: Any) -> Any:
-        is_short = count(x.shape[-1:]) <= LONGEST_PAIRED_ROW
-        return functools.partial(_plain, portable.by_pairs) if is_short else None
+    def cuda_form(self, *_: Any, **__: Any) -> Any:
+        return functools.partial(self.portable, platform="cuda")
 
     def answers(self, ours: cases.Ours, x: np.ndarray, *_: Any) -> tuple[Any, ...]:
         key = np.array([1, 2], np.uint32)

@@ -172,6 +172,24 @@ def test_special_values_in_a_split_line(dtype):
         np.testing.assert_allclose(a, e, 1e-5 if dtype == "float32" else 1e-2, 1e-6, err_msg=op)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_plain_forms_keep_a_nan_in_a_split_line(mesh, dtype):
+    def function(x):
+        return (
+            *(f(x, 1, implementation="xla") for f in (jmo.max, jmo.min)),
+            jmo.argmax(x, 1, where=np.ones(4, bool), implementation="xla"),
+            *(jmo.sample(key, x, top_k=2, implementation="xla") for key in keys),
+        )
+
+    keys = KEY, jax.random.key(0, impl="rbg")
+    x = np.where(np.eye(4), np.nan, np.arange(4)).astype(jnp.dtype(dtype))
+    with jax.set_mesh(mesh):
+        largest, least, positions, *tokens = jax.jit(function)(put(x, mesh, None, "a"))
+    assert np.isnan(np.float32([largest, least])).all()
+    assert positions.tolist() == [0, 1, 2, 3]
+    assert (np.array(tokens) == -1).all()
+
+
 @pytest.mark.parametrize("dtype", ["int8", "bool", "int64"])
 def test_several_split_axes(mesh, dtype):
     x, axes = data.values((4, 3, 6), dtype), (0, 2)

@@ -26,10 +26,6 @@ def ask(question: Question, x: Array) -> Array:
     return _ask_p.bind(lax.stop_gradient(x), question=question)
 
 
-def on_cpu(platform: str | None, *_: Any) -> bool:
-    return platform == "cpu"
-
-
 def on_cuda(platform: str | None, *_: Any) -> bool:
     return platform == "cuda"
 

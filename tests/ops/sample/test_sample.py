@@ -158,6 +158,13 @@ def test_with_no_filter_it_is_categorical(impl):
     np.testing.assert_array_equal(jmo.sample(key, x, top_k=20, top_p=0.5), expected)
 
 
+@pytest.mark.parametrize("length", [4, 16])
+def test_another_kind_of_key_under_debugging(length):
+    key, x = jax.random.key(5, impl="rbg"), np.arange(length, dtype=np.float32)
+    with jax.disable_jit(), jax.debug_nans(True):
+        assert jmo.sample(key, x, top_k=1, top_p=0.5) == length - 1
+
+
 @pytest.mark.parametrize("in_axes", [(0, None, None), (None, 2, None), (0, 1, 0), (None, None, 0)])
 def test_vmap(backend, in_axes):
     def function(key, x, temperature, implementation=None):

@@ -10,16 +10,17 @@ from jax_metal_ops._src.core import cases, compat, late, shards, twins
 from jax_metal_ops._src.core.arguments import Axes
 from jax_metal_ops._src.core.dtypes import arithmetic, extreme, is_float
 from jax_metal_ops._src.core.numerics import keep
-from jax_metal_ops._src.core.partitioning import is_static
+from jax_metal_ops._src.core.partitioning import may_be_partitioned
 from jax_metal_ops._src.core.rounding import widened
 from jax_metal_ops._src.ops.reduce.family import Lines, Reduction, with_initial
 
 
-def loses_nan(x: Any) -> bool:
-    """Whether XLA's own max of an array of this type can, on the CPU."""
-    if not compat.LOSES_NAN.hold or not is_float(x.dtype):
-        return False
-    return not is_static(x.shape) or x.size >= compat.LOSES_NAN_FROM
+def _loses_nan(platform: str | None, ctx: Any, _: Any) -> bool:
+    """Whether XLA's own max can: between devices, and on the CPU in some versions."""
+    if may_be_partitioned(ctx) or ctx.module_context.lowering_parameters.for_export:
+        return True
+    [x] = ctx.avals_in
+    return platform == "cpu" and compat.LOSES_NAN.hold and x.size >= compat.LOSES_NAN_FROM
 
 
 def best(x: Array, mask: Array | None, axes: Axes, least: bool = False) -> Array:
@@ -27,11 +28,11 @@ def best(x: Array, mask: Array | None, axes: Axes, least: bool = False) -> Array
     identity = extreme(x.dtype, highest=least)
     x = keep(mask, x, identity)
     found = (jnp.min if least else jnp.max)(x, axes, keepdims=True, initial=identity)
-    if not loses_nan(x):
+    if not is_float(x.dtype):
         return found
     # Of all the ways to find a NaN, XLA is fastest at a sum of squares.
     squares = jnp.sum(jnp.square(x.astype(arithmetic(x.dtype))), axes, keepdims=True)
-    return keep(~late.ask(late.on_cpu, x) | (squares == squares), found, np.nan)
+    return jnp.where(late.ask(_loses_nan, x) & jnp.isnan(squares), squares.astype(x.dtype), found)
 
 
 def best_across(values: Array, names: shards.Names, least: bool = False) -> Array:
@@ -78,7 +79,7 @@ class Extremum(Reduction):
         # A NaN ties with nothing, and spreads over its line.
         weights = jnp.where(ties, 1, keep(jnp.isnan(found), found))
         total = jnp.sum(keep(lines.mask, x_dot).astype(wide) * weights, lines.axes)
-        return total if lines.is_empty() else total / jnp.sum(ties.astype(wide), lines.axes)
+        return total / jnp.maximum(jnp.sum(ties.astype(wide), lines.axes), 1)
 
     def exact(self, x: np.ndarray, live: np.ndarray) -> Any:
         identity: Any = extreme(x.dtype, highest=self.least)

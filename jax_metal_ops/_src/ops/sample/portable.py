@@ -7,7 +7,8 @@ from jax import Array, lax
 from jax_metal_ops._src.core.choice import count
 from jax_metal_ops._src.core.crossovers import LONGEST_PAIRED_ROW
 from jax_metal_ops._src.core.dtypes import bits_of, unsigned
-from jax_metal_ops._src.core.numerics import difference_over, keep
+from jax_metal_ops._src.core.numerics import difference_over, keep, nan_unless
+from jax_metal_ops._src.core.placement import split_only
 from jax_metal_ops._src.core.rounding import widened
 from jax_metal_ops._src.ops.reduce.extrema import best
 
@@ -20,7 +21,7 @@ def _by_bisection(x: Array, weights: Array, target: Array) -> Array:
     ordered = jnp.where(bits >= sign, ~bits, bits | sign)
 
     def try_bit(position: Array, found: Array) -> Array:
-        trial = found | sign >> position.astype(found.dtype)
+        trial = found | sign >> jnp.asarray(position, found.dtype)
         weight = jnp.sum(keep(ordered >= trial, weights), -1, weights.dtype, keepdims=True)
         return jnp.where(weight >= target, trial, found)
 
@@ -30,7 +31,7 @@ def _by_bisection(x: Array, weights: Array, target: Array) -> Array:
 
 def _by_pairs(x: Array, weights: Array, target: Array) -> Array:
     """The same, for short rows."""
-    is_above = x[..., None, :] >= x[..., None]
+    is_above = x[..., None, :] >= split_only(x, range(x.ndim - 1))[..., None]
     weight = jnp.sum(keep(is_above, weights[..., None, :]), -1, weights.dtype)
     return jnp.max(keep(weight >= target, x, -np.inf), -1, keepdims=True)
 
@@ -62,7 +63,7 @@ def draw(
         target = jnp.maximum(top_p * jnp.sum(masses, -1, keepdims=True), 0.5)
         cutoff = jnp.where(top_p < 1, jnp.maximum(cutoff, search(x, masses, target)), cutoff)
         valid = valid & (top_p == top_p)
-    cutoff = keep(valid, jnp.where(temperature == 0, peak, cutoff), np.nan)
+    cutoff = nan_unless(valid, jnp.where(temperature == 0, peak, cutoff))
 
     noisy = scores + keep(temperature != 0, noise.astype(x.dtype))
     position = lax.argmax(keep(x >= cutoff, noisy, -np.inf), last, np.int32)

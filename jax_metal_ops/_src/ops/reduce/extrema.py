@@ -16,7 +16,8 @@ from jax_metal_ops._src.ops.reduce.family import Lines, Reduction, with_initial
 
 
 def _loses_nan(platform: str | None, ctx: Any, _: Any) -> bool:
-    """Whether XLA's own max can: between devices, and on the CPU in some versions."""
+    """Whether XLA's own max can: between devices, and on the CPU in some versions.
+    A saved program may yet meet either."""
     if may_be_partitioned(ctx) or ctx.module_context.lowering_parameters.for_export:
         return True
     [x] = ctx.avals_in

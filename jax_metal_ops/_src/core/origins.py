@@ -44,14 +44,18 @@ def _is_whole_program(ctx: mlir.LoweringRuleContext, function: Any) -> bool:
     return function.name == "func.func" and function.attributes["sym_name"].value == "main"
 
 
+def is_saved(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether the program is for `jax.export`, and so may run elsewhere, or within another."""
+    return ctx.module_context.lowering_parameters.for_export
+
+
 def _maker(ctx: mlir.LoweringRuleContext, value: Any) -> tuple[str | None, Any]:
     """Its name and its operation. This looks through views, and into the functions called."""
     calls: list[Any] = []
     while True:
         if isinstance(value.owner, ir.Block):
             if not calls:
-                is_saved = ctx.module_context.lowering_parameters.for_export
-                name = _SAVED_ARGUMENT if is_saved else _ARGUMENT
+                name = _SAVED_ARGUMENT if is_saved(ctx) else _ARGUMENT
                 return name if _is_whole_program(ctx, value.owner.owner.operation) else None, None
             value = calls.pop().operands[ir.BlockArgument(value).arg_number]
             continue

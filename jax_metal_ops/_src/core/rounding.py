@@ -49,7 +49,7 @@ def _rounded(x: Array) -> Array:
 
 def _has_own_arithmetic(platform: str | None, ctx: Any) -> bool:
     """Whether XLA adds and multiplies in the operand's own dtype, and so rounds."""
-    if platform != "cuda" or ctx.module_context.lowering_parameters.for_export or cuda.obstacle():
+    if platform != "cuda" or origins.is_saved(ctx) or cuda.obstacle():
         return False
     return ctx.avals_in[0].dtype.itemsize == 2 and cuda.architectures()[0] >= 90
 

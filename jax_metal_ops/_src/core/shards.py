@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jax_metal_ops._src.core import compat, dtypes, placement
+from jax_metal_ops._src.core import compat, dtypes, origins, placement
 from jax_metal_ops._src.core.equation import Ties
 
 # Axes of a mesh.
@@ -155,7 +155,7 @@ def _devices_for_callback(ctx: mlir.LoweringRuleContext) -> tuple[Any, ...] | No
         and config["jax_compilation_cache_dir"]
         and not config["jax_remove_custom_partitioning_ptr_from_cache_key"]
     )
-    if misses_cache or module.lowering_parameters.for_export or not compat.uses_shardy():
+    if misses_cache or origins.is_saved(ctx) or not compat.uses_shardy():
         return None
     if not isinstance(module.axis_context, mlir.ShardingContext) or module.backend is None:
         return None

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src.core import cases, compat, late, shards, twins
+from jax_metal_ops._src.core import cases, compat, late, origins, shards, twins
 from jax_metal_ops._src.core.arguments import Axes
 from jax_metal_ops._src.core.dtypes import arithmetic, extreme, is_float
 from jax_metal_ops._src.core.numerics import keep
@@ -18,7 +18,7 @@ from jax_metal_ops._src.ops.reduce.family import Lines, Reduction, with_initial
 def _loses_nan(platform: str | None, ctx: Any, _: Any) -> bool:
     """Whether XLA's own max can: between devices, and on the CPU in some versions.
     A saved program may yet meet either."""
-    if may_be_partitioned(ctx) or ctx.module_context.lowering_parameters.for_export:
+    if may_be_partitioned(ctx) or origins.is_saved(ctx):
         return True
     [x] = ctx.avals_in
     return platform == "cpu" and compat.LOSES_NAN.hold and x.size >= compat.LOSES_NAN_FROM

@@ -103,7 +103,7 @@ void bind_families(nb::module_& m) {
       "data",        "broadcast",     "per_line",         "per_row",   "fields",
       "keys",        "scores",        "per_batch",        "per_query", "output",
       "keys_output", "scores_output", "per_query_output", "reduced",   "positions",
-      "workspace"};
+      "selected",    "workspace"};
   nb::class_<Operand>(m, "Operand")
       .def_ro("name", &Operand::name)
       .def_prop_ro("role", [](const Operand& o) { return kRoles[static_cast<size_t>(o.role)]; })

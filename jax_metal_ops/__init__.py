@@ -8,6 +8,7 @@ from jax_metal_ops.nn import (
     cross_entropy,
     dot_product_attention,
     flax_attention,
+    linear_cross_entropy,
     log_softmax,
     logsumexp,
     sample,
@@ -26,6 +27,7 @@ from jax_metal_ops.reductions import (
     prod,
     std,
     sum,
+    top_k,
     var,
 )
 
@@ -40,6 +42,7 @@ __all__ = [
     "flax_attention",
     "full",
     "implementations",
+    "linear_cross_entropy",
     "log_softmax",
     "logsumexp",
     "max",
@@ -56,6 +59,7 @@ __all__ = [
     "sparsify",
     "std",
     "sum",
+    "top_k",
     "trig",
     "var",
     "zeros",

@@ -11,6 +11,7 @@ from jax_metal_ops._src.core.implementations import Implementation
 from jax_metal_ops._src.ops.attention import as_in_flax as _as_in_flax
 from jax_metal_ops._src.ops.attention import dot_product as _dot_product
 from jax_metal_ops._src.ops.loss import cross_entropy as _cross_entropy
+from jax_metal_ops._src.ops.loss import linear as _linear
 from jax_metal_ops._src.ops.reduce import normalizers as _normalizers
 from jax_metal_ops._src.ops.sample import sampling as _sampling
 from jax_metal_ops._src.ops.softmax import forward as _forward
@@ -19,6 +20,7 @@ __all__ = [
     "cross_entropy",
     "dot_product_attention",
     "flax_attention",
+    "linear_cross_entropy",
     "log_softmax",
     "logsumexp",
     "sample",
@@ -212,6 +214,7 @@ def cross_entropy(
     logits: ArrayLike,
     labels: ArrayLike,
     axis: Axis = -1,
+    where: ArrayLike | None = None,
     *,
     ignore_index: int | None = None,
     label_smoothing: ArrayLike = 0.0,
@@ -225,6 +228,8 @@ def cross_entropy(
       logits: Pass half dtypes as they are. The loss is f32, or f64 for f64 logits.
       labels: Integers, with the shape of `logits` less `axis`. One that names no class gives NaN.
       axis: The axis of the classes.
+      where: Booleans of the logits' rank, false for the classes to leave out of the softmax; or of
+        the labels' shape, false for rows to leave out. A row with nothing left gives 0.
       ignore_index: A label that gives zero loss and zero gradient.
       label_smoothing: The share of the target, in [0, 1], that is spread over all classes.
       implementation: One of `implementations()`, or None for the fastest that can run the call.
@@ -234,7 +239,39 @@ def cross_entropy(
     [0.693 0.      nan]
     """
     return _cross_entropy.cross_entropy(
-        logits, labels, axis, ignore_index, label_smoothing, implementation
+        logits, labels, axis, where, ignore_index, label_smoothing, implementation
+    )
+
+
+def linear_cross_entropy(
+    x: ArrayLike,
+    w: ArrayLike,
+    labels: ArrayLike,
+    *,
+    ignore_index: int | None = None,
+    label_smoothing: ArrayLike = 0.0,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    implementation: Implementation | None = None,
+) -> Array:
+    """`cross_entropy(x @ w, labels)`, holding the logits of only a chunk of tokens at a time.
+
+    Args:
+      x: (..., width).
+      w: (width, classes). Its gradient is summed in f32, whatever its dtype.
+      labels: Integers, with the shape of `x` less its last axis. One that names no class gives NaN.
+      ignore_index: A label that gives zero loss and zero gradient.
+      label_smoothing: The share of the target, in [0, 1], that is spread over all classes.
+      reduction: "mean" over the labels that are not ignored, or 0 if all are; "sum"; or "none" for
+        each token's loss, whose gradient has to compute the logits again.
+      implementation: One of `implementations()`, or None for the fastest that can run the call.
+
+    >>> import jax.numpy as jnp
+    >>> x, w, labels = jnp.ones((3, 8)), jnp.zeros((8, 2)), jnp.array([1, -100, 0])
+    >>> print(f"{linear_cross_entropy(x, w, labels, ignore_index=-100):.3f}")
+    0.693
+    """
+    return _linear.linear_cross_entropy(
+        x, w, labels, ignore_index, label_smoothing, reduction, implementation
     )
 
 
@@ -243,25 +280,29 @@ def sample(
     logits: ArrayLike,
     *,
     temperature: ArrayLike = 1.0,
-    top_k: int | None = None,
+    top_k: ArrayLike | None = None,
     top_p: ArrayLike | None = None,
+    min_p: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
     """Draws one int32 index from each row of the last axis, with no sort.
 
-    Temperature applies first, then top-k, then top-p. Entries that tie at a cut-off are kept.
+    Temperature applies first, then top-k, top-p and min-p. Each may be traced, or one per row.
+    Entries that tie at a cut-off are kept.
 
     Args:
-      key: One key for all rows. Each row has noise of its own.
+      key: One key for all rows, each of which gets noise of its own. Or one key for each row, which
+        then draws the same wherever it stands in a batch.
       logits: An entry of -inf is never drawn. A row with a NaN, or nothing to draw, gives -1.
-      temperature: Divides the logits, and 0 gives the argmax. It may be traced, or one per row.
-      top_k: Keep only this many of the largest entries.
-      top_p: Keep the fewest largest entries whose mass reaches this share, in (0, 1]. It may be
-        traced, or one per row.
+      temperature: Divides the logits, and 0 gives the argmax.
+      top_k: Keep only this many of the largest entries. 0 and -1 keep all.
+      top_p: Keep the fewest largest entries whose mass reaches this share, in (0, 1].
+      min_p: Keep the entries that are at least this share as likely as the likeliest, in [0, 1].
       implementation: One of `implementations()`, or None for the fastest that can run the call.
 
     >>> import jax, jax.numpy as jnp
     >>> print(sample(jax.random.key(0), jnp.log(jnp.array([0.1, 0.6, 0.3])), top_p=0.5))
     1
     """
-    return _sampling.sample(key, logits, temperature, top_k, top_p, implementation)
+    filters = _sampling.Filters(temperature, top_k, top_p, min_p)
+    return _sampling.sample(key, logits, filters, implementation)

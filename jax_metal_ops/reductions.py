@@ -1,8 +1,11 @@
-"""Drop-ins for the reductions of `jax.numpy`, and two that give a value with its index.
+"""Drop-ins for the reductions of `jax.numpy`, `jax.lax.top_k`, and two that give a value with its
+index.
 
 Each also takes `implementation`: one of `implementations()`, or None for the fastest that can run
 the call.
 """
+
+from typing import Any
 
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
@@ -13,6 +16,7 @@ from jax_metal_ops._src.ops.reduce import accumulations as _accumulations
 from jax_metal_ops._src.ops.reduce import extrema as _extrema
 from jax_metal_ops._src.ops.reduce import moments as _moments
 from jax_metal_ops._src.ops.reduce import positions as _positions
+from jax_metal_ops._src.ops.top_k import selection as _selection
 
 __all__ = [
     "all",
@@ -27,6 +31,7 @@ __all__ = [
     "prod",
     "std",
     "sum",
+    "top_k",
     "var",
 ]
 
@@ -41,6 +46,7 @@ def sum(
     where: ArrayLike | None = None,
     promote_integers: bool = True,
     *,
+    out_sharding: Any = None,
     implementation: Implementation | None = None,
 ) -> Array:
     """`jax.numpy.sum`. f16 and bf16 accumulate in f32, even when named in `dtype`.
@@ -50,8 +56,8 @@ def sum(
     [3. 3.]
     """
     options = {"dtype": dtype, "promote_integers": promote_integers}
-    return _accumulations.SUM.apply(
-        a, axis, out, keepdims, where, implementation, initial, **options
+    return _accumulations.SUM.apply_to(
+        out_sharding, a, axis, out, keepdims, where, implementation, initial, **options
     )
 
 
@@ -82,10 +88,13 @@ def max(
     initial: ArrayLike | None = None,
     where: ArrayLike | None = None,
     *,
+    out_sharding: Any = None,
     implementation: Implementation | None = None,
 ) -> Array:
     """`jax.numpy.max`. A NaN anywhere in a line gives NaN."""
-    return _extrema.MAX.apply(a, axis, out, keepdims, where, implementation, initial)
+    return _extrema.MAX.apply_to(
+        out_sharding, a, axis, out, keepdims, where, implementation, initial
+    )
 
 
 def min(
@@ -253,3 +262,18 @@ def min_with_index(
     A line with no unmasked entry gives the dtype's highest value, and -1.
     """
     return _positions.MIN_WITH_INDEX.apply(a, axis, None, keepdims, where, implementation)
+
+
+def top_k(
+    operand: ArrayLike, k: int, *, axis: int = -1, implementation: Implementation | None = None
+) -> tuple[Array, Array]:
+    """`jax.lax.top_k`: the k largest entries along an axis, and their int32 indices.
+
+    The largest comes first, and of equal ones the earliest. Floats are in IEEE's total order, so a
+    NaN is above inf, or below -inf if its sign is set.
+
+    >>> import jax.numpy as jnp
+    >>> print(*top_k(jnp.array([1.0, 7.0, 3.0, 7.0]), 3))
+    [7. 7. 3.] [1 3 2]
+    """
+    return _selection.top_k(operand, k, axis, implementation)

@@ -16,7 +16,7 @@ import jax_metal_ops as jmo
 from tests import data
 
 X = data.values((4, 8, 16)) / 3
-FAMILIES = "softmax", "softmax_tangent", "reduce", "sample", "fill"
+FAMILIES = "softmax", "softmax_tangent", "reduce", "sample", "top_k", "fill"
 TARGETS = {f"jax_metal_ops_{name}" for name in (*FAMILIES, "attention", "attention_gradient")}
 
 # Most of these tests' time is LLVM's.
@@ -38,6 +38,21 @@ def _cross_entropy(x, key, axis=-1, **options):
     return jmo.cross_entropy(x, labels, axis, ignore_index=-1, label_smoothing=0.1, **options)
 
 
+def _masked_cross_entropy(x, key, axis=-1, **options):
+    return _cross_entropy(x, key, axis, where=x < 1, **options)
+
+
+def _linear_cross_entropy(reduction):
+    def call(x, key, **options):
+        labels = jax.lax.iota(np.int32, x.shape[1]) % 5 - 1
+        w = np.float32(np.cos(np.arange(16 * 5)).reshape(16, 5))
+        options |= dict(ignore_index=-1, label_smoothing=0.1, reduction=reduction)
+        with jax.default_matmul_precision("highest"):
+            return jmo.linear_cross_entropy(x, w.astype(x.dtype), labels, **options)
+
+    return call
+
+
 def _attention(x, key, **options):
     """Enough heads that a shard's default is the kernel. TF32 would not pass `assert_same`."""
     kv = x[:, :, None]
@@ -51,6 +66,7 @@ ALONG = {
     "log_softmax": _plain(jmo.log_softmax),
     "logsumexp": _masked(jmo.logsumexp),
     "cross_entropy": _cross_entropy,
+    "cross_entropy masked": _masked_cross_entropy,
     "sum": _plain(jmo.sum),
     "prod": _plain(jmo.prod),
     "max": _masked(jmo.max, initial=-9),
@@ -64,6 +80,7 @@ ALONG = {
     "argmin": _plain(jmo.argmin),
     "max_with_index": _plain(jmo.max_with_index),
     "min_with_index": _masked(jmo.min_with_index),
+    "top_k": lambda x, key, axis=-1, **options: jmo.top_k(x, 3, axis=axis, **options),
 }
 BY_INDEX = {
     "softmax causal": lambda x, key, **options: jmo.softmax(x, is_causal=True, **options),
@@ -71,6 +88,7 @@ BY_INDEX = {
     "sample": lambda x, key, **options: jmo.sample(
         key, x, temperature=2.0, top_k=9, top_p=0.9, **options
     ),
+    "sample min_p": lambda x, key, **options: jmo.sample(key, x, min_p=0.2, **options),
 }
 FILLS = {
     "full": lambda x, key, **options: jmo.full(x.shape, 2.5, x.dtype, **options),
@@ -87,6 +105,8 @@ CALLS = {
     **BY_INDEX,
     **FILLS,
     "dot_product_attention": _attention,
+    "linear_cross_entropy": _linear_cross_entropy("mean"),
+    "linear_cross_entropy unreduced": _linear_cross_entropy("none"),
     "unique": lambda x, key, **options: jmo.random.unique(key, (6,), np.int32, 0, 99, **options),
 }
 
@@ -119,6 +139,7 @@ def every_target(x, key, **options):
         "attention": with_gradient(_attention, x, key, **options),
         "cross_entropy": [loss, gradient],
         "max_with_index": list(jmo.max_with_index(x, 1, where=x < 1, **options)),
+        "top_k": list(jmo.top_k(x, 3, **options)),
         "sample": [jmo.sample(key, x, top_k=9, top_p=0.9, **options)],
     }
 

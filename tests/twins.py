@@ -81,6 +81,29 @@ def cross_entropy(logits, labels, label_smoothing=None):
     return loss if label_smoothing is None else loss - label_smoothing * (loss + logs.mean(-1))
 
 
+def _masked_cross_entropy(logits, labels, where=None):
+    picked = jnp.sum(logits * (labels[:, None] == jnp.arange(SHAPE[1])[None]).astype("f4"), -1)
+    return jax.nn.logsumexp(logits, -1, where=where) - picked
+
+
+def _linear_loss(reduction):
+    def theirs(x, w, labels, label_smoothing=None):
+        losses = cross_entropy(x @ w, labels, label_smoothing)
+        return losses if reduction == "none" else losses.mean()
+
+    return Twin(
+        "linear_cross_entropy" + " unreduced" * (reduction == "none"),
+        functools.partial(jmo.linear_cross_entropy, reduction=reduction),
+        theirs,
+        dict(
+            x=_X,
+            w=_floats(-1, 1, (6, 4)),
+            labels=_integers(0, 4, 2),
+            label_smoothing=_floats(0.1, 0.5),
+        ),
+    )
+
+
 def _our_attention(q, k, v, implementation="cpu", **options):
     """By default, so small a call would run no kernel."""
     return jmo.dot_product_attention(
@@ -97,12 +120,18 @@ def _attention(q, k, v, mask=None, query_offset=None, **options):
     )
 
 
-def _sample(key, logits, temperature=None, top_p=None):
+def _sample(key, logits, temperature=None, top_k=None, top_p=None, min_p=None):
     scores = logits if temperature is None else logits / temperature[:, None]
+    if top_k is not None:
+        higher = jnp.sum(logits[:, None, :] > logits[:, :, None], -1, top_k.dtype)
+        scores = jnp.where(higher < top_k[:, None], scores, -1e9)
     if top_p is not None:
         p = jax.nn.softmax(scores)
         above = jnp.sum(p[:, None, :] * (p[:, None, :] > p[:, :, None]), -1)
         scores = jnp.where(above < top_p[:, None], scores, -1e9)
+    if min_p is not None:
+        gaps = scores - scores.max(-1, keepdims=True)
+        scores = jnp.where(gaps >= jnp.log(min_p)[:, None], scores, -1e9)
     return jax.random.categorical(key, scores)
 
 
@@ -170,7 +199,14 @@ _ALL = [
         "sample",
         jmo.sample,
         _sample,
-        dict(key=_KEY, logits=_X, temperature=_floats(0.5, 2, 2), top_p=_floats(0.3, 0.9, 2)),
+        dict(
+            key=_KEY,
+            logits=_X,
+            temperature=_floats(0.5, 2, 2),
+            top_k=_integers(2, 6, 2),
+            top_p=_floats(0.3, 0.9, 2),
+            min_p=_floats(0.3, 0.7, 2),
+        ),
     ),
     Twin(
         "full",
@@ -217,6 +253,19 @@ _ALL = [
         lambda key: jnp.sort(jax.random.permutation(key, 7)),
         {"key": _KEY},
     ),
+    Twin(
+        "top_k",
+        functools.partial(jmo.top_k, k=3),
+        lambda operand: tuple(jax.lax.top_k(operand, 3)),
+        dict(operand=_X),
+    ),
+    Twin(
+        "masked cross_entropy",
+        jmo.cross_entropy,
+        _masked_cross_entropy,
+        dict(logits=_X, labels=_integers(0, 6, 2), where=_mask),
+    ),
+    *map(_linear_loss, ("mean", "none")),
 ]
 TWINS = {twin.name: twin for twin in _ALL}
 

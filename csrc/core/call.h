@@ -45,6 +45,7 @@ enum class Role {
   kPerQueryOutput,  // a result like kPerQuery
   kReduced,         // a result of one value for each line, or several along one more axis
   kPositions,       // a result of one position in each line
+  kSelected,        // a result of its shape, but for a last axis that may be shorter
   kWorkspace,       // scratch memory of any size
 };
 
@@ -107,6 +108,13 @@ class Call {
     if (attributes_(name, value)) return std::get<T>(std::move(value));
     throw InvalidArgument("the attribute '" + std::string(name) +
                           "' is missing or has a wrong type");
+  }
+
+  // For one that older programs lack.
+  template <typename T>
+  T attribute_or(std::string_view name, T otherwise) const {
+    Attribute value = otherwise;
+    return attributes_(name, value) ? std::get<T>(std::move(value)) : otherwise;
   }
 
   const Argument& operator[](std::string_view name) const;

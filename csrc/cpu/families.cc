@@ -29,7 +29,7 @@ static constexpr AttentionKernels kAttention = {attention::pitch_for,
                                                 attention::add_score_gradient,
                                                 attention::write_row};
 
-extern constexpr Selectors kSelectors = {kLanes<float>, select_kernels, select_fill,
-                                         select_sample, kAttention,     transpose_words};
+extern constexpr Selectors kSelectors = {
+    kLanes<float>, select_kernels, select_fill, select_sample, top_k, kAttention, transpose_words};
 
 }  // namespace jmo::cpu::JMO_ISA

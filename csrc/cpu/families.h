@@ -12,5 +12,6 @@ Kernels select_statistics(const Request& request);
 FillKernel select_fill(Op op, DType dtype);
 FillKernel select_random_fill(Op op, DType dtype);
 SampleKernel select_sample(DType dtype);
+void top_k(const Selection& task);
 
 }  // namespace jmo::cpu::JMO_ISA

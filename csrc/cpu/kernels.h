@@ -121,12 +121,27 @@ struct Row {
   const uint32_t* settings;
   const void* input;
   size_t length;
+  bool has_min_p;
 };
 
 struct Drawn {
   float peak;
   float cutoff;
   int32_t position;
+};
+
+// Adjacent rows of a top-k, with their results.
+struct Selection {
+  DType dtype;
+  const void* input;
+  size_t rows;
+  size_t length;
+  size_t k;
+  void* values;
+  int32_t* positions;
+  void* scratch;  // for two elements and a position, room(k) times
+
+  [[gnu::always_inline]] static constexpr size_t room(size_t k) { return k / 32 * 64 + 320; }
 };
 
 // Of a dense matrix. It returns false, having done nothing, if a side is too short for it.
@@ -140,6 +155,7 @@ struct Selectors {
   Kernels (*select_kernels)(const Request& request);
   FillKernel (*select_fill)(Op op, DType dtype);
   SampleKernel (*select_sample)(DType dtype);
+  void (*top_k)(const Selection& task);
   AttentionKernels attention;
   Transpose transpose_words;
 };

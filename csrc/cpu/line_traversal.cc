@@ -86,8 +86,9 @@ void traverse_sample(const Problem& problem, SampleKernel kernel, const ThreadPo
   const auto* input = problem.call["input"].as<const unsigned char>();
   auto* values = problem.call["values"].as<float>();
   auto* positions = problem.call["positions"].as<int32_t>();
+  const bool has_min_p = problem.op == Op::kSampleWithMinP;
   const auto draw = [&](uint64_t line, const uint32_t* settings) {
-    const Drawn drawn = kernel({settings, input + line * pitch, length});
+    const Drawn drawn = kernel({settings, input + line * pitch, length, has_min_p});
     values[2 * line] = drawn.peak;
     values[2 * line + 1] = drawn.cutoff;
     positions[line] = drawn.position;

@@ -15,6 +15,9 @@ Job plan(const ReduceProblem& problem);
 Job plan(const SampleProblem& problem);
 Job plan(const FillProblem& problem);
 
+// In top_k/plan.cc.
+Job plan(const TopKProblem& problem);
+
 // In attention/plan.cc and attention/gradient_plan.cc.
 Job plan(const AttentionProblem& problem);
 Job plan(const AttentionGradientProblem& problem);

@@ -5,6 +5,7 @@
 #include "csrc/families/reduce.h"
 #include "csrc/families/sample.h"
 #include "csrc/families/softmax.h"
+#include "csrc/families/top_k.h"
 
 namespace jmo {
 
@@ -20,6 +21,7 @@ void for_each_family(Visit visit) {
   visit(Tag<TangentProblem>());
   visit(Tag<ReduceProblem>());
   visit(Tag<SampleProblem>());
+  visit(Tag<TopKProblem>());
   visit(Tag<FillProblem>());
   visit(Tag<AttentionProblem>());
   visit(Tag<AttentionGradientProblem>());

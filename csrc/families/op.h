@@ -30,6 +30,8 @@ enum class Op {
   kStatistics,
   kStatisticsWithGap,
   kSample,
+  kSampleWithMinP,
+  kTopK,
   kFull,
   kSequence,
   kTrig,
@@ -44,7 +46,16 @@ enum class Op {
 };
 
 // One FFI target each.
-enum class Family { kSoftmax, kTangent, kReduce, kSample, kFill, kAttention, kAttentionGradient };
+enum class Family {
+  kSoftmax,
+  kTangent,
+  kReduce,
+  kSample,
+  kTopK,
+  kFill,
+  kAttention,
+  kAttentionGradient
+};
 
 // The dtypes of an op's input, or of a fill's output. Only the last includes nibbles.
 enum class Takes { kAny, kNumbers, kIntegers, kFloats, kNibbles };
@@ -71,7 +82,9 @@ struct OpInfo {
   bool indexed = false;  // it also yields positions
   bool light = false;    // it does so little arithmetic that memory binds
 
-  constexpr bool reduces() const { return family == Family::kReduce || family == Family::kSample; }
+  constexpr bool reduces() const {
+    return family == Family::kReduce || family == Family::kSample || family == Family::kTopK;
+  }
 
   template <typename T, typename V>
   constexpr OpInfo with(T OpInfo::* member, V value) const {
@@ -151,7 +164,9 @@ inline constexpr OpInfo kOps[] = {
     rows::position("min_with_index", "ArgMin", Yields::kSame),
     rows::statistics("softmax_statistics", "Statistics", 2),
     rows::statistics("softmax_statistics_with_gap", "StatisticsWithGap", 3),
-    rows::sampler("sample", "Draw", SampleFields::count),
+    rows::sampler("sample", "Draw", SampleFields::count - 1),
+    rows::sampler("sample_with_min_p", "Draw", SampleFields::count),
+    {"top_k", "", Family::kTopK, Takes::kAny, Yields::kSame},
     rows::fill("full", "Full", Takes::kAny, FullFields::count).with(&OpInfo::light, true),
     rows::fill("sequence", "Sequence", Takes::kNumbers, SequenceFields::count),
     rows::fill("trig", "Trig", Takes::kFloats, TrigFields::count),

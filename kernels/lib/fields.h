@@ -33,8 +33,9 @@ struct GradientFields {
   enum { first, label, peak, scale, miss, hit, count };
 };
 
+// The op named "sample" has all but the last.
 struct SampleFields {
-  enum { first, key, temperature, top_k, top_p, count };
+  enum { first, key, temperature, top_k, top_p, min_p, count };
 };
 
 }  // namespace jmo

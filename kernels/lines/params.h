@@ -35,6 +35,8 @@ struct Params {
 
   uint32_t mask_step;  // the mask's stride within a pack: 0 or 1
   float correction;
+  uint32_t selected;  // top-k's k
+  uint32_t step;      // of a search that takes several launches
 
   uint32_t kept_rank;
   uint32_t outer_rank;  // reduced dimensions besides `along`

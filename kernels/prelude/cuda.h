@@ -21,7 +21,9 @@ inline To as_type(From from) {
 
 namespace metal {
 
-enum class mem_flags { mem_threadgroup };
+// The barrier fences both.
+enum class mem_flags { mem_device, mem_threadgroup };
+inline mem_flags operator|(mem_flags flags, mem_flags) { return flags; }
 
 inline void threadgroup_barrier(mem_flags) { __syncthreads(); }
 inline bool simd_all(bool vote) { return __all_sync(~0u, vote); }

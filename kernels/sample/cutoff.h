@@ -1,12 +1,10 @@
-// Sampling's first step: finding each row's cutoff by radix selection.
+// Sampling's first step: finding each row's cutoff, by a search for top-k and then one for top-p.
 #pragma once
 
-#include "kernels/lib/exponentials.h"
-#include "kernels/lib/fields.h"
-#include "kernels/lib/settings.h"
+#include "kernels/lib/search.h"
 #include "kernels/lines/stream.h"
 #include "kernels/reduce/reduce.h"
-#include "kernels/sample/histogram.h"
+#include "kernels/sample/filters.h"
 
 namespace jmo {
 
@@ -29,8 +27,6 @@ struct Ranks {
 struct alignas(8) RankRange {
   int low;
   int high;
-
-  uint span() const { return uint(high) - uint(low); }
 };
 
 inline RankRange across(RankRange r, ushort d) { return {across(r.low, d), across(r.high, d)}; }
@@ -59,128 +55,193 @@ struct Extent {
   State merge(State a, State b) const { return {smaller(a.low, b.low), larger(a.high, b.high)}; }
 };
 
-struct Scorer {
-  float peak;
-  float shrink;
-  float coldness;
-
-  // A huge temperature has no normal reciprocal, and brings gaps into play that overflow.
-  static Scorer of(float peak, float temperature) {
-    const float shrink = temperature > 1e30f ? 0.125f : 1.0f;
-    return {peak, shrink, 1.0f / (temperature * shrink)};
-  }
-
-  float score(float x) const {
-    return x == peak ? 0.0f : metal::fma(x, shrink, -peak * shrink) * coldness;
-  }
-};
-
-// What an entry weighs in a selection, and how much of the total weight must be kept.
+// What an entry weighs in each search.
 
 struct ByCount {
-  uint count;
-
-  ulong weight(float) const { return 1; }
-  ulong target(ulong total) const { return count < total ? count : 0; }
+  template <typename H>
+  void add(H histogram, uint bin, float) const {
+    histogram.count(bin);
+  }
 };
 
 struct ByMass {
   Scorer scorer;
-  float share;
   float unit;  // the peak's weight
 
-  ulong weight(float x) const {
-    return ulong(metal::precise::exp2(scorer.score(x) * kLog2E) * unit);
-  }
-
-  // It goes by the mass left out, which a float holds more finely where the share is near 1.
-  ulong target(ulong total) const {
-    const ulong rest = ulong(float(total) * (1.0f - metal::fmax(share, 0.0f)));
-    return total - smaller(rest, ulong(total - 1));
+  template <typename H>
+  void add(H histogram, uint bin, float x) const {
+    histogram.add(bin, ulong(metal::precise::exp2(scorer.score(x) * kLog2E) * unit));
   }
 };
 
-// A group has one row. Whatever decides a branch or a loop in here is the same in all its threads.
+// How far a row's searches have come. It is the same in all the threads that share the row, and so
+// is every branch and loop that it decides.
+template <typename C>
+struct Progress {
+  using Rank = Ranks<typename C::Input>;
+  enum { kByCount, kByMass, kDone };
+
+  Search<C, uint, ulong> search;  // its target is zero until the first round has given the total
+  RankRange extent;
+  int cutoff;  // so far
+  int stage;
+
+  static Progress start(RankRange extent, Filters f, ulong length) {
+    const Progress fresh = {{}, extent, Rank::of(-INFINITY), kDone};
+    if (!f.can_draw(fresh.peak()) || f.temperature == 0.0f) return fresh;
+    return f.top_k > 0 && f.top_k < length ? fresh.at(kByCount) : fresh.after_top_k(f);
+  }
+
+  float peak() const { return Rank::value(extent.high); }
+  bool is_done() const { return stage == kDone; }
+
+  Progress at(int next) const {
+    const uint span = uint(extent.high) - uint(larger(cutoff, extent.low));
+    return {{uint(extent.high), span, 0}, extent, cutoff, next};
+  }
+
+  Progress after_top_k(Filters f) const { return at(f.top_p < 1.0f ? kByMass : kDone); }
+
+  // Every thread must call it.
+  Progress after_round(Histogram<C, U64> histogram, Filters f) const {
+    const Prefix<ulong> prefix = histogram.scan();
+    const ulong target = search.target      ? search.target
+                         : stage == kByMass ? f.mass_to_keep(prefix.total)
+                                            : f.count_to_keep(prefix.total);
+    if (!target) return after_top_k(f);
+    Progress next = {search.narrowed(histogram.find(prefix, target)), extent, cutoff, stage};
+    if (next.search.span > 0) return next;
+    next.cutoff = int(next.search.high);
+    return stage == kByMass ? next.at(kDone) : next.after_top_k(f);
+  }
+
+  float result(Filters f) const {
+    if (!f.can_draw(peak())) return NAN;
+    if (f.temperature == 0.0f) return peak();
+    return larger(Rank::value(cutoff), f.min_p_cutoff(peak()));
+  }
+};
+
+// A group's share of a round.
 template <typename Walk>
-struct Cutoff {
+struct Round {
   using C = typename Walk::Config;
   using Rank = Ranks<typename C::Input>;
 
-  // The highest ranks go to the first bin.
+  Histogram<C, U64> histogram;
+  Search<C, uint, ulong> search;
+
   template <typename Weigher>
-  static void count(Histogram<C> histogram, Weigher weigher, RankRange range, uint shift,
-                    Tile<C> tile) {
+  void add_tile(Weigher weigher, Tile<C> tile) const {
     // After the first round few entries are in range, and floats tell so in the fewest steps.
-    const float low = Rank::value(range.low);
-    const float high = Rank::value(range.high);
+    const float low = Rank::value(int(search.low()));
+    const float high = Rank::value(int(search.high));
 #pragma unroll
     for (int e = 0; e < Walk::run_size; ++e) {
       const float x = tile.element(e).x;
       if (!(tile.has(e) && x >= low && x <= high)) continue;
       // Those comparisons may have taken a subnormal for zero.
-      const uint depth = uint(range.high) - uint(Rank::of(x));
-      if (depth <= range.span()) histogram.add(depth >> shift, weigher.weight(x));
+      const uint rank = uint(Rank::of(x));
+      if (search.holds(rank)) weigher.add(histogram, search.bin(rank), x);
     }
   }
 
-  // The highest rank in the range such that the entries from there to its top reach the target, or
-  // `otherwise` if the target is zero. Each round narrows the range to one bin of its histogram.
   template <typename Weigher>
-  static int select(Weigher weigher, RankRange range, int otherwise, Memory m, constant Params& p,
-                    Task task) {
-    const Histogram<C> histogram = Histogram<C>::in(m.shared + C::scratch_bytes, task.tid);
-    ulong target = 0;
-    do {
-      const uint shift = 32 - metal::clz(range.span() / C::bins);
-      histogram.clear();
+  void add_tiles(Weigher weigher, Memory m, constant Params& p, Task task) const {
 #pragma unroll 1
-      for (ulong t = 0; t < task.end_tile; ++t) {
-        const Footprint<C> at = Walk::footprint(p, task, t);
-        if (is_interior<C>(at)) {
-          count(histogram, weigher, range, shift, load_tile<C>(m, p, as_interior<C>(at)));
-        } else if (at.inside) {
-          count(histogram, weigher, range, shift, load_tile<C>(m, p, at));
-        }
+    for (ulong t = task.first_tile; t < task.end_tile; ++t) {
+      const Footprint<C> at = Walk::footprint(p, task, t);
+      if (is_interior<C>(at)) {
+        add_tile(weigher, load_tile<C>(m, p, as_interior<C>(at)));
+      } else if (at.inside) {
+        add_tile(weigher, load_tile<C>(m, p, at));
       }
-      const Prefix prefix = histogram.scan();
-      if (!target) target = weigher.target(prefix.total);
-      if (!target) return otherwise;
-      const Crossing crossing = histogram.find(prefix, target);
-      target = crossing.remaining;
-      range.high = int(uint(range.high) - (crossing.bin << shift));
-      range.low = int(uint(range.high) - smaller(range.span(), (1u << shift) - 1));
-    } while (range.span() > 0);
-    return range.high;
+    }
   }
 
-  static float cutoff(RankRange range, Settings s, Memory m, constant Params& p, Task task) {
-    const float peak = Rank::value(range.high);
-    const float temperature = s.real(SampleFields::temperature);
-    const float top_p = s.real(SampleFields::top_p);
-    const bool drawable = peak > -INFINITY && temperature >= 0.0f && temperature < INFINITY;
-    if (!drawable || metal::isnan(top_p)) return NAN;
-    if (temperature == 0.0f) return peak;
+  // Every thread must call it.
+  static void run(Histogram<C, U64> histogram, Progress<C> progress, Filters f, Memory m,
+                  constant Params& p, Task task) {
+    const Round round = {histogram, progress.search};
+    histogram.clear();
+    if (progress.stage == Progress<C>::kByCount) return round.add_tiles(ByCount(), m, p, task);
+    // As fine as lets the whole row's weight fit 63 bits.
+    const float unit = float(ulong(1) << (63 - bit_width(p.along.size)));
+    round.add_tiles(ByMass{Scorer::of(progress.peak(), f.temperature), unit}, m, p, task);
+  }
+};
 
-    const int none = Rank::of(-INFINITY);
-    const uint top_k = s.low(SampleFields::top_k);
-    int rank = none;
-    if (top_k > 0 && top_k < p.along.size) rank = select(ByCount{top_k}, range, none, m, p, task);
-    if (top_p < 1.0f) {
-      // As fine as lets the whole row's weight fit 63 bits.
-      const float unit = float(ulong(1) << (31 + metal::clz(uint(p.along.size))));
-      const ByMass weigher = {Scorer::of(peak, temperature), top_p, unit};
-      rank = select(weigher, {larger(rank, range.low), range.high}, none, m, p, task);
+// What the launches of a split search pass on, for one row. Step s reads what step s - 1 left, adds
+// to a histogram of its own, and clears the one for step s + 1.
+template <typename C>
+struct Handover {
+  struct Storage {
+    Progress<C> progress[2];
+    uint sums[3][2 * C::bins];
+  };
+  static_assert(sizeof(Storage) <= C::handover_bytes, "the planner left too little workspace");
+
+  device Storage* storage;
+
+  // The rows' follow all their parts' extents.
+  static Handover of(Memory m, constant Params& p, Task task) {
+    const ulong offset = p.lines * p.parts * C::state_bytes + task.line * C::handover_bytes;
+    return {reinterpret_cast<device Storage*>(m.workspace + offset)};
+  }
+
+  device Progress<C>* progress(uint step) const { return storage->progress + step % 2; }
+  device uint* sums(uint step) const { return storage->sums[step % 3]; }
+
+  void clear(uint step, Task task) const {
+    if (task.part != 0) return;
+    for (uint i = task.tid; i < uint(2 * C::bins); i += C::threads) sums(step)[i] = 0;
+  }
+};
+
+// A group has one row, or a part of one. With few long rows there are several launches. The first
+// suspends, to find the parts' extents. Each of the next shares one round among the parts. The last
+// has whole rows, and takes any rounds that are left.
+template <typename Walk>
+struct Cutoff {
+  using C = typename Walk::Config;
+
+  static Progress<C> so_far(Histogram<C, U64> histogram, Filters f, Memory m, constant Params& p,
+                            Task task) {
+    if (!C::resumes || p.step == 0) {
+      return Progress<C>::start(accumulate<Walk>(Extent<C>(), m, p, task).at[0], f, p.along.size);
     }
-    return rank == none ? -kLargest : Rank::value(rank);
+    const Handover<C> handover = Handover<C>::of(m, p, task);
+    const Progress<C> saved = *handover.progress(p.step - 1);
+    if (saved.is_done()) return saved;
+    histogram.load(handover.sums(p.step - 1));
+    return saved.after_round(histogram, f);
   }
 
   static void run(Memory m, const device uint* sets, Outputs out, constant Params& p, ulong group,
                   uint tid) {
     static_assert(C::lanes == C::threads, "a group has one row");
     const Task task = assign<Walk>(p, group, tid);
-    const Settings settings = Settings::nth(sets, task.start.line[0], C::fields);
-    const RankRange range = accumulate<Walk>(Extent<C>(), m, p, task).at[0];
-    const Array<float, 2> values = {{Rank::value(range.high), cutoff(range, settings, m, p, task)}};
+    if (C::suspends) {
+      suspend<Walk, Extent<C>>(m, p, task, accumulate<Walk>(Extent<C>(), m, p, task));
+      return Handover<C>::of(m, p, task).clear(0, task);
+    }
+    const Filters f = Filters::nth<C>(sets, task.start.line[0]);
+    const Histogram<C, U64> histogram = Histogram<C, U64>::in(m.shared + C::scratch_bytes, tid);
+    Progress<C> progress = so_far(histogram, f, m, p, task);
+
+    if (C::resumes && p.part_tiles < p.tiles) {
+      const Handover<C> handover = Handover<C>::of(m, p, task);
+      if (task.part == 0 && tid == 0) *handover.progress(p.step) = progress;
+      if (progress.is_done()) return;
+      handover.clear(p.step + 1, task);
+      Round<Walk>::run(histogram, progress, f, m, p, task);
+      return histogram.add_to(handover.sums(p.step));
+    }
+    while (!progress.is_done()) {
+      Round<Walk>::run(histogram, progress, f, m, p, task);
+      progress = progress.after_round(histogram, f);
+    }
+    const Array<float, 2> values = {{progress.peak(), progress.result(f)}};
     if (tid == 0) write_values(out, task.line, values);
   }
 };

@@ -5,7 +5,7 @@
 #include "kernels/lib/fields.h"
 #include "kernels/lib/random.h"
 #include "kernels/reduce/reduce.h"
-#include "kernels/sample/cutoff.h"
+#include "kernels/sample/filters.h"
 
 namespace jmo {
 

@@ -126,9 +126,8 @@ def test_shard_map_checks_replication_on_any_jax():
 
 
 def test_a_split_line_exchanges_only_statistics(mesh):
-    calls = {
-        name: call for name, call in (ALONG | BY_INDEX).items() if name not in ("prod", "sample")
-    }
+    gathering = "prod", "sample", "sample min_p", "top_k"
+    calls = {name: call for name, call in (ALONG | BY_INDEX).items() if name not in gathering}
     actual, text = run(
         functools.partial(everything, key=KEY, calls=calls), put(X, mesh, "a", None, "b")
     )

@@ -20,6 +20,16 @@ struct Isa : Portable<Isa, 32> {
     return _mm256_movemask_ps(bit_cast<__m256>(condition)) != 0;
   }
 
+  template <class M>
+  static uint64_t lane_bits(M condition) {
+    const auto x = bit_cast<__m256i>(condition);
+    if constexpr (sizeof condition[0] == 1) return static_cast<uint32_t>(_mm256_movemask_epi8(x));
+    if constexpr (sizeof condition[0] == 4) return _mm256_movemask_ps(bit_cast<__m256>(x));
+    if constexpr (sizeof condition[0] == 8) return _mm256_movemask_pd(bit_cast<__m256d>(x));
+    return _mm_movemask_epi8(
+        _mm_packs_epi16(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1)));
+  }
+
   static Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
   static Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
   static Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }

@@ -23,6 +23,15 @@ struct Isa : Portable<Isa, 64> {
     return _mm512_movepi32_mask(bit_cast<__m512i>(condition)) != 0;
   }
 
+  template <class M>
+  static uint64_t lane_bits(M condition) {
+    const auto x = bit_cast<__m512i>(condition);
+    if constexpr (sizeof condition[0] == 1) return _mm512_movepi8_mask(x);
+    if constexpr (sizeof condition[0] == 2) return _mm512_movepi16_mask(x);
+    if constexpr (sizeof condition[0] == 4) return _mm512_movepi32_mask(x);
+    return _mm512_movepi64_mask(x);
+  }
+
   static Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
   static Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
   static Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }

@@ -57,6 +57,22 @@ struct Portable {
     return bits != 0;
   }
 
+  // A bit for each lane of a comparison's result, whatever their width.
+  template <class M>
+  static uint64_t lane_bits(M condition) {
+    // A word's lanes each keep the bit of their place, and one product adds them up at the top.
+    constexpr size_t kWidth = 8 * sizeof condition[0], kCount = 64 / kWidth;
+    uint64_t places = 0, ones = 0, bits = 0;
+    for (size_t i = 0; i < kCount; ++i) {
+      places |= uint64_t{1} << (i * kWidth + i);
+      ones |= uint64_t{1} << (i * kWidth);
+    }
+    const auto words = bit_cast<Vec<uint64_t>>(condition) & places;
+    for (size_t i = 0; i < kBytes / 8; ++i)
+      bits |= words[i] * ones >> (64 - kWidth) << (i * kCount);
+    return bits;
+  }
+
   // With a NaN, these give b.
   static Floats larger(Floats a, Floats b) { return a > b ? a : b; }
   static Floats smaller(Floats a, Floats b) { return a < b ? a : b; }

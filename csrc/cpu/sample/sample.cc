@@ -32,6 +32,16 @@ struct Scores {
   V of(V x) const {
     return zero_where(x == peak, (x * shrink - peak * shrink) / (temperature * shrink));
   }
+
+  // The least float with at least this share of the peak's mass.
+  float reaching(float share) const {
+    if (share <= 0) return Limits<float>::lowest();
+    if (share >= 1 || peak == kHighest<float>) return peak;
+    const double gap = temperature * __builtin_log(share);
+    const auto nearest = static_cast<float>(larger<double>(peak + gap, Limits<float>::lowest()));
+    // Beside a large peak, rounding could let in an entry that is far too unlikely.
+    return static_cast<double>(nearest) - peak < gap ? value_of(key_of(nearest) + 1) : nearest;
+  }
 };
 
 // The weights of the entries with keys in a range, in bins of equal width from the top down.
@@ -192,10 +202,12 @@ template <class S>
   const float temperature = settings.number<float>(SampleFields::temperature);
   const uint64_t top_k = settings.integer(SampleFields::top_k);
   const float top_p = settings.number<float>(SampleFields::top_p);
+  const float min_p = row.has_min_p ? settings.number<float>(SampleFields::min_p) : 0;
 
   Candidates<S> candidates(row);
   const float peak = candidates.peak() + 0.0f;
-  const bool valid = temperature >= 0 && temperature < kHighest<float> && top_p == top_p;
+  const bool valid =
+      temperature >= 0 && temperature < kHighest<float> && top_p == top_p && min_p == min_p;
   if (!valid || !(peak > kLowest<float>)) return {peak, kNaN, -1};
   if (temperature == 0) return {peak, peak, candidates.first_position(peak)};
 
@@ -215,6 +227,7 @@ template <class S>
         candidates, cutoff, peak, [scores](V x) { return exp(scores.of(x)); },
         [top_p](double mass) { return top_p * mass; });
   }
+  cutoff = larger(cutoff, scores.reaching(min_p));
 
   Race race(settings, scores, cutoff);
   const auto least =

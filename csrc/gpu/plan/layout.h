@@ -42,6 +42,7 @@ class Layout {
   bool shares_sectors() const;
   // How many parts each line is best split into.
   uint64_t parts() const;
+  uint64_t bytes_per_part() const { return params.lines * results() * state_bytes_; }
 
   // The strategy's name, if lines stay whole.
   const char* whole_strategy() const;
@@ -73,7 +74,6 @@ class Layout {
   uint64_t choose_bundle() const;
   void choose_packs();
   void describe_lines();
-  uint64_t bytes_per_part() const { return params.lines * results() * state_bytes_; }
   Kernel specialize(const std::string& kernel) const;
 
   const char* const file_;

@@ -12,6 +12,7 @@ Plan plan(const SoftmaxProblem& problem, const Tuning& tuning);
 Plan plan(const TangentProblem& problem, const Tuning& tuning);
 Plan plan(const ReduceProblem& problem, const Tuning& tuning);
 Plan plan(const SampleProblem& problem, const Tuning& tuning);
+Plan plan(const TopKProblem& problem, const Tuning& tuning);
 Plan plan(const FillProblem& problem, const Tuning& tuning);
 Plan plan(const AttentionProblem& problem, const Tuning& tuning);
 Plan plan(const AttentionGradientProblem& problem, const Tuning& tuning);

@@ -61,6 +61,15 @@ def _is_concrete_array(value: Any) -> bool:
     return isinstance(value, Array) and not is_traced(value)
 
 
+def static_integer(name: str, value: Any) -> int:
+    if is_traced(value):
+        raise TypeError(f"{name} must be known statically")
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be one integer; got {value!r}") from None
+
+
 def static_shape(shape: Any) -> tuple[Any, ...]:
     """`shape` in a form that jit can take as static."""
     sizes = (shape,) if type(shape) is int else shape

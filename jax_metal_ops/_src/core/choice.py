@@ -28,6 +28,7 @@ class Work(NamedTuple):
     width: int = 1  # how many lines lie side by side
     unit: str = "elements"
     is_reread: bool = False  # a derivative takes the same steps over the operand
+    selected: int = 1  # entries that it gives of each line
 
 
 class Verdict(NamedTuple):
@@ -49,6 +50,7 @@ def _covers(win: Win, work: Work) -> bool:
     return (
         min(work.length, NEVER - 1) in win.lengths
         and min(work.width, NEVER - 1) in win.widths
+        and work.selected in win.selected
         and (floats if is_float(work.dtype) else INTEGERS) in win.dtypes
         and (win.reread or not work.is_reread)
         and win.versions.hold

@@ -109,6 +109,22 @@ def explicit_spec(aval: Any) -> tuple[Any, ...]:
     return tuple(getattr(sharding.spec, "partitions", sharding.spec))
 
 
+def partial_axes(sharding: Any) -> frozenset[Any]:
+    """The `unreduced` axes of a NamedSharding or a PartitionSpec."""
+    return getattr(getattr(sharding, "spec", sharding), "unreduced", None) or frozenset()
+
+
+def with_out_sharding(name: str) -> Callable[..., Array]:
+    """A reduction of `jax.numpy` that can leave its result unreduced."""
+    function = getattr(jax.numpy, name)
+    if "out_sharding" not in inspect.signature(function).parameters:
+        raise NotImplementedError(
+            f"{name}: an unreduced out_sharding needs a later jax, such as 0.12.2; this is "
+            f"{jax.__version__}"
+        )
+    return function
+
+
 def without_partial_sums(x: Array) -> Array:
     """Drops `unreduced` and `reduced` axes from its type, adding the partial sums if it has any."""
     aval = typeof(x)

@@ -30,6 +30,7 @@ class Win(NamedTuple):
     least: int  # elements, or attention's multiply-adds
     lengths: range | tuple[int, ...] = _ANY  # of a line, or the multiply-adds of a head
     widths: range = _ANY  # how many lines lie side by side: 1 for rows
+    selected: range = _ANY  # top-k's k
     dtypes: tuple[str, ...] = (HALVES, WIDER_FLOATS, INTEGERS)
     computed: bool = False  # even if XLA could have fused what makes the operand
     reread: bool = True  # even if XLA could have shared its steps with a derivative
@@ -98,6 +99,7 @@ _ON_CPU = {
         Win("integers", 2**18, lengths=_from(32), widths=_from(8), dtypes=(INTEGERS,)),
         *_LIGHT,
     ],
+    "top_k": [_computed("any", 2**8)],
     "top_p": [_computed("any", 1, lengths=_from(LONGEST_PAIRED_ROW["cpu"] + 1))],
     "trig": [_computed("any", 2**12, lengths=_from(16), dtypes=_FLOATS)],
     "uniform": [_computed("any", 2**8, lengths=_from(4))],
@@ -147,6 +149,7 @@ _ON_CUDA = {
         _TALL_HALVES,
     ],
     "sum": [Win("odd", _HUGE, lengths=_from(1024), widths=_ODD, dtypes=_HALF)],
+    "top_k": [_computed("any", 1)],
     "top_p": [_computed("any", 1, lengths=_from(LONGEST_PAIRED_ROW["cuda"] + 1))],
     "trig": [],
     "uniform": [],

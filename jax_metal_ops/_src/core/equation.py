@@ -57,6 +57,7 @@ _RESULT_ROLES = {
     "per_query_output": _PER_QUERY,
     "reduced": Role(is_reduced=True),
     "positions": Role(is_reduced=True),
+    "selected": Role(owns_last_axis=True, tail=(None,)),
     "workspace": Role(),
 }
 
@@ -73,6 +74,8 @@ class Equation:
     def __init__(self, op: Op, present: tuple[str, ...], **params: Any):
         self.op, self.present, self.params = op, present, params
         self.roles = [declared_operands(op.target)[name] for name in present]
+        declared = native.operands(op.target)
+        self.result_roles = [_RESULT_ROLES[x.role] for x in declared if x.role in _RESULT_ROLES]
         self.has_lines = "axes" in params
 
     def spread(self, values: Sequence[Any]) -> list[Any]:
@@ -83,8 +86,7 @@ class Equation:
     def with_roles(self, results: Sequence[Any]) -> list[tuple[Any, Role]]:
         """An op may lack the last results that its family declares, or any among several whose
         roles are alike."""
-        roles = (x.role for x in native.operands(self.op.target) if x.role in _RESULT_ROLES)
-        return [(x, _RESULT_ROLES[role]) for x, role in zip(results, roles, strict=False)]
+        return list(zip(results, self.result_roles, strict=False))
 
     def own_axes(self, rank: int) -> tuple[int, ...]:
         """Those of the main array that are not batch axes."""

@@ -21,7 +21,7 @@ from jax_metal_ops._src.core import (
 )
 from jax_metal_ops._src.core.choice import Verdict
 from jax_metal_ops._src.core.equation import FIELDS, Equation, Role
-from jax_metal_ops._src.core.implementations import kernel_obstacle
+from jax_metal_ops._src.core.implementations import kernel_obstacle, refuse_kernels
 from jax_metal_ops._src.core.op import Op
 
 _FOR_METAL = Verdict(True, "it has the size from which Metal wins")
@@ -52,6 +52,10 @@ def _verdict(
         return Verdict(False, reason)
     if any(x is not None and 0 in x.shape for x in (*types, *avals)):
         return Verdict(False, "an array is empty")
+    wants_gpu = platform == "cuda" or implementation == "metal"
+    if wants_gpu and (lacking := op.gpu_obstacle(*types, **eqn.params)):
+        refuse_kernels(implementation, lacking)
+        return Verdict(False, f"there is no kernel for {lacking}")
     if implementation:
         return Verdict(True, "the call names it")
     # The handler will choose by the same sizes.
@@ -92,16 +96,14 @@ def lower(
             return through(form, compat.with_long_sizes(ctx))
 
     verdict = _verdict(platform, ctx, eqn, origin)
+    by_shard = (verdict.takes_kernel or op.xla_gathers) and shards.can_split(ctx)
+    if by_shard and (results := shards.lower(ctx, operands, _by_shard(ctx, eqn, main, origin))):
+        return results
     if not verdict.takes_kernel:
         return portable(verdict.reason)
-
-    if partitioning.may_be_partitioned(ctx):
-        if compat.PARTITIONS and partitioning.is_static(main.shape):
-            call = _by_shard(ctx, eqn, main, origin)
-            if results := shards.lower(ctx, operands, call):
-                return results
-        if implementation is None and not partitioning.suits(main.shape, eqn.own_axes(main.ndim)):
-            return portable("XLA can split the plain form, where it would gather for the kernel")
+    is_split = partitioning.may_be_partitioned(ctx)
+    if is_split and not (implementation or partitioning.suits(main.shape, eqn.own_axes(main.ndim))):
+        return portable("XLA can split the plain form, where it would gather for the kernel")
 
     alone = partitioning.is_for_one_device(ctx)
     if alone and not implementation and (form := op.cudnn_form(platform, *types, **params)):

@@ -39,6 +39,7 @@ class Op:
     attributes: Sequence[tuple[str, type]] = ()  # the family's own: parameters, with their types
     kernel_dtype: np.dtype | None = None  # what a device needs kernels for, if not the arrays' own
     takes_whole_lines = False  # devices gather its lines, so it needs no `across_shards`
+    xla_gathers = False  # for its portable form, which therefore runs shard by shard too
     uses_workspace = True
     debugged_result = 0  # the one in which jax_debug_nans and jax_debug_infs look
 
@@ -76,6 +77,10 @@ class Op:
         """Ours and the right one for a case of `checks`, and then, if terms cancel in them, the
         terms' size. This serves a function that takes the options, `axis` and `where`."""
         return ours(self.name)(x, **options), self.oracle(x, **options)
+
+    def gpu_obstacle(self, *types: Any, **params: Any) -> str | None:
+        """What the GPUs have no kernel for in a call, if that is more than a dtype."""
+        return None
 
     def detour(self, *types: Any, **params: Any) -> Callable[..., Sequence[Array]] | None:
         """Where its own kernel cannot take a call, a form like `portable` that runs others."""

@@ -70,7 +70,7 @@ def sharded_as(x: Array, aval: Any) -> Array:
     return compat.reshard(x, compat.retyped(compat.on_the_mesh_of(own, [aval]), spec).sharding)
 
 
-def repeated(x: Array, like: Array) -> Array:
+def _repeated(x: Array, like: Array) -> Array:
     """Along a new first axis, which has the size and the explicit sharding of that of `like`."""
     x = jnp.broadcast_to(x, (like.shape[0], *x.shape))
     aval = compat.typeof(like)
@@ -78,6 +78,13 @@ def repeated(x: Array, like: Array) -> Array:
         return x
     spec = PartitionSpec(names, *compat.explicit_spec(compat.typeof(x))[1:])
     return compat.reshard(x, NamedSharding(aval.sharding.mesh, spec))
+
+
+def all_mapped(operands: Sequence[Array], dims: Sequence[int | None]) -> list[Array]:
+    """For a batching rule: each with vmap's axis first, repeated along it if it had none."""
+    pairs = list(zip(operands, dims, strict=True))
+    mapped = next(jnp.moveaxis(x, d, 0) for x, d in pairs if d is not None)
+    return [_repeated(x, mapped) if d is None else jnp.moveaxis(x, d, 0) for x, d in pairs]
 
 
 def split_only(x: Array, axes: Collection[int]) -> Array:
@@ -129,6 +136,10 @@ def make(
     with jax.default_device(device) if isinstance(device, jax.Device) else contextlib.nullcontext():
         result = _make(function, static, sharding, *operands)
     return result if device is None else jax.device_put(result, device)
+
+
+def placed(x: Array, out_sharding: Any) -> Array:
+    return x if out_sharding is None else make(jnp.asarray, (x,), (), out_sharding=out_sharding)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=compat.INLINE_EARLY)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
 from jax_metal_ops._src.core import compat, lowering, placement, shards, targets
 from jax_metal_ops._src.core.equation import FIELDS, Equation, Role, declared_operands
@@ -93,7 +93,10 @@ def with_batch_axis(
 
 def _batch(operands: Sequence[Array], dims: Sequence[Any], **params: Any) -> tuple[Any, Any]:
     eqn, axes = Equation(**params), params.get("axes", ())
-    arrays, dim = with_batch_axis(operands, dims, eqn.roles)
+    roles = eqn.roles
+    if any(role.owns_last_axis for role in eqn.result_roles):
+        roles = [role._replace(owns_last_axis=True) for role in roles]
+    arrays, dim = with_batch_axis(operands, dims, roles)
     changes = {"axes": tuple(axis + (axis >= dim) for axis in axes)} if eqn.has_lines else {}
     if "shape" in params:
         size = next(x.shape[d] for x, d in zip(operands, dims, strict=True) if d is not None)
@@ -132,15 +135,3 @@ def _define(target: str) -> Primitive:
 
 
 _PRIMITIVES = {target: _define(target) for target in native.handlers()}
-
-
-def linear_primitive(name: str, function: Any, type_of: Any, batch: Any, transpose: Any) -> Any:
-    """One that runs as `function`, and exists to give that a transpose of our own."""
-    primitive = Primitive(name)
-    primitive.def_impl(function)
-    primitive.def_abstract_eval(type_of)
-    compat.register_uncached_lowering(primitive, mlir.lower_fun(function, False), None)
-    batching.primitive_batchers[primitive] = batch
-    ad.primitive_transposes[primitive] = transpose
-    compat.register_for_shard_map(primitive)
-    return primitive

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jax_metal_ops._src.core import compat, dtypes, origins, placement
+from jax_metal_ops._src.core import compat, dtypes, origins, partitioning, placement
 from jax_metal_ops._src.core.equation import Ties
 
 # Axes of a mesh.
@@ -88,6 +88,13 @@ class Call(NamedTuple):
             tuple(map(sharding, self.operands)),
             tuple(map(sharding, self.results)),
         )
+
+
+def can_split(ctx: mlir.LoweringRuleContext) -> bool:
+    avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
+    sizes = [size for aval in avals for size in aval.shape]
+    is_known = partitioning.is_static(sizes) and all(sizes)
+    return compat.PARTITIONS and is_known and partitioning.may_be_partitioned(ctx)
 
 
 def lower(

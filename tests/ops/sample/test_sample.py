@@ -18,20 +18,25 @@ from tests.strategies import SPLIT, STREAMED
 WORDS = np.uint32([12, 34])  # a raw key
 
 
-def with_cutoffs(x, temperature, top_p, *, top_k, implementation):
-    return sampling.draw(
-        jax.random.wrap_key_data(WORDS), x, temperature, top_p, top_k, implementation
-    )
+def with_cutoffs(x, temperature, top_p, *, top_k, min_p=None, implementation):
+    filters = sampling.Filters(temperature, top_k, top_p, min_p)
+    return sampling.draw(jax.random.wrap_key_data(WORDS), x, filters, implementation)
 
 
-def compare(backend, x, temperature=1.0, top_k=None, top_p=None, strategy=None):
+def compare(backend, x, temperature=1.0, top_k=None, top_p=None, min_p=None, strategy=None):
     values, actual = backend.run(
-        with_cutoffs, x, temperature, top_p, top_k=top_k, strategy=strategy
+        with_cutoffs, x, temperature, top_p, top_k=top_k, min_p=min_p, strategy=strategy
     )
     kept = np.float64(x) >= values[..., 1:]
-    # f32 cannot tell which side of top_p a mass within a few roundings of it lies.
+    # f32 cannot tell which side of a share a mass within a few roundings of it lies.
     least, most = (
-        reference_tokens.support(x, temperature, top_k, None if top_p is None else top_p + slack)
+        reference_tokens.support(
+            x,
+            temperature,
+            top_k,
+            None if top_p is None else top_p + slack,
+            None if min_p is None else np.minimum(min_p * (1 - 4 * slack), 1),
+        )
         for slack in (-1e-6, 1e-6)
     )
     assert (least <= kept).all() and (kept <= most).all()
@@ -215,11 +220,19 @@ def test_it_works_inside_grad():
         (dict(temperature=np.ones(3)), ValueError, "does not broadcast to the rows"),
         (dict(top_p=0), ValueError, r"top_p must be in \(0, 1\]"),
         (dict(top_p=1.01), ValueError, r"top_p must be in \(0, 1\]"),
-        (dict(top_k=0), ValueError, "top_k must be at least 1"),
-        (dict(top_k=2.5), TypeError, "integer"),
+        (dict(top_k=-2), ValueError, "top_k must be at least 1"),
+        (dict(top_k=-(2**70)), ValueError, "top_k must be at least 1"),
+        (dict(top_k=np.int32([5, -7])), ValueError, "top_k must be at least 1"),
+        (dict(top_k=2.5), TypeError, "top_k must be an integer"),
+        (dict(top_k=np.float32([1, 2])), TypeError, "top_k must be an integer"),
+        (dict(top_k=[1, 2]), TypeError, "top_k requires"),
+        (dict(top_k=np.int32([1, 2, 3])), ValueError, "top_k of shape"),
+        (dict(min_p=-0.1), ValueError, r"min_p must be in \[0, 1\]"),
+        (dict(min_p=np.float32([0, np.nan])), ValueError, r"min_p must be in \[0, 1\]"),
+        (dict(min_p=np.zeros(3)), ValueError, "min_p of shape"),
         (dict(logits=np.float32(1)), ValueError, "need a last axis"),
         (dict(logits=np.ones(3, bool)), TypeError, "dtype bool"),
-        (dict(key=np.uint32([WORDS, WORDS])), ValueError, "accepts a single key"),
+        (dict(key=np.uint32([WORDS] * 3)), ValueError, "a single key, or one for each row"),
     ],
 )
 def test_bad_arguments(changes, error, cause):

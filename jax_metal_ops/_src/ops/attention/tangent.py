@@ -14,10 +14,16 @@ from jax import Array
 from jax.interpreters import ad
 
 from jax_metal_ops._src.core import compat, placement, transfers
+from jax_metal_ops._src.core.derivatives import (
+    differentiate_as_written,
+    is_zero,
+    plain_jvp,
+    primitive_for,
+)
 from jax_metal_ops._src.core.equation import Role, declared_operands
-from jax_metal_ops._src.core.primitive import bind, linear_primitive, with_batch_axis
+from jax_metal_ops._src.core.primitive import bind, with_batch_axis
 from jax_metal_ops._src.ops.attention import portable
-from jax_metal_ops._src.ops.attention.family import PARAMETERS, is_zero, plain_jvp
+from jax_metal_ops._src.ops.attention.family import PARAMETERS
 from jax_metal_ops._src.ops.attention.gradient import GRADIENT
 from jax_metal_ops._src.ops.attention.portable import Operands
 
@@ -60,13 +66,6 @@ def _plain(*operands: Array, given: Names, moved: Names, **params: Any) -> Array
 
 
 @transfers.of_numbers_allowed
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Array]:
-    result = _tangent_p.bind(*primals, **params)
-    types = [compat.typeof(result)]
-    return result, plain_jvp(lambda *xs: [_plain(*xs, **params)], primals, tangents, types)[0]
-
-
-@transfers.of_numbers_allowed
 def _transpose(cotangent: Any, *operands: Any, given: Names, moved: Names, **params: Any) -> Any:
     x, tangents = _unpacked(operands, given, moved)
     wanted = {name: each.aval for name, each in tangents.items() if ad.is_undefined_primal(each)}
@@ -94,7 +93,7 @@ def _batch(operands: Sequence[Array], dims: Sequence[Any], **params: Any) -> tup
 
 
 # It takes the output, the statistics, the operands named in `given`, and the tangents of `moved`.
-_tangent_p = linear_primitive(
+_tangent_p = primitive_for(
     "jax_metal_ops_attention_tangent", _plain, lambda output, *_, **__: output, _batch, _transpose
 )
-ad.primitive_jvps[_tangent_p] = _jvp
+differentiate_as_written(_tangent_p, _plain)

@@ -12,13 +12,15 @@ from jax.interpreters import ad
 
 from jax_metal_ops._src.core import arguments, cases, compat, placement, twins
 from jax_metal_ops._src.core.arguments import Shape
+from jax_metal_ops._src.core.derivatives import (
+    primitive_for,
+)
 from jax_metal_ops._src.core.implementations import (
     KERNEL_DTYPES,
     Choice,
     check_implementation,
     refuse_kernels,
 )
-from jax_metal_ops._src.core.primitive import linear_primitive
 from jax_metal_ops._src.ops.fill import family, fields
 
 _TIMED_VALUE = 3
@@ -81,7 +83,7 @@ def _batch(
 
 
 # The fill itself takes bits, which have no transpose.
-full_p = linear_primitive("jax_metal_ops_full", _kernel, _abstract_eval, _batch, _transpose)
+full_p = primitive_for("jax_metal_ops_full", _kernel, _abstract_eval, _batch, _transpose)
 ad.defjvp(full_p, lambda tangent, _, *, shape, **__: jnp.broadcast_to(tangent, shape))
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from typing import Any
 
 import jax
@@ -11,96 +10,106 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jax_metal_ops._src.core import arguments, compat, dtypes, placement, transfers
-from jax_metal_ops._src.core.arguments import Axis
+from jax_metal_ops._src.core import arguments, compat, placement, transfers
+from jax_metal_ops._src.core.arguments import Axes, Axis
 from jax_metal_ops._src.core.implementations import Choice, check_implementation
 from jax_metal_ops._src.core.numerics import keep, nan_unless
 from jax_metal_ops._src.core.rounding import less_peak, widened
-from jax_metal_ops._src.ops.loss.tangent import IGNORED, INVALID, tangent_p
+from jax_metal_ops._src.ops.loss import labels as labelling
+from jax_metal_ops._src.ops.loss.labels import IGNORED, INVALID
+from jax_metal_ops._src.ops.loss.tangent import live_classes, tangent_p
 from jax_metal_ops._src.ops.reduce.family import Lines
 from jax_metal_ops._src.ops.reduce.normalizers import STATISTICS, STATISTICS_WITH_GAP, shift_for
+
+_NAME = "cross_entropy"
 
 
 @transfers.of_numbers_allowed
 def cross_entropy(
-    logits: Any, labels: Any, axis: Axis, ignore_index: Any, smoothing: Any, implementation: Choice
+    logits: Any,
+    labels: Any,
+    axis: Axis,
+    where: Any,
+    ignore_index: Any,
+    smoothing: Any,
+    implementation: Choice,
 ) -> Array:
     check_implementation(implementation)
-    smoothing = arguments.array("cross_entropy", smoothing)
-    if np.ndim(smoothing):
-        raise ValueError(
-            f"cross_entropy: label_smoothing must be a scalar; got {np.shape(smoothing)}"
-        )
-    if not arguments.is_traced(smoothing):
-        if not 0 <= float(smoothing) <= 1:
-            raise ValueError(f"cross_entropy: label_smoothing must be in [0, 1]; got {smoothing}")
-        smoothing = float(smoothing) or None
-    labels = arguments.array("cross_entropy", labels)
-    if type(labels) is int:
-        labels = np.int64(min(max(labels, -(2**63)), 2**63 - 1))
-    if isinstance(labels, np.ndarray | np.integer) and np.issubdtype(labels.dtype, np.integer):
-        # With x64 off, jit would wrap a label that is far out of range into it.
-        info = np.iinfo(jax.dtypes.canonicalize_dtype(labels.dtype))
-        labels = np.clip(labels, info.min, info.max)
     return _cross_entropy(
-        arguments.array("cross_entropy", logits),
-        labels,
-        smoothing,
+        arguments.array(_NAME, logits),
+        labelling.checked_labels(_NAME, labels),
+        arguments.optional_array(f"{_NAME}'s where", where),
+        labelling.checked_smoothing(_NAME, smoothing),
         arguments.static_axis(axis),
-        None if ignore_index is None else operator.index(ignore_index),
+        labelling.checked_ignore_index(_NAME, ignore_index),
         implementation,
     )
 
 
-def _classify(labels: Array, classes: Any, ignore_index: int | None) -> Array:
-    """Signed labels in which those that name no class are IGNORED or INVALID."""
-    if not jnp.issubdtype(labels.dtype, jnp.integer):
-        raise TypeError(f"cross_entropy: labels must be integers; got dtype {labels.dtype}")
-    # An unsigned label that this makes negative is out of range either way.
-    signed = labels.astype(np.int64 if labels.dtype.itemsize == 8 else np.int32)
-    last = min(classes - 1, np.iinfo(signed.dtype).max) if isinstance(classes, int) else classes - 1
-    signed = keep((signed >= 0) & (signed <= last), signed, INVALID)
-    info = jnp.iinfo(labels.dtype)
-    if ignore_index is None or not info.min <= ignore_index <= info.max:
-        return signed
-    return keep(labels != np.array(ignore_index, labels.dtype), signed, IGNORED)
+def _mask(x: Array, where: Array, axes: Axes) -> Array:
+    """At the rank of `x`. As in optax, one of a lower rank is for whole rows."""
+    shape = where.shape
+    if where.ndim <= x.ndim - len(axes):
+        where = jnp.expand_dims(lax.broadcast_to_rank(where, x.ndim - len(axes)), axes)
+    if where.ndim != x.ndim or not arguments.broadcasts_to(where.shape, x.shape):
+        raise ValueError(
+            f"{_NAME}: where of shape {shape} suits neither the logits, {x.shape}, nor their rows"
+        )
+    if where.dtype != np.bool_:
+        raise ValueError(f"{_NAME}: where must be None or a boolean array; got dtype {where.dtype}")
+    return where
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5), inline=compat.INLINE_EARLY)
-def _cross_entropy(x: Array, labels: Array, smoothing: Any, *static: Any) -> Array:
+def _with_classes_last(v: Array, order: Axes, sizes: tuple[Any, ...]) -> Array:
+    """As in optax, a label counts through several axes in the order given."""
+    rows = v.ndim - len(order)
+    v = placement.split_only(jnp.moveaxis(v, order, range(rows, v.ndim)), range(rows + 1))
+    v = jnp.broadcast_to(v, v.shape[:rows] + tuple(sizes[i] for i in order))
+    return v.reshape(*v.shape[:rows], math.prod(v.shape[rows:]))
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6), inline=compat.INLINE_EARLY)
+def _cross_entropy(x: Array, labels: Array, where: Any, smoothing: Any, *static: Any) -> Array:
     axis, ignore_index, implementation = static
-    x, labels = arguments.logits("cross_entropy", x), jnp.asarray(labels)
+    x, labels = arguments.logits(_NAME, x), jnp.asarray(labels)
     axes = arguments.resolve_axes(axis, x.ndim)
     rows = tuple(size for i, size in enumerate(x.shape) if i not in axes)
     if not arguments.broadcasts_to(labels.shape, rows):
         raise ValueError(
-            f"cross_entropy: labels of shape {labels.shape} do not suit logits of shape "
+            f"{_NAME}: labels of shape {labels.shape} do not suit logits of shape "
             f"{x.shape}, which need {rows}"
         )
     classes = math.prod(x.shape[i] for i in axes)
     if classes == 0:
-        raise ValueError(f"cross_entropy: logits of shape {x.shape} have no classes")
+        raise ValueError(f"{_NAME}: logits of shape {x.shape} have no classes")
+    labels, mask = labelling.classified(_NAME, labels, classes, ignore_index), None
+    if where is not None:
+        mask = _mask(x, jnp.asarray(where), axes)
+        labels = keep(jnp.any(mask, axes), lax.broadcast_to_rank(labels, len(rows)), IGNORED)
+        mask = None if all(mask.shape[i] == 1 for i in axes) else mask
     if len(axes) != 1:
-        # As in optax, a label counts through the axes in the order given.
-        x = jnp.moveaxis(x, axis or axes, range(len(rows), x.ndim))
-        x = placement.split_only(x, range(len(rows) + 1)).reshape(*rows, classes)
+        flatten = functools.partial(_with_classes_last, order=axis or axes, sizes=x.shape)
+        x, mask = jax.tree.map(flatten, (x, mask))
         axes = (len(rows),)
-    labels = jnp.broadcast_to(_classify(labels, classes, ignore_index), rows)
-    [x] = placement.sharded_alike([x], [jnp.expand_dims(labels, axes)])
-    amount = jnp.full(rows, 0 if smoothing is None else smoothing, dtypes.arithmetic(x.dtype))
-    if any(compat.explicit_spec(compat.typeof(x))):
-        amount, labels = compat.reshard(
-            (amount, labels), placement.reduced(compat.typeof(x), axes).sharding
-        )
-    x, amount, labels = compat.varying_alike(x, amount, labels)
+    return of_classified(x, mask, labels, smoothing, axes[0], implementation)
+
+
+def of_classified(
+    x: Array, mask: Array | None, labels: Array, smoothing: Any, axis: int, implementation: Choice
+) -> Array:
+    """The loss, from checked arguments."""
+    masks = [] if mask is None else [mask]
+    [x] = placement.sharded_alike([x], masks)
+    x, amount, labels = labelling.for_each_row(x, labels, smoothing, axis)
+    x, amount, labels, *masks = compat.varying_alike(x, amount, labels, *masks)
     # Outside the custom function, the lowering can see what made the logits. The statistics only
     # save work: no derivative goes through them.
-    lines = Lines(lax.stop_gradient(x), None, axes, implementation)
+    lines = Lines(lax.stop_gradient(x), mask, (axis,), implementation)
     statistics = lines.reduce(
         STATISTICS if smoothing is None else STATISTICS_WITH_GAP, amount.dtype
     )
     known = statistics, shift_for(lines, statistics)
-    return _loss(axes[0], implementation, x, amount, labels, *known)
+    return _loss(axis, implementation, x, amount, labels, *known, *masks)
 
 
 def _picked(x: Array, labels: Array, axis: int) -> Array:
@@ -124,7 +133,7 @@ def _smooths(statistics: Array) -> bool:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _loss(axis: int, _: Choice, *operands: Array) -> Array:
-    x, smoothing, labels, statistics, _shift = operands
+    x, smoothing, labels, statistics, *_rest = operands
     peak, total = statistics[..., 0], statistics[..., 1]
     # Measured from the peak, large logits lose no digits.
     gap = 0 - less_peak(_picked(x, labels, axis), peak)
@@ -135,14 +144,16 @@ def _loss(axis: int, _: Choice, *operands: Array) -> Array:
 
 
 def _loss_jvp(axis: int, implementation: Choice, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    (x, smoothing, labels, statistics, peak), (x_dot, smoothing_dot, *_) = primals, tangents
+    (x, smoothing, labels, statistics, peak, *masks), (x_dot, smoothing_dot, *_) = primals, tangents
     terms = []
     if not isinstance(x_dot, SymbolicZero):
-        operands = x, smoothing, labels, peak, statistics[..., 1], x_dot
+        operands = x_dot, x, smoothing, labels, peak, statistics[..., 1], *masks
         terms.append(tangent_p.bind(*operands, axis=axis, implementation=implementation))
     if _smooths(statistics) and not isinstance(smoothing_dot, SymbolicZero):
         # Measured from the peak, and halved so that no gap overflows.
-        shares = less_peak(widened(x) / 2, jnp.expand_dims(peak / 2, axis)) / x.shape[axis]
+        mask = masks[0] if masks else None
+        gaps = keep(mask, less_peak(widened(x) / 2, jnp.expand_dims(peak / 2, axis)))
+        shares = gaps / live_classes(x, mask, axis, peak.dtype)
         own = less_peak(widened(_picked(x, labels, axis)) / 2, peak / 2)
         slope = 2 * (own - jnp.sum(shares, axis))
         terms.append(_labelled(slope, labels) * smoothing_dot)

@@ -30,7 +30,7 @@ def _training(loss: Callable[[Array, Array], Array], x: Array) -> cases.Ways:
     return cases.jitted(jax.value_and_grad(lambda *a: loss(*a).mean()), x, labels)
 
 
-def _optax_loss(x: Array, labels: Array) -> Array:
+def optax_loss(x: Array, labels: Array) -> Array:
     """Without optax, the formula that it uses."""
     x = x.astype(np.float32)
     if cases.is_installed("optax"):
@@ -46,7 +46,7 @@ def _one_hot_loss(x: Array, labels: Array) -> Array:
 
 
 def _tuned(portable: cases.Ours, case: cases.Case, x: Array) -> cases.Ways:
-    losses = _optax_loss, portable("cross_entropy"), _one_hot_loss
+    losses = optax_loss, portable("cross_entropy"), _one_hot_loss
     return [way for loss in losses for way in _training(loss, x)]
 
 
@@ -81,16 +81,19 @@ _TRAINING = cases.Benchmark(
     cpu={50: cases.each((512, 50257))},
     gpu={50: cases.each((8192, 50257), (2048, 128256))},
     ours=lambda ours, _, x: _training(ours("cross_entropy"), x),
-    jax=lambda _, __, x: _training(_optax_loss, x),
+    jax=lambda _, __, x: _training(optax_loss, x),
     tuned_jax=_tuned,
     passes=3,
 )
 
 
+def scattered_labels(rows: int, classes: int, key: Array) -> Array:
+    return ((jnp.arange(rows, dtype=key.dtype) * 7919 + key[0]) % classes).astype(np.int32)
+
+
 def _of_rows(loss: Callable[[Array, Array], Array]) -> twins.Function:
     def function(x: Array, _: int, key: Array) -> Array:
-        labels = (jnp.arange(len(x), dtype=key.dtype) * 7919 + key[0]) % x.shape[1]
-        return loss(x, labels.astype(np.int32))[:, None]
+        return loss(x, scattered_labels(len(x), x.shape[1], key))[:, None]
 
     return function
 
@@ -98,7 +101,7 @@ def _of_rows(loss: Callable[[Array, Array], Array]) -> twins.Function:
 _TWIN = twins.Twin(
     "cross_entropy",
     lambda ours: _of_rows(ours("cross_entropy")),
-    _of_rows(_optax_loss),
+    _of_rows(optax_loss),
     backward="cross_entropy",
     layout=twins.any_rows,
 )

@@ -6,23 +6,47 @@ and a few numbers for each row.
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
 
 from jax_metal_ops._src.core import compat, placement, transfers
+from jax_metal_ops._src.core.derivatives import (
+    differentiate_as_written,
+    primitive_for,
+)
 from jax_metal_ops._src.core.implementations import Choice
 from jax_metal_ops._src.core.numerics import keep, nan_unless
-from jax_metal_ops._src.core.primitive import linear_primitive
 from jax_metal_ops._src.core.rounding import less_peak
 from jax_metal_ops._src.ops.fill.family import differentiated_as
 from jax_metal_ops._src.ops.loss.gradient import GRADIENT, from_terms
+from jax_metal_ops._src.ops.loss.labels import IGNORED, INVALID
 
-# Labels that name no class.
-IGNORED, INVALID = -1, -2
+
+class Rows(NamedTuple):
+    """What the forward pass leaves. All but `x` and the mask have one entry for each row."""
+
+    x: Array
+    smoothing: Array
+    labels: Array
+    peak: Array
+    total: Array  # of the exponentials
+    mask: Array | None = None
+
+    def kept(self, axis: int) -> "Rows":
+        x, *per_row, mask = self
+        return Rows._make((x, *(jnp.expand_dims(v, axis) for v in per_row), mask))
+
+
+def live_classes(x: Array, mask: Array | None, axis: int, dtype: np.dtype) -> Any:
+    """For each row, with the axis kept. One that has none is ignored, and counts one."""
+    if mask is None:
+        return x.shape[axis]
+    return jnp.maximum(jnp.sum(mask, axis, dtype, keepdims=True), 1)
 
 
 def _is_label(x: Array, labels: Array, axis: int) -> Array:
@@ -32,77 +56,69 @@ def _is_label(x: Array, labels: Array, axis: int) -> Array:
     return classes == labels
 
 
-def _slopes(x: Array, smoothing: Array, labels: Array, peak: Array, axis: int) -> Array:
+def _slopes(rows: Rows, axis: int) -> Array:
     """The probabilities less the targets. It has the right derivatives with any constant peak."""
-    smoothing, labels, peak = (jnp.expand_dims(v, axis) for v in (smoothing, labels, peak))
+    x, smoothing, labels, peak, _, mask = rows.kept(axis)
     counted = labels != IGNORED
-    terms = jnp.exp(keep(counted, less_peak(x, peak)))
-    targets = smoothing / x.shape[axis] + keep(_is_label(x, labels, axis), 1 - smoothing)
+    terms = jnp.exp(keep(counted, keep(mask, less_peak(x, peak), -np.inf)))
+    spread = keep(mask, smoothing / live_classes(x, mask, axis, peak.dtype))
+    targets = spread + keep(_is_label(x, labels, axis), 1 - smoothing)
     slopes = terms / jnp.sum(terms, axis, keepdims=True) - targets
     return keep(counted, nan_unless(labels != INVALID, slopes))
 
 
-def _plain_tangent(*operands: Array, axis: int, **_: Any) -> Array:
-    x, smoothing, labels, peak, _total, x_dot = operands
-    x_dot = keep(jnp.expand_dims(labels != IGNORED, axis), x_dot.astype(peak.dtype))
-    return jnp.sum(_slopes(x, smoothing, labels, peak, axis) * x_dot, axis)
+def _plain_tangent(x_dot: Array, *operands: Array, axis: int, **_: Any) -> Array:
+    rows = Rows(*operands)
+    labels = jnp.expand_dims(rows.labels, axis)
+    x_dot = keep(labels != IGNORED, x_dot.astype(rows.peak.dtype))
+    if rows.mask is not None:
+        x_dot = keep(rows.mask | _is_label(rows.x, labels, axis), x_dot)
+    return jnp.sum(_slopes(rows, axis) * x_dot, axis)
 
 
-def _plain_gradient(*operands: Array, axis: int) -> Array:
-    x, smoothing, labels, peak, _total, weight = operands
-    gradient = _slopes(x, smoothing, labels, peak, axis) * jnp.expand_dims(weight, axis)
-    return gradient.astype(x.dtype)
+def _plain_gradient(weight: Array, *operands: Array, axis: int) -> Array:
+    rows = Rows(*operands)
+    return (_slopes(rows, axis) * jnp.expand_dims(weight, axis)).astype(rows.x.dtype)
 
 
 @functools.partial(jax.jit, static_argnames=("axis", "implementation"), inline=compat.INLINE_EARLY)
-def _kernel_gradient(*operands: Array, axis: int, implementation: Choice) -> Array:
-    x = operands[0]
-    smoothing, labels, peak, total, weight = (jnp.expand_dims(v, axis) for v in operands[1:])
+def _kernel_gradient(weight: Array, *operands: Array, axis: int, implementation: Choice) -> Array:
+    x, smoothing, labels, peak, total, mask = Rows(*operands).kept(axis)
+    weight = jnp.expand_dims(weight, axis)
     counts = (labels != IGNORED) & (weight != 0)
     scale = nan_unless(~counts | (labels != INVALID), keep(counts, weight / total))
-    miss = weight * (smoothing / x.shape[axis])
+    miss = keep(mask, weight * (smoothing / live_classes(x, mask, axis, peak.dtype)))
     terms = [peak, scale, miss, miss + weight * (1 - smoothing)]
-    if axis != x.ndim - 1:
+    if axis != x.ndim - 1 or mask is not None:
         # The kernel takes its settings a row at a time.
-        return from_terms(x, _is_label(x, labels, axis), *terms)
+        return from_terms(keep(mask, x, -np.inf), _is_label(x, labels, axis), *terms)
     settings: list[Any] = [0, labels, *terms]
     return GRADIENT.run(x.shape, x.dtype, settings, implementation, x=x, counted_from=axis)
 
 
 @transfers.of_numbers_allowed
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Array]:
-    plain = functools.partial(_plain_tangent, **params)
-    _, dot = jax.jvp(plain, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
-    return tangent_p.bind(*primals, **params), dot
-
-
-@transfers.of_numbers_allowed
-def _transpose(cotangent: Any, *operands: Any, axis: int, implementation: Choice) -> list[Any]:
+def _transpose(
+    cotangent: Any, _: Any, *operands: Array, axis: int, implementation: Choice
+) -> list[Any]:
     gradient = differentiated_as(
         functools.partial(_plain_gradient, axis=axis),
         functools.partial(_kernel_gradient, axis=axis, implementation=implementation),
     )
-    *given, _ = operands
-    return [*(None for _ in given), gradient(*given, ad.instantiate_zeros(cotangent))]
+    return [gradient(ad.instantiate_zeros(cotangent), *operands), *(None for _ in operands)]
 
 
 def _batch(
     operands: Sequence[Array], dims: Sequence[int | None], *, axis: int, **params: Any
 ) -> tuple[Array, int]:
-    pairs = list(zip(operands, dims, strict=True))
-    mapped = next(jnp.moveaxis(x, d, 0) for x, d in pairs if d is not None)
-    operands = [
-        placement.repeated(x, mapped) if d is None else jnp.moveaxis(x, d, 0) for x, d in pairs
-    ]
-    return tangent_p.bind(*operands, axis=axis + 1, **params), 0
+    return tangent_p.bind(*placement.all_mapped(operands, dims), axis=axis + 1, **params), 0
 
 
-def _abstract_eval(x: Any, smoothing: Any, labels: Any, peak: Any, *_: Any, **__: Any) -> Any:
-    return peak
+def _abstract_eval(_: Any, *operands: Any, **__: Any) -> Any:
+    return Rows(*operands).peak
 
 
-# It takes `x`; each row's smoothing, label, peak and sum of exponentials; and the tangent of `x`.
-tangent_p = linear_primitive(
+# It takes the tangent of `x`, and then the fields of `Rows`.
+tangent_p = primitive_for(
     "jax_metal_ops_cross_entropy_tangent", _plain_tangent, _abstract_eval, _batch, _transpose
 )
-ad.primitive_jvps[tangent_p] = _jvp
+differentiate_as_written(tangent_p, _plain_tangent)

@@ -16,14 +16,21 @@ OTHER_KEYS = "keys other than partitionable Threefry"
 _ROTATIONS = [(13, 15, 26, 6), (17, 29, 16, 24)]
 
 
-def typed(name: str, key: Any) -> Array:
-    """One typed key, from a typed or a raw one."""
+def all_typed(key: Any) -> Array:
+    """Typed keys, from typed or raw ones."""
     if not isinstance(key, Array | np.ndarray):
         raise TypeError(f"unexpected PRNG key type {type(key)}")
-    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        if key.ndim == 1 and jax.config.values["jax_legacy_prng_key"] != "allow":
-            jax.eval_shape(lambda: jax.random.bits(key))  # for JAX's own warning or error
-        key = jax.random.wrap_key_data(jnp.asarray(key))
+    if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        return key  # type: ignore[return-value]
+    if key.ndim and jax.config.values["jax_legacy_prng_key"] != "allow":
+        # For JAX's own warning or error.
+        jax.eval_shape(jax.random.bits, jax.ShapeDtypeStruct(key.shape[-1:], key.dtype))
+    return jax.random.wrap_key_data(jnp.asarray(key))
+
+
+def typed(name: str, key: Any) -> Array:
+    """One typed key."""
+    key = all_typed(key)
     if key.shape:
         raise ValueError(
             f"{name} accepts a single key, but was given a key array of shape {key.shape} != (). "
@@ -40,13 +47,13 @@ def is_threefry(key: Array) -> bool:
 
 def words(key: Array) -> Words:
     data = jax.random.key_data(key)
-    return data[0], data[1]
+    return data[..., 0], data[..., 1]
 
 
 def mark_used(key: Array) -> None:
     """jax_debug_key_reuse cannot see a kernel draw from a key's words, so show it an empty draw."""
     if jax.config.values["jax_debug_key_reuse"]:
-        jax.random.bits(key, (0,))
+        jax.vmap(lambda key: jax.random.bits(key, (0,)))(key.reshape(-1))
 
 
 def bits(key: Words, index: Array, width: int) -> Array:

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jax_metal_ops._src.core import arguments, compat, placement, shards, transfers
 from jax_metal_ops._src.core.arguments import Axes, Axis
 from jax_metal_ops._src.core.dtypes import arithmetic, is_float, is_inexact
-from jax_metal_ops._src.core.implementations import Choice, check_implementation
+from jax_metal_ops._src.core.implementations import Choice, check_implementation, refuse_kernels
 from jax_metal_ops._src.core.op import Op, missing
 from jax_metal_ops._src.core.primitive import bind
 
@@ -137,6 +137,17 @@ class Reduction(Op):
             arguments.array(self.name, a),
             *(arguments.optional_array(self.name, operand) for operand in (where, *operands)),
         )
+
+    def apply_to(self, out_sharding: Any, a: Any, *rest: Any, **options: Any) -> Array:
+        """`apply`, for the functions that take `out_sharding` and `initial`."""
+        if not compat.partial_axes(out_sharding):
+            return placement.placed(self.apply(a, *rest, **options), out_sharding)
+        # A kernel's results are always whole.
+        axis, out, keepdims, where, implementation, initial = rest
+        check_implementation(implementation)
+        refuse_kernels(implementation, "an unreduced result")
+        options |= {"out": out, "keepdims": keepdims, "initial": initial, "where": where}
+        return compat.with_out_sharding(self.name)(a, axis, out_sharding=out_sharding, **options)
 
     @functools.partial(jax.jit, static_argnums=(0, 1), inline=compat.INLINE_EARLY)
     def _apply(self, static: tuple[Any, ...], *arrays: Any) -> Any:

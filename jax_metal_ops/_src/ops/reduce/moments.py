@@ -11,8 +11,10 @@ from jax import Array, lax
 from jax.interpreters import ad
 
 from jax_metal_ops._src.core import cases, compat, dtypes, late, shards, twins
+from jax_metal_ops._src.core.derivatives import (
+    primitive_for,
+)
 from jax_metal_ops._src.core.numerics import keep, nan_unless
-from jax_metal_ops._src.core.primitive import linear_primitive
 from jax_metal_ops._src.core.rounding import less_peak, widened
 from jax_metal_ops._src.ops.reduce import one_pass
 from jax_metal_ops._src.ops.reduce.accumulations import SUM, as_float
@@ -116,7 +118,7 @@ def _deviations_of_halves(lines: Lines) -> Array:
 
 # The identity, for a term that would cancel but for rounding. The deviations add up to zero, so
 # the tangent's mean only saves digits, and a gradient need not spend a pass on it.
-_cancelling_p: Any = linear_primitive(
+_cancelling_p: Any = primitive_for(
     "jax_metal_ops_cancelling",
     lambda x: x,
     lambda x: x,

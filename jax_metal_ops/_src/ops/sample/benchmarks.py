@@ -9,7 +9,7 @@ from jax import Array
 
 from jax_metal_ops._src.core import cases, twins
 
-_TOP_P, _TOP_K = 0.9, 50
+_TOP_P, _TOP_K, _MIN_P = 0.9, 50, 0.1
 
 
 def _by_sorting(key: Array, x: Array) -> Array:
@@ -26,6 +26,12 @@ def _by_top_k(key: Array, x: Array) -> Array:
     return jnp.take_along_axis(indices, jax.random.categorical(key, values)[..., None], -1)[..., 0]
 
 
+def _by_min_p(key: Array, x: Array) -> Array:
+    p = jax.nn.softmax(x.astype(np.float32))
+    is_likely = p >= _MIN_P * p.max(-1, keepdims=True)
+    return jax.random.categorical(key, jnp.where(is_likely, x.astype(np.float32), -jnp.inf))
+
+
 def _benchmark(name: str, place: int, value: float, *forms: Any) -> cases.Benchmark:
     """`name` is the filter's argument, and `forms` are the common ones in JAX."""
 
@@ -36,8 +42,10 @@ def _benchmark(name: str, place: int, value: float, *forms: Any) -> cases.Benchm
         return [way for form in forms for way in cases.jitted(form, jax.random.key(0), x)]
 
     cpu = {place: [cases.Case("float32", (1, 50257), -1), *cases.each((8, 128256))]}
-    gpu = {place: cases.each((1, 50257), (32, 128256), (512, 32000))}
-    return cases.Benchmark(name, cpu, gpu, of_ours, of_jax, lambda *a: of_jax(*a) + of_ours(*a))
+    gpu = {place: cases.each((1, 50257), (1, 128256), (32, 128256), (512, 32000))}
+    return cases.Benchmark(
+        f"sample_{name}", cpu, gpu, of_ours, of_jax, lambda *a: of_jax(*a) + of_ours(*a)
+    )
 
 
 TOP_P = _benchmark("top_p", 60, _TOP_P, _by_sorting)
@@ -59,5 +67,6 @@ def _twin(name: str, of_jax: Any, **filters: float) -> twins.Twin:
 TWINS = [
     _twin("categorical", lambda key, x: jax.random.categorical(key, x.astype("f4"))),
     _twin("top_p", _by_sorting, top_p=_TOP_P),
-    _twin("top_k", lambda key, x: _by_top_k(key, x.astype("f4")), top_k=_TOP_K),
+    _twin("sample_top_k", lambda key, x: _by_top_k(key, x.astype("f4")), top_k=_TOP_K),
+    _twin("min_p", _by_min_p, min_p=_MIN_P),
 ]

@@ -17,7 +17,7 @@ def scores(logits: Any, temperature: Any) -> np.ndarray:
 
 @np.errstate(all="ignore")
 def support(
-    logits: Any, temperature: Any = 1.0, top_k: int | None = None, top_p: Any = None
+    logits: Any, temperature: Any = 1.0, top_k: Any = None, top_p: Any = None, min_p: Any = None
 ) -> np.ndarray:
     """Which entries may be drawn, found by sorting."""
     x = np.asarray(logits).astype(np.float64)
@@ -25,12 +25,16 @@ def support(
     kept = (x > -np.inf) & ~np.isnan(x).any(-1, keepdims=True)
     kept &= (np.asarray(temperature)[..., None] > 0) | (x == descending[..., :1])
     if top_k is not None:
-        kept &= x >= descending[..., [min(top_k, x.shape[-1]) - 1]]
+        k = np.where(np.asarray(top_k) > 0, np.minimum(top_k, x.shape[-1]), x.shape[-1])
+        last = np.broadcast_to(k[..., None] - 1, (*x.shape[:-1], 1))
+        kept &= x >= np.take_along_axis(descending, last, -1)
     if top_p is not None:
         p = np.asarray(top_p, np.float64)[..., None]
         masses = np.cumsum(-np.sort(-np.where(kept, np.exp(scores(x, temperature)), 0), -1), -1)
         last = np.argmax(masses >= p * masses[..., -1:], -1, keepdims=True)
         kept &= (x >= np.take_along_axis(descending, last, -1)) | (p >= 1)
+    if min_p is not None:
+        kept &= np.exp(scores(x, temperature)) >= np.asarray(min_p, np.float64)[..., None]
     return kept
 
 

@@ -1,5 +1,7 @@
 """Sampling in plain JAX. It sorts nothing."""
 
+from typing import Any, NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -11,6 +13,15 @@ from jax_metal_ops._src.core.numerics import difference_over, keep, nan_unless
 from jax_metal_ops._src.core.placement import split_only
 from jax_metal_ops._src.core.rounding import widened
 from jax_metal_ops._src.ops.reduce.extrema import best
+
+
+class Filters(NamedTuple):
+    """In the order in which they apply."""
+
+    temperature: Any = 1.0
+    top_k: Any = None
+    top_p: Any = None
+    min_p: Any = None
 
 
 def _by_bisection(x: Array, weights: Array, target: Array) -> Array:
@@ -36,15 +47,9 @@ def _by_pairs(x: Array, weights: Array, target: Array) -> Array:
     return jnp.max(keep(weight >= target, x, -np.inf), -1, keepdims=True)
 
 
-def draw(
-    x: Array,
-    noise: Array,
-    temperature: Array,
-    top_k: Array | None,
-    top_p: Array | None,
-    platform: str = "cpu",
-) -> list[Array]:
-    """The peaks and cutoffs, and the positions. The three settings keep the last axis."""
+def draw(x: Array, noise: Array, filters: Filters, platform: str = "cpu") -> list[Array]:
+    """The peaks and cutoffs, and the positions. The filters keep the last axis."""
+    temperature, top_k, top_p, min_p = filters
     search = _by_pairs if count(x.shape[-1:]) <= LONGEST_PAIRED_ROW[platform] else _by_bisection
     x = widened(x)
     last = x.ndim - 1
@@ -63,6 +68,11 @@ def draw(
         target = jnp.maximum(top_p * jnp.sum(masses, -1, keepdims=True), 0.5)
         cutoff = jnp.where(top_p < 1, jnp.maximum(cutoff, search(x, masses, target)), cutoff)
         valid = valid & (top_p == top_p)
+    if min_p is not None:
+        is_likely = scores >= jnp.log(jnp.clip(min_p, jnp.finfo(x.dtype).tiny, 1))
+        least = jnp.min(jnp.where(is_likely, x, peak), -1, keepdims=True)
+        cutoff = jnp.where(min_p > 0, jnp.maximum(cutoff, least), cutoff)
+        valid = valid & (min_p == min_p)
     cutoff = nan_unless(valid, jnp.where(temperature == 0, peak, cutoff))
 
     noisy = scores + keep(temperature != 0, noise.astype(x.dtype))

@@ -20,6 +20,7 @@ from jax_metal_ops._src.ops.fill import fields
 from jax_metal_ops._src.ops.random import keys
 from jax_metal_ops._src.ops.sample import oracle, portable
 from jax_metal_ops._src.ops.sample.benchmarks import TOP_K, TOP_P, TWINS
+from jax_metal_ops._src.ops.sample.portable import Filters
 
 _LONGEST_ROW = 2**31 - 1
 
@@ -27,8 +28,10 @@ _LONGEST_ROW = 2**31 - 1
 class Sample(Op):
     """Finds each row's peak and cutoff, and draws a position from above the cutoff."""
 
-    target, takes_whole_lines = "jax_metal_ops_sample", True
+    target, attributes = "jax_metal_ops_sample", [("searches", np.int64)]
+    takes_whole_lines, costs_like = True, "top_p"
     debugged_result = 1  # a NaN cutoff is no fault
+    checked: dict[str, float]  # the filters that `check` gives it
 
     def result_types(self, x: Any, settings: Any, *, axes: Axes, **_: Any) -> list[Any]:
         return [
@@ -38,43 +41,40 @@ class Sample(Op):
 
     def work(self, *types: Any, **params: Any) -> Work:
         work = super().work(*types, **params)
-        return work if any(params["filters"]) else work._replace(kind="categorical")
+        return work if params["searches"] else work._replace(kind="categorical")
 
     def portable(
-        self,
-        x: Array,
-        settings: Array,
-        *,
-        axes: Axes,
-        filters: Any,
-        platform: str = "cpu",
-        **_: Any,
+        self, x: Array, settings: Array, *, axes: Axes, given: Any, platform: str = "cpu", **_: Any
     ) -> Any:
-        """`filters` tells whether top-k and top-p can each have an effect."""
+        """`given` tells which of the filters can have an effect."""
         reader, wide = fields.Reader(settings), dtypes.arithmetic(x.dtype)
         index = reader.index(x.shape, axes)
         u = keys.unit(reader.words(), index, np.dtype(np.float32))
         noise = -jnp.log(-jnp.log(jnp.maximum(u, np.finfo(np.float32).tiny)))
-        temperature, *limits = (reader.number(dtype) for dtype in (wide, np.uint32, wide))
-        top_k, top_p = (v if used else None for v, used in zip(limits, filters, strict=True))
-        return portable.draw(x, noise, temperature, top_k, top_p, platform)
+        held = (wide, np.uint32, wide, wide)[: settings.shape[-1] // 2 - 2]
+        values = [reader.number(dtype) for dtype in held]
+        filters = Filters(*(v if used else None for v, used in zip(values, given, strict=False)))
+        return portable.draw(x, noise, filters, platform)
 
     def cuda_form(self, *_: Any, **__: Any) -> Any:
         return functools.partial(self.portable, platform="cuda")
 
     def answers(self, ours: cases.Ours, x: np.ndarray, *_: Any) -> tuple[Any, ...]:
         key = np.array([1, 2], np.uint32)
-        expected = self.oracle(key, x, oracle.support(x, 1.0, 500, 0.7))
-        return ours("sample")(key, x, top_k=500, top_p=0.7), expected
+        expected = self.oracle(key, x, oracle.support(x, **self.checked))
+        return ours("sample")(key, x, **self.checked), expected
 
 
 SAMPLE = Sample(
     "sample",
     oracle=oracle.sample,
+    checked={"top_k": 500, "top_p": 0.7},
     checks=cases.in_rows(turn=2),
     benchmarks=[TOP_P, TOP_K],
     twins=TWINS,
-    costs_like="top_p",
+)
+SAMPLE_WITH_MIN_P = Sample(
+    "sample_with_min_p", oracle=oracle.sample, checked={"min_p": 0.1}, checks=cases.in_rows()
 )
 
 
@@ -87,79 +87,105 @@ def _checked(name: str, value: Any, is_valid: Callable[[Any], Any], expected: st
     return value
 
 
-def _static_top_k(top_k: Any) -> int:
-    if arguments.is_traced(top_k):
-        raise TypeError("sample: top_k must be known statically")
-    if operator.index(top_k) < 1:
-        raise ValueError(f"sample: top_k must be at least 1, or None; got {top_k}")
-    return min(operator.index(top_k), _LONGEST_ROW)
+def _checked_top_k(top_k: Any) -> Any:
+    if not isinstance(top_k, Array | np.ndarray) and hasattr(top_k, "__index__"):
+        top_k = int(operator.index(top_k))
+    top_k = arguments.array("sample's top_k", top_k)
+    if type(top_k) is not int and not jnp.issubdtype(jnp.result_type(top_k), jnp.integer):
+        raise TypeError(f"sample: top_k must be an integer, or an array of them; got {top_k!r}")
+    if not arguments.is_traced(top_k) and np.any(np.asarray(top_k) < -1):
+        raise ValueError(f"sample: top_k must be at least 1, or 0 or -1 for no limit; got {top_k}")
+    # With x64 off, jit would refuse or wrap a large one.
+    if type(top_k) is int:
+        return min(top_k, _LONGEST_ROW)
+    is_long = isinstance(top_k, np.ndarray) and top_k.dtype.itemsize == 8
+    return np.minimum(top_k, _LONGEST_ROW) if is_long else top_k
 
 
 @transfers.of_numbers_allowed
-def sample(
-    key: Any, logits: Any, temperature: Any, top_k: Any, top_p: Any, implementation: Choice
-) -> Array:
+def sample(key: Any, logits: Any, filters: Filters, implementation: Choice) -> Array:
     check_implementation(implementation)
+    temperature, top_k, top_p, min_p = filters
     temperature = _checked(
         "temperature",
         temperature,
         lambda t: (t >= 0) & (t <= np.finfo("f4").max),
         "finite and at least 0",
     )
+    if top_k is not None:
+        top_k = _checked_top_k(top_k)
     if top_p is not None:
         top_p = _checked("top_p", top_p, lambda p: (p > 0) & (p <= 1), "in (0, 1], or None")
-    top_k = None if top_k is None else _static_top_k(top_k)
-    key, logits = keys.typed("sample", key), arguments.array("sample", logits)
-    return _positions(key, logits, temperature, top_p, top_k, implementation)
+    if min_p is not None:
+        min_p = _checked("min_p", min_p, lambda p: (p >= 0) & (p <= 1), "in [0, 1], or None")
+    key, logits = keys.all_typed(key), arguments.array("sample", logits)
+    return _positions(key, logits, Filters(temperature, top_k, top_p, min_p), implementation)
 
 
-def _per_row(name: str, value: Any, rows: tuple[Any, ...], dtype: np.dtype) -> Array:
-    value = jnp.asarray(value).astype(dtype)
+def _per_row(name: str, value: Any, rows: tuple[Any, ...], dtype: np.dtype) -> Array | None:
+    if value is None:
+        return None
+    value = jnp.asarray(value)
+    if name == "top_k":
+        most = min(jnp.iinfo(value.dtype).max, _LONGEST_ROW)
+        value, dtype = jnp.clip(value, 0, most), np.dtype(np.uint32)
     if value.shape == (*rows, 1):
         value = value[..., 0]
     if not arguments.broadcasts_to(value.shape, rows):
         raise ValueError(
             f"sample: {name} of shape {value.shape} does not broadcast to the rows, {rows}"
         )
-    return lax.broadcast_to_rank(value[..., None], len(rows) + 1)
+    return lax.broadcast_to_rank(value.astype(dtype)[..., None], len(rows) + 1)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5), inline=compat.INLINE_EARLY)
+def _other_noise(key: Array, shape: tuple[Any, ...]) -> Array:
+    if not key.shape:
+        return jax.random.gumbel(key, shape, np.float32)
+    # Under vmap, some kinds would draw every row from the first key.
+    return lax.map(lambda key: _other_noise(key, shape[1:]), key)
+
+
+@functools.partial(jax.jit, static_argnums=3, inline=compat.INLINE_EARLY)
 def _positions(*operands: Any) -> Array:
     """The cutoffs stay inside, where their NaN cannot alarm jax_debug_nans."""
     return draw(*operands)[1]
 
 
-def draw(
-    key: Array, x: Array, temperature: Any, top_p: Any, top_k: int | None, implementation: Choice
-) -> list[Array]:
+def draw(key: Array, x: Array, filters: Filters, implementation: Choice) -> list[Array]:
     """Each row's peak and cutoff, and the position drawn from it."""
-    x, temperature, top_p = lax.stop_gradient((arguments.logits("sample", x), temperature, top_p))
+    x, filters = lax.stop_gradient((arguments.logits("sample", x), filters))
     if not x.shape or (isinstance(x.shape[-1], int) and x.shape[-1] > _LONGEST_ROW):
         raise ValueError(
             f"sample: logits need a last axis of under 2^31 entries; got shape {x.shape}"
         )
-    rows = x.shape[:-1]
+    rows, wide = x.shape[:-1], dtypes.arithmetic(x.dtype)
+    if key.shape not in ((), rows):
+        raise ValueError(
+            f"sample accepts a single key, or one for each row, {rows}; got key shape {key.shape}"
+        )
     if x.shape[-1] == 0:
         x = jnp.full((*rows, 1), -np.inf, x.dtype)
-    wide = dtypes.arithmetic(x.dtype)
-    temperature = _per_row("temperature", temperature, rows, wide)
-    p = _per_row("top_p", 1 if top_p is None else top_p, rows, wide)
+    filters = Filters(*(_per_row(*each, rows, wide) for each in filters._asdict().items()))
 
     if not keys.is_threefry(key):
         refuse_kernels(implementation, keys.OTHER_KEYS)
-        return portable.draw(
-            x,
-            jax.random.gumbel(key, x.shape, np.float32),
-            temperature,
-            None if top_k is None else jnp.uint32(top_k),
-            None if top_p is None else p,
-        )
+        return portable.draw(x, _other_noise(key, x.shape), filters)
     if x.dtype == np.float64:
         refuse_kernels(implementation, "sampling in float64")
         implementation = "xla"
     keys.mark_used(key)
-    first: Any = tuple(jnp.asarray(word)[..., None] for word in fields.row_starts(x.shape))
-    settings = fields.pack([first, keys.words(key), temperature, top_k or 0, p], x.ndim)
-    axes, filters = (x.ndim - 1,), (top_k is not None, top_p is not None)
-    return bind(SAMPLE, x, settings, axes=axes, filters=filters, implementation=implementation)
+    # A row with a key of its own draws as if it were alone.
+    counted = (fields.words(0) if key.shape else fields.row_starts(x.shape)), keys.words(key)
+    settings: list[Any] = [tuple(jnp.asarray(word)[..., None] for word in w) for w in counted]
+    temperature, top_k, top_p, min_p = filters
+    settings += [temperature, 0 if top_k is None else top_k]
+    settings += [jnp.ones((), wide) if top_p is None else top_p] + [min_p] * (min_p is not None)
+    return bind(
+        SAMPLE if min_p is None else SAMPLE_WITH_MIN_P,
+        x,
+        fields.pack(settings, x.ndim),
+        axes=(x.ndim - 1,),
+        given=tuple(value is not None for value in filters),
+        searches=(top_k is not None) + (top_p is not None),
+        implementation=implementation,
+    )

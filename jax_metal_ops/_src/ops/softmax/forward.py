@@ -12,6 +12,9 @@ from jax.interpreters import ad
 from jax_metal_ops._src.core import arguments, cases, compat, dtypes, shards, transfers, twins
 from jax_metal_ops._src.core.arguments import Axes, Axis
 from jax_metal_ops._src.core.choice import Work
+from jax_metal_ops._src.core.derivatives import (
+    is_zero,
+)
 from jax_metal_ops._src.core.implementations import Choice, check_implementation
 from jax_metal_ops._src.core.numerics import keep
 from jax_metal_ops._src.core.op import Op
@@ -19,12 +22,7 @@ from jax_metal_ops._src.core.primitive import bind
 from jax_metal_ops._src.core.rounding import less_peak, widened
 from jax_metal_ops._src.ops.softmax import benchmarks, family
 from jax_metal_ops._src.ops.softmax.family import Modifiers
-from jax_metal_ops._src.ops.softmax.tangents import (
-    LOG_SOFTMAX_JVP,
-    SOFTMAX_TANGENT,
-    TangentMap,
-    is_zero,
-)
+from jax_metal_ops._src.ops.softmax.tangents import LOG_SOFTMAX_JVP, SOFTMAX_TANGENT, TangentMap
 
 
 def _causal_lengths(name: str, shape: tuple[int, ...], axes: Axes) -> Array:

@@ -12,6 +12,9 @@ from jax.interpreters import ad
 
 from jax_metal_ops._src.core import cases, shards, transfers
 from jax_metal_ops._src.core.arguments import Axes
+from jax_metal_ops._src.core.derivatives import (
+    is_zero,
+)
 from jax_metal_ops._src.core.dtypes import arithmetic
 from jax_metal_ops._src.core.numerics import keep
 from jax_metal_ops._src.core.op import Op, missing
@@ -22,10 +25,6 @@ from jax_metal_ops._src.ops.softmax.family import Modifiers
 
 # Sums over each line, and keeps the dimensions.
 Total = Callable[[Any], Any]
-
-
-def is_zero(tangent: Any) -> bool:
-    return tangent is None or isinstance(tangent, ad.Zero)
 
 
 def _total_along(axes: Axes) -> Total:

@@ -1,0 +1,69 @@
+"""The arguments that both losses take. `name` is the public function's."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_metal_ops._src.core import arguments, compat, dtypes, placement
+from jax_metal_ops._src.core.numerics import keep
+
+# Labels that name no class.
+IGNORED, INVALID = -1, -2
+
+
+def checked_smoothing(name: str, smoothing: Any) -> Any:
+    """None if it is known to be 0."""
+    smoothing = arguments.array(f"{name}'s label_smoothing", smoothing)
+    if np.ndim(smoothing):
+        raise ValueError(f"{name}: label_smoothing must be a scalar; got {np.shape(smoothing)}")
+    if arguments.is_traced(smoothing):
+        return smoothing
+    if not 0 <= float(smoothing) <= 1:
+        raise ValueError(f"{name}: label_smoothing must be in [0, 1]; got {smoothing}")
+    return float(smoothing) or None
+
+
+def checked_labels(name: str, labels: Any) -> Any:
+    labels = arguments.array(f"{name}'s labels", labels)
+    if type(labels) is int:
+        labels = np.int64(min(max(labels, -(2**63)), 2**63 - 1))
+    if isinstance(labels, np.ndarray | np.integer) and np.issubdtype(labels.dtype, np.integer):
+        # With x64 off, jit would wrap a label that is far out of range into it.
+        info = np.iinfo(jax.dtypes.canonicalize_dtype(labels.dtype))
+        labels = np.clip(labels, info.min, info.max)
+    return labels
+
+
+def checked_ignore_index(name: str, ignore_index: Any) -> int | None:
+    if ignore_index is None:
+        return None
+    return arguments.static_integer(f"{name}: ignore_index", ignore_index)
+
+
+def classified(name: str, labels: Array, classes: Any, ignore_index: int | None) -> Array:
+    """Signed labels in which those that name no class are IGNORED or INVALID."""
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise TypeError(f"{name}: labels must be integers; got dtype {labels.dtype}")
+    # An unsigned label that this makes negative is out of range either way.
+    signed = labels.astype(np.int64 if labels.dtype.itemsize == 8 else np.int32)
+    last = min(classes - 1, np.iinfo(signed.dtype).max) if isinstance(classes, int) else classes - 1
+    signed = keep((signed >= 0) & (signed <= last), signed, INVALID)
+    info = jnp.iinfo(labels.dtype)
+    if ignore_index is None or not info.min <= ignore_index <= info.max:
+        return signed
+    return keep(labels != np.array(ignore_index, labels.dtype), signed, IGNORED)
+
+
+def for_each_row(x: Array, labels: Array, smoothing: Any, axis: int) -> tuple[Array, Array, Array]:
+    """`x`, and a smoothing and a label for each of its rows along `axis`, all sharded alike."""
+    rows = x.shape[:axis] + x.shape[axis + 1 :]
+    labels = jnp.broadcast_to(labels, rows)
+    [x] = placement.sharded_alike([x], [jnp.expand_dims(labels, axis)])
+    amount = jnp.full(rows, 0 if smoothing is None else smoothing, dtypes.arithmetic(x.dtype))
+    if any(compat.explicit_spec(compat.typeof(x))):
+        sharding = placement.reduced(compat.typeof(x), (axis,)).sharding
+        amount, labels = compat.reshard((amount, labels), sharding)
+    return x, amount, labels

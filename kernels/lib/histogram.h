@@ -1,0 +1,158 @@
+// A group's histogram of weights, in threadgroup memory. Integer sums do not depend on their order,
+// so atomics give the same bits on every run.
+#pragma once
+
+#include "kernels/lib/collectives.h"
+
+namespace jmo {
+
+// Each gives the word as it was.
+inline uint fetch_add(volatile threadgroup uint* word, uint value) {
+  return metal::atomic_fetch_add_explicit(
+      reinterpret_cast<volatile threadgroup metal::atomic_uint*>(word), value,
+      metal::memory_order_relaxed);
+}
+
+inline uint fetch_add(device uint* word, uint value) {
+  return metal::atomic_fetch_add_explicit(
+      reinterpret_cast<volatile device metal::atomic_uint*>(word), value,
+      metal::memory_order_relaxed);
+}
+
+// Where a running total, taken from the first bin on, reaches its target.
+template <typename Weight>
+struct Crossing {
+  Weight remaining;  // of the target, at the start of the bin
+  Weight weight;     // of the bin
+  uint bin;
+};
+
+// The weight of all the bins, and of those that belong to earlier threads.
+template <typename Weight>
+struct Prefix {
+  Weight before;
+  Weight total;
+};
+
+// A round is clear(), any number of additions, scan() and find(). Every thread must call all but
+// the additions. E is U32 or U64, the dtype of a weight.
+template <typename C, typename E>
+struct Histogram {
+  using Weight = typename E::Value;
+  static constant constexpr int own_bins = C::bins / C::threads;
+  static constant constexpr int words = sizeof(Weight) / sizeof(uint);
+  static constant constexpr int pitch = C::bins + C::bins / 32;
+
+  struct Storage {
+    Weight simdgroup_totals[32];
+    Crossing<Weight> crossing;
+    uint bins[words * pitch];  // the low words come first
+  };
+  static_assert(sizeof(Storage) <= C::histogram_bytes, "the planner left too little memory");
+
+  // Volatile, because wgpu reports that an M1 can move reads of such an argument over a barrier.
+  volatile threadgroup Storage* storage;
+  uint tid;
+
+  static Histogram in(threadgroup uchar* shared, uint tid) {
+    return {reinterpret_cast<threadgroup Storage*>(shared), tid};
+  }
+
+  // The padding puts the threads' own bins in different banks.
+  volatile threadgroup uint* word(uint bin, int w) const {
+    return storage->bins + (w * pitch + bin + bin / 32);
+  }
+
+  Weight at(uint bin) const {
+    return Weight(words == 2 ? ulong(*word(bin, 1)) << 32 | *word(bin, 0) : *word(bin, 0));
+  }
+
+  void clear() const {
+#pragma unroll
+    for (int i = 0; i < own_bins * words; ++i) *word(tid * own_bins + i / words, i % words) = 0;
+    metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+  }
+
+  // No row has 2^32 entries, so this never carries.
+  void count(uint bin) const { fetch_add(word(bin, 0), 1); }
+
+  // Metal has no 64-bit atomic sum, so whoever overflows the low word carries.
+  void add(uint bin, ulong weight) const {
+    const uint low = uint(weight);
+    const uint high = uint(weight >> 32) + uint(fetch_add(word(bin, 0), low) > ~low);
+    if (high) fetch_add(word(bin, 1), high);
+  }
+
+  // Adds it to one in device memory, whose low words come first too.
+  void add_to(device uint* sums) const {
+    metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+    // Start all the low words before waiting for a carry.
+    uint before[own_bins];
+#pragma unroll
+    for (int i = 0; i < own_bins; ++i) {
+      const uint bin = i * C::threads + tid, low = *word(bin, 0);
+      before[i] = low ? fetch_add(sums + bin, low) : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < own_bins; ++i) {
+      const uint bin = i * C::threads + tid, low = *word(bin, 0);
+      const uint high = *word(bin, 1) + uint(before[i] > ~low);
+      if (high) fetch_add(sums + (C::bins + bin), high);
+    }
+  }
+
+  // Stands in for clear() and the additions.
+  void load(const device uint* sums) const {
+    uint loaded[own_bins * words];
+#pragma unroll
+    for (int i = 0; i < own_bins * words; ++i) loaded[i] = sums[i * C::threads + tid];
+#pragma unroll
+    for (int i = 0; i < own_bins * words; ++i) {
+      *word(i % own_bins * C::threads + tid, i / own_bins) = loaded[i];
+    }
+  }
+
+  Prefix<Weight> scan() const {
+    metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+    Weight sum = 0;
+#pragma unroll
+    for (int i = 0; i < own_bins; ++i) sum += at(tid * own_bins + i);
+    const Prefix<Weight> lanes = scan_lanes(sum);
+    if (C::threads == 32) return lanes;
+    if (tid % 32 == 0) storage->simdgroup_totals[tid / 32] = lanes.total;
+    metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+    // Each lane stands for one SIMD group.
+    const Weight other = tid % 32 < uint(C::threads / 32) ? storage->simdgroup_totals[tid % 32] : 0;
+    const Weight earlier = combine_lanes<1, 32, Plus<E>>(tid % 32 < tid / 32 ? other : Weight(0));
+    return {earlier + lanes.before, combine_lanes<1, 32, Plus<E>>(other)};
+  }
+
+  // The target must be from 1 to the total, so that exactly one bin crosses it.
+  Crossing<Weight> find(Prefix<Weight> prefix, Weight target) const {
+    Weight before = prefix.before;
+#pragma unroll
+    for (int i = 0; i < own_bins; ++i) {
+      const Weight weight = at(tid * own_bins + i);
+      if (before < target && target <= before + weight) {
+        storage->crossing.remaining = target - before;
+        storage->crossing.weight = weight;
+        storage->crossing.bin = tid * own_bins + i;
+      }
+      before += weight;
+    }
+    metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+    return {storage->crossing.remaining, storage->crossing.weight, storage->crossing.bin};
+  }
+
+  Prefix<Weight> scan_lanes(Weight weight) const {
+    Prefix<Weight> prefix = {0, weight};
+#pragma unroll
+    for (uint distance = 1; distance < 32; distance *= 2) {
+      const Weight other = across(prefix.total, ushort(distance));
+      prefix = {prefix.before + (tid & distance ? other : 0), prefix.total + other};
+    }
+    return prefix;
+  }
+};
+
+}  // namespace jmo

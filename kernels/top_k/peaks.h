@@ -1,0 +1,43 @@
+// Top-k's first step on long rows, which any number of groups share: the peak of each block.
+//
+// A row's top k entries lie in the k blocks with the highest peaks, where the earlier of equal
+// peaks counts as higher. So the next step reads only those, whatever the row holds.
+#pragma once
+
+#include "kernels/lines/tile.h"
+#include "kernels/top_k/order.h"
+
+namespace jmo {
+
+// A block is a tile, and each has a team. The workspace gets their keys, row by row.
+template <typename Walk>
+struct Peaks {
+  using C = typename Walk::Config;
+
+  static uint peak(Tile<C> tile) {
+    Array<uint, Walk::run_size> keys;
+#pragma unroll
+    for (int e = 0; e < Walk::run_size; ++e) {
+      const uint key = Keys<typename C::Input>::of(tile.input.at[e / C::width].get(e % C::width));
+      keys.at[e] = tile.has(e) ? key : 0;
+    }
+    return pairwise<Greatest<U32>>(keys);
+  }
+
+  static void run(Memory m, Selected, constant Params& p, ulong group, uint tid) {
+    static_assert(C::lanes <= 32, "a team combines by shuffles");
+    const ulong block = group * (C::threads / C::lanes) + Walk::team(tid);
+    Task task = {};
+    task.lane = Walk::lane(tid);
+    task.line = quotient(block, p.tiles);
+    task.exists = task.line < p.lines;
+    task.start.input = task.line * p.along.size;
+    const Footprint<C> at = Walk::footprint(p, task, block - task.line * p.tiles);
+    const uint own = is_interior<C>(at) ? peak(load_tile<C>(m, p, as_interior<C>(at)))
+                                        : peak(load_tile<C>(m, p, at));
+    const uint key = combine_lanes<1, C::lanes, Greatest<U32>>(own);
+    if (task.exists && task.lane == 0) reinterpret_cast<device uint*>(m.workspace)[block] = key;
+  }
+};
+
+}  // namespace jmo

@@ -1,0 +1,15 @@
+#include "kernels/lines/rows.h"
+#include "kernels/top_k/peaks.h"
+#include "kernels/top_k/rounds.h"
+#include "kernels/top_k/select.h"
+#include "specialization.h"  // from the planner: jmo::Kernel
+
+[[kernel]] void KERNEL_NAME(
+    constant Params& params [[buffer(0)]], const device uchar* input [[buffer(1)]],
+    device uchar* values [[buffer(2)]], device uchar* positions [[buffer(3)]],
+    device uchar* workspace [[buffer(4)]], threadgroup uchar* shared [[threadgroup(0)]],
+    uint group [[threadgroup_position_in_grid]], uint simdgroup [[simdgroup_index_in_threadgroup]],
+    uint simd_lane [[thread_index_in_simdgroup]]) {
+  jmo::Kernel::run({input, nullptr, nullptr, workspace, shared}, {values, positions}, params,
+                   params.first_group + group, jmo::thread_number(simdgroup, simd_lane));
+}

@@ -5,7 +5,7 @@ import _jax_metal_ops as native
 OPS = native.ops()
 
 
-def plan(gpu, op, dtype, shape, axes, *, output=None, index="int32", byte=-1, **options):
+def plan(gpu, op, dtype, shape, axes, *, output=None, index="int32", byte=-1, k=1, **options):
     """A flagged operand is there if the options give its shape. The rest are `native.plan`'s.
 
     `settings` is the shape of that operand, less the axis of its words.
@@ -13,6 +13,7 @@ def plan(gpu, op, dtype, shape, axes, *, output=None, index="int32", byte=-1, **
     facts = OPS[op]
     kept = [size for axis, size in enumerate(shape) if axis not in axes]
     attributes = dict(op=op, axes=axes, implementation=gpu, correction=0.0, byte=byte)
+    attributes |= {name: options.pop(name) for name in ["searches"] if name in options}
     operands, results = [], []
     for operand in native.operands(facts.target):
         if operand.flagged:
@@ -29,6 +30,8 @@ def plan(gpu, op, dtype, shape, axes, *, output=None, index="int32", byte=-1, **
             results.append((output or dtype, kept + [facts.values] * (facts.values > 1)))
         elif operand.role == "positions" and facts.indexed:
             results.append((index, kept))
+        elif operand.role == "selected":
+            results.append((operand.dtype or output or dtype, [*kept, k]))
     return native.plan(gpu, facts.target, operands, results, attributes, **options)
 
 

@@ -56,6 +56,30 @@ def test_every_plan_with_settings_is_within_the_limits(gpu, rows, length, op):
     assert_within_limits(gpu, plans.plan(gpu, op, "bfloat16", (rows, length), (1,), **options))
 
 
+@pytest.mark.parametrize("gpu", GPUS)
+@settings(max_examples=1000)
+@given(SIZES, SIZES | st.just(2**31), SIZES, st.sampled_from([*ITEM_BYTES][:3]), st.booleans())
+def test_every_plan_of_top_k_is_within_the_limits(gpu, rows, length, k, dtype, aligned):
+    rows, k = min(rows, 2**40 // length), min(k, length, 2**15)
+    plan = plans.plan(gpu, "top_k", dtype, (rows, length), (1,), k=k, aligned=aligned)
+    assert plan.workspace_bytes <= max(rows * length * ITEM_BYTES[dtype] / 10, 2**20)
+    assert_within_limits(gpu, plan)
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_a_few_long_rows_are_searched_by_many_groups(gpu):
+    def plan(op, rows, **options):
+        return plans.plan(gpu, op, "float32", (rows, 128256), (1,), **options)
+
+    assert plan("top_k", 1, k=50).launches[0].groups > 1
+    assert plan("top_k", 1, k=50, workspace=0).strategy == "top_k"
+    one, both = (plan("sample", 1, settings=(1,), searches=n) for n in (1, 2))
+    assert one.strategy == "split_search" and len(both.launches) == len(one.launches) + 3
+    assert plan("sample", 1, settings=(1,), workspace=0).strategy == "sample"
+    for rows in range(1, 100):
+        assert plan("sample", rows, settings=(rows,)).workspace_bytes <= 2**20
+
+
 @settings(max_examples=500)
 @given(SIZES, SIZES, st.sampled_from(["softmax", "var"]), st.integers(0, 1))
 @example(33000, 4099, "softmax", 0)
@@ -153,3 +177,18 @@ def test_nvrtc_compiles_the_ops_with_settings(nvrtc, op):
     dtype = "uint4" if op == "randint4" else "float32"
     for launch in plans.plan("cuda", op, dtype, (3, 4002), (1,), settings=(1,)).launches:
         assert launch.name.encode() in launch.cubin(80)
+
+
+@pytest.mark.parametrize(
+    "op, dtype, length, options",
+    [
+        ("top_k", "float32", 100, dict(k=2)),
+        ("top_k", "uint8", 100_001, dict(k=50)),
+        ("top_k", "bfloat16", 3000, dict(k=500)),
+        ("sample_with_min_p", "float16", 100_001, dict(settings=(1,), output="float32")),
+    ],
+)
+def test_nvrtc_compiles_the_searches(nvrtc, op, dtype, length, options):
+    launches = plans.plan("cuda", op, dtype, (3, length), (1,), **options).launches
+    for name, launch in {launch.name: launch for launch in launches}.items():
+        assert name.encode() in launch.cubin(80)

@@ -55,8 +55,8 @@ test-install: build $(STAMPS)/group-test
 	$(PYTEST) -m install
 
 # The core of the suite. test_jax_features.py has the plain form of every op.
-CORE := $(patsubst %,tests/core/test_%.py,sharding processes platforms jax_features) tests/ffi \
-  tests/tools/test_explain.py $(patsubst %,tests/ops/%,fill random loss sample) \
+CORE := $(patsubst %,tests/core/test_%.py,sharding out_sharding processes platforms jax_features) tests/ffi \
+  tests/tools/test_explain.py $(patsubst %,tests/ops/%,fill random loss sample top_k) \
   $(patsubst %,tests/ops/attention/test_%.py,transformations sharding arguments)
 JAX_oldest := jax==0.5.0 absl-py
 JAX_newest := jax

@@ -45,10 +45,10 @@ def _masked_cross_entropy(x, key, axis=-1, **options):
 def _linear_cross_entropy(reduction):
     def call(x, key, **options):
         labels = jax.lax.iota(np.int32, x.shape[1]) % 5 - 1
-        w = np.float32(np.cos(np.arange(16 * 5)).reshape(16, 5))
+        w = jnp.cos(jax.lax.iota(x.dtype, x.shape[-1] * 5)).reshape(-1, 5)
         options |= dict(ignore_index=-1, label_smoothing=0.1, reduction=reduction)
         with jax.default_matmul_precision("highest"):
-            return jmo.linear_cross_entropy(x, w.astype(x.dtype), labels, **options)
+            return jnp.atleast_1d(jmo.linear_cross_entropy(x, w, labels, **options))
 
     return call
 
@@ -80,7 +80,7 @@ ALONG = {
     "argmin": _plain(jmo.argmin),
     "max_with_index": _plain(jmo.max_with_index),
     "min_with_index": _masked(jmo.min_with_index),
-    "top_k": lambda x, key, axis=-1, **options: jmo.top_k(x, 3, axis=axis, **options),
+    "top_k": lambda x, key, axis=-1, **options: jmo.top_k(x, 2, axis=axis, **options),
 }
 BY_INDEX = {
     "softmax causal": lambda x, key, **options: jmo.softmax(x, is_causal=True, **options),

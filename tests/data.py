@@ -44,3 +44,29 @@ UNROUNDED = {
     "bf16 sum": (values((4, 8, 16), "bfloat16"), lambda x: x + 100),
     "f32 product": (values((4, 8, 16)) + np.float32(1e6), lambda x: x * 1.1),
 }
+
+
+def rows_to_rank(length, dtype):
+    """Rows that defeat a guess at the threshold, or that leave ties to decide."""
+    rng, i = np.random.default_rng(length), np.arange(length)
+    drawn = rng.normal(0, 30, (2, length))
+    ascending = np.sort(drawn[0])
+    rows = [
+        *drawn,
+        ascending,
+        ascending[::-1],
+        0 * i + 3,
+        -abs(drawn[1]),
+        rng.integers(0, 3, length),
+    ]
+    rows += [np.where(i % 16 == 5, ascending + 99, 0), np.where(i > length - 4, 9, 1)]
+    rows, dtype = np.array(rows), jnp.dtype(dtype)
+    if dtype == np.bool_:
+        return rows > 2
+    if jnp.issubdtype(dtype, jnp.integer):
+        ends = np.array([jnp.iinfo(dtype).min, jnp.iinfo(dtype).max, 1], dtype)
+        rows = rows.astype(np.int64).astype(dtype)
+    else:
+        ends = np.array([-np.nan, np.nan, 0, -0.0, -np.inf, np.inf]).astype(dtype)
+    edges = [np.full(length, end) for end in ends[:2]] + [rng.choice(ends, length)]
+    return np.concatenate([rows.astype(dtype), edges])

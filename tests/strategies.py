@@ -22,6 +22,7 @@ STREAMED = groups_of(64) | dict(
 )
 STREAMED |= dict(held_bytes=64, busy_groups=0, busy_threads=0)
 SPLIT = groups_of(32) | dict(depth=1, split_from=2, column_bytes=64, held_bytes=64)
+SPLIT_SEARCH = SPLIT | dict(split_search_from=0, search_threads=32, search_depth=4)
 
 
 @dataclasses.dataclass(frozen=True)

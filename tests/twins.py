@@ -82,7 +82,7 @@ def cross_entropy(logits, labels, label_smoothing=None):
 
 
 def _masked_cross_entropy(logits, labels, where=None):
-    picked = jnp.sum(logits * (labels[:, None] == jnp.arange(SHAPE[1])[None]).astype("f4"), -1)
+    picked = jnp.take_along_axis(logits, labels[..., None], -1).squeeze(-1)
     return jax.nn.logsumexp(logits, -1, where=where) - picked
 
 
@@ -92,7 +92,7 @@ def _linear_loss(reduction):
         return losses if reduction == "none" else losses.mean()
 
     return Twin(
-        "linear_cross_entropy" + " unreduced" * (reduction == "none"),
+        "unreduced " * (reduction == "none") + "linear_cross_entropy",
         functools.partial(jmo.linear_cross_entropy, reduction=reduction),
         theirs,
         dict(

@@ -99,6 +99,8 @@ def test_each_kernel_has_a_crossover_that_is_timed():
     first_cells = "".join(re.findall(r"^\|[^|]*", "".join(tables), re.MULTILINE))
     assert with_kernels.keys() == {
         "sample",
+        "sample_with_min_p",
+        "top_k",
         "attention",
         "attention_gradient",
         *re.findall(r"`(\w+)`", first_cells),

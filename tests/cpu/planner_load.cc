@@ -25,13 +25,15 @@ class Problems {
     const int64_t counted = op.reduces() ? rank - 1 : below(rank);
     Shape axes, kept;
     for (int64_t axis = 0; axis < rank; ++axis) {
-      const bool reduced = op.fields ? axis >= counted : coin();
+      const bool reduced = op.fields || op.family == Family::kTopK ? axis >= counted : coin();
       (reduced ? axes : kept).push_back(reduced ? axis : main.shape[axis]);
     }
     const int64_t leading = axes.empty() ? rank : axes.front();
     const int64_t byte = op.name == "full" && coin() ? below(256) : -1;
     std::map<std::string, Attribute> attributes = {
         {"op", op.name}, {"axes", axes}, {"correction", 0.0}, {"byte", byte}};
+    Shape selected = main.shape;
+    selected.back() = 1 + below(std::min(selected.back(), int64_t{1} << below(16)));
     std::vector<Array> operands, results;
     for (const Operand& operand : signature.operands) {
       const Role role = operand.role;
@@ -52,6 +54,8 @@ class Problems {
         if (op.values > 1) results.back().shape.push_back(op.values);
       } else if (role == Role::kPositions && op.indexed) {
         results.push_back({coin() ? DType::kS32 : DType::kS64, kept});
+      } else if (role == Role::kSelected) {
+        results.push_back({operand.dtype.value_or(main.dtype), selected});
       }
     }
     results.emplace_back();

@@ -8,11 +8,12 @@ from tests.cpu.attention_suite import AttentionSuite
 from tests.cpu.driver import REDUCTIONS, SOFTMAXES, STATISTICS, Call
 from tests.cpu.fill_suite import FillSuite
 from tests.cpu.sample_suite import SampleSuite
+from tests.cpu.top_k_suite import TopKSuite
 
 F32 = np.dtype(np.float32)
 
 
-class KernelSuite(AttentionSuite, FillSuite, SampleSuite):
+class KernelSuite(AttentionSuite, FillSuite, SampleSuite, TopKSuite):
     @pytest.mark.parametrize("tiles", cases.GEOMETRIES)
     @pytest.mark.parametrize("op", cases.OPS)
     def test_every_dtype(self, driver, op, tiles):

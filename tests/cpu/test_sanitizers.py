@@ -5,9 +5,10 @@ import subprocess
 
 import pytest
 
-from tests.cpu import attention_suite, build, cases, fill_cases, sample_suite
+from tests.cpu import attention_suite, build, cases, fill_cases, sample_suite, top_k_suite
 from tests.cpu.driver import FILLS, Driver, instruction_sets
 from tests.cpu.suite import KernelSuite
+from tests.data import rows_to_rank
 
 pytestmark = pytest.mark.slow
 
@@ -60,12 +61,20 @@ def test_callers_of_attention_share_a_pool(sanitizers):
             assert case.run(driver, threads=4, callers=3).scheduled > 0, str(case)
 
 
+def test_callers_of_top_k_share_a_pool(sanitizers):
+    with start(build.with_sanitizers(sanitizers)) as driver:
+        for rows, length in top_k_suite.SHARED:
+            x = rows_to_rank(length, "float32")[:rows]
+            assert top_k_suite.run(driver, x, 70, threads=4, callers=3)[1] > 0
+
+
 def test_planner(sanitizers):
     program = build.with_sanitizers(sanitizers, "planner_load")
     report = subprocess.check_output([program, "4", "100000"], text=True)
     strategies = {line.split()[0] for line in report.splitlines()}
     assert strategies >= {"tiny", "resident", "streamed", "split", "split_columns"}
-    assert strategies >= {"fill", "byte_fill", "sample", "split_sample"}
+    assert strategies >= {"fill", "byte_fill", "sample", "split_sample", "split_search"}
+    assert strategies >= {"short_top_k", "top_k", "split_top_k"}
 
 
 @pytest.mark.skipif(not X86_64, reason="only x86-64 has two instruction sets")

@@ -3,6 +3,7 @@
 The well-formed calls here are the format in docs/ffi.md. They must keep working as they are.
 """
 
+import _jax_metal_ops as native
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +14,7 @@ from jax_metal_ops._src.core import compat
 from jax_metal_ops._src.ops.attention import oracle as attention
 from tests import data, reference, reference_fill, reference_tokens
 from tests.reference import assert_close
-from tests.strategies import covering
+from tests.strategies import SPLIT_SEARCH, covering
 
 X, MASK = data.values((3, 8)), data.mask((1, 8))
 SCALE, LENGTHS = np.float32([[0.5], [1], [-2]]), np.int32([[-1], [3], [99]])
@@ -60,6 +61,12 @@ CALLS = {
         operands=[X, settings(10, KEY, word(2), 4, word(0.75))],
         results=[spec((3, 2)), spec((3,), np.int32), WORKSPACE],
         op="sample",
+        has_mask=None,
+    ),
+    "top_k": dict(
+        operands=[X],
+        results=[spec((3, 2)), spec((3, 2), np.int32), WORKSPACE],
+        op="top_k",
         has_mask=None,
     ),
     "fill": dict(
@@ -176,6 +183,29 @@ def test_sample(call):
     )
 
 
+def test_sample_with_min_p(call):
+    operands = [X, settings(10, KEY, word(2), 0, word(1), word(0.25))]
+    values, *_ = call("sample", op="sample_with_min_p", operands=operands)
+    assert_close(values[:, 1], X.max(1) + 2 * np.log(0.25), scale=1)
+
+
+def test_the_searches_that_sample_expects_change_no_result(call):
+    native.override_tuning(SPLIT_SEARCH)
+    operands = [data.values((3, 2301)), CALLS["sample"]["operands"][1]]
+    expected, *others = (
+        call("sample", operands=operands, searches=searches)
+        for searches in (None, np.int64(0), np.int64(1))
+    )
+    for actual in others:
+        np.testing.assert_equal(actual, expected)
+
+
+def test_top_k(call):
+    values, positions, _ = call("top_k")
+    np.testing.assert_array_equal(positions, np.argsort(-X)[:, :2])
+    np.testing.assert_array_equal(values, -np.sort(-X)[:, :2])
+
+
 def test_attention(call):
     output, statistics, _ = call("attention")
     expected, logsumexp = attention.attention(Q, K, V, **MEANT, return_residual=True)
@@ -287,6 +317,18 @@ def test_any_workspace_will_do(call, workspace):
         ("sample", dict(axes=np.int64([0, 1])), "needs the last axis"),
         ("sample", dict(operands=[X, settings(0)]), "a last axis of 10"),
         ("sample", dict(results=[spec((3,)), spec((3,), np.int32), WORKSPACE]), r"shape \(3, 2\)"),
+        ("sample", dict(searches=np.int64(3)), "searches must be 0, 1 or 2"),
+        ("sample", dict(op="sample_with_min_p"), "a last axis of 12"),
+        ("top_k", dict(axes=np.int64([0])), "needs the last axis"),
+        ("top_k", dict(axes=np.int64([]), operands=[X[0, 0]]), "needs the last axis"),
+        ("top_k", dict(operands=[X[:, :1]]), "from one entry of a row to all"),
+        ("top_k", dict(operands=[X[:2]]), r"the values must have the shape \(2, 2\)"),
+        ("top_k", dict(operands=[np.float16(X)]), "the values must be float16"),
+        (
+            "top_k",
+            dict(results=[spec((3, 2)), spec((3, 1), "i4"), WORKSPACE]),
+            "the positions must",
+        ),
         ("fill", dict(axes=np.int64([])), "needs the last axis"),
         ("fill", dict(axes=np.int64([-1, 0, 1])), "within the input's rank"),
         ("fill", dict(operands=[settings(0, 7)[0]]), "the array's rank"),

@@ -36,7 +36,7 @@ def test_the_docs_describe_every_saved_call():
     attributes |= {f"has_{name}": [] for name in re.findall(r"\[(\w+)\]", str(targets))}
     attributes |= documented("Attention")
     ops = documented("Ops").keys() | documented("Settings").keys()
-    ops |= {"sample", "attention", "attention_gradient"}
+    ops |= {"sample", "sample_with_min_p", "top_k", "attention", "attention_gradient"}
     text = "".join(load(name, "cpu")[0].mlir_module() for name in PROGRAMS)
     pattern = r"custom_call @(jax_metal_ops_\w+).*?backend_config = \{(.*?)\}.* : \((.*)\) -> (.*)"
     seen = set()
@@ -48,4 +48,4 @@ def test_the_docs_describe_every_saved_call():
             most = listed.count(",") + 1
             assert most - listed.count("[") <= types.count("tensor<") <= most
     # All that jax 0.5.0 can call, which is all but the 4-bit draws.
-    assert len(seen) == 31 and seen <= ops
+    assert len(seen) == 33 and seen <= ops

@@ -52,6 +52,11 @@ class TestHuge:
         positions = run(jmo.argmax, x, axis=1)
         assert (positions[-1], positions.sum()) == (1, 1)
 
+    def test_top_k(self, run):
+        x = jax.jit(lambda: jnp.zeros((3, 2**31), np.uint8).at[-1, -2:].set(np.uint8([5, 7])))()
+        indices = run(jmo.top_k, x, k=3)[1]
+        assert indices.tolist() == [[0, 1, 2], [0, 1, 2], [2**31 - 1, 2**31 - 2, 0]]
+
     def test_softmax(self, run, backend):
         rows = 2**20 + 1 if backend.name == "cuda" else 2**18 + 1
         x = jax.jit(lambda: jnp.zeros((rows, 4096), jnp.bfloat16).at[-1, -1].set(100))()

@@ -39,7 +39,7 @@ std::optional<Plan> find_cutoffs_in_parts(Layout layout, const SampleProblem& pr
   form_searches(layout, t.search_threads, layout.full_depth(t.search_depth));
   const uint64_t parts = layout.parts();
   const bool is_idle = p.lines * t.stream_threads * kFewestParts <= t.busy_threads;
-  if (!is_idle || p.along.size < t.split_search_from || parts < 2) return {};
+  if (!is_idle || parts < 2) return {};
 
   const uint64_t room = std::min(problem.workspace_allowance(), t.workspace_bytes);
   Histogram histogram = Histogram::of(layout, sizeof(uint64_t));
@@ -50,12 +50,13 @@ std::optional<Plan> find_cutoffs_in_parts(Layout layout, const SampleProblem& pr
     return rounds(problem.input, histogram.bins / 2) == rounds(problem.input, histogram.bins);
   };
   while (histogram.bins > layout.threads && (!fits() || needs_fewer())) histogram.bins /= 2;
-  if (!fits()) return {};
+  const uint64_t steps = problem.searches * rounds(problem.input, histogram.bins);
+  if (!fits() || p.along.size < (steps + 2) * t.split_search_from) return {};
   describe(layout, histogram);
 
   Plan plan = layout.launch_parts("Cutoff");
   plan.workspace_bytes += p.lines * handover_bytes(histogram);
-  for (; p.step < problem.searches * rounds(problem.input, histogram.bins); ++p.step) {
+  for (; p.step < steps; ++p.step) {
     layout.launch(plan, "Cutoff", p.lines * p.parts, histogram.bytes());
   }
   p.part_tiles = p.tiles;

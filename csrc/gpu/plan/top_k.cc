@@ -7,15 +7,15 @@ namespace jmo::gpu {
 namespace {
 
 constexpr uint64_t kLoadsInFlight = 4;  // of a thread that searches
+constexpr uint64_t kWideRankCost = 4;   // of a round of argmax, in 64 bits over 32
 constexpr uint64_t kFewestBlocks = 4;   // for each of the k, or their peaks would rule out too few
 
 // Lays out rounds of argmax, and tells whether they suit the rows.
 bool form_rounds(Layout& layout, const TopKProblem& problem) {
   const Tuning& t = layout.tuning;
   const Params& p = layout.params;
-  if (problem.k * p.along.size * std::max<uint64_t>(info(problem.input).bytes, 2) > t.argmax_work) {
-    return false;
-  }
+  const uint64_t cost = info(problem.input).bytes == 4 ? kWideRankCost : 1;
+  if (problem.k * p.along.size * cost > t.argmax_work) return false;
   uint64_t depth = layout.full_depth(16);
   const auto lanes = [&](uint64_t depth) { return ceil_pow2(ceil_div(p.slots, depth)); };
   // With few rows, more lanes shorten each round.
@@ -41,7 +41,9 @@ uint64_t form_blocks(Layout& layout, const TopKProblem& problem) {
   layout.form_groups(std::min(packs / depth, kSimdWidth), t.part_threads, 0);
   layout.cut_tiles(depth);
   const uint64_t bytes = p.lines * (p.tiles + problem.k) * sizeof(uint32_t);
-  const bool pays = p.along.size >= t.blocks_from && p.tiles >= kFewestBlocks * problem.k;
+  // With few rows, the second launch costs more than a group's passes over a short one.
+  const uint64_t shortest = t.blocks_from * (p.lines < t.multiprocessors ? 8 : 1);
+  const bool pays = p.along.size >= shortest && p.tiles >= kFewestBlocks * problem.k;
   return pays && bytes <= std::min(problem.workspace_allowance(), t.workspace_bytes) ? bytes : 0;
 }
 

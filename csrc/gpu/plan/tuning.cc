@@ -18,6 +18,8 @@ constexpr Tuning apple() {
   t.byte_fill_limit = uint64_t{1} << 31;  // blits have left part of a buffer over 4 GiB unwritten
   t.stream_depth = 4;
   t.threads = t.resident_threads = t.stream_threads = t.reduce_threads = 256;
+  t.search_threads = 256;
+  t.search_depth = 2;
   t.stash_bytes = 0;
   t.busy_elements = 8;
   t.busy_groups = 128;

@@ -56,16 +56,16 @@ struct Tuning {
   uint64_t split_from = 4;             // tiles in a line from which a second launch pays
 
   // Searches, and top-k.
-  uint64_t search_bins = 2048;         // the most in a histogram: three rounds settle an f32
-  uint64_t search_threads = 256;       // in a group that has a part of a row
-  uint64_t search_depth = 2;           // and the 16-byte loads that each has in flight
-  uint64_t split_search_from = 32000;  // entries in a row, from which a launch for each round pays
-  uint64_t argmax_depth = 8;           // 16-byte loads that a thread holds for rounds of argmax
-  uint64_t argmax_work = 1 << 15;      // k times a row's bytes, up to which those beat a search
-  uint64_t select_entries = 32;        // for each thread of a search, if there are enough rows
-  uint64_t sorted_entries = 4096;      // the most that a group sorts at once
-  uint64_t blocks_from = 4096;         // entries in a row, from which its blocks' peaks come first
-  uint64_t block_bytes = 128;          // the fewest in such a block
+  uint64_t search_bins = 2048;        // the most in a histogram: three rounds settle an f32
+  uint64_t search_threads = 512;      // in a group that has a part of a row
+  uint64_t search_depth = 1;          // and the 16-byte loads that each has in flight
+  uint64_t split_search_from = 8192;  // entries in a row, for each launch that a split takes
+  uint64_t argmax_depth = 8;          // 16-byte loads that a thread holds for rounds of argmax
+  uint64_t argmax_work = 1 << 15;     // k times a row's length, up to which those beat a search
+  uint64_t select_entries = 32;       // for each thread of a search, if there are enough rows
+  uint64_t sorted_entries = 4096;     // the most that a group sorts at once
+  uint64_t blocks_from = 2048;        // entries in a row, from which its blocks' peaks come first
+  uint64_t block_bytes = 128;         // the fewest in such a block
 
   // Fills.
   uint64_t fill_tiles = 2;      // a thread's walk where memory binds, if there is enough work

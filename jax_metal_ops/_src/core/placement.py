@@ -63,8 +63,9 @@ def sharded_together(arrays: Sequence[Array], roles: Sequence[Role]) -> list[Arr
 
 
 def sharded_as(x: Array, aval: Any) -> Array:
-    """With that type's explicit sharding."""
-    own, spec = compat.typeof(x), compat.explicit_spec(aval)
+    """With that type's explicit sharding, along the axes where it does not broadcast."""
+    own, axes = compat.typeof(x), zip(compat.explicit_spec(aval), x.shape, aval.shape, strict=True)
+    spec = tuple(None if size == 1 != whole else entry for entry, size, whole in axes)
     if compat.explicit_spec(own) == spec:
         return x
     return compat.reshard(x, compat.retyped(compat.on_the_mesh_of(own, [aval]), spec).sharding)

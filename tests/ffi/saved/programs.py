@@ -53,6 +53,16 @@ def sample(x, key, **options):
     return [jmo.sample(key, x, temperature=2.0, top_k=7, top_p=0.9, **options)]
 
 
+def top_k(x, key, **options):
+    """And `sample_with_min_p`, which the program for sampling lacks."""
+    keys, top_k = key + np.uint32(np.arange(12).reshape(2, 6, 1)), np.int32([0, 3, 1, -1, 9, 2])
+    return [
+        jmo.top_k(x, 4, **options),
+        jmo.top_k(x.astype(np.int8), 2, axis=1, **options),
+        jmo.sample(keys, x, temperature=2.0, top_k=top_k, min_p=0.2, **options),
+    ]
+
+
 def fill(x, key, **options):
     return [
         jmo.zeros(x.shape, **options),
@@ -96,7 +106,7 @@ def attention_gradient(x, key, **options):
     return [100 * gradient for gradient in jax.grad(total, (0, 1))(x, 0.5)]
 
 
-_ALL = softmax, softmax_tangent, reduce, sample, fill, attention, attention_gradient
+_ALL = softmax, softmax_tangent, reduce, sample, top_k, fill, attention, attention_gradient
 PROGRAMS = {f.__name__: f for f in _ALL}
 
 

@@ -70,6 +70,20 @@ def test_loss_and_gradients(backend, small_chunks, tokens, dtype, reduction, smo
     )
 
 
+def test_classes_that_a_gpu_pads(backend, small_chunks):
+    def padded(x, w, labels, implementation):
+        options = chunks.Options(implementation, "highest", smooths=True, aligns=True)
+        per_token = jnp.full(len(x), 0.1), labels, jnp.ones(len(x))
+        return chunks.in_chunks(x, w, *per_token, options=options, wanted=(True, True, False))
+
+    x, w, labels = operands((40,), 8, 601)
+    x[:, 0], w[0] = 1, -100  # far under the padding's logits
+    actual = backend.run(padded, x, w, labels)
+    expected = oracle(x, w, labels, label_smoothing=0.1)
+    for a, e in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(a, e, atol=2e-4)
+
+
 def test_each_token_has_its_own_cotangent(backend):
     x, w, labels = np.float32([[1], [2], [3]]), np.zeros((1, 2), np.float32), np.int32([-1, 0, 1])
     options = dict(ignore_index=-1, reduction="none")

@@ -10,9 +10,7 @@ import jax_metal_ops as jmo
 from jax_metal_ops._src.core import compat
 from tests import data, reference_tokens
 from tests.ops.sample.test_sample import WORDS, compare, with_cutoffs
-from tests.strategies import SPLIT
-
-SPLIT_SEARCH = SPLIT | dict(split_search_from=0, search_threads=32, search_depth=4)
+from tests.strategies import SPLIT_SEARCH
 
 
 def keys_of(*seeds, impl=None):

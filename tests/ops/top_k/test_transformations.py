@@ -9,7 +9,7 @@ import jax_metal_ops as jmo
 from jax_metal_ops._src.ops.top_k.selection import oracle
 from tests.calls import exchanges
 from tests.core.test_sharding import kernels, mesh, on_the_cpu, put, run  # noqa: F401
-from tests.ops.top_k.test_values import patterns
+from tests.data import rows_to_rank
 
 
 def test_ties_do_not_share_a_derivative(backend):
@@ -29,7 +29,7 @@ def test_vmap(backend, in_axis, axis):
     def mapped(x, **options):
         return jax.vmap(lambda x: jmo.top_k(x, 3, axis=axis, **options), in_axis)(x)
 
-    x = patterns(35, "float32").reshape(12, 7, 5)
+    x = rows_to_rank(35, "float32").reshape(12, 7, 5)
     lines = np.moveaxis(np.moveaxis(x, in_axis, 0), 1 if axis == 0 else -1, -1)
     expected = np.moveaxis(oracle(lines, 3)[1], -1, 1 if axis == 0 else -1)
     np.testing.assert_array_equal(backend.run(mapped, x)[1], expected)
@@ -42,7 +42,7 @@ def test_a_symbolic_k():
     checks = [jax.export.DisabledSafetyCheck.custom_call("jax_metal_ops_top_k")]
     exported, x = (
         jax.export.export(program, disabled_checks=checks)(*types),
-        patterns(40, "float32"),
+        rows_to_rank(40, "float32"),
     )
     assert "jax_metal_ops_top_k" in exported.mlir_module()
     np.testing.assert_array_equal(exported.call(x, x[0, :7])[1], oracle(x, 7)[1])
@@ -54,7 +54,7 @@ def test_a_symbolic_k():
     [(("a", "b"), 5, "bfloat16"), ((None, ("b", "a")), 5, "float32"), ((None, "a"), 300, "int8")],
 )
 def test_a_split_axis_exchanges_only_candidates(mesh, implementation, spec, k, dtype):  # noqa: F811
-    x = patterns(400, dtype)
+    x = rows_to_rank(400, dtype)
     (values, indices), text = run(
         lambda x: jmo.top_k(x, k, implementation=implementation), put(x, mesh, *spec)
     )

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import jax_metal_ops as jmo
 from jax_metal_ops._src.core import compat
 from jax_metal_ops._src.ops.top_k.selection import oracle
+from tests.data import rows_to_rank
 from tests.strategies import groups_of
 
 SEARCH = groups_of(64) | dict(argmax_work=0, blocks_from=2**40)
@@ -29,32 +30,6 @@ def compare(backend, x, k, strategy=None):
         values, expected_values = np.float64(values), np.float64(expected_values)
         return np.testing.assert_array_equal(values, expected_values)
     assert values.tobytes() == expected_values.tobytes()
-
-
-def patterns(length, dtype):
-    """Rows that defeat a guess at the threshold, or that leave ties to decide."""
-    rng, i = np.random.default_rng(length), np.arange(length)
-    drawn = rng.normal(0, 30, (2, length))
-    ascending = np.sort(drawn[0])
-    rows = [
-        *drawn,
-        ascending,
-        ascending[::-1],
-        0 * i + 3,
-        -abs(drawn[1]),
-        rng.integers(0, 3, length),
-    ]
-    rows += [np.where(i % 16 == 5, ascending + 99, 0), np.where(i > length - 4, 9, 1)]
-    rows, dtype = np.array(rows), jnp.dtype(dtype)
-    if dtype == np.bool_:
-        return rows > 2
-    if jnp.issubdtype(dtype, jnp.integer):
-        ends = np.array([jnp.iinfo(dtype).min, jnp.iinfo(dtype).max, 1], dtype)
-        rows = rows.astype(np.int64).astype(dtype)
-    else:
-        ends = np.array([-np.nan, np.nan, 0, -0.0, -np.inf, np.inf]).astype(dtype)
-    edges = [np.full(length, end) for end in ends[:2]] + [rng.choice(ends, length)]
-    return np.concatenate([rows.astype(dtype), edges])
 
 
 @pytest.mark.sweep
@@ -76,34 +51,34 @@ def patterns(length, dtype):
         ("split_top_k", BLOCKS, 1501, 9, "bfloat16"),
         ("split_top_k", BLOCKS, 1030, 1, "uint8"),
         ("split_top_k", BLOCKS | IN_BATCHES, 1303, 20, "int32"),
-        ("split_top_k", {}, 9001, 12, "float16"),
+        ("split_top_k", dict(multiprocessors=0), 9001, 12, "float16"),
     ],
     ids=lambda value: "" if isinstance(value, dict) else None,
 )
 def test_every_strategy(backend, strategy, tuning, length, k, dtype):
     native.override_tuning(tuning)
     strategy = strategy if backend.is_gpu else backend.named("top_k")
-    compare(backend, patterns(length, dtype), k, strategy)
+    compare(backend, rows_to_rank(length, dtype), k, strategy)
 
 
 @pytest.mark.backends(where=lambda backend: not backend.is_emulated and backend.name != "xla")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 @pytest.mark.parametrize("length, k", [(50_257, 50), (131_072, 3000), (20_000, 20_000), (999, 64)])
 def test_long_rows_and_a_large_k(backend, length, k, dtype):
-    compare(backend, patterns(length, dtype), k)
+    compare(backend, rows_to_rank(length, dtype), k)
 
 
 @pytest.mark.backends(where=lambda backend: not backend.is_emulated and backend.name != "xla")
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_few_long_rows_are_split(backend, dtype):
-    for rows in np.split(patterns(800_003, dtype), 4):
+    for rows in np.split(rows_to_rank(800_003, dtype), 4):
         compare(backend, rows, 100, "split_top_k")
 
 
 @pytest.mark.parametrize("dtype", ["float64", "int64", "uint64"])
 def test_64_bit_dtypes(backend, dtype):
     with compat.enable_x64():
-        x = patterns(300, dtype)
+        x = rows_to_rank(300, dtype)
         if not backend.is_gpu:
             compare(backend, x, 5)
             return compare(backend, x, 100)
@@ -126,7 +101,7 @@ def test_a_k_that_no_gpu_kernel_takes(backend):
 def test_any_length_and_k(backend, source):
     length = source.draw(st.integers(1, 300) | st.integers(1, 9000))
     k = source.draw(st.integers(1, min(length, 9)) | st.integers(1, length))
-    compare(backend, patterns(length, source.draw(st.sampled_from(["float32", "int16"]))), k)
+    compare(backend, rows_to_rank(length, source.draw(st.sampled_from(["float32", "int16"]))), k)
 
 
 def _with(fill, length, **entries):
@@ -158,7 +133,7 @@ def test_inputs_that_other_kernels_got_wrong(backend, strategy, row, expected):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "uint8", "bool"])
 def test_the_oracle_is_jax(dtype):
-    x = patterns(100, dtype)
+    x = rows_to_rank(100, dtype)
     with jax.default_device(jax.devices("cpu")[0]):
         np.testing.assert_array_equal(jax.lax.top_k(x, 60)[1], oracle(x, 60)[1])
 
@@ -170,7 +145,7 @@ def test_the_bits_of_a_nan_rank_it(backend):
 
 @pytest.mark.parametrize("axis", [0, 1, -2])
 def test_another_axis(backend, axis):
-    x = patterns(35, "float32").reshape(12, 7, 5)
+    x = rows_to_rank(35, "float32").reshape(12, 7, 5)
     actual = backend.run(jmo.top_k, x, k=4, axis=axis)
     for ours, expected in zip(actual, oracle(np.moveaxis(x, axis, -1), 4), strict=True):
         np.testing.assert_array_equal(ours, np.moveaxis(expected, -1, axis))

@@ -34,12 +34,15 @@ _FEWEST_LOGITS = 2**24  # in a chunk, to keep a GPU busy
 _ENOUGH_TOKENS = 2048
 _SYMBOLIC_CHUNKS = 8
 _LARGEST_F16_SLOPE = 2.0**14
+# On an NVIDIA GPU, products with a misaligned number of classes take three times as long.
+_ALIGNED, _PADDED_TO, _PADDED_FROM = 8, 64, 512
 
 
 class Options(NamedTuple):
     implementation: Choice
     precision: Any  # JAX's default for matrix products, where the call was traced
     smooths: bool
+    aligns: bool = False  # the lowering's choice: whether to pad the classes
 
 
 def chosen(flags: Flags, values: Sequence[Any]) -> list[Any]:
@@ -63,15 +66,25 @@ def _product(a: Array, b: Array, axes: tuple[int, int]) -> Array:
     return lax.dot_general(a, b, contracted, preferred_element_type=dtypes.arithmetic(a.dtype))
 
 
+def _padded(w: Array, options: Options) -> tuple[Array, Array | None]:
+    """With the mask of its true classes, if it has gained any."""
+    classes = w.shape[1]
+    is_large = isinstance(classes, int) and classes >= _PADDED_FROM
+    if not (options.aligns and is_large and classes % _ALIGNED):
+        return w, None
+    w = jnp.pad(w, ((0, 0), (0, -classes % _PADDED_TO)))
+    return w, lax.broadcasted_iota(np.int32, (1, w.shape[1]), 1) < classes
+
+
 def _one_chunk(
-    w: Array, options: Options, wanted: Flags, w_sum: Any, chunk: Sequence[Array]
+    w: Array, mask: Any, options: Options, wanted: Flags, w_sum: Any, chunk: Sequence[Array]
 ) -> tuple[Any, list[Array]]:
     x, smoothing, labels, weights = chunk
     x = keep((labels != IGNORED)[:, None], x)  # or a NaN in it would reach the weight's gradient
 
     def loss(logits: Array, amount: Array = smoothing) -> Array:
         amounts = amount if options.smooths else None
-        return of_classified(logits, None, labels, amounts, 1, options.implementation)
+        return of_classified(logits, mask, labels, amounts, 1, options.implementation)
 
     if not any(wanted):
         return w_sum, [loss(x @ w)]
@@ -95,9 +108,8 @@ def in_chunks(
     """Takes the smoothing, labels and weights too. Gives the losses, and then the wanted gradients
     of their weighted sum, in f32 at least."""
     if w.ndim > 2:
-        return jax.vmap(functools.partial(in_chunks, options=options, wanted=wanted))(
-            x, w, *per_token
-        )
+        each = functools.partial(in_chunks, options=options, wanted=wanted)
+        return jax.vmap(each)(x, w, *per_token)
     leading, tokens = x.shape[:-1], math.prod(x.shape[:-1])
     count, size = _cut(tokens, *w.shape)
 
@@ -113,18 +125,20 @@ def in_chunks(
         return v.swapaxes(0, 1).reshape(count * size, *own)[:tokens].reshape((*leading, *own))
 
     chunks = list(map(cut, (x, *per_token), (0, 0, IGNORED, 0)))
+    classes, (w, mask) = w.shape[1], _padded(w, options)
     zeros, _ = compat.varying_alike(jnp.zeros(w.shape, dtypes.arithmetic(w.dtype)), w)
     with jax.default_matmul_precision(options.precision):
-        step = functools.partial(_one_chunk, w, options, wanted)
+        step = functools.partial(_one_chunk, w, mask, options, wanted)
         w_sum, stacked = lax.scan(step, zeros if wanted[1] else None, chunks)
     results = list(map(joined, stacked))
     if w_sum is not None:
-        results.insert(1 + wanted[0], w_sum)
+        results.insert(1 + wanted[0], w_sum[:, :classes])
     return results
 
 
 def _types(x: Any, w: Any, smoothing: Any, *_: Any, wanted: Flags, **__: Any) -> list[Any]:
     types = [smoothing, *chosen(wanted, (x, w, smoothing))]
+    types = [compat.on_the_mesh_of(aval, [x, w]) for aval in types]
     return [aval.update(dtype=smoothing.dtype, weak_type=False) for aval in types]
 
 
@@ -151,7 +165,9 @@ def _by_shard(ctx: Any, **params: Any) -> shards.Call:
     )
 
 
-def _lower(ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
+def _lower(platform: str | None, ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
+    if platform == "cuda":
+        params["options"] = params["options"]._replace(aligns=True)
     if shards.can_split(ctx) and (results := shards.lower(ctx, operands, _by_shard(ctx, **params))):
         return results
     return mlir.lower_fun(functools.partial(as_written, **params))(ctx, *operands)
@@ -185,4 +201,6 @@ pass_p.def_abstract_eval(_types)
 batching.primitive_batchers[pass_p] = _batch
 differentiate_as_written(pass_p, as_written)
 compat.register_for_shard_map(pass_p)
-compat.register_uncached_lowering(pass_p, shards.pinning_results(_lower), None)
+for _platform in ("cuda", None):
+    _rule = shards.pinning_results(functools.partial(_lower, _platform))
+    compat.register_uncached_lowering(pass_p, _rule, _platform)

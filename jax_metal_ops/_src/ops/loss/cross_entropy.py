@@ -82,25 +82,26 @@ def _cross_entropy(x: Array, labels: Array, where: Any, smoothing: Any, *static:
     classes = math.prod(x.shape[i] for i in axes)
     if classes == 0:
         raise ValueError(f"{_NAME}: logits of shape {x.shape} have no classes")
-    labels, mask = labelling.classified(_NAME, labels, classes, ignore_index), None
-    if where is not None:
-        mask = _mask(x, jnp.asarray(where), axes)
-        labels = keep(jnp.any(mask, axes), lax.broadcast_to_rank(labels, len(rows)), IGNORED)
+    labels = labelling.classified(_NAME, labels, classes, ignore_index)
+    mask = None if where is None else _mask(x, jnp.asarray(where), axes)
+    if mask is not None:
+        [x] = placement.sharded_alike([x], [mask])
+        is_live = jnp.broadcast_to(jnp.any(mask, axes), rows)
         mask = None if all(mask.shape[i] == 1 for i in axes) else mask
     if len(axes) != 1:
         flatten = functools.partial(_with_classes_last, order=axis or axes, sizes=x.shape)
         x, mask = jax.tree.map(flatten, (x, mask))
         axes = (len(rows),)
-    return of_classified(x, mask, labels, smoothing, axes[0], implementation)
+    loss = of_classified(x, mask, labels, smoothing, axes[0], implementation)
+    return loss if where is None else keep(placement.sharded_as(is_live, compat.typeof(loss)), loss)
 
 
 def of_classified(
     x: Array, mask: Array | None, labels: Array, smoothing: Any, axis: int, implementation: Choice
 ) -> Array:
     """The loss, from checked arguments."""
-    masks = [] if mask is None else [mask]
-    [x] = placement.sharded_alike([x], masks)
     x, amount, labels = labelling.for_each_row(x, labels, smoothing, axis)
+    masks = [] if mask is None else [placement.sharded_as(mask, compat.typeof(x))]
     x, amount, labels, *masks = compat.varying_alike(x, amount, labels, *masks)
     # Outside the custom function, the lowering can see what made the logits. The statistics only
     # save work: no derivative goes through them.

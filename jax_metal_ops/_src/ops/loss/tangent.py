@@ -43,7 +43,7 @@ class Rows(NamedTuple):
 
 
 def live_classes(x: Array, mask: Array | None, axis: int, dtype: np.dtype) -> Any:
-    """For each row, with the axis kept. One that has none is ignored, and counts one."""
+    """For each row, with the axis kept. One that has none counts one."""
     if mask is None:
         return x.shape[axis]
     return jnp.maximum(jnp.sum(mask, axis, dtype, keepdims=True), 1)
@@ -60,10 +60,11 @@ def _slopes(rows: Rows, axis: int) -> Array:
     """The probabilities less the targets. It has the right derivatives with any constant peak."""
     x, smoothing, labels, peak, _, mask = rows.kept(axis)
     counted = labels != IGNORED
-    terms = jnp.exp(keep(counted, keep(mask, less_peak(x, peak), -np.inf)))
+    terms = keep(mask, jnp.exp(keep(counted, keep(mask, less_peak(x, peak)))))
     spread = keep(mask, smoothing / live_classes(x, mask, axis, peak.dtype))
     targets = spread + keep(_is_label(x, labels, axis), 1 - smoothing)
-    slopes = terms / jnp.sum(terms, axis, keepdims=True) - targets
+    total = jnp.sum(terms, axis, keepdims=True)
+    slopes = terms / (total if mask is None else keep(total != 0, total, 1)) - targets
     return keep(counted, nan_unless(labels != INVALID, slopes))
 
 
@@ -86,12 +87,14 @@ def _kernel_gradient(weight: Array, *operands: Array, axis: int, implementation:
     x, smoothing, labels, peak, total, mask = Rows(*operands).kept(axis)
     weight = jnp.expand_dims(weight, axis)
     counts = (labels != IGNORED) & (weight != 0)
-    scale = nan_unless(~counts | (labels != INVALID), keep(counts, weight / total))
+    scale = nan_unless(~counts | (labels != INVALID), keep(counts, weight / keep(counts, total, 1)))
     miss = keep(mask, weight * (smoothing / live_classes(x, mask, axis, peak.dtype)))
     terms = [peak, scale, miss, miss + weight * (1 - smoothing)]
     if axis != x.ndim - 1 or mask is not None:
         # The kernel takes its settings a row at a time.
-        return from_terms(keep(mask, x, -np.inf), _is_label(x, labels, axis), *terms)
+        is_label = _is_label(x, labels, axis)
+        is_label = is_label if mask is None else placement.sharded_as(is_label, compat.typeof(x))
+        return from_terms(keep(mask, x, -np.inf), is_label, *terms)
     settings: list[Any] = [0, labels, *terms]
     return GRADIENT.run(x.shape, x.dtype, settings, implementation, x=x, counted_from=axis)
 

@@ -1,0 +1,39 @@
+"""top_k's share of suite.py."""
+
+import numpy as np
+import pytest
+
+from jax_metal_ops._src.ops.top_k.selection import oracle
+from tests.cpu.driver import Request
+from tests.data import rows_to_rank
+
+# Rows and lengths that threads share: whole rows, and then parts of each.
+SHARED = [(12, 20_001), (3, 530_003)]
+
+
+def run(driver, x, k, **pool):
+    """Checks the results. Gives the strategy, and how many tasks the pool was given."""
+    results = dict(values=(x.dtype, (len(x), k)), positions=("int32", (len(x), k)))
+    results["workspace"] = "uint8", (0,)
+    request = Request("jax_metal_ops_top_k", "top_k", dict(axes=(1,)), [x], results)
+    label = f"top {k} of {x.dtype}{x.shape}"
+    strategy, written, scheduled = driver.send(request, label, **pool)
+    values, positions = oracle(x, k)
+    assert written["values"] == values.tobytes(), label
+    assert written["positions"] == np.int32(positions).tobytes(), label
+    return strategy, scheduled
+
+
+class TopKSuite:
+    @pytest.mark.parametrize("dtype", ["uint8", "bfloat16", "float32", "int64"])
+    def test_top_k(self, driver, dtype):
+        for length in (1, 7, 63, 64, 65, 130, 1000, 9001):
+            x = rows_to_rank(length, dtype)
+            for k in {min(k, length) for k in (1, 8, 31, 32, 33, 64, 65, 499, length)}:
+                assert run(driver, x, k)[0] == "top_k"
+
+    def test_top_k_with_any_pool(self, driver):
+        for (rows, length), strategy in zip(SHARED, ("top_k", "split_top_k"), strict=True):
+            x = rows_to_rank(length, "float32")[:rows]
+            assert run(driver, x, 70, threads=0) == (strategy, 0)
+            assert run(driver, x, 70, threads=7, late=True)[1] > 0

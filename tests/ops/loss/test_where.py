@@ -1,0 +1,74 @@
+"""cross_entropy's `where`, which is optax's."""
+
+import jax
+import numpy as np
+import pytest
+from jax.test_util import check_grads
+
+import jax_metal_ops as jmo
+from jax_metal_ops._src.core import compat
+from tests import data, reference_tokens
+from tests.ops.loss.test_cross_entropy import labels_for, loss_and_gradient
+from tests.reference import assert_close
+
+
+@pytest.mark.parametrize("dtype, smoothing", [("float32", 0.0), ("bfloat16", 0.2)])
+def test_it_is_the_loss_of_the_classes_that_are_left(backend, dtype, smoothing):
+    x, live = data.values((5, 301), dtype), np.arange(301) % 3 == 0
+    x[:, 1], labels = np.nan, labels_for(5, 100)
+    loss, gradient = backend.run(
+        loss_and_gradient, x, 3 * labels, where=live[None], label_smoothing=smoothing
+    )
+    expected = reference_tokens.cross_entropy(x[:, live], labels, label_smoothing=smoothing)
+    assert_close(loss, expected[0], scale=0.1)
+    assert_close(gradient[:, live], expected[1], scale=0.02)
+    assert not gradient[:, ~live].any()
+
+
+def test_a_row_that_is_left_out_may_hold_anything(backend):
+    x, labels = np.float32([[np.nan, 1], [0, 0], [np.inf, 0]]), np.int32([0, 1, 99])
+    for where in (np.array([False, True, False]), np.array([[0, 0], [1, 1], [0, 0]], bool)):
+        loss, gradient = backend.run(loss_and_gradient, x, labels, where=where)
+        assert_close(loss, [0, np.log(2), 0])
+        assert_close(gradient, [[0, 0], [0.5, -0.5], [0, 0]])
+
+
+@pytest.mark.parametrize(
+    "axis, shape",
+    [(-1, (3, 4, 5)), (-1, (3, 4)), (1, (1, 4, 5)), ((2, 0), (3, 4, 5)), (0, (4, 5))],
+    ids=str,
+)
+def test_it_is_optaxs_even_at_a_masked_label(axis, shape):
+    theirs = pytest.importorskip("optax").softmax_cross_entropy_with_integer_labels
+    x, where = data.values((3, 4, 5)), np.random.default_rng(0).random(shape) < 0.7
+    labels = labels_for(np.delete(x.shape, axis), 3)
+
+    def both(loss):
+        values, pull_back = jax.vjp(lambda x: loss(x, labels, axis, where), x)
+        return values, *pull_back(values)
+
+    for actual, expected in zip(both(jmo.cross_entropy), both(theirs), strict=True):
+        assert_close(actual, np.nan_to_num(expected), scale=4)
+
+
+def test_derivatives_of_any_order():
+    where = np.array([[1, 0, 1, 1], [0, 1, 1, 0], [0, 0, 0, 0]], bool)
+
+    def loss(x, smoothing):
+        return jmo.cross_entropy(x, np.int32([0, 3, 1]), where=where, label_smoothing=smoothing)
+
+    with compat.enable_x64():
+        check_grads(jax.jit(loss), (data.values((3, 4), "float64"), np.float64(0.3)), order=2)
+
+
+@pytest.mark.parametrize(
+    "where, cause",
+    [
+        (np.ones((2, 3)), "where must be None or a boolean array"),
+        (np.ones(3, bool), "where of shape .* suits neither"),
+        (np.ones((4, 2, 3), bool), "where of shape .* suits neither"),
+    ],
+)
+def test_bad_masks(where, cause):
+    with pytest.raises(ValueError, match=cause):
+        jmo.cross_entropy(np.zeros((2, 3)), 0, where=where)

@@ -191,6 +191,21 @@ def test_the_benchmarks_clear_wins_are_the_default(platform, words):
     assert taken == {True}
 
 
+@pytest.mark.parametrize("platform", WINS)
+def test_top_k_is_the_default_in_its_benchmark(platform):
+    chosen = [row for row in rows.every_row(platform == "cuda") if row.benchmark.name == "top_k"]
+    works = [work_of(row)._replace(selected=row.case.setting.k) for row in chosen]
+    assert {choice.decide(WINS[platform], work, True).takes_kernel for work in works} == {True}
+
+
+@pytest.mark.parametrize(
+    "lines, k, takes_kernel", [(1, 1000, True), (1, 4000, False), (8, 4000, True), (8, 9000, False)]
+)
+def test_on_a_gpu_a_large_k_needs_many_rows(lines, k, takes_kernel):
+    work = choice.along("top_k", F32, (lines, 128256), [1])._replace(selected=k)
+    assert choice.decide(WINS["cuda"], work, False).takes_kernel == takes_kernel
+
+
 @pytest.mark.skipif(not compat.PARTITIONS, reason="this jax cannot shard the kernels")
 @pytest.mark.parametrize("count, takes_kernel", [(16, False), (64, True)])
 def test_a_shard_is_judged_by_its_own_size(count, takes_kernel):

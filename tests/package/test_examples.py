@@ -14,10 +14,11 @@ import pytest
 from jax_metal_ops._src.tools.check import launches_since
 
 ROOT = Path(__file__).parents[2]
+RECIPES = ROOT / "docs/recipes.md"
 PAGES = [
     page
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    if "```python" in page.read_text()
+    if "```python" in page.read_text() and page != RECIPES
 ]
 
 
@@ -81,9 +82,25 @@ def test_the_demo_decodes_what_it_would_prefill_and_copies_no_cache(demo):
         np.testing.assert_allclose(program(*arguments)[0], prefill(20, w, prompt)[0], atol=1e-4)
 
 
+def run_python_in(text, page):
+    """The blocks run in order, as one program."""
+    program = "".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+    assert program
+    exec(compile(program, str(page), "exec"), {})
+
+
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
 def test_the_manuals_python_runs(page):
-    """A page's blocks run in order, as one program."""
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    assert blocks
-    exec(compile("".join(blocks), str(page), "exec"), {})
+    run_python_in(page.read_text(), page)
+
+
+@pytest.mark.parametrize(
+    "recipe", RECIPES.read_text().split("\n## ")[1:], ids=lambda text: text.splitlines()[0]
+)
+def test_a_recipe_runs_by_itself_on_the_kernels(recipe):
+    for library in re.findall(r"(?:import|from|,) (equinox|flax|optax)\b", recipe):
+        pytest.importorskip(library)
+    before = native.counts()
+    with jax.default_matmul_precision("highest"):
+        run_python_in(recipe, RECIPES)
+    assert launches_since(before)

@@ -8,7 +8,7 @@ namespace {
 
 constexpr uint64_t kLoadsInFlight = 4;  // of a thread that searches
 constexpr uint64_t kWideRankCost = 4;   // of a round of argmax, in 64 bits over 32
-constexpr uint64_t kFewestBlocks = 4;   // for each of the k, or their peaks would rule out too few
+constexpr uint64_t kFewestBlocks = 2;   // for each of the k, or their peaks would rule out too few
 
 // Lays out rounds of argmax, and tells whether they suit the rows.
 bool form_rounds(Layout& layout, const TopKProblem& problem) {

@@ -30,6 +30,10 @@ class Work(NamedTuple):
     is_reread: bool = False  # a derivative takes the same steps over the operand
     selected: int = 1  # entries that it gives of each line
 
+    @property
+    def lines(self) -> int:
+        return self.size // max(self.length, 1)
+
 
 class Verdict(NamedTuple):
     takes_kernel: bool
@@ -50,6 +54,7 @@ def _covers(win: Win, work: Work) -> bool:
     return (
         min(work.length, NEVER - 1) in win.lengths
         and min(work.width, NEVER - 1) in win.widths
+        and min(work.lines, NEVER - 1) in win.lines
         and work.selected in win.selected
         and (floats if is_float(work.dtype) else INTEGERS) in win.dtypes
         and (win.reread or not work.is_reread)

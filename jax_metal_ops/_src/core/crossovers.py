@@ -30,6 +30,7 @@ class Win(NamedTuple):
     least: int  # elements, or attention's multiply-adds
     lengths: range | tuple[int, ...] = _ANY  # of a line, or the multiply-adds of a head
     widths: range = _ANY  # how many lines lie side by side: 1 for rows
+    lines: range = _ANY  # in all
     selected: range = _ANY  # top-k's k
     dtypes: tuple[str, ...] = (HALVES, WIDER_FLOATS, INTEGERS)
     computed: bool = False  # even if XLA could have fused what makes the operand
@@ -149,7 +150,18 @@ _ON_CUDA = {
         _TALL_HALVES,
     ],
     "sum": [Win("odd", _HUGE, lengths=_from(1024), widths=_ODD, dtypes=_HALF)],
-    "top_k": [_computed("any", 1)],
+    # One group sorts a row's results, so a large k needs many rows, or long ones.
+    "top_k": [
+        _computed("few", 1, selected=range(2, 65)),
+        _computed("one", 1, selected=_up_to(1), lengths=range(4, 1025)),
+        _computed("vocabulary", 1, selected=_up_to(1), lengths=_from(2**16)),
+        _computed("halves", 1, selected=_up_to(1), dtypes=_HALF),
+        _computed("batch", 1, selected=range(65, 129), lengths=_from(256), lines=_from(2**12)),
+        _computed("tens", 1, selected=range(65, 257), lengths=_from(2**10)),
+        _computed("hundreds", 1, selected=range(257, 1025), lengths=_from(2**12)),
+        _computed("many", 1, selected=range(1025, 4097), lengths=_from(2**15), lines=_from(8)),
+        _computed("most", 1, selected=range(4097, 16385), lengths=_from(10**5), lines=_from(32)),
+    ],
     "top_p": [_computed("any", 1, lengths=_from(LONGEST_PAIRED_ROW["cuda"] + 1))],
     "trig": [],
     "uniform": [],

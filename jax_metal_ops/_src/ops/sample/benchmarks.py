@@ -32,25 +32,25 @@ def _by_min_p(key: Array, x: Array) -> Array:
     return jax.random.categorical(key, jnp.where(is_likely, x.astype(np.float32), -jnp.inf))
 
 
-def _benchmark(name: str, place: int, value: float, *forms: Any) -> cases.Benchmark:
-    """`name` is the filter's argument, and `forms` are the common ones in JAX."""
+def _benchmark(name: str, place: int, *forms: Any, **filters: float) -> cases.Benchmark:
+    """`forms` are the common ones in JAX."""
 
     def of_ours(ours: cases.Ours, _: cases.Case, x: Array) -> cases.Ways:
-        return cases.jitted(ours("sample"), jax.random.key(0), x, **{name: value})
+        return cases.jitted(ours("sample"), jax.random.key(0), x, **filters)
 
     def of_jax(_: Any, __: cases.Case, x: Array) -> cases.Ways:
         return [way for form in forms for way in cases.jitted(form, jax.random.key(0), x)]
 
     cpu = {place: [cases.Case("float32", (1, 50257), -1), *cases.each((8, 128256))]}
     gpu = {place: cases.each((1, 50257), (1, 128256), (32, 128256), (512, 32000))}
-    return cases.Benchmark(
-        f"sample_{name}", cpu, gpu, of_ours, of_jax, lambda *a: of_jax(*a) + of_ours(*a)
-    )
+    return cases.Benchmark(name, cpu, gpu, of_ours, of_jax, lambda *a: of_jax(*a) + of_ours(*a))
 
 
-TOP_P = _benchmark("top_p", 60, _TOP_P, _by_sorting)
+TOP_P = _benchmark("top_p", 60, _by_sorting, top_p=_TOP_P)
 # On the CPU, XLA's top_k is fast for f32 only.
-TOP_K = _benchmark("top_k", 61, _TOP_K, _by_top_k, lambda key, x: _by_top_k(key, x.astype("f4")))
+TOP_K = _benchmark(
+    "sample_top_k", 61, _by_top_k, lambda key, x: _by_top_k(key, x.astype("f4")), top_k=_TOP_K
+)
 
 
 def _twin(name: str, of_jax: Any, **filters: float) -> twins.Twin:

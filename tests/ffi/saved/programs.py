@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_metal_ops as jmo
+from jax_metal_ops._src.core import choice
 
 X = np.float32(3 * np.sin(np.arange(2 * 6 * 10) ** 2)).reshape(2, 6, 10)
 KEY = np.uint32([3, 4])
@@ -135,6 +136,7 @@ def load(name, kernels):
 if __name__ == "__main__":
     # Locations would put this machine's paths in the files.
     jax.config.update("jax_hlo_source_file_canonicalization_regex", ".*/")
+    choice.decide = lambda *_: choice.Verdict(True, "a saved program should hold every call")
     # Saving a program needs none of its GPUs.
     with mock.patch.dict(jmo.implementations.__globals__, obstacle=lambda name: None):
         for name in (name for name in PROGRAMS if not _path(name).exists()):

@@ -128,6 +128,12 @@ def backend(request):
         yield request.param
 
 
+@pytest.fixture
+def exact_products():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def default_tuning():
     yield

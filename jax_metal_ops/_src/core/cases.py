@@ -3,7 +3,7 @@
 import importlib.util
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -74,10 +74,15 @@ GPU_COLUMNS = each((32768, 4096), (33000, 4099), axis=0) + each((128, 1024, 1024
 GPU_AXES = each((32768, 4096), (33000, 4099)) + GPU_COLUMNS + each((2**27,), axis=None)
 
 
+@cache
+def normal_blocks(count: int) -> np.ndarray:
+    """To be repeated: drawing every element of an input would take longer than the timing."""
+    return np.random.default_rng(0).standard_normal((count, 1_000_003), np.float32)
+
+
 def make_inputs(dtype: str, *shapes: tuple[int, ...]) -> list[Array]:
-    """Drawn blocks, repeated: drawing every element would take longer than the timing."""
-    blocks = np.random.default_rng(0).standard_normal((len(shapes), 1_000_003), np.float32)
-    return jax.jit(lambda blocks: list(map(jnp.resize, blocks.astype(dtype), shapes)))(blocks)
+    repeat = jax.jit(lambda blocks: list(map(jnp.resize, blocks.astype(dtype), shapes)))
+    return repeat(normal_blocks(len(shapes)))
 
 
 def make_input(case: Case) -> Array:

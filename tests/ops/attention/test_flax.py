@@ -17,15 +17,10 @@ from tests.backends import Backend
 nnx = pytest.importorskip("flax.nnx")
 linen = pytest.importorskip("flax.linen")
 
+pytestmark = pytest.mark.usefixtures("exact_products")
 CPU = Backend("cpu")
 # The second sequence is padded, so its last queries see no key.
 REAL = np.arange(9) < np.array([[9], [5]])
-
-
-@pytest.fixture(autouse=True)
-def exact_products():
-    with jax.default_matmul_precision("highest"):
-        yield
 
 
 @pytest.fixture

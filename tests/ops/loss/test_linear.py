@@ -14,11 +14,7 @@ from jax_metal_ops._src.ops.loss import chunks
 from jax_metal_ops._src.ops.loss.gradient import optax_loss
 from jax_metal_ops._src.ops.loss.linear_cases import oracle
 
-
-@pytest.fixture(autouse=True)
-def exact_products():
-    with jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("exact_products")
 
 
 @pytest.fixture

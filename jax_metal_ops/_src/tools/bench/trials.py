@@ -1,6 +1,5 @@
 """One function inside an ordinary expression, on one array: a case of the sweep."""
 
-import functools
 import math
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src.core import dtypes
+from jax_metal_ops._src.core import cases, dtypes
 from jax_metal_ops._src.core.twins import Function, Twin
 from jax_metal_ops._src.tools import catalog
 
@@ -59,10 +58,8 @@ CONTEXTS |= {
 GRADIENTS = "grad", "grad between", "vjp"
 
 
-@functools.cache
 def _drawn(dtype: str) -> np.ndarray:
-    """Drawing every element would take longer than the timing."""
-    block = np.random.default_rng(0).standard_normal(1_000_003, np.float32)
+    [block] = cases.normal_blocks(1)
     return (block if dtypes.is_float(dtype) else 100 * block).astype(jnp.dtype(dtype))
 
 

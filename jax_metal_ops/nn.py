@@ -257,7 +257,8 @@ def linear_cross_entropy(
 
     Args:
       x: (..., width).
-      w: (width, classes). Its gradient is summed in f32, whatever its dtype.
+      w: (width, classes). Its gradient is summed in f32, whatever its dtype. If it is sharded,
+        it is gathered.
       labels: Integers, with the shape of `x` less its last axis. One that names no class gives NaN.
       ignore_index: A label that gives zero loss and zero gradient.
       label_smoothing: The share of the target, in [0, 1], that is spread over all classes.
@@ -304,5 +305,4 @@ def sample(
     >>> print(sample(jax.random.key(0), jnp.log(jnp.array([0.1, 0.6, 0.3])), top_p=0.5))
     1
     """
-    filters = _sampling.Filters(temperature, top_k, top_p, min_p)
-    return _sampling.sample(key, logits, filters, implementation)
+    return _sampling.sample(key, logits, implementation, temperature, top_k, top_p, min_p)

@@ -45,6 +45,11 @@ def test_a_reduction_puts_its_result_there(mesh, name, keepdims):  # noqa: F811
         np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
+def test_more_axes_than_the_result_has(mesh):  # noqa: F811
+    with pytest.raises(ValueError, match=r"out_sharding .* has more axes than the result"):
+        jmo.sum(np.ones((4, 4)), 1, out_sharding=NamedSharding(mesh, P("a", "b")))
+
+
 def test_a_spec_and_a_gradient():
     with jax.set_mesh(explicit := make_mesh("Explicit", "Explicit")):
         x = put(X, explicit, "a")

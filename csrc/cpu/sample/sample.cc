@@ -37,10 +37,11 @@ struct Scores {
   float reaching(float share) const {
     if (share <= 0) return Limits<float>::lowest();
     if (share >= 1 || peak == kHighest<float>) return peak;
-    const double gap = temperature * __builtin_log(share);
-    const auto nearest = static_cast<float>(larger<double>(peak + gap, Limits<float>::lowest()));
+    // Rounded as a score is, so that an entry with just that share is kept.
+    const float gap = temperature * shrink * __builtin_logf(share);
+    const float nearest = larger(peak * shrink + gap, Limits<float>::lowest() * shrink);
     // Beside a large peak, rounding could let in an entry that is far too unlikely.
-    return static_cast<double>(nearest) - peak < gap ? value_of(key_of(nearest) + 1) : nearest;
+    return (nearest - peak * shrink < gap ? value_of(key_of(nearest) + 1) : nearest) / shrink;
   }
 };
 

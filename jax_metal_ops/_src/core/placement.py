@@ -148,7 +148,11 @@ def _make(
     function: Callable[..., Array], static: tuple[Any, ...], sharding: Any, *operands: Any
 ) -> Array:
     def run(*operands: Any) -> Array:
-        return function(*operands, *static)
+        result = function(*operands, *static)
+        spec = getattr(sharding, "spec", sharding)
+        if spec and any(tuple(spec)[result.ndim :]):
+            raise ValueError(f"out_sharding {spec} has more axes than the result, {result.shape}")
+        return result
 
     if sharding is None:
         return run(*operands)

@@ -102,6 +102,19 @@ def test_probabilities_that_f16_cannot_hold_still_count(reduction):
     np.testing.assert_allclose(np.float64(dw[0, 1]), 2**22 * np.exp(-18), rtol=2e-3)
 
 
+@pytest.mark.parametrize("label, cotangent", [(-1, 1e12), (-1, np.inf), (0, np.inf), (0, np.nan)])
+def test_another_tokens_cotangent_leaves_an_f16_gradient_alone(label, cotangent):
+    x, w, labels = np.zeros((2, 1), np.float16), np.float16([[1, 0]]), np.int32([label, 0])
+    options = dict(ignore_index=-1, reduction="none")
+    _, dx, dw = with_gradients(x, w, labels, np.float32([cotangent, 1]), **options)
+    assert dx[1] == -0.5 and (label == 0 or not dw.any())
+
+
+def test_a_large_second_derivative_in_f16():
+    slopes = jax.grad(lambda w: jmo.linear_cross_entropy(np.float16([[1]]), w, 0))
+    assert jax.jvp(slopes, [np.float16([[0, 0]])], [np.float16([[16, 0]])])[1].tolist() == [[4, -4]]
+
+
 @pytest.mark.parametrize("reduction", ["sum", "none"])
 def test_the_weights_gradient_is_summed_in_f32(small_chunks, reduction):
     """In bf16 the sum over these 1024 chunks would stall at a quarter."""
@@ -205,6 +218,7 @@ def test_mixed_dtypes_and_empty_arrays():
         (dict(labels=np.zeros(3, int)), ValueError, "labels of shape"),
         (dict(ignore_index=0.5), TypeError, "ignore_index must be one integer"),
         (dict(label_smoothing=2), ValueError, "label_smoothing must be in"),
+        (dict(label_smoothing=1j), TypeError, "label_smoothing must be real"),
     ],
 )
 def test_bad_arguments(changes, error, cause):

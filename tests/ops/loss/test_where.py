@@ -33,6 +33,12 @@ def test_a_row_that_is_left_out_may_hold_anything(backend):
         assert_close(gradient, [[0, 0], [0.5, -0.5], [0, 0]])
 
 
+def test_a_row_that_is_left_out_has_no_second_derivative():
+    slopes = jax.grad(lambda x: jmo.cross_entropy(x, 0, where=np.array([False, True])).sum())
+    x = np.float32([[np.nan, 0], [0, 0]])
+    assert_close(jax.jvp(slopes, [x], [np.eye(2, dtype="f4")])[1], [[0, 0], [-0.25, 0.25]])
+
+
 @pytest.mark.parametrize(
     "axis, shape",
     [(-1, (3, 4, 5)), (-1, (3, 4)), (1, (1, 4, 5)), ((2, 0), (3, 4, 5)), (0, (4, 5))],

@@ -5,10 +5,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import NamedSharding, PartitionSpec
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src.core import compat
 from tests import data, reference_tokens
+from tests.core.test_sharding import make_mesh
 from tests.ops.sample.test_sample import WORDS, compare, with_cutoffs
 from tests.strategies import SPLIT_SEARCH
 
@@ -33,6 +35,11 @@ def test_min_p_comes_after_the_temperature(backend):
 def test_min_p_comes_after_top_p(backend):
     x = np.log(np.float32([[0.4, 0.3, 0.1, 0.1, 0.1]]))
     assert compare(backend, x, top_p=0.5, min_p=0.5).sum() == 2
+
+
+def test_an_entry_with_just_that_share_is_kept(backend):
+    x = np.tile(np.log(np.float32([0.5, 0.25, 0.125])), (60, 1))
+    assert set(backend.run(jmo.sample, WORDS, x, min_p=0.5).tolist()) == {0, 1}
 
 
 def test_min_p_at_the_ends_of_the_range(backend):
@@ -89,6 +96,17 @@ def test_each_key_draws_as_if_alone(backend):
 def test_a_batch_of_another_kind_of_key():
     keys, x = keys_of(7, 8, 7, impl="rbg"), np.zeros((3, 1000), np.float32)
     assert jmo.sample(keys, x).tolist() == [jax.random.categorical(key, x[0]) for key in keys]
+
+
+def test_other_keys_on_an_explicit_mesh():
+    keys, x = keys_of(7, 8, 9, 7, impl="rbg"), np.zeros((4, 50), np.float32)
+    rows = NamedSharding(make_mesh("Explicit", "Explicit"), PartitionSpec("a"))
+    assert jmo.sample(*jax.device_put((keys, x), rows)).tolist() == jmo.sample(keys, x).tolist()
+
+
+def test_one_top_k_may_lie_on_another_device():
+    top_k, x = map(jax.device_put, (1, np.float32([0, 1, 0])), jax.devices("cpu"))
+    assert jmo.sample(WORDS, x, top_k=top_k) == 1
 
 
 def test_a_batch_of_keys_is_used_up():

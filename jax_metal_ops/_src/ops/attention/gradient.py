@@ -10,9 +10,7 @@ from jax import Array
 from jax.interpreters import ad
 
 from jax_metal_ops._src.core import compat, placement, transfers
-from jax_metal_ops._src.core.derivatives import (
-    plain_jvp,
-)
+from jax_metal_ops._src.core.derivatives import plain_jvp
 from jax_metal_ops._src.core.primitive import bind
 from jax_metal_ops._src.ops.attention import checks, portable
 from jax_metal_ops._src.ops.attention.family import PARAMETERS, SHARED, AttentionOp, per_query

@@ -12,9 +12,7 @@ from jax.interpreters import ad
 
 from jax_metal_ops._src.core import arguments, cases, compat, placement, twins
 from jax_metal_ops._src.core.arguments import Shape
-from jax_metal_ops._src.core.derivatives import (
-    primitive_for,
-)
+from jax_metal_ops._src.core.derivatives import primitive_for
 from jax_metal_ops._src.core.implementations import (
     KERNEL_DTYPES,
     Choice,

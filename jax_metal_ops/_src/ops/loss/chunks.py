@@ -18,9 +18,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from jax_metal_ops._src.core import compat, dtypes, partitioning, placement, shards
-from jax_metal_ops._src.core.derivatives import (
-    differentiate_as_written,
-)
+from jax_metal_ops._src.core.derivatives import differentiate_as_written
 from jax_metal_ops._src.core.implementations import Choice
 from jax_metal_ops._src.core.numerics import keep
 from jax_metal_ops._src.ops.loss.cross_entropy import of_classified
@@ -43,6 +41,7 @@ class Options(NamedTuple):
     precision: Any  # JAX's default for matrix products, where the call was traced
     smooths: bool
     aligns: bool = False  # the lowering's choice: whether to pad the classes
+    rescales: bool = True  # an f16 gradient, to the top of that dtype's range
 
 
 def chosen(flags: Flags, values: Sequence[Any]) -> list[Any]:
@@ -80,7 +79,8 @@ def _one_chunk(
     w: Array, mask: Any, options: Options, wanted: Flags, w_sum: Any, chunk: Sequence[Array]
 ) -> tuple[Any, list[Array]]:
     x, smoothing, labels, weights = chunk
-    x = keep((labels != IGNORED)[:, None], x)  # or a NaN in it would reach the weight's gradient
+    counts = labels != IGNORED
+    x = keep(counts[:, None], x)  # or a NaN in it would reach the weight's gradient
 
     def loss(logits: Array, amount: Array = smoothing) -> Array:
         amounts = amount if options.smooths else None
@@ -89,9 +89,9 @@ def _one_chunk(
     if not any(wanted):
         return w_sum, [loss(x @ w)]
     scale: Any = 1
-    if x.dtype == np.float16:
+    if x.dtype == np.float16 and options.rescales:
         # Unscaled, most of a vocabulary's probabilities would be subnormal, or lost.
-        largest = jnp.max(abs(lax.stop_gradient(weights)), initial=2.0**-100)
+        largest = jnp.max(abs(weights), initial=2.0**-100, where=counts & jnp.isfinite(weights))
         scale = jnp.exp2(jnp.floor(jnp.log2(_LARGEST_F16_SLOPE / largest)))
     losses, pull_back = jax.vjp(loss, x @ w, *[smoothing] * wanted[2])
     slopes, *results = pull_back(weights * scale)
@@ -149,6 +149,11 @@ def as_written(*operands: Array, **params: Any) -> list[Array]:
     return placement.untyped(function, types, _types(*types, **params))(*operands)
 
 
+def _for_derivatives(*operands: Array, options: Options, **params: Any) -> list[Array]:
+    """Nothing bounds a tangent, so a rescaled one could overflow."""
+    return as_written(*operands, options=options._replace(rescales=False), **params)
+
+
 def _by_shard(ctx: Any, **params: Any) -> shards.Call:
     x, w, per_token, *_ = ctx.avals_in
     tokens = shards.Part(per_token.shape, tuple(range(per_token.ndim)))
@@ -199,7 +204,7 @@ pass_p.multiple_results = True
 pass_p.def_impl(as_written)
 pass_p.def_abstract_eval(_types)
 batching.primitive_batchers[pass_p] = _batch
-differentiate_as_written(pass_p, as_written)
+differentiate_as_written(pass_p, _for_derivatives)
 compat.register_for_shard_map(pass_p)
 for _platform in ("cuda", None):
     _rule = shards.pinning_results(functools.partial(_lower, _platform))

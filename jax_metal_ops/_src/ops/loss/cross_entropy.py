@@ -86,14 +86,14 @@ def _cross_entropy(x: Array, labels: Array, where: Any, smoothing: Any, *static:
     mask = None if where is None else _mask(x, jnp.asarray(where), axes)
     if mask is not None:
         [x] = placement.sharded_alike([x], [mask])
-        is_live = jnp.broadcast_to(jnp.any(mask, axes), rows)
+        is_live, labels = (jnp.broadcast_to(v, rows) for v in (jnp.any(mask, axes), labels))
+        labels = keep(*placement.sharded_alike([is_live, labels], []), IGNORED)
         mask = None if all(mask.shape[i] == 1 for i in axes) else mask
     if len(axes) != 1:
         flatten = functools.partial(_with_classes_last, order=axis or axes, sizes=x.shape)
         x, mask = jax.tree.map(flatten, (x, mask))
         axes = (len(rows),)
-    loss = of_classified(x, mask, labels, smoothing, axes[0], implementation)
-    return loss if where is None else keep(placement.sharded_as(is_live, compat.typeof(loss)), loss)
+    return of_classified(x, mask, labels, smoothing, axes[0], implementation)
 
 
 def of_classified(

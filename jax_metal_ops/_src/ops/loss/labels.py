@@ -19,6 +19,8 @@ def checked_smoothing(name: str, smoothing: Any) -> Any:
     smoothing = arguments.array(f"{name}'s label_smoothing", smoothing)
     if np.ndim(smoothing):
         raise ValueError(f"{name}: label_smoothing must be a scalar; got {np.shape(smoothing)}")
+    if np.iscomplexobj(smoothing):
+        raise TypeError(f"{name}: label_smoothing must be real")
     if arguments.is_traced(smoothing):
         return smoothing
     if not 0 <= float(smoothing) <= 1:

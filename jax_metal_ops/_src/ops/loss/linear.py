@@ -11,11 +11,7 @@ from jax import Array
 from jax.interpreters import ad
 
 from jax_metal_ops._src.core import arguments, compat, dtypes, placement, transfers
-from jax_metal_ops._src.core.derivatives import (
-    differentiate_as_written,
-    plain_jvp,
-    primitive_for,
-)
+from jax_metal_ops._src.core.derivatives import differentiate_as_written, plain_jvp, primitive_for
 from jax_metal_ops._src.core.implementations import Choice, check_implementation
 from jax_metal_ops._src.ops.loss import chunks, linear_cases  # noqa: F401
 from jax_metal_ops._src.ops.loss import labels as labelling

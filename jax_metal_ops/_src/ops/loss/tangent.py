@@ -15,10 +15,7 @@ from jax import Array, lax
 from jax.interpreters import ad
 
 from jax_metal_ops._src.core import compat, placement, transfers
-from jax_metal_ops._src.core.derivatives import (
-    differentiate_as_written,
-    primitive_for,
-)
+from jax_metal_ops._src.core.derivatives import differentiate_as_written, primitive_for
 from jax_metal_ops._src.core.implementations import Choice
 from jax_metal_ops._src.core.numerics import keep, nan_unless
 from jax_metal_ops._src.core.rounding import less_peak

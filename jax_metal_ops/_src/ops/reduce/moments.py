@@ -11,9 +11,7 @@ from jax import Array, lax
 from jax.interpreters import ad
 
 from jax_metal_ops._src.core import cases, compat, dtypes, late, shards, twins
-from jax_metal_ops._src.core.derivatives import (
-    primitive_for,
-)
+from jax_metal_ops._src.core.derivatives import primitive_for
 from jax_metal_ops._src.core.numerics import keep, nan_unless
 from jax_metal_ops._src.core.rounding import less_peak, widened
 from jax_metal_ops._src.ops.reduce import one_pass

@@ -1,5 +1,6 @@
 """Draws a token from each row of logits."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable
@@ -88,7 +89,8 @@ def _checked(name: str, value: Any, is_valid: Callable[[Any], Any], expected: st
 
 
 def _checked_top_k(top_k: Any) -> Any:
-    if not isinstance(top_k, Array | np.ndarray) and hasattr(top_k, "__index__"):
+    # One known integer may be of any type, and on any device.
+    with contextlib.suppress(TypeError):
         top_k = int(operator.index(top_k))
     top_k = arguments.array("sample's top_k", top_k)
     if type(top_k) is not int and not jnp.issubdtype(jnp.result_type(top_k), jnp.integer):
@@ -103,7 +105,7 @@ def _checked_top_k(top_k: Any) -> Any:
 
 
 @transfers.of_numbers_allowed
-def sample(key: Any, logits: Any, filters: Filters, implementation: Choice) -> Array:
+def sample(key: Any, logits: Any, implementation: Choice, *filters: Any) -> Array:
     check_implementation(implementation)
     temperature, top_k, top_p, min_p = filters
     temperature = _checked(
@@ -142,7 +144,7 @@ def _other_noise(key: Array, shape: tuple[Any, ...]) -> Array:
     if not key.shape:
         return jax.random.gumbel(key, shape, np.float32)
     # Under vmap, some kinds would draw every row from the first key.
-    return lax.map(lambda key: _other_noise(key, shape[1:]), key)
+    return lax.map(lambda key: _other_noise(key, shape[1:]), placement.split_only(key, ()))
 
 
 @functools.partial(jax.jit, static_argnums=3, inline=compat.INLINE_EARLY)

@@ -12,9 +12,7 @@ from jax.interpreters import ad
 
 from jax_metal_ops._src.core import cases, shards, transfers
 from jax_metal_ops._src.core.arguments import Axes
-from jax_metal_ops._src.core.derivatives import (
-    is_zero,
-)
+from jax_metal_ops._src.core.derivatives import is_zero
 from jax_metal_ops._src.core.dtypes import arithmetic
 from jax_metal_ops._src.core.numerics import keep
 from jax_metal_ops._src.core.op import Op, missing

@@ -23,6 +23,12 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(chunks, "_FEWEST_LOGITS", 0)
 
 
+@pytest.fixture
+def half_logits(monkeypatch):
+    """As on a GPU. The same holds of these tests' shapes."""
+    monkeypatch.setitem(chunks._FOR_PLATFORM, "cpu", {})
+
+
 def operands(tokens, width, classes, dtype="float32"):
     rng = np.random.default_rng(1)
     x, w = (rng.normal(0, 0.6, shape) for shape in ((*tokens, width), (width, classes)))
@@ -96,14 +102,14 @@ def test_small_terms_of_the_gradient_are_kept(backend):
 
 
 @pytest.mark.parametrize("reduction", ["sum", "none"])
-def test_probabilities_that_f16_cannot_hold_still_count(reduction):
+def test_probabilities_that_f16_cannot_hold_still_count(half_logits, reduction):
     x, w = np.ones((4096, 1), np.float16), np.float16([[0, -18]])
     *_, dw = with_gradients(x, w, 0, 2.0**10, reduction=reduction)
     np.testing.assert_allclose(np.float64(dw[0, 1]), 2**22 * np.exp(-18), rtol=2e-3)
 
 
 @pytest.mark.parametrize("label, cotangent", [(-1, 1e12), (-1, np.inf), (0, np.inf), (0, np.nan)])
-def test_another_tokens_cotangent_leaves_an_f16_gradient_alone(label, cotangent):
+def test_another_tokens_cotangent_leaves_an_f16_gradient_alone(half_logits, label, cotangent):
     x, w, labels = np.zeros((2, 1), np.float16), np.float16([[1, 0]]), np.int32([label, 0])
     options = dict(ignore_index=-1, reduction="none")
     _, dx, dw = with_gradients(x, w, labels, np.float32([cotangent, 1]), **options)
@@ -116,7 +122,7 @@ def test_a_large_second_derivative_in_f16():
 
 
 @pytest.mark.parametrize("reduction", ["sum", "none"])
-def test_the_weights_gradient_is_summed_in_f32(small_chunks, reduction):
+def test_the_weights_gradient_is_summed_in_f32(small_chunks, half_logits, reduction):
     """In bf16 the sum over these 1024 chunks would stall at a quarter."""
     x, w = jnp.ones((16384, 8), jnp.bfloat16), jnp.zeros((8, 2), jnp.bfloat16)
     assert with_gradients(x, w, 0, reduction=reduction)[2][0].tolist() == [-8192, 8192]

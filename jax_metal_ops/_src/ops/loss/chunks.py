@@ -40,8 +40,13 @@ class Options(NamedTuple):
     implementation: Choice
     precision: Any  # JAX's default for matrix products, where the call was traced
     smooths: bool
-    aligns: bool = False  # the lowering's choice: whether to pad the classes
     rescales: bool = True  # an f16 gradient, to the top of that dtype's range
+    aligns: bool = False  # the classes, by padding them
+    widens: bool = False  # the factors, to f32
+
+
+# On a CPU, XLA multiplies halves in f32, so half logits would cost two conversions more.
+_FOR_PLATFORM: dict[str | None, Any] = {"cuda": {"aligns": True}, "cpu": {"widens": True}, None: {}}
 
 
 def chosen(flags: Flags, values: Sequence[Any]) -> list[Any]:
@@ -80,7 +85,8 @@ def _one_chunk(
 ) -> tuple[Any, list[Array]]:
     x, smoothing, labels, weights = chunk
     counts = labels != IGNORED
-    x = keep(counts[:, None], x)  # or a NaN in it would reach the weight's gradient
+    # A NaN in an ignored token would reach the weight's gradient.
+    x = keep(counts[:, None], x).astype(w.dtype)
 
     def loss(logits: Array, amount: Array = smoothing) -> Array:
         amounts = amount if options.smooths else None
@@ -125,6 +131,7 @@ def in_chunks(
         return v.swapaxes(0, 1).reshape(count * size, *own)[:tokens].reshape((*leading, *own))
 
     chunks = list(map(cut, (x, *per_token), (0, 0, IGNORED, 0)))
+    w = w.astype(dtypes.arithmetic(w.dtype)) if options.widens else w
     classes, (w, mask) = w.shape[1], _padded(w, options)
     zeros, _ = compat.varying_alike(jnp.zeros(w.shape, dtypes.arithmetic(w.dtype)), w)
     with jax.default_matmul_precision(options.precision):
@@ -171,8 +178,7 @@ def _by_shard(ctx: Any, **params: Any) -> shards.Call:
 
 
 def _lower(platform: str | None, ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
-    if platform == "cuda":
-        params["options"] = params["options"]._replace(aligns=True)
+    params["options"] = params["options"]._replace(**_FOR_PLATFORM[platform])
     if shards.can_split(ctx) and (results := shards.lower(ctx, operands, _by_shard(ctx, **params))):
         return results
     return mlir.lower_fun(functools.partial(as_written, **params))(ctx, *operands)
@@ -206,6 +212,6 @@ pass_p.def_abstract_eval(_types)
 batching.primitive_batchers[pass_p] = _batch
 differentiate_as_written(pass_p, _for_derivatives)
 compat.register_for_shard_map(pass_p)
-for _platform in ("cuda", None):
+for _platform in _FOR_PLATFORM:
     _rule = shards.pinning_results(functools.partial(_lower, _platform))
     compat.register_uncached_lowering(pass_p, _rule, _platform)

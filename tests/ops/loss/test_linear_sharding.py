@@ -69,7 +69,9 @@ def test_a_saved_program_gathers_no_tokens(mesh):  # noqa: F811
         jax.export.DisabledSafetyCheck.custom_call(f"jax_metal_ops_{name}")
         for name in ("reduce", "fill")
     ]
-    exported = jax.export.export(jax.jit(training), disabled_checks=checks)(*arrays)
+    exported = jax.export.export(jax.jit(training), platforms=["cpu"], disabled_checks=checks)(
+        *arrays
+    )
     actual, text = run(exported.call, *arrays)
     assert_near(actual, [LOSSES.mean(), *GRADIENTS])
     assert {kind for kind, _ in exchanges(text)} == {"all-reduce"}

@@ -40,10 +40,8 @@ def test_a_symbolic_k():
     types = [jax.ShapeDtypeStruct(shape, np.float32) for shape in ((rows, length), (k,))]
     program = jax.jit(lambda x, like: jmo.top_k(x, like.shape[0]))
     checks = [jax.export.DisabledSafetyCheck.custom_call("jax_metal_ops_top_k")]
-    exported, x = (
-        jax.export.export(program, disabled_checks=checks)(*types),
-        rows_to_rank(40, "float32"),
-    )
+    exported = jax.export.export(program, platforms=["cpu"], disabled_checks=checks)(*types)
+    x = rows_to_rank(40, "float32")
     assert "jax_metal_ops_top_k" in exported.mlir_module()
     np.testing.assert_array_equal(exported.call(x, x[0, :7])[1], oracle(x, 7)[1])
 

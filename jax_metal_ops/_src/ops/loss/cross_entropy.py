@@ -84,25 +84,34 @@ def _cross_entropy(x: Array, labels: Array, where: Any, smoothing: Any, *static:
         raise ValueError(f"{_NAME}: logits of shape {x.shape} have no classes")
     labels = labelling.classified(_NAME, labels, classes, ignore_index)
     mask = None if where is None else _mask(x, jnp.asarray(where), axes)
+    is_live = None
     if mask is not None:
         [x] = placement.sharded_alike([x], [mask])
-        is_live, labels = (jnp.broadcast_to(v, rows) for v in (jnp.any(mask, axes), labels))
-        labels = keep(*placement.sharded_alike([is_live, labels], []), IGNORED)
+        is_live = jnp.broadcast_to(jnp.any(mask, axes), rows)
         mask = None if all(mask.shape[i] == 1 for i in axes) else mask
     if len(axes) != 1:
         flatten = functools.partial(_with_classes_last, order=axis or axes, sizes=x.shape)
         x, mask = jax.tree.map(flatten, (x, mask))
         axes = (len(rows),)
-    return of_classified(x, mask, labels, smoothing, axes[0], implementation)
+    return of_classified(x, mask, labels, smoothing, axes[0], implementation, is_live)
 
 
 def of_classified(
-    x: Array, mask: Array | None, labels: Array, smoothing: Any, axis: int, implementation: Choice
+    x: Array,
+    mask: Array | None,
+    labels: Array,
+    smoothing: Any,
+    axis: int,
+    implementation: Choice,
+    is_live: Array | None = None,
 ) -> Array:
-    """The loss, from checked arguments."""
-    x, amount, labels = labelling.for_each_row(x, labels, smoothing, axis)
+    """The loss, from checked arguments. A row that is not live counts as ignored."""
+    x, amount, picks = labelling.for_each_row(x, labels, smoothing, axis)
+    # The gather goes by the labels as given: JAX cannot always shard it if vmap maps only them.
+    is_live = None if is_live is None else placement.sharded_as(is_live, compat.typeof(picks))
+    labels = keep(is_live, picks, IGNORED)
     masks = [] if mask is None else [placement.sharded_as(mask, compat.typeof(x))]
-    x, amount, labels, *masks = compat.varying_alike(x, amount, labels, *masks)
+    x, amount, labels, picks, *masks = compat.varying_alike(x, amount, labels, picks, *masks)
     # Outside the custom function, the lowering can see what made the logits. The statistics only
     # save work: no derivative goes through them.
     lines = Lines(lax.stop_gradient(x), mask, (axis,), implementation)
@@ -110,7 +119,7 @@ def of_classified(
         STATISTICS if smoothing is None else STATISTICS_WITH_GAP, amount.dtype
     )
     known = statistics, shift_for(lines, statistics)
-    return _loss(axis, implementation, x, amount, labels, *known, *masks)
+    return _loss(axis, implementation, x, amount, labels, picks, *known, *masks)
 
 
 def _picked(x: Array, labels: Array, axis: int) -> Array:
@@ -134,10 +143,10 @@ def _smooths(statistics: Array) -> bool:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _loss(axis: int, _: Choice, *operands: Array) -> Array:
-    x, smoothing, labels, statistics, *_rest = operands
+    x, smoothing, labels, picks, statistics, *_rest = operands
     peak, total = statistics[..., 0], statistics[..., 1]
     # Measured from the peak, large logits lose no digits.
-    gap = 0 - less_peak(_picked(x, labels, axis), peak)
+    gap = 0 - less_peak(_picked(x, picks, axis), peak)
     if _smooths(statistics):
         gap = keep(smoothing != 1, (1 - smoothing) * gap)
         gap += keep(smoothing != 0, smoothing * statistics[..., 2])
@@ -145,8 +154,8 @@ def _loss(axis: int, _: Choice, *operands: Array) -> Array:
 
 
 def _loss_jvp(axis: int, implementation: Choice, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    (x, smoothing, labels, statistics, peak, *masks), (x_dot, smoothing_dot, *_) = primals, tangents
-    terms = []
+    x, smoothing, labels, picks, statistics, peak, *masks = primals
+    (x_dot, smoothing_dot, *_), terms = tangents, []
     if not isinstance(x_dot, SymbolicZero):
         operands = x_dot, x, smoothing, labels, peak, statistics[..., 1], *masks
         terms.append(tangent_p.bind(*operands, axis=axis, implementation=implementation))
@@ -155,7 +164,7 @@ def _loss_jvp(axis: int, implementation: Choice, primals: Any, tangents: Any) ->
         mask = masks[0] if masks else None
         gaps = keep(mask, less_peak(widened(x) / 2, jnp.expand_dims(peak / 2, axis)))
         shares = gaps / live_classes(x, mask, axis, peak.dtype)
-        own = less_peak(widened(_picked(x, labels, axis)) / 2, peak / 2)
+        own = less_peak(widened(_picked(x, picks, axis)) / 2, peak / 2)
         slope = 2 * (own - jnp.sum(shares, axis))
         terms.append(_labelled(slope, labels) * smoothing_dot)
     zeros, _ = compat.varying_alike(jnp.zeros_like(peak), peak)

@@ -67,6 +67,9 @@ def plans(op, dtype, layout, masked):
         length = min(shape[-1], 1 << 30)
         shape = (math.prod(shape[:-1]), length * 2 if op == "randint4" else length)
         axes, options = (1,), {"settings": (shape[0] if masked else 1,)}
+    if op == "top_k":
+        shape, axes = (math.prod(shape[:-1]), min(shape[-1], 1 << 31)), (1,)
+        options = {"k": min(shape[-1], 3000 if masked else 3)}
     shapes = {"broadcast": shape, "per_line": (1,) * len(shape)}
     if axes == (len(shape) - 1,):
         shapes["per_row"] = (*shape[:-1], 1)

@@ -51,7 +51,8 @@ def test_more_axes_than_the_result_has(mesh):  # noqa: F811
 
 
 def test_a_spec_and_a_gradient():
-    with jax.set_mesh(explicit := make_mesh("Explicit", "Explicit")):
+    explicit = make_mesh("Explicit", "Explicit")
+    with jax.set_mesh(explicit):
         x = put(X, explicit, "a")
         result, pull_back = jax.vjp(lambda x: jmo.sum(x, 1, out_sharding=P(None, "b")), x)
         [gradient] = pull_back(jnp.ones_like(result))
@@ -60,7 +61,8 @@ def test_a_spec_and_a_gradient():
 
 
 def test_partial_sums():
-    with jax.set_mesh(explicit := make_mesh("Explicit", "Explicit")):
+    explicit = make_mesh("Explicit", "Explicit")
+    with jax.set_mesh(explicit):
         x, spec = put(X, explicit, "a"), P(unreduced={"a"})
         with pytest.raises(ValueError, match="no kernel for an unreduced result"):
             jmo.sum(x, 0, out_sharding=spec, implementation="cpu")

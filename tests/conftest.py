@@ -22,6 +22,7 @@ import jax_metal_ops as jmo
 from jax_metal_ops._src.core import choice
 from jax_metal_ops._src.core.implementations import check_implementation
 from tests.backends import Backend, take_every_kernel
+from tests.meshes import make_mesh
 
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(50_000)  # tracing makes many objects, and few cycles
@@ -126,6 +127,17 @@ def pytest_unconfigure():
 def backend(request):
     with request.param.selected():
         yield request.param
+
+
+@pytest.fixture
+def on_the_cpu():
+    with Backend("cpu").selected():
+        yield
+
+
+@pytest.fixture(params=["Auto", "Explicit"])
+def mesh(request):
+    return make_mesh(request.param, request.param)
 
 
 @pytest.fixture

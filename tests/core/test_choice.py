@@ -20,7 +20,7 @@ from jax_metal_ops._src.tools.bench import programs, rows
 from tests import data, reference
 from tests.backends import Backend
 
-pytestmark = pytest.mark.measured_default
+pytestmark = [pytest.mark.measured_default, pytest.mark.usefixtures("on_the_cpu")]
 
 F32, BF16 = np.dtype("float32"), np.dtype(jnp.bfloat16)
 TABLE = {
@@ -30,12 +30,6 @@ TABLE = {
         Win("past", 1, computed=True, versions=compat.Versions(end=(0, 1))),
     ]
 }
-
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with Backend("cpu").selected():
-        yield
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ import jax_metal_ops as jmo
 from tests.backends import Backend
 from tests.twins import TWINS, paired_with, scalar_of
 
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 CPU = Backend("cpu")
 DRAWS = [twin for twin in TWINS.values() if "key" in twin.makers]
 OPTIONAL = {"where", "scale", "initial", "ddof", "label_smoothing", "temperature", "top_p"}
@@ -36,12 +37,6 @@ WHILE_TRACING = [
     (jax.numpy_rank_promotion, "raise"),
 ]
 FOR_KEYS = [(jax.debug_key_reuse, True), (jax.legacy_prng_key, "error")]
-
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with CPU.selected():
-        yield
 
 
 def on_device(operands):

@@ -14,14 +14,9 @@ from jax_metal_ops._src.core.compat import enable_x64
 from tests.backends import Backend
 from tests.calls import CALLS, TARGETS, X, assert_same, custom_calls, every_target, everything, jit
 
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 KEY = np.uint32([0, 7])
 CPU = Backend("cpu")
-
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with CPU.selected():
-        yield
 
 
 def run(x=X, **options):

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from tests.backends import Backend
 from tests.calls import assert_same, jit
-from tests.core.test_sharding import make_mesh, put
+from tests.meshes import make_mesh, put
 from tests.twins import paired_with, scalar_of
 
 CPU = Backend("cpu")

@@ -11,7 +11,9 @@ from jax.sharding import PartitionSpec as P
 
 import jax_metal_ops as jmo
 from tests.calls import X, exchanges
-from tests.core.test_sharding import kernels, make_mesh, mesh, on_the_cpu, put, run  # noqa: F401
+from tests.meshes import kernels, make_mesh, put, run
+
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
 def takes_it(function):
@@ -30,7 +32,7 @@ def test_every_drop_in_takes_it_if_its_original_does():
 
 
 @pytest.mark.parametrize("name, keepdims", [("sum", False), ("max", True)])
-def test_a_reduction_puts_its_result_there(mesh, name, keepdims):  # noqa: F811
+def test_a_reduction_puts_its_result_there(mesh, name, keepdims):
     sharding = NamedSharding(mesh, P("b"))
 
     def function(x):
@@ -45,7 +47,7 @@ def test_a_reduction_puts_its_result_there(mesh, name, keepdims):  # noqa: F811
         np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
-def test_more_axes_than_the_result_has(mesh):  # noqa: F811
+def test_more_axes_than_the_result_has(mesh):
     with pytest.raises(ValueError, match=r"out_sharding .* has more axes than the result"):
         jmo.sum(np.ones((4, 4)), 1, out_sharding=NamedSharding(mesh, P("a", "b")))
 

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import math
-import re
 
 import jax
 import jax.export
@@ -18,7 +17,6 @@ import jax_metal_ops as jmo
 from jax_metal_ops._src.core import compat
 from jax_metal_ops._src.ops.fill import fields
 from tests import data, reference
-from tests.backends import Backend
 from tests.calls import (
     ALONG,
     BY_INDEX,
@@ -31,46 +29,12 @@ from tests.calls import (
     exchanges,
     jit,
 )
+from tests.meshes import holds, kernels, make_mesh, put, run
 from tests.reference import assert_close
 
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 KEY = np.uint32([0, 7])
 ROWS = math.prod(X.shape[:-1])
-
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with Backend("cpu").selected():
-        yield
-
-
-def make_mesh(*kinds):
-    if not compat.PARTITIONS:
-        pytest.skip("this jax cannot split the kernels")
-    types = tuple(getattr(jax.sharding.AxisType, kind) for kind in kinds)
-    return jax.make_mesh((2, 2), ("a", "b"), types, devices=jax.devices("cpu"))
-
-
-@pytest.fixture(params=["Auto", "Explicit"])
-def mesh(request):
-    return make_mesh(request.param, request.param)
-
-
-def put(x, mesh, *spec):
-    return jax.device_put(x, NamedSharding(mesh, P(*spec)))
-
-
-def run(function, *arrays, **jit_options):
-    """The results, and the program that each device runs."""
-    compiled = jit(function, **jit_options).lower(*arrays).compile()
-    return compiled(*arrays), compiled.as_text()
-
-
-def kernels(text):
-    return sorted(re.findall(r'custom_call_target="jax_metal_ops_(\w+)"', text))
-
-
-def holds(text, shape):
-    return f"[{','.join(map(str, shape))}]" in text
 
 
 def along(axis, calls=ALONG):

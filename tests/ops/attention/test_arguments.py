@@ -19,17 +19,12 @@ from tests.backends import Backend
 from tests.calls import jit
 from tests.ops.attention.everything import assert_near
 
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 CPU = Backend("cpu")
 Q, K, V = (
     data.values((2, n, h, 8), seed=n + i) / 3 for i, (n, h) in enumerate([(5, 4), (7, 2), (7, 2)])
 )
 ARRAYS = dict(query=Q, key=K, value=V)
-
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with CPU.selected():
-        yield
 
 
 def test_it_has_all_of_jaxs_parameters():

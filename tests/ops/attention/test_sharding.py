@@ -10,9 +10,8 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from tests.backends import Backend
 from tests.calls import TARGETS, exchanges, jit
-from tests.core.test_sharding import holds, kernels, make_mesh, put, run
+from tests.meshes import holds, kernels, make_mesh, put, run
 from tests.ops.attention.everything import (
     assert_near,
     both,
@@ -25,21 +24,11 @@ from tests.ops.attention.everything import (
 )
 from tests.ops.attention.test_transformations import DIRECTION, X, slope, stacked
 
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 on_cpu = functools.partial(both, implementation="cpu")
 ROWS = "query", "key", "value", "cotangent"
 PER_ENTRY = "mask", "query_seq_lengths", "key_value_seq_lengths", "query_offset"
 BOTH_KERNELS = ["attention", "attention_gradient"]
-
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with Backend("cpu").selected():
-        yield
-
-
-@pytest.fixture(params=["Auto", "Explicit"])
-def mesh(request):
-    return make_mesh(request.param, request.param)
 
 
 def specs(batch=None, heads=None):

@@ -10,10 +10,10 @@ from jax.sharding import PartitionSpec as P
 import jax_metal_ops as jmo
 from jax_metal_ops._src.ops.loss.linear_cases import oracle
 from tests.calls import exchanges
-from tests.core.test_sharding import kernels, make_mesh, mesh, on_the_cpu, put, run  # noqa: F401
+from tests.meshes import kernels, make_mesh, put, run
 from tests.ops.loss.test_linear import assert_near, operands, small_chunks  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("small_chunks")
+pytestmark = pytest.mark.usefixtures("on_the_cpu", "small_chunks")
 X, W, LABELS = operands((4, 44), 8, 30)
 LOSSES, *GRADIENTS = oracle(X, W, LABELS, 1 / LABELS.size)
 
@@ -34,7 +34,7 @@ def within_loops(text):
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("spec", [(("a", "b"),), ("b", "a"), (None, "a")], ids=str)
-def test_only_the_weights_gradient_and_the_loss_are_exchanged(mesh, spec, reduction):  # noqa: F811
+def test_only_the_weights_gradient_and_the_loss_are_exchanged(mesh, spec, reduction):
     arrays = put(X, mesh, *spec), put(W, mesh), put(LABELS, mesh, *spec)
     actual, text = run(functools.partial(training, reduction=reduction), *arrays)
     assert_near(actual, [LOSSES.mean(), *GRADIENTS])
@@ -48,13 +48,13 @@ def test_only_the_weights_gradient_and_the_loss_are_exchanged(mesh, spec, reduct
     [(("a",), ("a", "b"), ()), ((), (None, "b"), ()), ((None, None, "b"), ("b",), ("a",))],
     ids=str,
 )
-def test_any_other_sharding(mesh, of_x, of_w, of_labels):  # noqa: F811
+def test_any_other_sharding(mesh, of_x, of_w, of_labels):
     arrays = put(X, mesh, *of_x), put(W, mesh, *of_w), put(LABELS, mesh, *of_labels)
     assert_near(run(training, *arrays)[0], [LOSSES.mean(), *GRADIENTS])
 
 
 def test_shard_map():
-    mesh, tokens = make_mesh("Auto", "Auto"), P(("a", "b"))  # noqa: F811
+    mesh, tokens = make_mesh("Auto", "Auto"), P(("a", "b"))
 
     def own(x, w, labels):
         return jax.lax.pmean(jmo.linear_cross_entropy(x, w, labels), ("a", "b"))
@@ -63,7 +63,7 @@ def test_shard_map():
     assert_near(jax.jit(jax.grad(mapped, (0, 1)))(X, W, LABELS), GRADIENTS)
 
 
-def test_a_saved_program_gathers_no_tokens(mesh):  # noqa: F811
+def test_a_saved_program_gathers_no_tokens(mesh):
     arrays = put(X, mesh, ("a", "b")), put(W, mesh), put(LABELS, mesh, ("a", "b"))
     checks = [
         jax.export.DisabledSafetyCheck.custom_call(f"jax_metal_ops_{name}")

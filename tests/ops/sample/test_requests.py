@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import jax_metal_ops as jmo
 from jax_metal_ops._src.core import compat
 from tests import data, reference_tokens
-from tests.core.test_sharding import make_mesh
+from tests.meshes import make_mesh
 from tests.ops.sample.test_sample import WORDS, compare, with_cutoffs
 from tests.strategies import SPLIT_SEARCH
 

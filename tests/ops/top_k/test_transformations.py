@@ -8,8 +8,10 @@ import pytest
 import jax_metal_ops as jmo
 from jax_metal_ops._src.ops.top_k.selection import oracle
 from tests.calls import exchanges
-from tests.core.test_sharding import kernels, mesh, on_the_cpu, put, run  # noqa: F401
 from tests.data import rows_to_rank
+from tests.meshes import kernels, put, run
+
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
 def test_ties_do_not_share_a_derivative(backend):
@@ -51,7 +53,7 @@ def test_a_symbolic_k():
     "spec, k, dtype",
     [(("a", "b"), 5, "bfloat16"), ((None, ("b", "a")), 5, "float32"), ((None, "a"), 300, "int8")],
 )
-def test_a_split_axis_exchanges_only_candidates(mesh, implementation, spec, k, dtype):  # noqa: F811
+def test_a_split_axis_exchanges_only_candidates(mesh, implementation, spec, k, dtype):
     x = rows_to_rank(400, dtype)
     (values, indices), text = run(
         lambda x: jmo.top_k(x, k, implementation=implementation), put(x, mesh, *spec)

@@ -46,7 +46,7 @@ def cross_entropy(
     )
 
 
-def _mask(x: Array, where: Array, axes: Axes) -> Array:
+def _mask(x: Array, where: Array, axes: Axes) -> Array | None:
     """At the rank of `x`. As in optax, one of a lower rank is for whole rows."""
     shape = where.shape
     if where.ndim <= x.ndim - len(axes):
@@ -55,9 +55,7 @@ def _mask(x: Array, where: Array, axes: Axes) -> Array:
         raise ValueError(
             f"{_NAME}: where of shape {shape} suits neither the logits, {x.shape}, nor their rows"
         )
-    if where.dtype != np.bool_:
-        raise ValueError(f"{_NAME}: where must be None or a boolean array; got dtype {where.dtype}")
-    return where
+    return arguments.with_mask(_NAME, x, where)[1]
 
 
 def _with_classes_last(v: Array, order: Axes, sizes: tuple[Any, ...]) -> Array:

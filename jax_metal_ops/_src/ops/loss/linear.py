@@ -11,7 +11,12 @@ from jax import Array
 from jax.interpreters import ad
 
 from jax_metal_ops._src.core import arguments, compat, dtypes, placement, transfers
-from jax_metal_ops._src.core.derivatives import differentiate_as_written, plain_jvp, primitive_for
+from jax_metal_ops._src.core.derivatives import (
+    differentiate_as_written,
+    is_zero,
+    plain_jvp,
+    primitive_for,
+)
 from jax_metal_ops._src.core.implementations import Choice, check_implementation
 from jax_metal_ops._src.ops.loss import chunks, linear_cases  # noqa: F401
 from jax_metal_ops._src.ops.loss import labels as labelling
@@ -53,7 +58,7 @@ def _batch_loss(
 def _loss_jvp(
     operands: Sequence[Array], tangents: Sequence[Any], *, options: Options, is_summed: bool
 ) -> tuple[Array, Any]:
-    given = tuple(not isinstance(dot, ad.Zero) for dot in tangents[:3])
+    given = tuple(not is_zero(dot) for dot in tangents[:3])
     dots, w = chunks.chosen(given, tangents[:3]), operands[1]
     if not dots:
         loss = _loss_p.bind(*operands, options=options, is_summed=is_summed)

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 
 from jax_metal_ops._src.core import arguments, compat, placement, shards, transfers
 from jax_metal_ops._src.core.arguments import Axes, Axis
+from jax_metal_ops._src.core.derivatives import is_zero
 from jax_metal_ops._src.core.dtypes import arithmetic, is_float, is_inexact
 from jax_metal_ops._src.core.implementations import Choice, check_implementation, refuse_kernels
 from jax_metal_ops._src.core.op import Op, missing
@@ -188,7 +189,7 @@ class Reduction(Op):
     def jvp(self, operands: Any, tangents: Any, **params: Any) -> tuple[list[Array], list[Any]]:
         lines, x_dot = Lines(*operands, **params), tangents[0]
         dtype = lines.dtypes[0]
-        if isinstance(x_dot, ad.Zero) or not (is_inexact(lines.x.dtype) and is_inexact(dtype)):
+        if is_zero(x_dot) or not (is_inexact(lines.x.dtype) and is_inexact(dtype)):
             results, dots = lines.results(self, *lines.dtypes), []
         elif self.is_linear:
             results, dots = lines.results(self, dtype), lines.of(x_dot).results(self, dtype)

@@ -11,6 +11,7 @@ from jax.interpreters import ad
 
 from jax_metal_ops._src.core import arguments, cases, compat, dtypes, placement, shards, transfers
 from jax_metal_ops._src.core.choice import Work, count
+from jax_metal_ops._src.core.derivatives import is_zero
 from jax_metal_ops._src.core.implementations import Choice, check_implementation
 from jax_metal_ops._src.core.op import Op
 from jax_metal_ops._src.core.primitive import bind
@@ -60,7 +61,7 @@ class TopK(Op):
         results, [x_dot] = bind(self, *operands, **params), tangents
         types = [compat.typeof(x) for x in results]
         dots: list[Any] = [ad.Zero(aval.to_tangent_aval()) for aval in types]
-        if not isinstance(x_dot, ad.Zero) and dtypes.is_float(types[0].dtype):
+        if not is_zero(x_dot) and dtypes.is_float(types[0].dtype):
             take = placement.untyped(lambda *a: [_taken(*a)], [compat.typeof(x_dot)], types[:1])
             dots[:1] = take(x_dot, results[1])
         return results, dots

@@ -33,6 +33,11 @@ struct Scoring {
   static constant constexpr int bias_bytes =
       C::stages_bias ? all_queries * bias_pitch * sizeof(Bits) : 0;
 
+  // A lane's own, which are zeros if the call has no bias.
+  struct Biases {
+    Bits at[queries][keys];
+  };
+
   constant AttentionShape* shape;
   Band band;
   float scale;
@@ -86,19 +91,31 @@ struct Scoring {
     }
   }
 
+  // The paths that load the biases join before any is used. That keeps a compiler from waiting for
+  // some loads before it has issued the rest, which costs up to 12% where they are not staged.
   inline void scale_and_shift(thread Scores& scores, Pairs pairs, Worker worker) const {
     const bool inside =
         pairs.queries.end <= shape->queries * Group && pairs.keys.end <= shape->keys;
-    if (!C::biased || C::stages_bias || inside) return shift<false>(scores, pairs, worker);
-    shift<true>(scores, pairs, worker);
+    const Biases biases = !C::biased || C::stages_bias || inside ? load_biases<false>(pairs, worker)
+                                                                 : load_biases<true>(pairs, worker);
+#pragma unroll
+    for (int i = 0; i < queries; ++i) {
+#pragma unroll
+      for (int j = 0; j < keys; ++j) {
+        // Even with no bias, so that nothing fuses with it: all kernels must round a score alike.
+        thread float& score = Transposed ? scores(j, i) : scores(i, j);
+        score = metal::fma(score, scale, Bias::decode(biases.at[i][j]));
+      }
+    }
   }
 
   template <bool Checks>
-  inline void shift(thread Scores& scores, Pairs pairs, Worker worker) const {
+  inline Biases load_biases(Pairs pairs, Worker worker) const {
     const int key = pairs.keys.first + key_at(worker.lane);
     const int share = int(worker.simdgroup) * T::share * (Transposed ? 1 : bias_pitch);
     const threadgroup Bits* staged =
         reinterpret_cast<const threadgroup Bits*>(pairs.biases) + share + key_at(worker.lane);
+    Biases biases = {};
 #pragma unroll
     for (int i = 0; i < queries; ++i) {
       const int row = pairs.queries.first + query_at(worker.lane, i);
@@ -106,17 +123,14 @@ struct Scoring {
       const device Bits* direct = bias + offset(shape->bias, pairs.head, row) + key * C::bias_step;
 #pragma unroll
       for (int j = 0; j < keys; ++j) {
-        Bits bits = 0;
         if (C::stages_bias) {
-          bits = staged[query_at(worker.lane, i) * bias_pitch + key_step(j)];
+          biases.at[i][j] = staged[query_at(worker.lane, i) * bias_pitch + key_step(j)];
         } else if (C::biased && (!Checks || key_step(j) < left)) {
-          bits = direct[key_step(j) * C::bias_step];
+          biases.at[i][j] = direct[key_step(j) * C::bias_step];
         }
-        // Even with no bias, so that nothing fuses with it: all kernels must round a score alike.
-        thread float& score = Transposed ? scores(j, i) : scores(i, j);
-        score = metal::fma(score, scale, Bias::decode(bits));
       }
     }
+    return biases;
   }
 
   // Sets the dead ones to -inf.

@@ -1,6 +1,7 @@
 """Runs a program as a user would, and its reference in float64, and compares the results."""
 
 import functools
+import math
 
 import _jax_metal_ops as native
 import jax
@@ -9,9 +10,6 @@ import numpy as np
 
 from jax_metal_ops._src.core import compat
 from tests.default.arguments import Arguments, W, inputs_for
-
-# These are shares of the largest entry of a result.
-TOLERANCES = {"float32": 2e-5, "bfloat16": 2e-2, "int32": 0}
 
 
 def _launches():
@@ -43,6 +41,16 @@ def expected(program, size, transformation):
         return jax.tree.map(np.asarray, compiled(*arguments))
 
 
+def _tolerance(size):
+    """Gives the error that is allowed, as a share of the largest entry of a result.
+
+    A derivative in `w` is a sum whose terms cancel, so its relative error in f32 grows with the
+    square root of the length of a line.
+    """
+    growth = max(1, math.sqrt(size.shape[size.axis] / 256))
+    return {"float32": 2e-5 * growth, "bfloat16": 2e-2, "int32": 0}[size.dtype]
+
+
 def assert_agree(results, references, size):
     for result, reference in zip(*map(jax.tree.leaves, (results, references)), strict=True):
         assert result.shape == reference.shape
@@ -51,5 +59,5 @@ def assert_agree(results, references, size):
             continue
         result, reference = (np.asarray(x, np.float64) for x in (result, reference))
         largest = np.abs(reference).max(where=np.isfinite(reference), initial=0)
-        tolerance = TOLERANCES[size.dtype] * largest
+        tolerance = _tolerance(size) * largest
         np.testing.assert_allclose(result, reference, rtol=0, atol=tolerance, equal_nan=False)

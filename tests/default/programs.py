@@ -109,8 +109,9 @@ def _reductions():
         return Program(name, call_in(jmo), call_in(jnp), "any", **fields)
 
     def is_rare(a):
-        """Many lines have such an entry, and many have none."""
-        return a.mask & (a.operand > math.sqrt(math.log(a.shape[a.axis])) * 1.6)
+        """Many lines have such an entry, and many have none. The bound is exact in bf16."""
+        bound = round(math.sqrt(math.log(a.shape[a.axis])) * 13) / 8
+        return a.mask & (a.operand > bound)
 
     return [
         _drop_in("sum", jnp, "sum", dtypes=NUMBERS),

@@ -29,7 +29,8 @@ bench: build
 test: test-host test-metal
 
 test-host: build $(STAMPS)/group-test
-	$(PYTEST) --without-implementation metal
+	$(PYTEST) --without-implementation metal --xla real
+	$(PYTEST) --without-implementation metal --xla quick
 
 # On a Mac this is real Metal. Elsewhere the same runtime talks to a double, built on its own path.
 ifneq ($(shell uname),Darwin)
@@ -37,7 +38,8 @@ WITH_METAL := "$(BIN)/python" -m tests.gpu.metal.build && PYTHONPATH=build/metal
 endif
 
 test-metal: build $(STAMPS)/group-test
-	$(WITH_METAL) $(PYTEST) --implementation metal
+	$(WITH_METAL) $(PYTEST) --implementation metal --xla real
+	$(WITH_METAL) $(PYTEST) --implementation metal --xla quick
 
 test-mutations: build $(STAMPS)/group-test
 	$(WITH_METAL) $(PYTEST) -m 'mutation and not slow' --implementation metal \
@@ -63,6 +65,7 @@ JAX_oldest := jax==0.5.0 absl-py flax==0.10.4 optax==0.2.5
 JAX_newest := jax
 # What differs between versions of jax seldom differs between a test's cases. THIN= runs them all.
 THIN ?= --thin
+CORE_OPTIONS = $(CORE) $(THIN) --without-implementation xla -k 'not baseline and not in_any_range'
 
 test-versions:
 	$(MAKE) test-jax-oldest
@@ -75,8 +78,8 @@ test-jax-oldest test-jax-newest: test-jax-%:
 	build/jax-$*/bin/python -m pip install --quiet --upgrade --no-compile $(BUILD_OPTIONS) . \
 	  $(JAX_$*) --group core-test --group references
 	build/jax-$*/bin/python -c 'import jax; print("jax", jax.__version__)'
-	build/jax-$*/bin/python -m pytest -n auto $(CORE) $(THIN) --without-implementation xla \
-	  -k 'not baseline and not in_any_range'
+	build/jax-$*/bin/python -m pytest -n auto $(CORE_OPTIONS) --xla real
+	build/jax-$*/bin/python -m pytest -n auto $(CORE_OPTIONS) --xla quick
 
 test-apple-compiler: build $(STAMPS)/group-test
 	$(PYTEST) -m apple

@@ -38,13 +38,27 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
+# XLA's compiler takes most of the suite's time. These flags save half of that or more.
+QUICK_XLA_FLAGS = ["--xla_backend_optimization_level=0"]
+if jax.__version_info__[:2] == (0, 10):  # XLA aborts on a flag that it does not have.
+    QUICK_XLA_FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+
+
 def pytest_addoption(parser):
     parser.addoption("--implementation", help="run only this one, and fail if it is unavailable")
     parser.addoption("--without-implementation", help="leave this one out")
     parser.addoption("--thin", action="store_true", help="take an eighth of every test's cases")
+    parser.addoption(
+        "--xla",
+        choices=["real", "quick"],
+        help="real: run only the tests that depend on the code that XLA generates; "
+        "quick: run the others, with XLA's code generator set to compile quickly",
+    )
 
 
 def pytest_configure(config):
+    if config.getoption("xla") == "quick":
+        os.environ["XLA_FLAGS"] = " ".join([os.environ["XLA_FLAGS"], *QUICK_XLA_FLAGS])
     try:
         check_implementation(config.getoption("implementation"))
     except (ValueError, RuntimeError) as error:
@@ -63,6 +77,15 @@ def pytest_generate_tests(metafunc):
         for instruction_set in (native.instruction_sets() if name == "cpu" else [None])
     ]
     metafunc.parametrize("backend", backends, ids=str, indirect=True)
+
+
+def backend_of(item):
+    return getattr(item, "callspec", None) and item.callspec.params.get("backend")
+
+
+def needs_real_xla(item):
+    is_marked = any(map(item.get_closest_marker, ("real_xla", "measured_default", "processor")))
+    return is_marked or backend_of(item) == Backend("xla")
 
 
 def one_in(item, backend):
@@ -85,7 +108,7 @@ def thin(items):
     """The slow tier takes the other cases, but never a test's first."""
     seen = collections.Counter()
     for item in items:
-        backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
+        backend = backend_of(item)
         key = item.path, item.originalname, backend
         # At random, as a stride would fall in step with some parameter.
         if seen[key] and random.Random(seen[key]).randrange(one_in(item, backend)):
@@ -96,11 +119,13 @@ def thin(items):
 def pytest_collection_modifyitems(config, items):
     """A run for one implementation takes the op suite, and that implementation's own folder."""
     only, without = config.getoption("implementation"), config.getoption("without_implementation")
+    xla = config.getoption("xla")
 
     def wanted(item):
-        for mark in item.iter_markers("backends"):
-            if not mark.kwargs["where"](item.callspec.params["backend"]):
-                return False
+        if not all(m.kwargs["where"](backend_of(item)) for m in item.iter_markers("backends")):
+            return False
+        if xla and needs_real_xla(item) != (xla == "real"):
+            return False
         folder = item.path.parent.name
         return folder != without and (not only or folder == only or "backend" in item.fixturenames)
 
@@ -108,10 +133,7 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(wanted, items)
     thin(items)
     for item in items:
-        if (
-            item.get_closest_marker("slow_if_emulated")
-            and item.callspec.params["backend"].is_emulated
-        ):
+        if item.get_closest_marker("slow_if_emulated") and backend_of(item).is_emulated:
             item.add_marker("slow")
 
 

@@ -14,6 +14,8 @@ from jax_metal_ops._src.core import compat
 from tests import data, twins
 from tests.reference import assert_close
 
+pytestmark = pytest.mark.real_xla
+
 SHAPE = (4, 4)
 LABELS = np.int32([0, 3, 1, 1])
 WHERE = np.array([True, True, False, True])

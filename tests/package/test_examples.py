@@ -13,6 +13,8 @@ import pytest
 
 from jax_metal_ops._src.tools.check import launches_since
 
+pytestmark = pytest.mark.real_xla
+
 ROOT = Path(__file__).parents[2]
 RECIPES = ROOT / "docs/recipes.md"
 PAGES = [

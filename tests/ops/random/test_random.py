@@ -60,6 +60,7 @@ def test_the_first_draws_of_key_zero(backend):
 @pytest.mark.sweep
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("bounds", [(0, 1), (-1.3, 2.9), (5, -5)])
+@pytest.mark.real_xla
 def test_uniform(backend, dtype, bounds):
     with backend.holding(dtype):
         actual = draw(backend, "uniform", SHAPE, dtype, *bounds, seed=2**31 - 7)
@@ -118,6 +119,7 @@ def test_normals_and_integers_on_this_processor(backend):
 
 
 @pytest.mark.parametrize("dtype", data.FLOATS)
+@pytest.mark.real_xla
 def test_uniform_between_traced_bounds(backend, dtype):
     bounds = dict(minval=np.float32(0.1), maxval=np.float32(0.7))
     actual = draw(backend, "uniform", SHAPE, dtype, **bounds)
@@ -125,6 +127,7 @@ def test_uniform_between_traced_bounds(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.real_xla
 def test_normal(backend, dtype):
     shape = (4001,) if backend.is_emulated else (10**6,)
     with backend.holding(dtype):

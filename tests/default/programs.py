@@ -323,7 +323,9 @@ def _attentions():
             for keys in (slice(a.shape[0] // 2), slice(a.shape[0] // 2, None))
         ]
         outputs, residuals = map(jnp.stack, zip(*blocks, strict=True))
-        return jnp.sum(outputs * jax.nn.softmax(residuals, 0)[..., None], 0)
+        # Merging in bf16 would add more error than attention itself has.
+        weights = jax.nn.softmax(residuals.astype(np.float32), 0)
+        return jnp.sum(outputs * weights[..., None], 0).astype(outputs.dtype)
 
     def plain(attend, a):
         return attend(*_qkv(a))

@@ -344,7 +344,10 @@ def _attentions():
         program(f"{name}-window", window, window_as_mask),
         program(f"{name}-left_padded", left_padded, left_padded_by_mask),
         # JAX's own residual has no gradient, so the reference attends to all the keys at once.
-        program(f"{name}-merged", merged, lambda a: plain(_jax_attention, a), kind=None),
+        # It is Flax's attention, since JAX's rounds the softmax to f32.
+        program(
+            f"{name}-merged", merged, lambda a: plain(linen.dot_product_attention, a), kind=None
+        ),
         drop_in("flax_attention", plain, *flax),
         drop_in("flax_attention-masked", as_in_flax, *flax),
     ]

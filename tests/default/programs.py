@@ -323,7 +323,7 @@ def _attentions():
             for keys in (slice(a.shape[0] // 2), slice(a.shape[0] // 2, None))
         ]
         outputs, residuals = map(jnp.stack, zip(*blocks, strict=True))
-        # Merging in bf16 would add more error than attention itself has.
+        # The blocks are merged in f32, because the rounding of a bf16 merge exceeds the tolerance.
         weights = jax.nn.softmax(residuals.astype(np.float32), 0)
         return jnp.sum(outputs * weights[..., None], 0).astype(outputs.dtype)
 
@@ -344,7 +344,7 @@ def _attentions():
         program(f"{name}-window", window, window_as_mask),
         program(f"{name}-left_padded", left_padded, left_padded_by_mask),
         # JAX's own residual has no gradient, so the reference attends to all the keys at once.
-        # It is Flax's attention, since JAX's rounds the softmax to f32.
+        # It calls Flax, because JAX computes attention's softmax in f32 even for f64 inputs.
         program(
             f"{name}-merged", merged, lambda a: plain(linen.dot_product_attention, a), kind=None
         ),

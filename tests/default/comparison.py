@@ -51,7 +51,7 @@ def _tolerance(size):
     return {"float32": 2e-5 * growth, "bfloat16": 2e-2, "int32": 0}[size.dtype]
 
 
-def assert_agree(results, references, size):
+def assert_agree(results, references, size, slack=1):
     for result, reference in zip(*map(jax.tree.leaves, (results, references)), strict=True):
         assert result.shape == reference.shape
         if not jnp.issubdtype(reference.dtype, jnp.floating):
@@ -59,5 +59,5 @@ def assert_agree(results, references, size):
             continue
         result, reference = (np.asarray(x, np.float64) for x in (result, reference))
         largest = np.abs(reference).max(where=np.isfinite(reference), initial=0)
-        tolerance = _tolerance(size) * largest
+        tolerance = slack * _tolerance(size) * largest
         np.testing.assert_allclose(result, reference, rtol=0, atol=tolerance, equal_nan=False)

@@ -37,6 +37,7 @@ class Program:
     takes_columns: bool = True
     is_differentiable: bool = True  # In its first result.
     large: tuple[sizes.Size, ...] = (sizes.SQUARE, sizes.SHORT_ROWS)
+    third_order_slack: float = 1  # Multiplies the tolerance in the test of three derivatives.
 
     def __str__(self):
         return self.name
@@ -282,11 +283,9 @@ def _jax_attention(*arrays, **options):
 
 
 def _attentions():
-    def program(name, ours, reference, kind="attention"):
-        large = (sizes.Size((100, 48)),)
-        return Program(
-            name, ours, reference, kind, work=_attention_work, takes_columns=False, large=large
-        )
+    def program(name, ours, reference, kind="attention", **fields):
+        fields |= {"takes_columns": False, "large": (sizes.Size((100, 48)),)}
+        return Program(name, ours, reference, kind, work=_attention_work, **fields)
 
     def drop_in(name, call, ours=jmo.dot_product_attention, reference=_jax_attention):
         return program(name, lambda a: call(ours, a), lambda a: call(reference, a))
@@ -346,7 +345,12 @@ def _attentions():
         # JAX's own residual has no gradient, so the reference attends to all the keys at once.
         # It calls Flax, because JAX computes attention's softmax in f32 even for f64 inputs.
         program(
-            f"{name}-merged", merged, lambda a: plain(linen.dot_product_attention, a), kind=None
+            f"{name}-merged",
+            merged,
+            lambda a: plain(linen.dot_product_attention, a),
+            kind=None,
+            # In f32, the same merge in plain JAX misses the usual tolerance on a tenth of seeds.
+            third_order_slack=3,
         ),
         drop_in("flax_attention", plain, *flax),
         drop_in("flax_attention-masked", as_in_flax, *flax),

@@ -93,10 +93,10 @@ def derivative_cases(transformations, sizes_of):
                 yield case(is_quick, program, size, each)
 
 
-def check(program, size, transformation, of_reference=None):
+def check(program, size, transformation, of_reference=None, slack=1):
     """Gives the number of kernels that ran."""
     results, launches = run(program, size, transformation)
-    assert_agree(results, expected(program, size, of_reference or transformation), size)
+    assert_agree(results, expected(program, size, of_reference or transformation), size, slack)
     return launches
 
 
@@ -153,4 +153,4 @@ def test_a_transformation(program, size, transformation):
 )
 def test_three_derivatives_through_control_flow(program, size, control_flow):
     through = functools.partial(t.third_order, control_flow=control_flow)
-    check(program, size, through, of_reference=t.third_order)
+    check(program, size, through, of_reference=t.third_order, slack=program.third_order_slack)

@@ -6,6 +6,7 @@ no implementation. Its reference is given float64 inputs.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
@@ -37,7 +38,7 @@ class Program:
     takes_columns: bool = True
     is_differentiable: bool = True  # In its first result.
     large: tuple[sizes.Size, ...] = (sizes.SQUARE, sizes.SHORT_ROWS)
-    third_order_slack: float = 1  # Multiplies the tolerance in the test of three derivatives.
+    third_order_slack: float = 1  # A factor on the tolerance in the tests that use `third_order`.
 
     def __str__(self):
         return self.name
@@ -283,9 +284,10 @@ def _jax_attention(*arrays, **options):
 
 
 def _attentions():
-    def program(name, ours, reference, kind="attention", **fields):
-        fields |= {"takes_columns": False, "large": (sizes.Size((100, 48)),)}
-        return Program(name, ours, reference, kind, work=_attention_work, **fields)
+    large = (sizes.Size((100, 48)),)
+    program = functools.partial(
+        Program, kind="attention", work=_attention_work, takes_columns=False, large=large
+    )
 
     def drop_in(name, call, ours=jmo.dot_product_attention, reference=_jax_attention):
         return program(name, lambda a: call(ours, a), lambda a: call(reference, a))
@@ -322,7 +324,7 @@ def _attentions():
             for keys in (slice(a.shape[0] // 2), slice(a.shape[0] // 2, None))
         ]
         outputs, residuals = map(jnp.stack, zip(*blocks, strict=True))
-        # The blocks are merged in f32, because the rounding of a bf16 merge exceeds the tolerance.
+        # Merging in bf16 would add more rounding error than the tolerance allows.
         weights = jax.nn.softmax(residuals.astype(np.float32), 0)
         return jnp.sum(outputs * weights[..., None], 0).astype(outputs.dtype)
 
@@ -343,13 +345,14 @@ def _attentions():
         program(f"{name}-window", window, window_as_mask),
         program(f"{name}-left_padded", left_padded, left_padded_by_mask),
         # JAX's own residual has no gradient, so the reference attends to all the keys at once.
-        # It calls Flax, because JAX computes attention's softmax in f32 even for f64 inputs.
+        # It uses Flax's attention, because jax.nn's takes the softmax in f32 even for f64 inputs.
         program(
             f"{name}-merged",
             merged,
             lambda a: plain(linen.dot_product_attention, a),
             kind=None,
-            # In f32, the same merge in plain JAX misses the usual tolerance on a tenth of seeds.
+            # The third derivative loses digits in f32. Written in plain JAX, this program exceeds
+            # the usual tolerance for about one random input in ten.
             third_order_slack=3,
         ),
         drop_in("flax_attention", plain, *flax),

@@ -93,10 +93,10 @@ def derivative_cases(transformations, sizes_of):
                 yield case(is_quick, program, size, each)
 
 
-def check(program, size, transformation, of_reference=None, slack=1):
+def check(program, size, transformation):
     """Gives the number of kernels that ran."""
     results, launches = run(program, size, transformation)
-    assert_agree(results, expected(program, size, of_reference or transformation), size, slack)
+    assert_agree(results, expected(program, size, transformation), size)
     return launches
 
 
@@ -152,5 +152,6 @@ def test_a_transformation(program, size, transformation):
     list(derivative_cases(CONTROL_FLOW, lambda p: [p.large[0], sizes_around_a_crossover(p)[0]])),
 )
 def test_three_derivatives_through_control_flow(program, size, control_flow):
-    through = functools.partial(t.third_order, control_flow=control_flow)
-    check(program, size, through, of_reference=t.third_order, slack=program.third_order_slack)
+    results, _ = run(program, size, functools.partial(t.third_order, control_flow=control_flow))
+    references = expected(program, size, t.third_order)
+    assert_agree(results, references, size, program.third_order_slack)

@@ -1,8 +1,7 @@
 """Attention, softmax, reductions, fills and sampling for JAX, with Metal, CUDA and CPU kernels."""
 
 from jax_metal_ops import random
-from jax_metal_ops._src.core.implementations import implementations
-from jax_metal_ops._src.core.targets import export_checks
+from jax_metal_ops._src.backends import export_checks, implementations
 from jax_metal_ops._src.tools.explain import explain
 from jax_metal_ops.fill import full, ones, sequence, sparsify, trig, zeros
 from jax_metal_ops.nn import (

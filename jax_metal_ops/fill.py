@@ -5,8 +5,8 @@ from typing import Any, Literal
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_metal_ops._src.core import arguments as _arguments
-from jax_metal_ops._src.core.implementations import Implementation
+from jax_metal_ops._src import arguments as _arguments
+from jax_metal_ops._src.backends import Implementation
 from jax_metal_ops._src.ops.fill import full as _full
 from jax_metal_ops._src.ops.fill import patterns as _patterns
 from jax_metal_ops._src.ops.fill import sequence as _sequence

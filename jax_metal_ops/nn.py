@@ -6,8 +6,8 @@ from typing import Any, Literal
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_metal_ops._src.core.arguments import Axis
-from jax_metal_ops._src.core.implementations import Implementation
+from jax_metal_ops._src.arguments import Axis
+from jax_metal_ops._src.backends import Implementation
 from jax_metal_ops._src.ops.attention import as_in_flax as _as_in_flax
 from jax_metal_ops._src.ops.attention import dot_product as _dot_product
 from jax_metal_ops._src.ops.loss import cross_entropy as _cross_entropy

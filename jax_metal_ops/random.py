@@ -8,7 +8,7 @@ from typing import Any
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_metal_ops._src.core.implementations import Implementation
+from jax_metal_ops._src.backends import Implementation
 from jax_metal_ops._src.ops.random import floats as _floats
 from jax_metal_ops._src.ops.random import integers as _integers
 from jax_metal_ops._src.ops.random import unique as _unique

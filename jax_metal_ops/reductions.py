@@ -10,8 +10,8 @@ from typing import Any
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_metal_ops._src.core.arguments import Axis
-from jax_metal_ops._src.core.implementations import Implementation
+from jax_metal_ops._src.arguments import Axis
+from jax_metal_ops._src.backends import Implementation
 from jax_metal_ops._src.ops.reduce import accumulations as _accumulations
 from jax_metal_ops._src.ops.reduce import extrema as _extrema
 from jax_metal_ops._src.ops.reduce import moments as _moments

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 import pytest
 
-from jax_metal_ops._src.core import choice, compat
-from jax_metal_ops._src.core.implementations import PLATFORMS
+from jax_metal_ops._src import compat
+from jax_metal_ops._src.backends import PLATFORMS
+from jax_metal_ops._src.core import choice
 from jax_metal_ops._src.tools.check import launches_since
 
 _COMPILED = {}

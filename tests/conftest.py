@@ -19,8 +19,8 @@ import jax
 import pytest
 
 import jax_metal_ops as jmo
+from jax_metal_ops._src.backends import check_implementation
 from jax_metal_ops._src.core import choice
-from jax_metal_ops._src.core.implementations import check_implementation
 from tests.backends import Backend, take_every_kernel
 from tests.meshes import make_mesh
 

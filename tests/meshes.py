@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jax_metal_ops._src.core import compat
+from jax_metal_ops._src import compat
 from tests.calls import jit
 
 

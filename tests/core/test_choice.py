@@ -12,7 +12,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.core import choice, compat
+from jax_metal_ops._src import compat
+from jax_metal_ops._src.core import choice
 from jax_metal_ops._src.core.choice import Work
 from jax_metal_ops._src.core.crossovers import HALVES, NEVER, WINS, Win
 from jax_metal_ops._src.tools import calls

@@ -11,7 +11,8 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.core import cases, compat, op
+from jax_metal_ops._src import compat
+from jax_metal_ops._src.core import cases, op
 from jax_metal_ops._src.core.crossovers import WINS
 from jax_metal_ops._src.ops.fill.family import Fill
 from jax_metal_ops._src.ops.reduce.family import Lines, Reduction

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.core.compat import enable_x64
+from jax_metal_ops._src.compat import enable_x64
 from tests.backends import Backend
 from tests.calls import CALLS, TARGETS, X, assert_same, custom_calls, every_target, everything, jit
 

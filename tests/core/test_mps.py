@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.core import compat
+from jax_metal_ops._src import compat
 from jax_metal_ops._src.ops.attention import oracle
 from jax_metal_ops._src.ops.softmax import family as softmax
 from tests import data

@@ -18,7 +18,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.core import choice, compat
+from jax_metal_ops._src import compat
+from jax_metal_ops._src.core import choice
 from tests import reference
 from tests.backends import Backend, take_every_kernel
 from tests.calls import (

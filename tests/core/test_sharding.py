@@ -14,7 +14,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.core import compat, shards
+from jax_metal_ops._src import compat
+from jax_metal_ops._src.core import shards
 from jax_metal_ops._src.ops.fill import fields
 from tests import data, reference
 from tests.calls import (

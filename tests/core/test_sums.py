@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.core import compat
+from jax_metal_ops._src import compat
 from tests import data
 
 pytestmark = [pytest.mark.usefixtures("on_the_cpu"), pytest.mark.measured_default]

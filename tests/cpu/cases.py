@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import ml_dtypes
 import numpy as np
 
-from jax_metal_ops._src.core.dtypes import is_float
+from jax_metal_ops._src.dtypes import is_float
 from tests.cpu.driver import INDEXED, REDUCTIONS, SOFTMAXES, STATISTICS, TANGENTS, Call
 
 OPS = (*SOFTMAXES, *TANGENTS, *REDUCTIONS)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import ml_dtypes
 import numpy as np
 
-from jax_metal_ops._src.core.dtypes import is_float
+from jax_metal_ops._src.dtypes import is_float
 from tests.cpu import settings
 from tests.cpu.cases import FLOATS, INTEGERS, generator
 from tests.cpu.driver import Call

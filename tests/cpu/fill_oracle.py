@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 from scipy.special import erfcinv, erfinv
 
-from jax_metal_ops._src.core.dtypes import is_float
+from jax_metal_ops._src.dtypes import is_float
 from tests import reference_fill
 from tests.cpu import oracle
 from tests.cpu.driver import Call, Reply

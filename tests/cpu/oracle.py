@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from jax_metal_ops._src.core.dtypes import is_float
+from jax_metal_ops._src.dtypes import is_float
 from tests import reference
 from tests.cpu.driver import INDEXED, REDUCTIONS, STATISTICS, Call, Reply
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_metal_ops._src.core import compat
+from jax_metal_ops._src import compat
 from tests.default.arguments import Arguments, W, inputs_for
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import scipy.special
 
-from jax_metal_ops._src.core import compat
+from jax_metal_ops._src import compat
 from jax_metal_ops._src.ops.attention import oracle as attention
 from tests import data, reference, reference_fill, reference_tokens
 from tests.reference import assert_close

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jax_metal_ops._src.core import cuda
+from jax_metal_ops._src.backends import cuda
 from tests import plans
 from tests.gpu.test_planner import GPUS, assert_within_limits
 

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from jax_metal_ops._src.core import cuda
+from jax_metal_ops._src.backends import cuda
 from jax_metal_ops._src.tools import check
 from tests import plans
 from tests.strategies import LAYOUTS
@@ -158,7 +158,7 @@ def test_an_nvrtc_must_know_the_gpu(nvrtc, monkeypatch, capability, usable):
     gpus = [types.SimpleNamespace(compute_capability=c) for c in ("8.6", capability)]
     monkeypatch.setattr(jax, "local_devices", lambda backend: gpus)
     monkeypatch.setattr(native, "cuda_driver_version", lambda: 13000)
-    reason = cuda.obstacle.__wrapped__()
+    reason = cuda.why_unavailable.__wrapped__()
     assert reason is None if usable else "compile for sm_86 and sm_990" in reason
 
 

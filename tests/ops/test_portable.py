@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.core import compat
+from jax_metal_ops._src import compat
 from tests import data, reference, reference_tokens
 from tests.backends import run_jitted
 

@@ -9,14 +9,16 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 SRC = "jax_metal_ops/_src"
+BASE = f"{SRC}/compat", f"{SRC}/dtypes", f"{SRC}/arguments"
 PLAIN_DATA = "kernels/lib/fields.h", "kernels/lines/params.h", "kernels/attention/params.h"
 FAMILIES = "csrc/core", "csrc/families", *PLAIN_DATA
 RUNTIME = "csrc/core/counters.h", "csrc/gpu/launch.h", "csrc/gpu/source.h"
 
 # What each folder may use besides itself. A file takes the first row that holds it.
 MAY_USE = {
-    f"{SRC}/core": (),
-    f"{SRC}/ops": (f"{SRC}/core",),
+    f"{SRC}/backends": BASE,
+    f"{SRC}/core": (*BASE, f"{SRC}/backends"),
+    f"{SRC}/ops": (*BASE, f"{SRC}/backends", f"{SRC}/core"),
     f"{SRC}/tools": ("jax_metal_ops",),
     "jax_metal_ops": (),
     "kernels/prelude": (),

@@ -13,7 +13,7 @@ import pytest
 
 import jax_metal_ops as jmo
 from jax_metal_ops import fill, nn, random, reductions
-from jax_metal_ops._src.core import targets
+from jax_metal_ops._src.backends import registration
 from jax_metal_ops._src.core.cases import Case
 from jax_metal_ops._src.ops.reduce.accumulations import SUM
 from jax_metal_ops._src.tools import check, explain
@@ -65,9 +65,9 @@ def test_bad_softmax_options(x, options, error, cause):
 
 
 def test_headers_newer_than_the_runtime_are_not_registered(monkeypatch):
-    assert targets.runtime_ffi_version() >= native.ffi_api_version
-    monkeypatch.setattr(targets, "runtime_ffi_version", lambda: (0, 0))
-    assert "reinstall" in targets.register.__wrapped__()
+    assert registration.runtime_ffi_version() >= native.ffi_api_version
+    monkeypatch.setattr(registration, "runtime_ffi_version", lambda: (0, 0))
+    assert "reinstall" in registration.register.__wrapped__()
 
 
 # The extension, but with handlers that tell XLA of FFI headers that it no longer takes.
@@ -90,15 +90,15 @@ native.handlers = lambda: {{name: {{"cpu": jax.ffi.pycapsule(handler)}} for name
 
 
 def test_headers_too_old_for_the_runtime_are_not_registered(monkeypatch, tmp_path):
-    monkeypatch.setattr(targets, "TAKES_OLD_HEADERS_UP_TO", (0, 0, 0))
+    monkeypatch.setattr(registration, "TAKES_OLD_HEADERS_UP_TO", (0, 0, 0))
     monkeypatch.setattr(native, "ffi_api_version", (0, 0))
     monkeypatch.setattr(native, "handlers", dict)
-    assert targets.register.__wrapped__() is None  # the trial meets the real handlers
+    assert registration.register.__wrapped__() is None  # the trial meets the real handlers
 
     folder = str(Path(native.__file__).parent)
     (tmp_path / "_jax_metal_ops.py").write_text(TOO_OLD.format(folder=folder))
     monkeypatch.syspath_prepend(tmp_path)
-    assert "XLA FFI (0, 0), which this jaxlib" in targets.register.__wrapped__()
+    assert "XLA FFI (0, 0), which this jaxlib" in registration.register.__wrapped__()
 
 
 def test_check_takes_one_implementation(monkeypatch, capsys):

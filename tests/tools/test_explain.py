@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.core import compat
+from jax_metal_ops._src import compat
 from jax_metal_ops._src.tools.check import launches_since
 from tests import data
 

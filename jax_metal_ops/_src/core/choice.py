@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_metal_ops._src.core.crossovers import HALVES, INTEGERS, NEVER, WIDER_FLOATS, WINS, Win
-from jax_metal_ops._src.core.dtypes import is_float
+from jax_metal_ops._src.dtypes import is_float
 
 SETTING = "JAX_METAL_OPS_CPU_MIN_SIZE"
 

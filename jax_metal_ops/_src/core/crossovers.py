@@ -6,7 +6,7 @@ These are measurements: docs/performance.md gives the method. A call outside the
 import functools
 from typing import NamedTuple
 
-from jax_metal_ops._src.core import compat
+from jax_metal_ops._src import compat
 
 NEVER = 2**62
 HALVES, WIDER_FLOATS, INTEGERS = "halves", "wider floats", "integers"

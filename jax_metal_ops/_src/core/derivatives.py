@@ -10,7 +10,8 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jax_metal_ops._src.core import compat, placement, transfers
+from jax_metal_ops._src import compat
+from jax_metal_ops._src.core import placement, transfers
 
 TangentRule = Callable[[Sequence[Array], Sequence[Any]], Array]
 

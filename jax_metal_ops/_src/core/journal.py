@@ -10,7 +10,7 @@ from jax.extend import source_info_util
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad
 
-from jax_metal_ops._src.core import compat
+from jax_metal_ops._src import compat
 from jax_metal_ops._src.core.derivatives import identity_primitive, is_zero
 
 # JAX lowers a function once however often it is called. So each entry leaves a custom call in the

@@ -13,7 +13,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jax_metal_ops._src.core import compat
+from jax_metal_ops._src import compat
 
 # (platform, ctx, operand). The platform is "cpu", "cuda", or None for any other or for several.
 Question = Callable[[str | None, mlir.LoweringRuleContext, Any], bool]

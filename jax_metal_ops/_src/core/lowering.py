@@ -8,9 +8,10 @@ import jax
 from jax import Array
 from jax.interpreters import mlir
 
+from jax_metal_ops._src import compat
+from jax_metal_ops._src.backends import kernel_obstacle, refuse_kernels
 from jax_metal_ops._src.core import (
     choice,
-    compat,
     custom_call,
     in_place,
     journal,
@@ -21,7 +22,6 @@ from jax_metal_ops._src.core import (
 )
 from jax_metal_ops._src.core.choice import Verdict
 from jax_metal_ops._src.core.equation import FIELDS, Equation, Role
-from jax_metal_ops._src.core.implementations import kernel_obstacle, refuse_kernels
 from jax_metal_ops._src.core.op import Op
 
 _FOR_METAL = Verdict(True, "it has the size from which Metal wins")

@@ -15,8 +15,8 @@ from jax import Array
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jax_metal_ops._src.core import compat
-from jax_metal_ops._src.core.arguments import Axes, Shape
+from jax_metal_ops._src import compat
+from jax_metal_ops._src.arguments import Axes, Shape
 from jax_metal_ops._src.core.equation import Equation
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_metal_ops._src.core import compat
+from jax_metal_ops._src import compat
 from jax_metal_ops._src.core.equation import Role, Ties
 
 

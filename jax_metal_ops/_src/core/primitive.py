@@ -12,12 +12,14 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from jax_metal_ops._src.core import compat, lowering, placement, shards, targets
+from jax_metal_ops._src import compat
+from jax_metal_ops._src.backends import registration
+from jax_metal_ops._src.core import lowering, placement, shards
 from jax_metal_ops._src.core.equation import FIELDS, Equation, Role, declared_operands
 from jax_metal_ops._src.core.op import Op
 
 # At import, so that a saved program finds its targets.
-if _reason := targets.register():
+if _reason := registration.register():
     warnings.warn(f"jax_metal_ops will run no kernels: {_reason}", RuntimeWarning, stacklevel=2)
 
 

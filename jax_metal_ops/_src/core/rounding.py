@@ -13,8 +13,10 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jax_metal_ops._src.core import compat, cuda, late, origins
-from jax_metal_ops._src.core.dtypes import is_float
+from jax_metal_ops._src import compat
+from jax_metal_ops._src.backends import cuda
+from jax_metal_ops._src.core import late, origins
+from jax_metal_ops._src.dtypes import is_float
 
 
 def widened(x: Array) -> Array:
@@ -48,7 +50,7 @@ def _rounded(x: Array) -> Array:
 
 def _has_own_arithmetic(platform: str | None, ctx: Any) -> bool:
     """Whether XLA adds and multiplies in the operand's own dtype, and so rounds."""
-    if platform != "cuda" or origins.is_saved(ctx) or cuda.obstacle():
+    if platform != "cuda" or origins.is_saved(ctx) or cuda.why_unavailable():
         return False
     return ctx.avals_in[0].dtype.itemsize == 2 and cuda.architectures()[0] >= 90
 

@@ -14,7 +14,8 @@ from jax import Array, lax
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jax_metal_ops._src.core import compat, dtypes, origins, partitioning, placement
+from jax_metal_ops._src import compat, dtypes
+from jax_metal_ops._src.core import origins, partitioning, placement
 from jax_metal_ops._src.core.equation import Ties
 
 # Axes of a mesh.

@@ -16,7 +16,8 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad, mlir
 
-from jax_metal_ops._src.core import compat, origins
+from jax_metal_ops._src import compat
+from jax_metal_ops._src.core import origins
 from jax_metal_ops._src.core.derivatives import identity_primitive
 
 

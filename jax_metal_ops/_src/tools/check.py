@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_metal_ops._src.backends import PLATFORMS, implementations
 from jax_metal_ops._src.core.cases import FLOATS, Case, Comparison
-from jax_metal_ops._src.core.dtypes import is_float
-from jax_metal_ops._src.core.implementations import PLATFORMS, implementations
 from jax_metal_ops._src.core.op import DEFINED, Op
+from jax_metal_ops._src.dtypes import is_float
 from jax_metal_ops._src.tools import catalog, machine
 
 

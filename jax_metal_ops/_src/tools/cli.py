@@ -6,8 +6,8 @@ import platform
 import sys
 from pathlib import Path
 
+from jax_metal_ops._src.backends import NAMES, check_implementation, why_unavailable
 from jax_metal_ops._src.core.crossovers import WINS
-from jax_metal_ops._src.core.implementations import NAMES, check_implementation, obstacle
 from jax_metal_ops._src.tools import check, machine, tune
 from jax_metal_ops._src.tools.bench import report
 
@@ -82,7 +82,7 @@ def main() -> int:
         return 0 if check.run(arguments.implementation) else 1
     _restart_with_huge_pages()
     if arguments.command == "tune":
-        if reason := obstacle("cpu"):
+        if reason := why_unavailable("cpu"):
             parser.error(f"there are no kernels to tune: {reason}")
         print(tune.run(report.progress, arguments.only or WINS["cpu"]))
         return 0

@@ -11,8 +11,8 @@ import _jax_metal_ops as native
 import jax
 import numpy as np
 
+from jax_metal_ops._src.arguments import is_traced, static_shape
 from jax_metal_ops._src.core import journal, partitioning
-from jax_metal_ops._src.core.arguments import is_traced, static_shape
 from jax_metal_ops._src.tools import call_sites, calls
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import _jax_metal_ops as native
 import jax
 
-from jax_metal_ops._src.core.implementations import NAMES, obstacle
+from jax_metal_ops._src.backends import NAMES, why_unavailable
 
 
 def _processor() -> str:
@@ -24,7 +24,7 @@ def _processor() -> str:
 
 
 def _device(name: str) -> str:
-    if reason := obstacle(name):
+    if reason := why_unavailable(name):
         return f"not available: {reason}"
     if name == "metal":
         return native.metal_device_name()

@@ -8,9 +8,9 @@ from functools import partial
 import _jax_metal_ops as native
 import jax
 
+from jax_metal_ops._src.backends import why_unavailable
 from jax_metal_ops._src.core import choice
 from jax_metal_ops._src.core.crossovers import HALVES, INTEGERS, NEVER, WIDER_FLOATS, WINS, Win
-from jax_metal_ops._src.core.implementations import obstacle
 from jax_metal_ops._src.core.op import DEFINED
 from jax_metal_ops._src.core.twins import Layout, Twin
 from jax_metal_ops._src.tools import calls, catalog
@@ -132,7 +132,7 @@ def run(progress: Progress, kinds: Collection[str]) -> str:
     """Gives the lines for a shell that put what it finds in force."""
     with jax.default_device(jax.devices("cpu")[0]):
         lines = [_export(choice.SETTING, cpu_sizes(progress, kinds))]
-        if reason := obstacle("metal"):
+        if reason := why_unavailable("metal"):
             progress(f"Metal is not available: {reason}")
         else:
             lines.append(metal_setting(metal_sizes(progress, kinds)))

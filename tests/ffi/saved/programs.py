@@ -145,7 +145,7 @@ if __name__ == "__main__":
     # Locations would put this machine's paths in the files.
     jax.config.update("jax_hlo_source_file_canonicalization_regex", ".*/")
     # Saving a program needs none of its GPUs.
-    with mock.patch.dict(jmo.implementations.__globals__, obstacle=lambda name: None):
+    with mock.patch.dict(jmo.implementations.__globals__, why_unavailable=lambda name: None):
         for name in (name for name in PROGRAMS if not _path(name).exists()):
             saved = {kernels: _export(name, *how) for kernels, how in SAVED_FOR.items()}
             modules = {k: np.frombuffer(e.mlir_module_serialized, "u1") for k, e in saved.items()}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.core import cuda
+from jax_metal_ops._src.backends import cuda
 from jax_metal_ops._src.ops.attention import cudnn, dot_product, oracle
 from jax_metal_ops._src.ops.attention.portable import Operands
 from jax_metal_ops._src.ops.attention.window import OPEN

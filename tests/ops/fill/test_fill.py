@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.core import compat
+from jax_metal_ops._src import compat
 from tests import data, plans, reference_fill
 from tests.reference import OPS, assert_close, assert_same_bits
 from tests.reference_fill import indices

@@ -9,7 +9,7 @@ import pytest
 from jax.test_util import check_grads
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.core import compat
+from jax_metal_ops._src import compat
 from tests import data, reference_tokens
 from tests.reference import assert_close
 from tests.strategies import covering

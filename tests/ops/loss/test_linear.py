@@ -9,7 +9,7 @@ import pytest
 from jax.test_util import check_grads
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.core import compat
+from jax_metal_ops._src import compat
 from jax_metal_ops._src.ops.loss import chunks
 from jax_metal_ops._src.ops.loss.gradient import optax_loss
 from jax_metal_ops._src.ops.loss.linear_cases import oracle

@@ -12,7 +12,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.core import compat
+from jax_metal_ops._src import compat
 from jax_metal_ops._src.ops.random.floats import NORMAL
 from jax_metal_ops._src.ops.random.integers import RANDINT4
 from tests import data, reference_fill

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.core.compat import enable_x64
+from jax_metal_ops._src.compat import enable_x64
 
 inf, nan = np.inf, np.nan
 f32, f16, bf16 = np.float32, np.float16, jnp.bfloat16

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.core.compat import enable_x64
+from jax_metal_ops._src.compat import enable_x64
 from tests import data
 from tests.backends import run_jitted
 from tests.reference import assert_close

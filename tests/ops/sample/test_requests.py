@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.core import compat
+from jax_metal_ops._src import compat
 from tests import data, reference_tokens
 from tests.meshes import make_mesh
 from tests.ops.sample.test_sample import WORDS, compare, with_cutoffs

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.core.compat import enable_x64
+from jax_metal_ops._src.compat import enable_x64
 from tests import data, reference
 from tests.reference import assert_close
 from tests.strategies import LAYOUTS, LENGTHS, boundary_lengths, covering

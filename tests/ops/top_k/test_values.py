@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.core import compat
+from jax_metal_ops._src import compat
 from jax_metal_ops._src.ops.top_k.selection import oracle
 from tests.data import rows_to_rank
 from tests.strategies import groups_of

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src.core import arguments, compat, dtypes, journal, transfers
-from jax_metal_ops._src.core.implementations import Choice, check_implementation, refuse_kernels
+from jax_metal_ops._src import arguments, compat, dtypes
+from jax_metal_ops._src.backends import Choice, check_implementation, refuse_kernels
+from jax_metal_ops._src.core import journal, transfers
 from jax_metal_ops._src.ops.attention.dot_product import attend
 from jax_metal_ops._src.ops.attention.portable import weight_unit
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_metal_ops._src.core import cuda
+from jax_metal_ops._src.backends import cuda
 from jax_metal_ops._src.core.numerics import keep
 from jax_metal_ops._src.ops.attention.portable import (
     Operands,

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src.core import arguments, compat, dtypes, journal, transfers
-from jax_metal_ops._src.core.implementations import Choice, check_implementation, refuse_kernels
+from jax_metal_ops._src import arguments, compat, dtypes
+from jax_metal_ops._src.backends import Choice, check_implementation, refuse_kernels
+from jax_metal_ops._src.core import journal, transfers
 from jax_metal_ops._src.core.numerics import keep
 from jax_metal_ops._src.core.primitive import bind
 from jax_metal_ops._src.ops.attention import portable, window

@@ -7,9 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jax_metal_ops._src.core import choice, compat
-from jax_metal_ops._src.core.dtypes import arithmetic
+from jax_metal_ops._src import compat
+from jax_metal_ops._src.core import choice
 from jax_metal_ops._src.core.op import Op
+from jax_metal_ops._src.dtypes import arithmetic
 from jax_metal_ops._src.ops.attention.portable import Operands
 from jax_metal_ops._src.ops.attention.window import LONGEST
 

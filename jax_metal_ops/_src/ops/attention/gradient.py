@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 from jax.interpreters import ad
 
-from jax_metal_ops._src.core import compat, placement, transfers
+from jax_metal_ops._src import compat
+from jax_metal_ops._src.core import placement, transfers
 from jax_metal_ops._src.core.derivatives import plain_jvp
 from jax_metal_ops._src.core.primitive import bind
 from jax_metal_ops._src.ops.attention import checks, mps, portable

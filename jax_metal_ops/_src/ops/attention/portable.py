@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src.core import sums
-from jax_metal_ops._src.core.dtypes import arithmetic
 from jax_metal_ops._src.core.numerics import keep
 from jax_metal_ops._src.core.rounding import less_peak
+from jax_metal_ops._src.dtypes import arithmetic
 from jax_metal_ops._src.ops.attention.window import LONGEST, OPEN, shifted
 
 

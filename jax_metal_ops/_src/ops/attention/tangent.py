@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad
 
-from jax_metal_ops._src.core import compat, placement, transfers
+from jax_metal_ops._src import compat
+from jax_metal_ops._src.core import placement, transfers
 from jax_metal_ops._src.core.derivatives import (
     differentiate_as_written,
     is_zero,

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src.core import cases, choice, compat, shards
-from jax_metal_ops._src.core.arguments import Axes, Shape
-from jax_metal_ops._src.core.implementations import Choice
+from jax_metal_ops._src import compat
+from jax_metal_ops._src.arguments import Axes, Shape
+from jax_metal_ops._src.backends import Choice
+from jax_metal_ops._src.core import cases, choice, shards
 from jax_metal_ops._src.core.op import Op, missing
 from jax_metal_ops._src.core.primitive import bind
 from jax_metal_ops._src.ops.fill import fields

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jax_metal_ops._src.core.dtypes import bits_of, unsigned
+from jax_metal_ops._src.dtypes import bits_of, unsigned
 
 Words = tuple[Any, Any]  # low, high
 Field = int | Array | Words

@@ -10,15 +10,16 @@ import numpy as np
 from jax import Array
 from jax.interpreters import ad
 
-from jax_metal_ops._src.core import arguments, cases, compat, journal, placement, twins
-from jax_metal_ops._src.core.arguments import Shape
-from jax_metal_ops._src.core.derivatives import primitive_for
-from jax_metal_ops._src.core.implementations import (
+from jax_metal_ops._src import arguments, compat
+from jax_metal_ops._src.arguments import Shape
+from jax_metal_ops._src.backends import (
     KERNEL_DTYPES,
     Choice,
     check_implementation,
     refuse_kernels,
 )
+from jax_metal_ops._src.core import cases, journal, placement, twins
+from jax_metal_ops._src.core.derivatives import primitive_for
 from jax_metal_ops._src.ops.fill import family, fields
 
 _TIMED_VALUE = 3

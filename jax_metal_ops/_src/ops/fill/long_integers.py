@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src.core import compat
-from jax_metal_ops._src.core.arguments import is_traced
+from jax_metal_ops._src import compat
+from jax_metal_ops._src.arguments import is_traced
 from jax_metal_ops._src.ops.fill.fields import Words
 
 _BITS = 16

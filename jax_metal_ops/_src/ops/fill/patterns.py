@@ -12,8 +12,9 @@ import numpy as np
 from jax import Array
 from jax.interpreters import ad
 
-from jax_metal_ops._src.core import arguments, cases, compat, dtypes, placement, transfers, twins
-from jax_metal_ops._src.core.implementations import Choice, check_implementation
+from jax_metal_ops._src import arguments, compat, dtypes
+from jax_metal_ops._src.backends import Choice, check_implementation
+from jax_metal_ops._src.core import cases, placement, transfers, twins
 from jax_metal_ops._src.core.numerics import keep
 from jax_metal_ops._src.core.primitive import bind
 from jax_metal_ops._src.ops.fill import fields

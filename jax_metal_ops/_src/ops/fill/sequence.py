@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_metal_ops._src.core import arguments, cases, compat, dtypes, transfers
-from jax_metal_ops._src.core.arguments import Shape
+from jax_metal_ops._src import arguments, compat, dtypes
+from jax_metal_ops._src.arguments import Shape
+from jax_metal_ops._src.backends import Choice, check_implementation
+from jax_metal_ops._src.core import cases, transfers
 from jax_metal_ops._src.core.derivatives import differentiated_as
-from jax_metal_ops._src.core.implementations import Choice, check_implementation
 from jax_metal_ops._src.core.numerics import difference_over
 from jax_metal_ops._src.ops.fill import fields, long_integers
 from jax_metal_ops._src.ops.fill.family import Fill, exact_indices

@@ -17,9 +17,10 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jax_metal_ops._src.core import compat, dtypes, partitioning, placement, shards
+from jax_metal_ops._src import compat, dtypes
+from jax_metal_ops._src.backends import Choice
+from jax_metal_ops._src.core import partitioning, placement, shards
 from jax_metal_ops._src.core.derivatives import differentiate_as_written
-from jax_metal_ops._src.core.implementations import Choice
 from jax_metal_ops._src.core.numerics import keep
 from jax_metal_ops._src.ops.loss.cross_entropy import of_classified
 from jax_metal_ops._src.ops.loss.labels import IGNORED

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src.core import arguments, compat, placement, sums, transfers
-from jax_metal_ops._src.core.arguments import Axes, Axis
+from jax_metal_ops._src import arguments, compat
+from jax_metal_ops._src.arguments import Axes, Axis
+from jax_metal_ops._src.backends import Choice, check_implementation
+from jax_metal_ops._src.core import placement, sums, transfers
 from jax_metal_ops._src.core.derivatives import with_tangent
-from jax_metal_ops._src.core.implementations import Choice, check_implementation
 from jax_metal_ops._src.core.numerics import keep, nan_unless
 from jax_metal_ops._src.core.rounding import less_peak, widened
 from jax_metal_ops._src.ops.loss import labels as labelling

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_metal_ops._src.core import cases, dtypes, twins
+from jax_metal_ops._src import dtypes
+from jax_metal_ops._src.core import cases, twins
 from jax_metal_ops._src.core.numerics import keep
 from jax_metal_ops._src.core.op import Op
 from jax_metal_ops._src.core.rounding import less_peak

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_metal_ops._src.core import arguments, compat, dtypes, placement
-from jax_metal_ops._src.core.arguments import Shape
+from jax_metal_ops._src import arguments, compat, dtypes
+from jax_metal_ops._src.arguments import Shape
+from jax_metal_ops._src.core import placement
 from jax_metal_ops._src.core.numerics import keep
 
 # Labels that name no class.

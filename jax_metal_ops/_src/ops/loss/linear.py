@@ -10,14 +10,15 @@ import numpy as np
 from jax import Array
 from jax.interpreters import ad
 
-from jax_metal_ops._src.core import arguments, compat, dtypes, placement, sums, transfers
+from jax_metal_ops._src import arguments, compat, dtypes
+from jax_metal_ops._src.backends import Choice, check_implementation
+from jax_metal_ops._src.core import placement, sums, transfers
 from jax_metal_ops._src.core.derivatives import (
     differentiate_as_written,
     is_zero,
     plain_jvp,
     primitive_for,
 )
-from jax_metal_ops._src.core.implementations import Choice, check_implementation
 from jax_metal_ops._src.ops.loss import chunks, linear_cases  # noqa: F401
 from jax_metal_ops._src.ops.loss import labels as labelling
 from jax_metal_ops._src.ops.loss.chunks import Flags, Options, pass_p

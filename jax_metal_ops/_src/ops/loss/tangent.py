@@ -14,13 +14,14 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
 
-from jax_metal_ops._src.core import compat, placement, sums, transfers
+from jax_metal_ops._src import compat
+from jax_metal_ops._src.backends import Choice
+from jax_metal_ops._src.core import placement, sums, transfers
 from jax_metal_ops._src.core.derivatives import (
     differentiate_as_written,
     differentiated_as,
     primitive_for,
 )
-from jax_metal_ops._src.core.implementations import Choice
 from jax_metal_ops._src.core.numerics import keep, nan_unless
 from jax_metal_ops._src.core.rounding import less_peak
 from jax_metal_ops._src.ops.loss.gradient import GRADIENT, from_terms

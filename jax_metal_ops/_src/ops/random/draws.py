@@ -6,10 +6,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from jax_metal_ops._src.core import arguments, dtypes, journal
-from jax_metal_ops._src.core.arguments import Shape
+from jax_metal_ops._src import arguments, dtypes
+from jax_metal_ops._src.arguments import Shape
+from jax_metal_ops._src.backends import KERNEL_DTYPES, Choice, refuse_kernels
+from jax_metal_ops._src.core import journal
 from jax_metal_ops._src.core.derivatives import differentiated_as
-from jax_metal_ops._src.core.implementations import KERNEL_DTYPES, Choice, refuse_kernels
 from jax_metal_ops._src.ops.fill.fields import ELEMENTWISE, is_elementwise
 from jax_metal_ops._src.ops.random import keys
 

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src.core import arguments, cases, compat, dtypes, placement, transfers, twins
-from jax_metal_ops._src.core.arguments import Shape
-from jax_metal_ops._src.core.implementations import Choice, check_implementation
+from jax_metal_ops._src import arguments, compat, dtypes
+from jax_metal_ops._src.arguments import Shape
+from jax_metal_ops._src.backends import Choice, check_implementation
+from jax_metal_ops._src.core import cases, placement, transfers, twins
 from jax_metal_ops._src.core.op import missing
 from jax_metal_ops._src.core.rounding import widened
 from jax_metal_ops._src.ops.fill import fields

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src.core import arguments, cases, compat, dtypes, placement, twins
-from jax_metal_ops._src.core.arguments import Axes, Shape
-from jax_metal_ops._src.core.implementations import Choice, check_implementation
+from jax_metal_ops._src import arguments, compat, dtypes
+from jax_metal_ops._src.arguments import Axes, Shape
+from jax_metal_ops._src.backends import Choice, check_implementation
+from jax_metal_ops._src.core import cases, placement, twins
 from jax_metal_ops._src.core.partitioning import is_static
 from jax_metal_ops._src.core.primitive import bind
 from jax_metal_ops._src.ops.fill import fields

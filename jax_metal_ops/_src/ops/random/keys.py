@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 
-from jax_metal_ops._src.core import dtypes
+from jax_metal_ops._src import dtypes
 from jax_metal_ops._src.ops.fill import fields
 from jax_metal_ops._src.ops.fill.fields import Words
 

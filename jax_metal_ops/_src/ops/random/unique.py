@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src.core import arguments, dtypes
-from jax_metal_ops._src.core.implementations import Choice, check_implementation
+from jax_metal_ops._src import arguments, dtypes
+from jax_metal_ops._src.backends import Choice, check_implementation
 from jax_metal_ops._src.ops.random import keys
 from jax_metal_ops._src.ops.random.floats import UNIFORM
 from jax_metal_ops._src.ops.random.integers import randint

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src.core import cases, compat, dtypes, placement, shards, sums, twins
+from jax_metal_ops._src import compat, dtypes
+from jax_metal_ops._src.core import cases, placement, shards, sums, twins
 from jax_metal_ops._src.ops.reduce.extrema import ALL, ANY
 from jax_metal_ops._src.ops.reduce.family import Lines, Reduction, terms, with_initial
 

@@ -6,12 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src.core import cases, compat, late, origins, shards, sums, twins
-from jax_metal_ops._src.core.arguments import Axes
-from jax_metal_ops._src.core.dtypes import arithmetic, extreme, is_float
+from jax_metal_ops._src import compat
+from jax_metal_ops._src.arguments import Axes
+from jax_metal_ops._src.core import cases, late, origins, shards, sums, twins
 from jax_metal_ops._src.core.numerics import keep
 from jax_metal_ops._src.core.partitioning import may_be_partitioned
 from jax_metal_ops._src.core.rounding import widened
+from jax_metal_ops._src.dtypes import arithmetic, extreme, is_float
 from jax_metal_ops._src.ops.reduce.family import Lines, Reduction, with_initial
 
 

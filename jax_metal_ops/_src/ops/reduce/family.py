@@ -12,13 +12,14 @@ from jax import Array, lax
 from jax.interpreters import ad
 from jax.typing import DTypeLike
 
-from jax_metal_ops._src.core import arguments, compat, journal, placement, shards, sums, transfers
-from jax_metal_ops._src.core.arguments import Axes, Axis
+from jax_metal_ops._src import arguments, compat
+from jax_metal_ops._src.arguments import Axes, Axis
+from jax_metal_ops._src.backends import Choice, check_implementation, refuse_kernels
+from jax_metal_ops._src.core import journal, placement, shards, sums, transfers
 from jax_metal_ops._src.core.derivatives import is_zero
-from jax_metal_ops._src.core.dtypes import arithmetic, is_float, is_inexact
-from jax_metal_ops._src.core.implementations import Choice, check_implementation, refuse_kernels
 from jax_metal_ops._src.core.op import Op, missing
 from jax_metal_ops._src.core.primitive import bind
+from jax_metal_ops._src.dtypes import arithmetic, is_float, is_inexact
 
 
 class Lines(NamedTuple):

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
 
-from jax_metal_ops._src.core import cases, compat, dtypes, late, shards, sums, twins
+from jax_metal_ops._src import compat, dtypes
+from jax_metal_ops._src.core import cases, late, shards, sums, twins
 from jax_metal_ops._src.core.derivatives import identity_primitive
 from jax_metal_ops._src.core.numerics import keep, nan_unless
 from jax_metal_ops._src.core.rounding import less_peak, widened

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
 
-from jax_metal_ops._src.core import cases, dtypes, late, origins, shards, sums, twins
+from jax_metal_ops._src import dtypes
+from jax_metal_ops._src.core import cases, late, origins, shards, sums, twins
 from jax_metal_ops._src.core.derivatives import identity_primitive
 from jax_metal_ops._src.core.numerics import keep, nan_unless
 from jax_metal_ops._src.core.rounding import less_peak, widened

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_metal_ops._src.arguments import Axes
 from jax_metal_ops._src.core import late, partitioning
-from jax_metal_ops._src.core.arguments import Axes
 
 Statistics = tuple[Array, Array]  # a peak, and the sum of exponentials measured from it
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src.core import cases, dtypes, shards, twins
-from jax_metal_ops._src.core.arguments import Axes
+from jax_metal_ops._src import dtypes
+from jax_metal_ops._src.arguments import Axes
+from jax_metal_ops._src.core import cases, shards, twins
 from jax_metal_ops._src.core.numerics import keep
 from jax_metal_ops._src.ops.reduce.extrema import MAX, MIN, Extremum, best, best_across
 from jax_metal_ops._src.ops.reduce.family import Lines, Reduction, whole_bytes

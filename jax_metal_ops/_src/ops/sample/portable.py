@@ -7,10 +7,10 @@ import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src.core.crossovers import LONGEST_PAIRED_ROW
-from jax_metal_ops._src.core.dtypes import bits_of, unsigned
 from jax_metal_ops._src.core.numerics import difference_over, keep, nan_unless
 from jax_metal_ops._src.core.placement import split_only
 from jax_metal_ops._src.core.rounding import widened
+from jax_metal_ops._src.dtypes import bits_of, unsigned
 from jax_metal_ops._src.ops.reduce.extrema import best
 
 

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src.core import arguments, cases, compat, dtypes, journal, placement, transfers
-from jax_metal_ops._src.core.arguments import Axes
+from jax_metal_ops._src import arguments, compat, dtypes
+from jax_metal_ops._src.arguments import Axes
+from jax_metal_ops._src.backends import Choice, check_implementation, refuse_kernels
+from jax_metal_ops._src.core import cases, journal, placement, transfers
 from jax_metal_ops._src.core.choice import Work
-from jax_metal_ops._src.core.implementations import Choice, check_implementation, refuse_kernels
 from jax_metal_ops._src.core.op import Op
 from jax_metal_ops._src.core.primitive import bind
 from jax_metal_ops._src.ops.fill import fields

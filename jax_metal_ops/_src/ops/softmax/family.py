@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_metal_ops._src.arguments import Axes
+from jax_metal_ops._src.backends import Choice
 from jax_metal_ops._src.core import late, shards, sums
-from jax_metal_ops._src.core.arguments import Axes
-from jax_metal_ops._src.core.dtypes import arithmetic, is_float
-from jax_metal_ops._src.core.implementations import Choice
 from jax_metal_ops._src.core.numerics import keep, nan_unless
 from jax_metal_ops._src.core.rounding import less_peak, widened
+from jax_metal_ops._src.dtypes import arithmetic, is_float
 from jax_metal_ops._src.ops.reduce import one_pass
 from jax_metal_ops._src.ops.reduce.family import Lines
 from jax_metal_ops._src.ops.reduce.normalizers import STATISTICS, statistics_across

@@ -9,11 +9,12 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
 
-from jax_metal_ops._src.core import arguments, cases, compat, dtypes, shards, transfers, twins
-from jax_metal_ops._src.core.arguments import Axes, Axis
+from jax_metal_ops._src import arguments, compat, dtypes
+from jax_metal_ops._src.arguments import Axes, Axis
+from jax_metal_ops._src.backends import Choice, check_implementation
+from jax_metal_ops._src.core import cases, shards, transfers, twins
 from jax_metal_ops._src.core.choice import Work
 from jax_metal_ops._src.core.derivatives import is_zero
-from jax_metal_ops._src.core.implementations import Choice, check_implementation
 from jax_metal_ops._src.core.numerics import keep
 from jax_metal_ops._src.core.op import Op
 from jax_metal_ops._src.core.primitive import bind

@@ -10,13 +10,13 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
 
+from jax_metal_ops._src.arguments import Axes
 from jax_metal_ops._src.core import cases, shards, sums, transfers
-from jax_metal_ops._src.core.arguments import Axes
 from jax_metal_ops._src.core.derivatives import is_zero
-from jax_metal_ops._src.core.dtypes import arithmetic
 from jax_metal_ops._src.core.numerics import keep
 from jax_metal_ops._src.core.op import Op, missing
 from jax_metal_ops._src.core.primitive import bind
+from jax_metal_ops._src.dtypes import arithmetic
 from jax_metal_ops._src.ops.softmax import family
 from jax_metal_ops._src.ops.softmax.benchmarks import BACKWARD
 from jax_metal_ops._src.ops.softmax.family import Modifiers

@@ -9,10 +9,11 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
 
-from jax_metal_ops._src.core import arguments, cases, compat, dtypes, placement, shards, transfers
+from jax_metal_ops._src import arguments, compat, dtypes
+from jax_metal_ops._src.backends import Choice, check_implementation
+from jax_metal_ops._src.core import cases, placement, shards, transfers
 from jax_metal_ops._src.core.choice import Work
 from jax_metal_ops._src.core.derivatives import is_zero
-from jax_metal_ops._src.core.implementations import Choice, check_implementation
 from jax_metal_ops._src.core.op import Op
 from jax_metal_ops._src.core.primitive import bind
 from jax_metal_ops._src.ops.top_k import benchmarks

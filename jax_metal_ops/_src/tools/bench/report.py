@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_metal_ops._src.backends import PLATFORMS, why_unavailable
 from jax_metal_ops._src.core.cases import Case, is_installed, jitted, make_input
-from jax_metal_ops._src.core.implementations import PLATFORMS, obstacle
 from jax_metal_ops._src.tools import machine, tune
 from jax_metal_ops._src.tools.bench import chart, clocks, sweep
 from jax_metal_ops._src.tools.bench.rows import Row, every_row
@@ -46,7 +46,7 @@ def _peers(platform: str) -> list[str]:
         platform == "cpu" or importlib.import_module("torch").cuda.is_available()
     ):
         peers.append("torch")
-    if platform == "cpu" and obstacle("metal") is None:
+    if platform == "cpu" and why_unavailable("metal") is None:
         peers += ["cpu", "metal"]
         # The build needs only mlx-metal, whose files make "mlx" look installed.
         if is_installed("mlx") and is_installed("mlx.core"):
@@ -130,8 +130,8 @@ def _table(results: dict[str, Any]) -> str:
 
 def _platform(options: argparse.Namespace) -> str:
     """Raises if the options cannot be met."""
-    platform = options.platform or ("cpu" if obstacle("cuda") else "cuda")
-    if reason := obstacle(platform):
+    platform = options.platform or ("cpu" if why_unavailable("cuda") else "cuda")
+    if reason := why_unavailable(platform):
         raise CannotRun(f"cannot run on {platform}: {reason}")
     if options.scale < 1:
         raise CannotRun("the scale must be at least 1")
@@ -174,7 +174,7 @@ def _rows(options: argparse.Namespace, platform: str) -> dict[str, Any]:
 
 def _sweep(options: argparse.Namespace, platform: str) -> dict[str, Any]:
     name = options.implementation
-    if name and (reason := obstacle(name)):
+    if name and (reason := why_unavailable(name)):
         raise CannotRun(f"implementation {name!r} is not available: {reason}")
     if PLATFORMS.get(name, platform) != platform:
         raise CannotRun(f"implementation {name!r} does not run on {platform}")

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from jax_metal_ops._src.backends import PLATFORMS, implementations
 from jax_metal_ops._src.core.cases import Benchmark, Case, Ways
-from jax_metal_ops._src.core.implementations import PLATFORMS, implementations
 from jax_metal_ops._src.tools import catalog
 from jax_metal_ops._src.tools.explain import explain
 

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jax_metal_ops._src.core import twins
-from jax_metal_ops._src.core.dtypes import is_float
+from jax_metal_ops._src.dtypes import is_float
 from jax_metal_ops._src.tools import calls, catalog
 from jax_metal_ops._src.tools.bench import clocks
 from jax_metal_ops._src.tools.bench.programs import PROGRAMS, Program

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src.core import cases, dtypes
+from jax_metal_ops._src import dtypes
+from jax_metal_ops._src.core import cases
 from jax_metal_ops._src.core.twins import Function, Twin
 from jax_metal_ops._src.tools import catalog
 

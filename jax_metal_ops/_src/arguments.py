@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_metal_ops._src.core import compat, dtypes
+from jax_metal_ops._src import compat, dtypes
 
 Axis = int | Sequence[int] | None
 Axes = tuple[int, ...]

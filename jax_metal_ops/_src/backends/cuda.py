@@ -35,7 +35,7 @@ def architectures() -> list[int]:
 
 
 @functools.cache
-def obstacle() -> str | None:
+def why_unavailable() -> str | None:
     """Why the CUDA kernels cannot run here, or None if they can."""
     try:
         devices = jax.local_devices(backend="cuda")

@@ -15,7 +15,7 @@ import _jax_metal_ops as native
 import jax
 import jax.export
 
-from jax_metal_ops._src.core import compat
+from jax_metal_ops._src import compat
 
 # Up to this version, jaxlib is known to take all headers that are no newer than its own. A later
 # one may not, and none of its files says which it takes.

@@ -7,7 +7,7 @@ import _jax_metal_ops as native
 import jax.numpy as jnp
 import numpy as np
 
-from jax_metal_ops._src.core import cuda, targets
+from jax_metal_ops._src.backends import cuda, registration
 
 Implementation = Literal["metal", "cuda", "cpu", "xla"]
 Choice = str | None  # what a call names, or None to leave it to us
@@ -33,13 +33,15 @@ def _metal_obstacle() -> str | None:
     return None
 
 
-def obstacle(name: str) -> str | None:
+def why_unavailable(name: str) -> str | None:
     """Why this machine cannot run an implementation, or None if it can."""
     if name == "xla":
         return None
     if name == "cpu":
-        return targets.register()
-    return targets.register() or (_metal_obstacle() if name == "metal" else cuda.obstacle())
+        return registration.register()
+    return registration.register() or (
+        _metal_obstacle() if name == "metal" else cuda.why_unavailable()
+    )
 
 
 def implementations() -> tuple[Implementation, ...]:
@@ -51,7 +53,7 @@ def implementations() -> tuple[Implementation, ...]:
     >>> "xla" in implementations()
     True
     """
-    return tuple(name for name in NAMES if obstacle(name) is None)
+    return tuple(name for name in NAMES if why_unavailable(name) is None)
 
 
 def check_implementation(name: object) -> None:
@@ -60,7 +62,7 @@ def check_implementation(name: object) -> None:
         return
     if not isinstance(name, str) or name not in NAMES:
         raise ValueError(f"unknown implementation {name!r}; expected None or one of {NAMES}")
-    if reason := obstacle(name):
+    if reason := why_unavailable(name):
         raise RuntimeError(f"implementation {name!r} is not available: {reason}")
 
 
@@ -73,7 +75,7 @@ def kernel_obstacle(name: Choice, platform: str | None, dtypes: Iterable[np.dtyp
         if platform is None:
             return "this platform has no kernels"
         lacking = [dtype for dtype in dtypes if dtype not in KERNEL_DTYPES[platform]]
-        return f"there is no kernel for {lacking[0]}" if lacking else obstacle(platform)
+        return f"there is no kernel for {lacking[0]}" if lacking else why_unavailable(platform)
     if name == "xla":
         return "the call names it"
     if PLATFORMS[name] != platform:

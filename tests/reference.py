@@ -1,22 +1,11 @@
-"""The oracle, which `python -m jax_metal_ops check` shares."""
+"""Compares results with the oracles, to the tolerances that `check` uses."""
 
 import numpy as np
 
-from jax_metal_ops._src.core.op import DEFINED
-from jax_metal_ops._src.ops.softmax.family import oracle as softmax
+from jax_metal_ops._src.cases.oracles import reduce, softmax, softmax_tangent
 from jax_metal_ops._src.tools.check import mismatches
 
 __all__ = ["assert_close", "assert_same_bits", "reduce", "softmax", "softmax_tangent"]
-
-OPS = {op.name: op for op in DEFINED}
-
-
-def softmax_tangent(op, *arguments, **options):
-    return OPS[op].oracle(*arguments, **options)
-
-
-def reduce(op, *arguments, ddof=0, **options):
-    return OPS[op].oracle(*arguments, **options, **({"ddof": ddof} if op in ("var", "std") else {}))
 
 
 def assert_close(actual, expected, **tolerances):

@@ -10,14 +10,12 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
-import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
-from jax_metal_ops._src.core import cases, op
+from jax_metal_ops._src.cases import workloads
+from jax_metal_ops._src.core import op
 from jax_metal_ops._src.core.crossovers import WINS
 from jax_metal_ops._src.ops.fill.family import Fill
 from jax_metal_ops._src.ops.reduce.family import Lines, Reduction
-from jax_metal_ops._src.tools import catalog, check, tune
-from jax_metal_ops._src.tools.bench import rows
 
 ROOT = Path(__file__).parents[2]
 X = np.ones((4, 8), np.float32)
@@ -46,8 +44,6 @@ def test_a_missing_rule_is_an_error():
         jax.linear_transpose(function, X)(X[:, 0])
     with pytest.raises(NotImplementedError, match="logsumexp has no portable form"):
         bare_reduction("xla")(X)
-    with pytest.raises(NotImplementedError, match="logsumexp has no oracle"):
-        Reduction("logsumexp").oracle(X)
     with pytest.raises(NotImplementedError, match="full has no portable form"):
         Fill("full").run((3,), X.dtype, [0, 0], "xla")
 
@@ -72,28 +68,9 @@ def test_a_misspelt_field_is_an_error():
         Reduction("sum", merges=None)
 
 
-def test_the_tools_cover_a_new_definition(monkeypatch, capsys):
-    case = cases.Case("float32", (4, 8), 1)
-    timed = cases.along("total", np.sum, cpu={99: [case]}, gpu={})
-    total = Reduction(
-        "total",
-        exact=lambda x, live: x.sum(-1),
-        checks=[case],
-        benchmarks=[timed],
-        costs_like="total",
-    )
-    monkeypatch.setattr(jmo, "total", jmo.sum, raising=False)
-    assert str(rows.every_row(on_gpu=False)[-1]) == "total float32 4x8 axis=1"
-    assert tune.metal_setting({"total": 8}).endswith("=total=8")
-    last = check.cases()[-1:]
-    assert last == [(total, case)]
-    monkeypatch.setattr(check, "cases", lambda: last)
-    assert check.run("cpu") and "1 of 1" in capsys.readouterr().out
-
-
 def test_each_kernel_has_a_crossover_that_is_timed():
     with_kernels = {each.name: each.costs_like for each in op.DEFINED if each.costs_like}
-    timed = {name for twin in catalog.twins() for name in (twin.name, twin.backward)}
+    timed = {kind for _, each in workloads() for kind in (each.kind, each.backward_kind)}
     assert set(with_kernels.values()) <= WINS["cpu"].keys() == WINS["cuda"].keys() <= timed
     text = (ROOT / "docs" / "ffi.md").read_text()
     tables = re.findall(r"^\| (?:Op|Fill) \|.*?\n\n", text, re.MULTILINE | re.DOTALL)

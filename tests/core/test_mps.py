@@ -10,8 +10,8 @@ import pytest
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
-from jax_metal_ops._src.ops.attention import oracle
-from jax_metal_ops._src.ops.softmax import family as softmax
+from jax_metal_ops._src.cases.attention import oracle
+from jax_metal_ops._src.cases.oracles import softmax
 from tests import data
 from tests.reference import assert_close
 
@@ -108,4 +108,4 @@ def test_softmax_keeps_its_meaning(run_as_on_mps, dtype):
     x, mask = data.special_lines(9)
     masked = partial(jmo.softmax, where=mask)
     actual = run_as_on_mps(masked, x.astype(dtype))
-    assert_close(actual, softmax.oracle(x.astype(dtype), where=mask))
+    assert_close(actual, softmax(x.astype(dtype), where=mask))

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from jax_metal_ops._src.ops.attention import oracle
+from jax_metal_ops._src.cases.attention import oracle
 from tests.cpu import cases
 from tests.cpu.driver import Request
 

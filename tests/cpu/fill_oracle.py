@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 from scipy.special import erfcinv, erfinv
 
+from jax_metal_ops._src.cases import oracles
 from jax_metal_ops._src.dtypes import is_float
-from tests import reference_fill
 from tests.cpu import oracle
 from tests.cpu.driver import Call, Reply
 from tests.cpu.settings import arithmetic, number, unpack, words
@@ -49,8 +49,7 @@ def _randint(x, i, high_key, low_key, *fields):
     width = max(8 * x.itemsize, 32)
     least, span, multiplier, mask = (field.astype(f"u{width // 8}") for field in fields)
     high, low = (
-        _remainder(reference_fill.bits(words(key), i, width) & mask, span)
-        for key in (high_key, low_key)
+        _remainder(oracles.bits(words(key), i, width) & mask, span) for key in (high_key, low_key)
     )
     return least + _remainder(high * multiplier + low, span)
 
@@ -58,7 +57,7 @@ def _randint(x, i, high_key, low_key, *fields):
 _BITS = {
     "full": lambda x, i, bits: bits,
     "sequence": lambda x, i, start, step, last: start + _remainder(i, last + 1) * step,
-    "sparsify": lambda x, i: reference_fill.sparsify(i, x),
+    "sparsify": lambda x, i: oracles.sparsify(i, x),
     "randint": _randint,
 }
 
@@ -91,7 +90,7 @@ def _fused(a: float, b: float, c: float) -> float:
 
 
 def _uniform(dtype, i, key, shift, scale, whole, fused):
-    u = reference_fill.unit(words(key), i, dtype)
+    u = oracles.unit(words(key), i, dtype)
     shift, scale = number(shift, dtype), number(scale, dtype)
     if fused and dtype.itemsize == 8:
         value = _fused(u, scale, shift)
@@ -102,7 +101,7 @@ def _uniform(dtype, i, key, shift, scale, whole, fused):
 
 
 def _normal(dtype, i, key, shift, scale, whole, accurate):
-    u = 2 * reference_fill.unit(words(key), i, dtype) - 1 + float(ml_dtypes.finfo(dtype).epsneg)
+    u = 2 * oracles.unit(words(key), i, dtype) - 1 + float(ml_dtypes.finfo(dtype).epsneg)
     # XLA finds erfinv(u) / u from the rounded square of u.
     square = _rounded(u * u, arithmetic(dtype))
     root = np.sqrt(square)

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests import reference_fill, reference_tokens
+from jax_metal_ops._src.cases import oracles
 from tests.cpu import cases, settings
 from tests.cpu.driver import Call, Reply
 from tests.cpu.fill_cases import FIRSTS
@@ -42,7 +42,7 @@ def check(call: Call, reply: Reply) -> None:
     x, (peaks, cutoffs) = call.x.astype(np.float64), reply.values.reshape(-1, 2).T
     np.testing.assert_array_equal(peaks, x.max(1), str(call))
     index, key, temperature, top_k, top_p = settings.unpack(call)
-    u = reference_fill.unit(settings.words(key), index, F32)
+    u = oracles.unit(settings.words(key), index, F32)
     noise = -np.log(-np.log(np.maximum(u, np.finfo(F32).tiny)))
     temperature, top_p = (settings.number(field, F32) for field in (temperature, top_p))
     rows = zip(x, noise, cutoffs, reply.positions, temperature, top_k, top_p, strict=True)
@@ -63,11 +63,11 @@ def _is_right(x, noise, cutoff, position, temperature: float, top_k: int, top_p:
         allowed = cutoff == np.finfo(F32).min
     else:
         lowest, highest = (
-            x[reference_tokens.support(x, temperature, top_k, top_p + slack * (top_p < 1))].min()
+            x[oracles.support(x, temperature, top_k, top_p + slack * (top_p < 1))].min()
             for slack in (1e-6, -1e-6)
         )
         allowed = lowest <= cutoff <= highest and cutoff in x
-    totals = np.where(x >= cutoff, reference_tokens.scores(x, temperature) + noise, -np.inf)
+    totals = np.where(x >= cutoff, oracles.scores(x, temperature) + noise, -np.inf)
     return allowed and position >= 0 and totals[position] > totals.max() - 1e-5
 
 
@@ -106,7 +106,7 @@ class SampleSuite:
         rng = cases.generator("sample", "tie")
         call = make(rng, np.full((1, 20000), -np.inf, F32), 1, 0, 1)
         index, key, *_ = settings.unpack(call)
-        u = reference_fill.unit(settings.words(key), index, F32)[0]
+        u = oracles.unit(settings.words(key), index, F32)[0]
         draws, counts = np.unique(u, return_counts=True)
         tied = np.flatnonzero(u == draws[counts > 1][0])
         call.x[0, tied] = 3

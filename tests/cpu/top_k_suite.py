@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jax_metal_ops._src.ops.top_k.selection import oracle
+from jax_metal_ops._src.cases.oracles import top_k as oracle
 from tests.cpu.driver import Request
 from tests.data import rows_to_rank
 

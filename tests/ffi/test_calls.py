@@ -11,8 +11,9 @@ import pytest
 import scipy.special
 
 from jax_metal_ops._src import compat
-from jax_metal_ops._src.ops.attention import oracle as attention
-from tests import data, reference, reference_fill, reference_tokens
+from jax_metal_ops._src.cases import oracles
+from jax_metal_ops._src.cases.attention import oracle as attention
+from tests import data, reference
 from tests.reference import assert_close
 from tests.strategies import SPLIT_SEARCH, covering
 
@@ -174,10 +175,10 @@ def test_statistics(call):
 
 def test_sample(call):
     values, positions, _ = call("sample")
-    kept = reference_tokens.support(X, 2, 4, 0.75)
+    kept = oracles.support(X, 2, 4, 0.75)
     assert_close(values, np.stack([X.max(1), X.min(1, where=kept, initial=np.inf)], 1))
     # The rows share their settings, and so their noise.
-    u = reference_fill.unit(KEY_WORDS, reference_fill.indices((8,), 10), np.float32)
+    u = oracles.unit(KEY_WORDS, oracles.indices((8,), 10), np.float32)
     np.testing.assert_array_equal(
         positions, np.where(kept, X / 2 - np.log(-np.log(u)), -np.inf).argmax(1)
     )
@@ -235,16 +236,16 @@ def test_attention_gradient(call):
     assert_close(sums, terms.swapaxes(1, 2), scale=4)
 
 
-INDEX = reference_fill.indices((3, 8), 5)
+INDEX = oracles.indices((3, 8), 5)
 UNIT, BITS = (
-    reference_fill.unit(KEY_WORDS, INDEX, np.float32),
-    reference_fill.bits(KEY_WORDS, INDEX, 32),
+    oracles.unit(KEY_WORDS, INDEX, np.float32),
+    oracles.bits(KEY_WORDS, INDEX, 32),
 )
 FILLS = {
     "full": ([word(1.5)], np.full((3, 8), 1.5)),
     "sequence": ([word(2), word(0.5), 6], 2 + INDEX % 7 / 2),
     "trig": ([1, 1], abs(np.sin(INDEX))),
-    "sparsify": ([], reference_fill.sparsify(INDEX, X)),
+    "sparsify": ([], oracles.sparsify(INDEX, X)),
     "uniform": ([KEY, word(1), word(64), 1], np.rint(1 + 64 * UNIT)),
     "normal": ([KEY, word(9), word(2), 0, 1], 9 + 2 * scipy.special.ndtri(UNIT + 2.0**-25)),
     "randint": ([KEY, KEY, 3, 10, 6, 255], 3 + (BITS & 255) % 10 * 7 % 10),

@@ -130,7 +130,7 @@ def test_new_sizes_share_kernels(gpu, op):
 
 @pytest.mark.parametrize("gpu", GPUS)
 def test_check_reaches_every_strategy(gpu):
-    cases = [(op.name, case) for op, case in check.cases() if op.name.startswith("softmax")]
+    cases = [(op.name, case) for _, op, case in check.cases() if op.name.startswith("softmax")]
     reached = {plans.plan(gpu, op, c.dtype, c.shape, c.axis).strategy for op, c in cases}
     assert reached == {layout.strategy for layout in LAYOUTS}
 

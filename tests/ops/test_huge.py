@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
+from jax_metal_ops._src.cases import oracles
 from jax_metal_ops._src.compat import enable_x64
-from tests import reference_fill
 
 
 @pytest.fixture
@@ -76,5 +76,5 @@ class TestHuge:
         words, count = np.uint32([1, 2]), 2**33 + 7
         x = run(jmo.random.randint, words, shape=(count,), minval=0, maxval=16, dtype="uint4")
         low_key = np.asarray(jax.random.split(words)[1])
-        expected = reference_fill.bits(low_key, reference_fill.indices((99,), count - 99), 32) % 16
+        expected = oracles.bits(low_key, oracles.indices((99,), count - 99), 32) % 16
         np.testing.assert_array_equal(jax.jit(lambda x: x[-99:].astype(int))(x), expected)

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
+from jax_metal_ops._src.cases import oracles
 from jax_metal_ops._src.core import lowering
-from tests import data, reference, reference_tokens
+from tests import data, reference
 from tests.backends import run_jitted
 
 pytestmark = pytest.mark.backends(where=lambda backend: backend.name in ("xla", "cuda"))
@@ -81,7 +82,7 @@ def test_sampling_short_rows(run, length, dtype, filters):
     key, (x, _) = np.uint32([1, 2]), lines_for(length, 400)
     x[100:200] = np.round(x[100:200] / 4)  # for ties
     x = x.astype(jnp.dtype(dtype))
-    expected = reference_tokens.sample(key, x, reference_tokens.support(x, **filters))
+    expected = oracles.sample(key, x, oracles.support(x, **filters))
     np.testing.assert_array_equal(run(jmo.sample, key, x, **filters), expected)
 
 

@@ -8,7 +8,8 @@ import pytest
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
-from tests import data, reference, reference_tokens
+from jax_metal_ops._src.cases import oracles
+from tests import data, reference
 from tests.backends import run_jitted
 
 pytestmark = pytest.mark.parametrize("platform", ["cpu", "cuda"], indirect=True)
@@ -68,7 +69,7 @@ def test_tokens_are_drawn_from_rounded_logits(platform, filters):
     produce, key, x = PRODUCERS["sum"], np.uint32([1, 2]), data.values((256, 8), "bfloat16")
     stored = run_jitted(produce, x)
     actual = run_jitted(lambda x: jmo.sample(key, produce(x), **filters, implementation="xla"), x)
-    expected = reference_tokens.sample(key, stored, reference_tokens.support(stored, **filters))
+    expected = oracles.sample(key, stored, oracles.support(stored, **filters))
     np.testing.assert_array_equal(actual, expected)
 
 

@@ -19,6 +19,7 @@ MAY_USE = {
     f"{SRC}/backends": BASE,
     f"{SRC}/core": (*BASE, f"{SRC}/backends"),
     f"{SRC}/ops": (*BASE, f"{SRC}/backends", f"{SRC}/core"),
+    f"{SRC}/cases": ("jax_metal_ops",),
     f"{SRC}/tools": ("jax_metal_ops",),
     "jax_metal_ops": (),
     "kernels/prelude": (),

@@ -14,12 +14,12 @@ import pytest
 import jax_metal_ops as jmo
 from jax_metal_ops import fill, nn, random, reductions
 from jax_metal_ops._src.backends import registration
-from jax_metal_ops._src.core.cases import Case
-from jax_metal_ops._src.ops.reduce.accumulations import SUM
+from jax_metal_ops._src.cases import ENTRIES, Case
 from jax_metal_ops._src.tools import check, explain
 from tests.commands import command
 
 X = np.zeros((2, 3), np.float32)
+SMALL_SUM = ENTRIES["sum"], *ENTRIES["sum"].checks, Case("float32", (4, 8), (1,))
 
 
 @pytest.mark.parametrize("module", [explain, fill, nn, random, reductions])
@@ -102,7 +102,7 @@ def test_headers_too_old_for_the_runtime_are_not_registered(monkeypatch, tmp_pat
 
 
 def test_check_takes_one_implementation(monkeypatch, capsys):
-    monkeypatch.setattr(check, "cases", lambda: [(SUM, Case("float32", (4, 8), (1,)))])
+    monkeypatch.setattr(check, "cases", lambda: [SMALL_SUM])
     assert check.run("cpu")
     assert re.findall(r"(\w+): 1 of 1", capsys.readouterr().out) == ["cpu"]
     for name in {"metal", "cuda"} - set(jmo.implementations()):
@@ -111,7 +111,7 @@ def test_check_takes_one_implementation(monkeypatch, capsys):
 
 
 def test_check_reports_a_wrong_answer(monkeypatch, capsys):
-    monkeypatch.setattr(check, "cases", lambda: [(SUM, Case("float32", (4, 8), (1,)))])
+    monkeypatch.setattr(check, "cases", lambda: [SMALL_SUM])
     monkeypatch.setattr(jmo, "sum", jmo.max)
     assert not check.run()
     assert "cpu: 0 of 1 cases right" in capsys.readouterr().out

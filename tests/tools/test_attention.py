@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.ops.attention import benchmarks, oracle
-from jax_metal_ops._src.ops.attention.forward import ATTENTION
-from jax_metal_ops._src.ops.attention.gradient import GRADIENT
+from jax_metal_ops._src.cases import ENTRIES
+from jax_metal_ops._src.cases.attention import benchmarks, oracle
+from jax_metal_ops._src.cases.attention.checks import BACKWARD, FORWARD
 from jax_metal_ops._src.tools import check
 from jax_metal_ops._src.tools.bench import report
 from jax_metal_ops._src.tools.bench.rows import Row
+
+ATTENTION = ENTRIES["dot_product_attention"]
 
 
 @pytest.fixture
@@ -26,22 +28,20 @@ def test_check_reaches_every_strategy(backend):
     if backend.name == "xla" or backend.instruction_set not in (None, native.instruction_sets()[0]):
         pytest.skip("another case has these strategies, or it has none")
     before = native.counts()
-    for op in ATTENTION, GRADIENT:
-        assert [check._fault(op, case, backend.name) for case in op.checks] == [None] * len(
-            op.checks
-        )
+    for each in ATTENTION.checks:
+        assert {check._fault(ATTENTION, each, case, backend.name) for case in each.cases} == {None}
     expected = {"attention", "split_attention", "attention_gradient"}
     expected |= {"decoding"} if backend.name == "cpu" else set()
     assert set(check.launches_since(before)[backend.name]) >= expected
 
 
-@pytest.mark.parametrize("op, result", [(ATTENTION, "output"), (GRADIENT, "query's gradient")])
+@pytest.mark.parametrize("op, result", [(FORWARD, "output"), (BACKWARD, "query's gradient")])
 def test_check_sees_a_small_error_in_bfloat16(on_the_cpu, monkeypatch, op, result):
     monkeypatch.setattr(
         jmo, "dot_product_attention", partial(jmo.dot_product_attention, scale=0.135)
     )
-    [case] = (case for case in GRADIENT.checks if case.dtype == "bfloat16")
-    assert f"wrong in the {result}" in check._fault(op, case, "cpu")
+    [case] = (case for case in BACKWARD.cases if case.dtype == "bfloat16")
+    assert f"wrong in the {result}" in check._fault(ATTENTION, op, case, "cpu")
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_check_sees_a_small_error_in_bfloat16(on_the_cpu, monkeypatch, op, resul
 def test_bench_times_what_its_row_says(on_the_cpu, setting):
     case = benchmarks._case("float32", (2, 5, 4, 8), on=2, keys=7, **setting)
     options = dict(is_causal=case.setting.causal, key_value_seq_lengths=case.setting.filled)
-    contenders = Row(benchmarks.FORWARD, case).ways(["ours", "default", "jax"])
+    contenders = Row(ATTENTION, benchmarks.FORWARD, case).contenders(["ours", "default", "jax"])
     assert len(contenders) == 3
     for [way] in contenders.values():
         arrays, cotangent, _ = way.args
@@ -63,7 +63,7 @@ def test_bench_times_what_its_row_says(on_the_cpu, setting):
 
 def test_bench_goes_on_where_cudnn_refuses(on_the_cpu):
     bandwidth = {"copy": 1e9, "read": 1e9}
-    row = Row(benchmarks.FORWARD, benchmarks._case("float32", (1, 5, 2, 8), causal=True))
+    row = Row(ATTENTION, benchmarks.FORWARD, benchmarks._case("float32", (1, 5, 2, 8), causal=True))
     timed = report._timed(row, "cpu", ["jax", "cudnn"], bandwidth)
     table = report._table(dict(machine={}, platform="cpu", bandwidth=bandwidth, rows=[timed]))
     header, line = table.splitlines()[-2:]

@@ -9,13 +9,13 @@ import jax
 import numpy as np
 import pytest
 
-from jax_metal_ops._src.tools import catalog
+from jax_metal_ops._src.cases import workloads
 from jax_metal_ops._src.tools.bench import clocks, sweep
 from jax_metal_ops._src.tools.bench.trials import CONTEXTS, Trial
 from tests.backends import Backend
 from tests.commands import command
 
-TWINS = {twin.name: twin for twin in catalog.twins()}
+WORKLOADS = {workload.name: (entry, workload) for entry, workload in workloads()}
 
 
 def drawn(seed, count=600):
@@ -25,14 +25,17 @@ def drawn(seed, count=600):
 def test_a_seed_fixes_cases_of_every_kind():
     trials = drawn(5)
     assert trials == drawn(5) != drawn(6)
-    assert {trial.twin.name for trial in trials} == TWINS.keys()
+    assert {trial.workload.name for trial in trials} == WORKLOADS.keys()
     assert {trial.context for trial in trials} == CONTEXTS.keys()
     assert {(len(trial.shape), trial.axis) for trial in trials} >= {(2, 0), (3, 1), (2, 1)}
     assert {trial.dtype for trial in trials} == {"float32", "bfloat16", "float16", "int32"}
 
 
-def assert_same_work(twin, context):
-    trial = Trial(twin, context, "float32", *twin.layout(np.random.default_rng(0), 256))
+def assert_same_work(name, context):
+    entry, workload = WORKLOADS[name]
+    trial = Trial(
+        entry, workload, context, "float32", *workload.layout(np.random.default_rng(0), 256)
+    )
     with Backend("cpu").selected():
         ours, theirs = (
             jax.tree.leaves(lowered.compile()(*trial.arguments()))
@@ -43,14 +46,14 @@ def assert_same_work(twin, context):
 
 
 @pytest.mark.costly
-@pytest.mark.parametrize("name", [name for name, twin in TWINS.items() if twin.is_drop_in])
-def test_twins_agree(name):
-    assert_same_work(TWINS[name], "grad between" if TWINS[name].has_gradient else "between")
+@pytest.mark.parametrize("name", [each.name for _, each in workloads() if each.is_drop_in])
+def test_ours_and_the_reference_agree(name):
+    assert_same_work(name, "grad between" if WORKLOADS[name][1].has_gradient else "between")
 
 
 @pytest.mark.parametrize("context", CONTEXTS)
 def test_each_context_runs(context):
-    assert_same_work(TWINS["logsumexp"], context)
+    assert_same_work("logsumexp", context)
 
 
 def test_turns_cancel_a_drift(monkeypatch):

@@ -21,7 +21,7 @@ for rows in 3, 4:
 def test_it_finds_the_size_from_which_a_kernel_wins(monkeypatch):
     least = {"logsumexp": 5000, "normal": NEVER, "uniform": 0}
     monkeypatch.setattr(
-        tune, "_is_fastest", lambda trial, *_: math.prod(trial.shape) >= least[trial.twin.name]
+        tune, "_is_fastest", lambda trial, *_: math.prod(trial.shape) >= least[trial.workload.name]
     )
     shown = []
     sizes = tune.cpu_sizes(shown.append, least)

@@ -8,8 +8,6 @@ import numpy as np
 from jax import Array
 
 from jax_metal_ops._src.core import choice
-from jax_metal_ops._src.core.cases import Benchmark, Case, Comparison, Ours
-from jax_metal_ops._src.core.twins import Twin
 
 DEFINED: list["Op"] = []
 
@@ -50,11 +48,6 @@ class Op:
     jvp = missing("derivative")  # (operands, tangents), giving the results and their tangents
     transpose = missing("transpose; use jax.vjp")  # (cotangents, *operands), giving one for each
 
-    oracle = missing("oracle")  # in NumPy and float64
-    checks: Sequence[Case] = ()
-    compare: Callable[[Ours, Case], Sequence[Comparison]] | None = None  # in place of `answers`
-    benchmarks: Sequence[Benchmark] = ()
-    twins: Sequence[Twin] = ()
     costs_like = ""  # its kind of kernel in crossovers.py, if it has one
 
     def __init__(self, name: str, **fields: Any):
@@ -73,11 +66,6 @@ class Op:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a primitive's parameters has the same definition."""
         return _named, (self.name,)
-
-    def answers(self, ours: Ours, x: np.ndarray, cotangent: np.ndarray, options: Any) -> Any:
-        """Ours and the right one for a case of `checks`, and then, if terms cancel in them, the
-        terms' size. This serves a function that takes the options, `axis` and `where`."""
-        return ours(self.name)(x, **options), self.oracle(x, **options)
 
     def obstacle(self, on_gpu: bool, *types: Any, **params: Any) -> str | None:
         """What there is no kernel for in a call, beyond the dtypes that the device lacks."""

@@ -1,7 +1,6 @@
 """Compares every available implementation with the oracle, and prints a report."""
 
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import _jax_metal_ops as native
@@ -10,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_metal_ops._src.backends import PLATFORMS, implementations
-from jax_metal_ops._src.core.cases import FLOATS, Case, Comparison
-from jax_metal_ops._src.core.op import DEFINED, Op
+from jax_metal_ops._src.cases import ENTRIES, Case, Check, Entry
 from jax_metal_ops._src.dtypes import is_float
-from jax_metal_ops._src.tools import catalog, machine
+from jax_metal_ops._src.tools import machine
 
 
-def cases() -> list[tuple[Op, Case]]:
-    return [(op, case) for op in DEFINED for case in op.checks]
+def cases() -> list[tuple[Entry, Check, Case]]:
+    checks = [(entry, check) for entry in ENTRIES.values() for check in entry.checks]
+    return [(entry, check, case) for entry, check in checks for case in check.cases]
 
 
 @np.errstate(all="ignore")
@@ -45,29 +44,18 @@ def mismatches(actual: Any, expected: Any, *, ulps: float = 64, scale: float = 0
     )
 
 
-def _comparisons(op: Op, case: Case, name: str) -> Sequence[Comparison]:
-    if op.compare:
-        return op.compare(catalog.ours(name), case)
-    rng = np.random.default_rng(0)
-    x, g = (3 * rng.standard_normal((2, *case.shape))).astype(jnp.dtype(case.dtype))
-    where = rng.random(case.shape[-1]) < 0.8 if case.masked else None
-    if case.dtype in FLOATS:
-        x.flat[[1, x.size - 1]] = np.nan, -np.inf
-    answers = op.answers(catalog.ours(name), x, g, {"axis": case.axis, "where": where})
-    actual, expected, *scale = map(np.asarray, answers)
-    expected = expected.astype(np.float64) if is_float(actual.dtype) else expected
-    return [Comparison(actual, expected, float(*scale))]
-
-
-def _fault(op: Op, case: Case, name: str) -> str | None:
+def _fault(entry: Entry, check: Check, case: Case, name: str) -> str | None:
+    assert entry.oracle, f"{entry.name} has a check but no oracle"
     before = native.counts()
     try:
-        comparisons = _comparisons(op, case, name)
+        comparisons = jax.block_until_ready(check.compare(entry.ours(name), entry.oracle, case))
     except Exception as error:  # whatever it is belongs in the report
         return f"{type(error).__name__}: {error}"
     if name != "xla" and name not in launches_since(before):
         return "no kernel ran"
     for actual, expected, scale, ulps, result in comparisons:
+        actual, expected = np.asarray(actual), np.asarray(expected)
+        expected = expected.astype(np.float64) if is_float(actual.dtype) else expected
         wrong = mismatches(actual, expected, scale=scale, ulps=ulps)
         if wrong.any():
             first = tuple(map(int, np.argwhere(wrong)[0]))
@@ -76,9 +64,9 @@ def _fault(op: Op, case: Case, name: str) -> str | None:
     return None
 
 
-def _describe(op: Op, case: Case) -> str:
+def _describe(check: Check, case: Case) -> str:
     rest = case.setting or f"axes={case.axis}, masked={case.masked}"
-    return f"Case(op={op.name!r}, dtype={case.dtype!r}, shape={case.shape}, {rest})"
+    return f"Case(op={check.name!r}, dtype={case.dtype!r}, shape={case.shape}, {rest})"
 
 
 def launches_since(before: dict[str, int]) -> dict[str, list[str]]:
@@ -97,12 +85,12 @@ def run(only: str | None = None) -> bool:
     for name in [only] if only else implementations():
         before, faults, todo = native.counts(), [], cases()
         device = jax.devices(PLATFORMS[name])[0] if name in PLATFORMS else None
-        for done, (op, case) in enumerate(todo):
+        for done, (entry, check, case) in enumerate(todo):
             if sys.stderr.isatty():
                 print(f"{name}: {done}/{len(todo)}", end="\r", file=sys.stderr)
             with jax.default_device(device):
-                if fault := _fault(op, case, name):
-                    faults.append(f"  {_describe(op, case)}: {fault}")
+                if fault := _fault(entry, check, case, name):
+                    faults.append(f"  {_describe(check, case)}: {fault}")
         strategies = launches_since(before).get(name)
         reached = f" ({', '.join(strategies)})" if strategies else ""
         summary = f"\n{name}: {len(todo) - len(faults)} of {len(todo)} cases right{reached}"

@@ -9,11 +9,12 @@ import _jax_metal_ops as native
 import jax
 
 from jax_metal_ops._src.backends import why_unavailable
+from jax_metal_ops._src.cases import Entry, Workload, workloads
+from jax_metal_ops._src.cases.inputs import Layout
 from jax_metal_ops._src.core import choice
 from jax_metal_ops._src.core.crossovers import HALVES, INTEGERS, NEVER, WIDER_FLOATS, WINS, Win
 from jax_metal_ops._src.core.op import DEFINED
-from jax_metal_ops._src.core.twins import Layout, Twin
-from jax_metal_ops._src.tools import calls, catalog
+from jax_metal_ops._src.tools import calls
 from jax_metal_ops._src.tools.bench import clocks
 from jax_metal_ops._src.tools.bench.trials import Trial
 
@@ -26,11 +27,9 @@ _DTYPES = {WIDER_FLOATS: "float32", HALVES: "bfloat16", INTEGERS: "int32"}
 _TYPICAL_SIDE = 256
 
 
-def _twin_for(kind: str) -> tuple[Twin, bool]:
-    """And whether the kernel runs in its gradient."""
-    every = catalog.twins()
-    backward = next((twin for twin in every if twin.backward == kind), None)
-    return backward or next(twin for twin in every if twin.name == kind), backward is not None
+def _workload_for(kind: str) -> tuple[Entry, Workload]:
+    """Finds the call that measures a kind of crossover, by itself or by its gradient."""
+    return next((e, each) for e, each in workloads() if kind in (each.kind, each.backward_kind))
 
 
 def _side(allowed: Sequence[int], most: int) -> int:
@@ -47,12 +46,13 @@ def _within(win: Win, size: int) -> Layout:
 
 def _trial(kind: str, win: Win, size: int) -> Trial:
     """A case of that win, with the most fusion to lose."""
-    twin, is_backward = _twin_for(kind)
-    stored = "alone" if twin.is_fill else "before"
+    entry, workload = _workload_for(kind)
+    is_backward = kind == workload.backward_kind
+    stored = "alone" if workload.is_fill else "before"
     contexts = ("vjp", "grad between") if is_backward else (stored, "between")
     dtype = next(name for family, name in _DTYPES.items() if family in win.dtypes)
-    layout = twin.typical(size) if twin.typical else _within(win, size)
-    return Trial(twin, contexts[win.computed], dtype, *layout)
+    layout = workload.typical(size) if workload.typical else _within(win, size)
+    return Trial(entry, workload, contexts[win.computed], dtype, *layout)
 
 
 def _is_fastest(trial: Trial, first: str, *others: str) -> bool:
@@ -90,11 +90,11 @@ def cpu_sizes(progress: Progress, kinds: Collection[str]) -> dict[str, int]:
 
 def _metal_size(kind: str) -> int:
     """As the handler counts it. Its choice holds whatever made the operand."""
-    twin, _ = _twin_for(kind)
+    _, workload = _workload_for(kind)
     ops = {op.name for op in DEFINED if op.costs_like == kind}
 
     def trial(size: int) -> Trial:
-        return _trial(kind, Win("", 0, computed=True), size * twin.metal_scale)
+        return _trial(kind, Win("", 0, computed=True), size * workload.metal_scale)
 
     @functools.cache
     def wins(size: int) -> bool:

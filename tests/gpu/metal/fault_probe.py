@@ -12,7 +12,7 @@ import _jax_metal_ops as native
 import numpy as np
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.ops.attention import oracle
+from jax_metal_ops._src.cases.attention import oracle
 from tests.gpu.metal import double
 
 X = np.random.default_rng(0).normal(size=(4, 3000)).astype(np.float32)

@@ -7,9 +7,8 @@ import jax
 import pytest
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.core.cases import Case
+from jax_metal_ops._src.cases import ENTRIES, Case
 from jax_metal_ops._src.core.crossovers import NEVER
-from jax_metal_ops._src.ops.reduce.accumulations import SUM
 from jax_metal_ops._src.tools import tune
 from jax_metal_ops._src.tools.bench import report
 from jax_metal_ops._src.tools.bench.rows import Row
@@ -120,7 +119,7 @@ def test_the_setting_counts_attentions_multiply_adds():
 def test_bench_times_metal_against_the_cpu():
     bandwidth = {"copy": 1e9, "read": 1e9}
     row = report._timed(
-        Row(SUM.benchmarks[0], Case("float32", (2, 64), -1)),
+        Row(ENTRIES["sum"], *ENTRIES["sum"].benchmarks, Case("float32", (2, 64), -1)),
         "cpu",
         report._peers("cpu"),
         bandwidth,

@@ -7,7 +7,7 @@ allow bf16 gradients to be off by a third.
 import jax.numpy as jnp
 import numpy as np
 
-from jax_metal_ops._src.ops.attention import oracle
+from jax_metal_ops._src.cases.attention import oracle
 
 EPS = float(np.finfo(np.float32).eps)
 MARGIN = 3  # covers the worst case of nine roundings, and seven deviations of more

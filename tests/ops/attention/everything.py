@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.ops.attention import oracle
+from jax_metal_ops._src.cases.attention import oracle
 from tests import data
 
 FLOATS = oracle.Gradients._fields

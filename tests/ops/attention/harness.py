@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.ops.attention import oracle
+from jax_metal_ops._src.cases.attention import oracle
 from tests import data
 from tests.ops.attention import bounds
 

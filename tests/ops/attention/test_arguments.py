@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
-from jax_metal_ops._src.ops.attention import oracle, window
+from jax_metal_ops._src.cases.attention import oracle
+from jax_metal_ops._src.ops.attention import window
 from tests import data
 from tests.backends import Backend
 from tests.calls import jit

@@ -8,7 +8,8 @@ import pytest
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src.backends import cuda
-from jax_metal_ops._src.ops.attention import cudnn, dot_product, oracle
+from jax_metal_ops._src.cases.attention import oracle
+from jax_metal_ops._src.ops.attention import cudnn, dot_product
 from jax_metal_ops._src.ops.attention.portable import Operands
 from jax_metal_ops._src.ops.attention.window import OPEN
 from tests.calls import custom_calls

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from jax_metal_ops._src.ops.attention import oracle
+from jax_metal_ops._src.cases.attention import oracle
 from tests import data
 
 

@@ -12,7 +12,7 @@ import pytest
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
-from jax_metal_ops._src.ops.attention import oracle
+from jax_metal_ops._src.cases.attention import oracle
 from jax_metal_ops._src.ops.attention.dot_product import attend
 from tests.backends import Backend
 from tests.calls import TARGETS, custom_calls, jit

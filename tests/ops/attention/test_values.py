@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pytest
 
-from jax_metal_ops._src.ops.attention import oracle
+from jax_metal_ops._src.cases.attention import oracle
 from tests import data
 from tests.ops.attention import harness, strategies
 from tests.ops.attention.harness import check, normal, vectors

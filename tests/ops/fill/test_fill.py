@@ -12,9 +12,11 @@ from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
-from tests import data, plans, reference_fill
-from tests.reference import OPS, assert_close, assert_same_bits
-from tests.reference_fill import indices
+from jax_metal_ops._src.cases import oracles
+from jax_metal_ops._src.cases.oracles import indices
+from jax_metal_ops._src.core.op import DEFINED
+from tests import data, plans
+from tests.reference import assert_close, assert_same_bits
 from tests.strategies import LENGTHS
 
 DTYPES = ["bool", *data.INTEGERS, *data.FLOATS, "float64"]
@@ -131,7 +133,7 @@ def test_a_sequence_is_rounded_once(backend, start, step, dtype):
     length = 3001 if backend.is_emulated else 10**6
     with backend.holding(dtype):
         actual = backend.run(partial(jmo.sequence, length, start, step, dtype=dtype))
-    expected = reference_fill.sequence(indices((length,)), start, step)
+    expected = oracles.sequence(indices((length,)), start, step)
     if dtype == "float64":
         return assert_close(actual, expected, ulps=1)
     if not jnp.issubdtype(actual.dtype, jnp.floating):
@@ -225,7 +227,7 @@ def test_a_decimal_sequence_passes_through_zero(backend):
 def test_trig(backend, fn, absolute, dtype):
     with backend.holding(dtype):
         actual = backend.run(partial(jmo.trig, (3, 401), fn, absolute=absolute, dtype=dtype))
-    assert_close(actual, reference_fill.trig(indices((3, 401)), fn, absolute), ulps=3)
+    assert_close(actual, oracles.trig(indices((3, 401)), fn, absolute), ulps=3)
 
 
 @pytest.mark.parametrize("first", [2**24 - 500, 2**32 - 501, 5371151992734 - 500])
@@ -234,15 +236,16 @@ def test_indices_are_64_bits(backend, first):
     i = indices((1203,), first)
 
     def run(op, dtype, *fields):
-        return backend.run(partial(OPS[op].run, i.shape, np.dtype(dtype), [first, *fields]))
+        [fill] = (each for each in DEFINED if each.name == op)
+        return backend.run(partial(fill.run, i.shape, np.dtype(dtype), [first, *fields]))
 
-    expected = reference_fill.trig(i, "sin")
+    expected = oracles.trig(i, "sin")
     assert_close(run("trig", "float32", 1, 0), expected, ulps=3, scale=1e-8)
     half = np.float32(0.5), np.float32(0)
     assert_close(run("sequence", "float32", 0, half, -1), i / 2, ulps=0.5)
     assert_close(run("sequence", "int32", 0, 1, 996), i % np.uint64(997))
     key = np.uint32(7), np.uint32(9)
-    expected = reference_fill.unit(key, i, np.float32)
+    expected = oracles.unit(key, i, np.float32)
     assert_same_bits(run("uniform", "float32", key, 0, np.float32(1), 0), np.float32(expected))
 
 
@@ -251,7 +254,7 @@ def test_sparsify(backend, dtype):
     x = data.values((7, 149), dtype)
     with backend.holding(dtype):
         actual = backend.run(jmo.sparsify, x, start=np.int32(-3))
-    assert_same_bits(actual, reference_fill.sparsify(indices(x.shape, 37), x))
+    assert_same_bits(actual, oracles.sparsify(indices(x.shape, 37), x))
 
 
 def test_sparsify_drops_nan_and_keeps_bits(backend):
@@ -263,7 +266,7 @@ def test_sparsify_drops_nan_and_keeps_bits(backend):
 @given(st.lists(st.integers(0, 9), max_size=3), st.integers(-(2**70), 2**70))
 def test_sparsify_at_any_shape_and_start(shape, start):
     x = data.values(shape)
-    expected = reference_fill.sparsify(indices(shape, start % 40), x)
+    expected = oracles.sparsify(indices(shape, start % 40), x)
     assert_same_bits(jmo.sparsify(x, start=start), expected)
 
 
@@ -282,11 +285,9 @@ def test_vmap_starts_each_index_again(backend, length):
     actual = backend.run(lambda *a, **k: jax.vmap(partial(function, **k), (0, 1))(*a), starts, x)
     for row, start in enumerate(starts):
         i = indices((length,))
-        assert_close(actual[0][row], reference_fill.sequence(i, int(start), 2, 7))
-        assert_same_bits(
-            actual[1][row], reference_fill.sparsify(i + np.uint64(start % 40), x[:, row])
-        )
-        assert_same_bits(actual[2][row], reference_fill.sparsify(i, x[:, row]))
+        assert_close(actual[0][row], oracles.sequence(i, int(start), 2, 7))
+        assert_same_bits(actual[1][row], oracles.sparsify(i + np.uint64(start % 40), x[:, row]))
+        assert_same_bits(actual[2][row], oracles.sparsify(i, x[:, row]))
 
 
 def test_derivatives():
@@ -302,7 +303,7 @@ def test_derivatives():
     assert_close(gradient(partial(jmo.full, (2, 6)), column), expected, scale=10)
     line = gradient(lambda v: jmo.sequence((2, 6), v[0], v[1], stop=9.5), np.float32([1, 2]))
     assert_close(line, [((1 + 2 * j) * weights * slope).sum() for slope in (1, j)], scale=100)
-    expected = reference_fill.sparsify(indices((2, 6)), weights * weights)
+    expected = oracles.sparsify(indices((2, 6)), weights * weights)
     assert_close(gradient(jmo.sparsify, weights), expected)
     assert jax.hessian(lambda v: (jmo.full(4, v) ** 3).sum())(2.0) == 48
 

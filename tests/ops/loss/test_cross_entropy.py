@@ -10,7 +10,8 @@ from jax.test_util import check_grads
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
-from tests import data, reference_tokens
+from jax_metal_ops._src.cases import oracles
+from tests import data
 from tests.reference import assert_close
 from tests.strategies import covering
 
@@ -28,7 +29,7 @@ def compare(backend, x, labels, axis=-1, strategy=None, **options):
     loss, gradient = backend.run(
         loss_and_gradient, x, labels, axis=axis, strategy=strategy, **options
     )
-    expected = reference_tokens.cross_entropy(np.moveaxis(x, axis, -1), labels, **options)
+    expected = oracles.cross_entropy(np.moveaxis(x, axis, -1), labels, **options)
     assert (loss.dtype, gradient.dtype) == (np.promote_types(x.dtype, np.float32), x.dtype)
     assert_close(loss, expected[0], scale=0.1)
     # At the label, a probability may cancel against its target.
@@ -52,7 +53,7 @@ def test_small_probabilities_are_right_too(backend):
     x, labels = data.values((9, 1001)), labels_for(9, 1001)
     weights = np.float32(np.arange(9) - 4)
     _, actual = backend.run(loss_and_gradient, x, labels, weights, strategy=backend.named("fill"))
-    expected = reference_tokens.cross_entropy(x, labels)[1] * weights[:, None]
+    expected = oracles.cross_entropy(x, labels)[1] * weights[:, None]
     others = np.arange(1001) != labels[:, None]
     assert_close(actual[others], expected[others])
 
@@ -105,7 +106,7 @@ def test_label_dtypes(dtype):
     x, labels = data.values((3, 300)), np.array([0, 127, np.iinfo(dtype).max], dtype)
     with compat.enable_x64():
         actual = jmo.cross_entropy(x, labels, ignore_index=-100)
-    assert_close(actual, reference_tokens.cross_entropy(x, labels.astype(object))[0])
+    assert_close(actual, oracles.cross_entropy(x, labels.astype(object))[0])
 
 
 def test_a_huge_label_does_not_wrap_with_x64_off():
@@ -217,14 +218,14 @@ def test_vmap(backend, in_axes):
     actual = backend.run(
         lambda *a, **k: jax.vmap(partial(loss_and_gradient, **k), in_axes)(*a), *arguments
     )
-    for ours, expected in zip(actual, reference_tokens.cross_entropy(*whole), strict=True):
+    for ours, expected in zip(actual, oracles.cross_entropy(*whole), strict=True):
         assert_close(ours, expected, scale=0.1)
 
 
 def test_grad_of_vmap():
     xs, labels = data.values((2, 3, 40)), labels_for((2, 3), 40)
     actual = jax.grad(lambda xs: jax.vmap(jmo.cross_entropy)(xs, labels).sum())(xs)
-    assert_close(actual, reference_tokens.cross_entropy(xs, labels)[1], scale=0.1)
+    assert_close(actual, oracles.cross_entropy(xs, labels)[1], scale=0.1)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -275,6 +276,6 @@ def test_logits_that_xla_computes_twice(backend, make, axis):
         return loss_and_gradient(compute(source), labels, axis=axis, **options)
 
     loss, gradient = backend.run(function, source)
-    expected = reference_tokens.cross_entropy(np.moveaxis(x, axis, -1), labels)
+    expected = oracles.cross_entropy(np.moveaxis(x, axis, -1), labels)
     assert_close(loss, expected[0], scale=0.1)
     assert_close(np.moveaxis(gradient, axis, -1), expected[1], scale=0.02)

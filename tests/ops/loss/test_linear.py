@@ -10,9 +10,9 @@ from jax.test_util import check_grads
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
+from jax_metal_ops._src.cases.loss import optax_loss
+from jax_metal_ops._src.cases.oracles import linear_cross_entropy as oracle
 from jax_metal_ops._src.ops.loss import chunks
-from jax_metal_ops._src.ops.loss.gradient import optax_loss
-from jax_metal_ops._src.ops.loss.linear_cases import oracle
 
 pytestmark = pytest.mark.usefixtures("exact_products")
 

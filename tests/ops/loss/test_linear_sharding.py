@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.ops.loss.linear_cases import oracle
+from jax_metal_ops._src.cases.oracles import linear_cross_entropy as oracle
 from tests.calls import exchanges
 from tests.meshes import kernels, make_mesh, put, run
 from tests.ops.loss.test_linear import assert_near, operands, small_chunks  # noqa: F401

@@ -7,7 +7,8 @@ from jax.test_util import check_grads
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
-from tests import data, reference_tokens
+from jax_metal_ops._src.cases import oracles
+from tests import data
 from tests.ops.loss.test_cross_entropy import labels_for, loss_and_gradient
 from tests.reference import assert_close
 
@@ -19,7 +20,7 @@ def test_it_is_the_loss_of_the_classes_that_are_left(backend, dtype, smoothing):
     loss, gradient = backend.run(
         loss_and_gradient, x, 3 * labels, where=live[None], label_smoothing=smoothing
     )
-    expected = reference_tokens.cross_entropy(x[:, live], labels, label_smoothing=smoothing)
+    expected = oracles.cross_entropy(x[:, live], labels, label_smoothing=smoothing)
     assert_close(loss, expected[0], scale=0.1)
     assert_close(gradient[:, live], expected[1], scale=0.02)
     assert not gradient[:, ~live].any()

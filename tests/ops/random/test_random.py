@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
+from jax_metal_ops._src.cases import oracles
 from jax_metal_ops._src.ops.random.floats import NORMAL
 from jax_metal_ops._src.ops.random.integers import RANDINT4
-from tests import data, reference_fill
+from tests import data
 from tests.reference import assert_close, assert_same_bits
 
 SHAPE = (3, 347)
@@ -97,7 +98,7 @@ def test_uniform_rounds_as_xla_would_on_another_processor(backend, request, dtyp
         pytest.skip("does not depend on what the kernels know of the processor")
     native.override_fusing(fused)
     request.addfinalizer(partial(native.override_fusing, None))
-    u = reference_fill.unit((0, 0), reference_fill.indices(SHAPE), dtype)
+    u = oracles.unit((0, 0), oracles.indices(SHAPE), dtype)
     for low, high in np.array([(-1.3, 2.9), (2**-24, 1500), (-(2**-24), 1500)], dtype):
         product = u * float(high - low)
         expected = (product if fused else np.float64(product.astype(dtype))) + float(low)
@@ -145,7 +146,7 @@ def test_normals_can_have_the_true_tails(backend):
         pytest.skip("follows the installed JAX")
     settings = [0, 0, 0, np.float32(1), False, True]
     actual = backend.run(partial(NORMAL.run, (8001,), np.dtype("float32"), settings))
-    u = reference_fill.unit((0, 0), reference_fill.indices((8001,)), np.float32)
+    u = oracles.unit((0, 0), oracles.indices((8001,)), np.float32)
     assert_close(actual, scipy.special.ndtri(u + 2.0**-25), ulps=4)
 
 
@@ -249,7 +250,7 @@ def test_four_bit_draws_from_an_odd_index(backend, first):
         return RANDINT4.run((1001,), jnp.dtype("uint4"), settings, **options)
 
     words = np.uint32([1, 2])
-    expected = reference_fill.bits(words, reference_fill.indices((1001,), first), 32) % 16
+    expected = oracles.bits(words, oracles.indices((1001,), first), 32) % 16
     np.testing.assert_array_equal(np.uint8(backend.run(function, words)), expected)
 
 

@@ -9,7 +9,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
-from tests import data, reference_tokens
+from jax_metal_ops._src.cases import oracles
+from tests import data
 from tests.meshes import make_mesh
 from tests.ops.sample.test_sample import WORDS, compare, with_cutoffs
 from tests.strategies import SPLIT_SEARCH
@@ -89,8 +90,8 @@ def test_each_key_draws_as_if_alone(backend):
     x, words = data.values((2, 3, 70)) / 3, np.arange(12, dtype=np.uint32).reshape(2, 3, 2)
     actual = backend.run(jmo.sample, words, x, top_k=20)
     for row in np.ndindex(2, 3):
-        kept = reference_tokens.support(x[row], top_k=20)
-        assert actual[row] == reference_tokens.sample(words[row], x[row], kept)
+        kept = oracles.support(x[row], top_k=20)
+        assert actual[row] == oracles.sample(words[row], x[row], kept)
 
 
 def test_a_batch_of_another_kind_of_key():

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
+from jax_metal_ops._src.cases import oracles
 from jax_metal_ops._src.ops.sample import sampling
-from tests import data, reference_tokens
+from tests import data
 from tests.reference import assert_same_bits
 from tests.strategies import SPLIT, STREAMED
 
@@ -30,7 +31,7 @@ def compare(backend, x, temperature=1.0, top_k=None, top_p=None, min_p=None, str
     kept = np.float64(x) >= values[..., 1:]
     # f32 cannot tell which side of a share a mass within a few roundings of it lies.
     least, most = (
-        reference_tokens.support(
+        oracles.support(
             x,
             temperature,
             top_k,
@@ -41,7 +42,7 @@ def compare(backend, x, temperature=1.0, top_k=None, top_p=None, min_p=None, str
     )
     assert (least <= kept).all() and (kept <= most).all()
     assert actual.dtype == np.int32
-    np.testing.assert_array_equal(actual, reference_tokens.sample(WORDS, x, kept, temperature))
+    np.testing.assert_array_equal(actual, oracles.sample(WORDS, x, kept, temperature))
     return kept
 
 
@@ -147,7 +148,7 @@ def test_traced_arguments_out_of_range(backend):
 def test_frequencies(backend, options):
     row, draws = data.values(12) / 3, 400 if backend.is_emulated else 40_000
     drawn = backend.run(jmo.sample, WORDS, np.tile(row, (draws, 1)), **options)
-    kept = reference_tokens.support(row, **options)
+    kept = oracles.support(row, **options)
     masses = np.exp(np.float64(row[kept]) / options.get("temperature", 1))
     counts = np.bincount(drawn, minlength=12)
     assert not counts[~kept].any()
@@ -158,7 +159,7 @@ def test_frequencies(backend, options):
 def test_with_no_filter_it_is_categorical(impl):
     key, x = jax.random.key(5, impl=impl), data.values((50, 300)) / 3
     np.testing.assert_array_equal(jmo.sample(key, x), jax.random.categorical(key, x))
-    kept = reference_tokens.support(x, 1.0, 20, 0.5)
+    kept = oracles.support(x, 1.0, 20, 0.5)
     expected = jax.random.categorical(key, np.where(kept, x, -np.inf))
     np.testing.assert_array_equal(jmo.sample(key, x, top_k=20, top_p=0.5), expected)
 
@@ -183,8 +184,8 @@ def test_vmap(backend, in_axes):
     )
     for i in range(2):
         key, x, temperature = (v[0 if axis is None else i] for v, axis in pairs)
-        kept = reference_tokens.support(x, temperature, top_p=0.9)
-        np.testing.assert_array_equal(actual[i], reference_tokens.sample(key, x, kept, temperature))
+        kept = oracles.support(x, temperature, top_p=0.9)
+        np.testing.assert_array_equal(actual[i], oracles.sample(key, x, kept, temperature))
 
 
 @pytest.mark.parametrize("implementation", [None, "xla"])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.ops.top_k.selection import oracle
+from jax_metal_ops._src.cases.oracles import top_k as oracle
 from tests.calls import exchanges
 from tests.data import rows_to_rank
 from tests.meshes import kernels, put, run

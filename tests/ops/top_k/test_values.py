@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
-from jax_metal_ops._src.ops.top_k.selection import oracle
+from jax_metal_ops._src.cases.oracles import top_k as oracle
 from tests.data import rows_to_rank
 from tests.strategies import groups_of
 

@@ -11,7 +11,7 @@ from jax.interpreters import ad
 from jax_metal_ops._src.core import transfers
 from jax_metal_ops._src.core.derivatives import is_zero
 from jax_metal_ops._src.core.primitive import bind
-from jax_metal_ops._src.ops.attention import benchmarks, checks, cudnn, mps, portable
+from jax_metal_ops._src.ops.attention import cudnn, mps, portable
 from jax_metal_ops._src.ops.attention.family import AttentionOp, per_query
 from jax_metal_ops._src.ops.attention.gradient import GRADIENT
 from jax_metal_ops._src.ops.attention.portable import Operands
@@ -69,11 +69,4 @@ class Attention(AttentionOp):
         return [gradients[2] if name == "value" else None for name in x._fields]
 
 
-ATTENTION = Attention(
-    "attention",
-    checks=checks.FORWARD,
-    compare=checks.compare_outputs,
-    benchmarks=[benchmarks.FORWARD, benchmarks.BOTH_PASSES],
-    twins=[benchmarks.TWIN],
-    costs_like="attention",
-)
+ATTENTION = Attention("attention", costs_like="attention")

@@ -14,7 +14,7 @@ from jax_metal_ops._src import compat
 from jax_metal_ops._src.core import placement, transfers
 from jax_metal_ops._src.core.derivatives import plain_jvp
 from jax_metal_ops._src.core.primitive import bind
-from jax_metal_ops._src.ops.attention import checks, mps, portable
+from jax_metal_ops._src.ops.attention import mps, portable
 from jax_metal_ops._src.ops.attention.family import PARAMETERS, SHARED, AttentionOp, per_query
 from jax_metal_ops._src.ops.attention.portable import Operands
 
@@ -88,9 +88,4 @@ class Gradient(AttentionOp):
         return [result if ad.is_undefined_primal(x) else None for x, result in pairs]
 
 
-GRADIENT = Gradient(
-    "attention_gradient",
-    checks=checks.BACKWARD,
-    compare=checks.compare_gradients,
-    costs_like="attention",
-)
+GRADIENT = Gradient("attention_gradient", costs_like="attention")

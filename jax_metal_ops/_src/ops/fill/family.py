@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from jax import Array, lax
 from jax_metal_ops._src import compat
 from jax_metal_ops._src.arguments import Axes, Shape
 from jax_metal_ops._src.backends import Choice
-from jax_metal_ops._src.core import cases, choice, shards
+from jax_metal_ops._src.core import choice, shards
 from jax_metal_ops._src.core.op import Op, missing
 from jax_metal_ops._src.core.primitive import bind
 from jax_metal_ops._src.ops.fill import fields
@@ -95,31 +94,3 @@ class Fill(Op):
 def first_line_axis(settings: Any, axes: Axes) -> int:
     """A line is the part along which the settings do not vary."""
     return max((axis + 1 for axis in axes[:-1] if settings.shape[axis] != 1), default=axes[0])
-
-
-def exact_indices(shape: Shape, first: int = 0) -> np.ndarray:
-    """For the fills' oracles, which take the indices of the elements that they give."""
-    return (np.arange(math.prod(shape), dtype=np.uint64) + np.uint64(first)).reshape(shape)
-
-
-def benchmark(name: str, ours: Any, of_jax: Any, torch: Any, mlx: Any, **rest: Any) -> Any:
-    """Each form takes `shape` and `dtype`, and all but JAX's are found from their library. Ours
-    and JAX's first take the operand: a value or a key, so that nothing is folded away."""
-
-    def in_torch(t: Any, case: cases.Case, x: Array) -> cases.Ways:
-        device = "cpu" if x.devices().pop().platform == "cpu" else "cuda"
-        return [partial(torch(t), case.shape, dtype=getattr(t, case.dtype), device=device)]
-
-    def in_mlx(mx: Any, case: cases.Case, _: Array) -> cases.Ways:
-        make = partial(mlx(mx), shape=case.shape, dtype=getattr(mx, case.dtype))
-        return [partial(lambda: mx.eval(make()))]
-
-    return cases.Benchmark(
-        name,
-        ours=lambda o, case, x: cases.jitted(ours(o), x, shape=case.shape, dtype=case.dtype),
-        jax=lambda _, case, x: cases.jitted(of_jax, x, shape=case.shape, dtype=case.dtype),
-        torch=in_torch,
-        mlx=in_mlx,
-        passes=1,
-        **rest,
-    )

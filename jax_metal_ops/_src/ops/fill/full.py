@@ -18,43 +18,15 @@ from jax_metal_ops._src.backends import (
     check_implementation,
     refuse_kernels,
 )
-from jax_metal_ops._src.core import cases, journal, placement, twins
+from jax_metal_ops._src.core import journal, placement
 from jax_metal_ops._src.core.derivatives import primitive_for
 from jax_metal_ops._src.ops.fill import family, fields
 
-_TIMED_VALUE = 3
-
-
-def _timed(*shapes: Shape) -> dict[int, list[cases.Case]]:
-    small = [cases.Case(dtype, (1024, 1024), None) for dtype in ("uint8", "float32")]
-    dtypes = "uint8", "float32", "bfloat16"
-    return {30: small + [cases.Case(dtype, shape, None) for shape in shapes for dtype in dtypes]}
-
-
-def _answers(name: str, value: int, ours: cases.Ours, x: np.ndarray, *_: Any) -> tuple[Any, ...]:
-    return ours(name)(x.shape, x.dtype), np.full(x.shape, value)
-
-
-_BENCHMARK = family.benchmark(
-    "full",
-    lambda ours: lambda value, shape, dtype: ours("full")(shape, value),
-    lambda value, shape, dtype: jnp.full(shape, value),
-    lambda torch: partial(torch.full, fill_value=_TIMED_VALUE),
-    lambda mx: partial(mx.full, vals=_TIMED_VALUE),
-    cpu=_timed((4096, 1024)),
-    gpu=_timed((2**27,), (33000, 4099)),
-    operand=lambda case: jnp.asarray(_TIMED_VALUE, case.dtype),
-)
 FULL = family.Fill(
     "full",
     element=lambda settings, i, dtype, x: settings.number(dtype),
-    benchmarks=[_BENCHMARK],
-    twins=[twins.of_shape("full", jnp.full, lambda f, x, key: f(x.shape, key[1].astype(x.dtype)))],
     costs_like="full",
 )
-# These run as full.
-ZEROS = family.Fill("zeros", checks=cases.in_rows(), answers=partial(_answers, "zeros", 0))
-ONES = family.Fill("ones", checks=cases.in_rows(turn=1), answers=partial(_answers, "ones", 1))
 
 
 def _kernel(value: Array, *, shape: Shape, byte: int, implementation: Choice) -> Array:

@@ -14,11 +14,11 @@ from jax.interpreters import ad
 
 from jax_metal_ops._src import arguments, compat, dtypes
 from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.core import cases, placement, transfers, twins
+from jax_metal_ops._src.core import placement, transfers
 from jax_metal_ops._src.core.numerics import keep
 from jax_metal_ops._src.core.primitive import bind
 from jax_metal_ops._src.ops.fill import fields
-from jax_metal_ops._src.ops.fill.family import Fill, exact_indices
+from jax_metal_ops._src.ops.fill.family import Fill
 
 _TURNS_PER_RADIAN = 0x28BE60DB_9391054A_7F09D5F4  # 2^96 / (2 pi)
 _SPARSITY_PATTERN, _SPARSITY_PERIOD = 0x12483596AC, 40
@@ -53,13 +53,6 @@ class Trig(Fill):
             value = jnp.where(quarter < 2, value, -value)
         return jnp.where(absolute, abs(value), value).astype(dtype)
 
-    def oracle(self, i: np.ndarray, fn: str, absolute: bool = False) -> np.ndarray:
-        values = {"cos": np.cos, "sin": np.sin}[fn](i.astype(np.float64))
-        return abs(values) if absolute else values
-
-    def answers(self, ours: cases.Ours, x: np.ndarray, *_: Any) -> tuple[Any, ...]:
-        return ours("trig")(x.shape, dtype=x.dtype), self.oracle(exact_indices(x.shape), "cos")
-
 
 class Sparsify(Fill):
     """It is linear in its array, and its own transpose."""
@@ -91,21 +84,6 @@ class Sparsify(Fill):
     def transpose(self, cotangents: Any, x: Any, settings: Array, **params: Any) -> list[Any]:
         return [*bind(self, ad.instantiate_zeros(cotangents[0]), settings, **params), None]
 
-    def oracle(self, i: np.ndarray, x: np.ndarray) -> np.ndarray:
-        groups = [{2, 3}, {1, 3}, {1, 2}, {0, 3}, {0, 2}, {0, 1}, {3}, {2}, {1}, {0}]
-        kept = np.array([place in group for group in groups for place in range(4)])
-        return np.where(kept[i % np.uint64(kept.size)], x, np.zeros_like(x))
 
-    def answers(self, ours: cases.Ours, x: np.ndarray, *_: Any) -> tuple[Any, ...]:
-        return ours("sparsify")(x), self.oracle(exact_indices(x.shape), x)
-
-
-def _cosines(shape: Any, dtype: Any) -> Array:
-    return jnp.cos(jnp.arange(math.prod(shape), dtype=np.float32)).astype(dtype).reshape(shape)
-
-
-_TWIN = twins.of_shape("trig", _cosines, lambda f, x, _: f(x.shape, dtype=x.dtype))
-TRIG = Trig(
-    "trig", checks=cases.in_rows(), twins=[_TWIN._replace(is_drop_in=False)], costs_like="trig"
-)
-SPARSIFY = Sparsify("sparsify", checks=cases.in_rows(turn=1), costs_like="any")
+TRIG = Trig("trig", costs_like="trig")
+SPARSIFY = Sparsify("sparsify", costs_like="any")

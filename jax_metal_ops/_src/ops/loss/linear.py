@@ -19,7 +19,7 @@ from jax_metal_ops._src.core.derivatives import (
     plain_jvp,
     primitive_for,
 )
-from jax_metal_ops._src.ops.loss import chunks, linear_cases  # noqa: F401
+from jax_metal_ops._src.ops.loss import chunks
 from jax_metal_ops._src.ops.loss import labels as labelling
 from jax_metal_ops._src.ops.loss.chunks import Flags, Options, pass_p
 

@@ -10,11 +10,11 @@ from jax import Array, lax
 from jax_metal_ops._src import arguments, compat, dtypes
 from jax_metal_ops._src.arguments import Shape
 from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.core import cases, placement, transfers, twins
+from jax_metal_ops._src.core import placement, transfers
 from jax_metal_ops._src.core.op import missing
 from jax_metal_ops._src.core.rounding import widened
 from jax_metal_ops._src.ops.fill import fields
-from jax_metal_ops._src.ops.fill.family import Fill, benchmark
+from jax_metal_ops._src.ops.fill.family import Fill
 from jax_metal_ops._src.ops.random import draws, keys
 
 
@@ -99,10 +99,6 @@ class Uniform(FloatDraw):
         shift, scale = shift.astype(u.dtype), scale.astype(u.dtype)
         return jnp.maximum(shift, u * scale + shift)
 
-    def answers(self, ours: cases.Ours, x: np.ndarray, *_: Any) -> tuple[Any, ...]:
-        given = jax.random.key(0), x.shape, x.dtype, -1.3, 2.9
-        return ours("random.uniform")(*given), jax.random.uniform(*given)
-
 
 class Normal(FloatDraw):
     """`a` and `b` are the mean and the deviation."""
@@ -131,33 +127,6 @@ class Normal(FloatDraw):
         z = np.array(np.sqrt(2), u.dtype) * lax.erf_inv(centred)
         return z.astype(scale.dtype) * scale + shift
 
-    def answers(self, ours: cases.Ours, x: np.ndarray, *_: Any) -> tuple[Any, ...]:
-        given = jax.random.key(0), x.shape, x.dtype
-        return ours("random.normal")(*given), jax.random.normal(*given)
 
-
-def _timed(name: str, place: int, of_jax: Any, *peers: Any) -> dict[str, Any]:
-    """Other libraries' draws come from other generators, and so have other bits."""
-    timed = benchmark(
-        name,
-        lambda ours: ours(f"random.{name}"),
-        of_jax,
-        *peers,
-        cpu={place: cases.each((4096, 1024), (4099, 1001), axis=None)},
-        gpu={place: cases.each((2**27,), axis=None)},
-        operand=lambda _: jax.random.key(0),
-    )
-    twin = twins.of_shape(f"random.{name}", of_jax, lambda f, x, key: f(key, x.shape, x.dtype))
-    return {"benchmarks": [timed], "twins": [twin], "costs_like": name}
-
-
-UNIFORM = Uniform(
-    "uniform",
-    checks=cases.in_rows(turn=2),
-    **_timed("uniform", 40, jax.random.uniform, lambda t: t.rand, lambda mx: mx.random.uniform),
-)
-NORMAL = Normal(
-    "normal",
-    checks=cases.in_rows(),
-    **_timed("normal", 41, jax.random.normal, lambda t: t.randn, lambda mx: mx.random.normal),
-)
+UNIFORM = Uniform("uniform", costs_like="uniform")
+NORMAL = Normal("normal", costs_like="normal")

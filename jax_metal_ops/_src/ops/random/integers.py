@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax_metal_ops._src import arguments, compat, dtypes
 from jax_metal_ops._src.arguments import Axes, Shape
 from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.core import cases, placement, twins
+from jax_metal_ops._src.core import placement
 from jax_metal_ops._src.core.partitioning import is_static
 from jax_metal_ops._src.core.primitive import bind
 from jax_metal_ops._src.ops.fill import fields
@@ -31,10 +31,6 @@ class Randint(Fill):
         offset = reduced(reduced(high & mask) * multiplier + reduced(low & mask))
         return (least + offset).astype(dtype)
 
-    def answers(self, ours: cases.Ours, x: np.ndarray, *_: Any) -> tuple[Any, ...]:
-        given = jax.random.key(0), x.shape, -7, 1000
-        return ours("random.randint")(*given), jax.random.randint(*given)
-
 
 class Randint4(Randint):
     """4-bit draws, which XLA packs two to a byte."""
@@ -52,17 +48,9 @@ class Randint4(Randint):
     def _through_bytes(self, *operands: Any, dtype: np.dtype, **params: Any) -> list[Array]:
         return [bind(RANDINT, *operands, dtype=np.dtype(np.int8), **params)[0].astype(dtype)]
 
-    def answers(self, ours: cases.Ours, x: np.ndarray, *_: Any) -> tuple[Any, ...]:
-        given = jax.random.key(0), x.shape, -7, 8
-        actual = np.asarray(ours("random.randint")(*given, jnp.int4))
-        return actual.astype(np.int8), jax.random.randint(*given)
 
-
-_TWIN = twins.of_shape(
-    "random.randint", jax.random.randint, lambda f, x, key: f(key, x.shape, 0, 100)
-)
-RANDINT = Randint("randint", checks=cases.in_rows(turn=1), twins=[_TWIN], costs_like="uniform")
-RANDINT4 = Randint4("randint4", checks=cases.in_rows(turn=1), costs_like="uniform")
+RANDINT = Randint("randint", costs_like="uniform")
+RANDINT4 = Randint4("randint4", costs_like="uniform")
 
 
 def _integers(value: Any) -> Array:

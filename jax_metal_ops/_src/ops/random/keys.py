@@ -13,7 +13,6 @@ from jax_metal_ops._src.ops.fill import fields
 from jax_metal_ops._src.ops.fill.fields import Words
 
 OTHER_KEYS = "keys other than partitionable Threefry"
-_ROTATIONS = [(13, 15, 26, 6), (17, 29, 16, 24)]
 
 
 def all_typed(key: Any) -> Array:
@@ -74,27 +73,3 @@ def unit(key: Words, index: Array, dtype: np.dtype) -> Array:
     return (
         lax.bitcast_convert_type(drawn >> (used - info.nmant) | one.view(drawn.dtype), dtype) - one
     )
-
-
-@np.errstate(over="ignore")
-def exact_bits(key: Any, i: np.ndarray, width: int) -> np.ndarray:
-    """The oracle: Threefry-2x32 in NumPy, as JAX cuts it to a draw of that many bits."""
-    k0, k1 = np.asarray(key, np.uint32)
-    schedule = [k0, k1, k0 ^ k1 ^ np.uint32(0x1BD11BDA)]
-    a, b = (i >> np.uint64(32)).astype(np.uint32) + k0, i.astype(np.uint32) + k1
-    for n in range(1, 6):
-        for rotation in map(np.uint32, _ROTATIONS[(n - 1) % 2]):
-            a = a + b
-            b = (b << rotation | b >> (np.uint32(32) - rotation)) ^ a
-        a, b = a + schedule[n % 3], b + schedule[(n + 1) % 3] + np.uint32(n)
-    if width == 64:
-        return a.astype(np.uint64) << np.uint64(32) | b
-    return (a ^ b).astype(f"u{width // 8}")
-
-
-def exact_unit(key: Any, i: np.ndarray, dtype: Any) -> np.ndarray:
-    """The oracle of the draw from [0, 1), which has as many bits as the dtype's fraction."""
-    digits, width = int(jnp.finfo(dtype).nmant), int(jnp.finfo(dtype).bits)
-    width = 8 if digits < 8 else width
-    drawn = exact_bits(key, i, width)
-    return (drawn >> drawn.dtype.type(width - digits)).astype(np.float64) / 2.0**digits

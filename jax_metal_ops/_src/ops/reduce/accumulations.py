@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src import compat, dtypes
-from jax_metal_ops._src.core import cases, placement, shards, sums, twins
+from jax_metal_ops._src.core import placement, shards, sums
 from jax_metal_ops._src.ops.reduce.extrema import ALL, ANY
 from jax_metal_ops._src.ops.reduce.family import Lines, Reduction, terms, with_initial
 
@@ -23,7 +23,6 @@ def as_float(x: Array, dtype: np.dtype) -> Array:
 class Accumulation(Reduction):
     counts_axes_as_given, costs_like = True, "sum"
     of_jax: Callable[..., Array]
-    of_numpy: Callable[..., Any]
     of_two: Callable[..., Array]
     of_devices: Callable[..., Array]
     of_bools: Reduction
@@ -67,35 +66,15 @@ class Accumulation(Reduction):
         untyped = placement.untyped(plain, [compat.typeof(lines.x)], [compat.typeof(result)])
         return [result], jax.jvp(lambda x: untyped(x, lines.mask), (lines.x,), (x_dot,))[1][0]
 
-    def exact(self, x: np.ndarray, live: np.ndarray) -> Any:
-        return self.of_numpy(x, -1, where=live)
-
-
-def _sum_answers(ours: cases.Ours, x: np.ndarray, _: Any, options: Any) -> tuple[Any, ...]:
-    actual = ours("sum")(x, **options)
-    return actual, SUM.oracle(x, **options), 3 * np.sqrt(x.size / actual.size)
-
 
 SUM = Accumulation(
-    "sum",
-    is_linear=True,
-    of_jax=jnp.sum,
-    of_numpy=np.sum,
-    of_two=jnp.add,
-    of_devices=lax.psum,
-    of_bools=ANY,
-    checks=[*cases.everywhere(turn=2), cases.Case("int8", *cases.ROWS)],
-    answers=_sum_answers,
-    benchmarks=[cases.along("sum", jnp.sum, cpu=23, gpu=20)],
-    twins=[twins.along("sum", jnp.sum, is_common=True, other_dtypes=twins.AND_INTEGERS)],
+    "sum", is_linear=True, of_jax=jnp.sum, of_two=jnp.add, of_devices=lax.psum, of_bools=ANY
 )
 PROD = Accumulation(
     "prod",
     of_jax=jnp.prod,
-    of_numpy=np.prod,
     of_two=jnp.multiply,
     of_devices=lambda part, names: jnp.prod(lax.all_gather(part, names), 0, part.dtype),
     of_bools=ALL,
     costs_like="any",
-    twins=[twins.along("prod", jnp.prod, has_gradient=False)],
 )

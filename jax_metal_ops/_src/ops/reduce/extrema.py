@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jax_metal_ops._src import compat
 from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.core import cases, late, origins, shards, sums, twins
+from jax_metal_ops._src.core import late, origins, shards, sums
 from jax_metal_ops._src.core.numerics import keep
 from jax_metal_ops._src.core.partitioning import may_be_partitioned
 from jax_metal_ops._src.core.rounding import widened
@@ -83,10 +83,6 @@ class Extremum(Reduction):
         total = sums.total(keep(lines.mask, x_dot).astype(wide) * weights, lines.axes)
         return total / jnp.maximum(jnp.sum(ties.astype(wide), lines.axes), 1)
 
-    def exact(self, x: np.ndarray, live: np.ndarray) -> Any:
-        identity: Any = extreme(x.dtype, highest=self.least)
-        return np.asarray((np.min if self.least else np.max)(x, -1, where=live, initial=identity))
-
 
 class Truth(Reduction):
     counts_axes_as_given, costs_like = True, "any"
@@ -102,19 +98,8 @@ class Truth(Reduction):
     def merge(self, lines: Lines, shard: shards.Shard) -> list[Array]:
         return [best_across(lines.reduce(self, np.bool_), shard.across(lines.axes), self.least)]
 
-    def exact(self, x: np.ndarray, live: np.ndarray) -> Any:
-        return (np.all if self.least else np.any)(x, -1, where=live)
 
-
-MAX = Extremum(
-    "max",
-    least=False,
-    checks=[*cases.everywhere(turn=3, masks=False), cases.Case("int32", *cases.ROWS)],
-    benchmarks=[cases.along("max", jnp.max, cpu=24, gpu=21, torch=lambda torch: torch.amax)],
-    twins=[twins.along("max", jnp.max, is_common=True, other_dtypes=twins.AND_INTEGERS)],
-)
-MIN = Extremum(
-    "min", least=True, twins=[twins.along("min", jnp.min, other_dtypes=twins.AND_INTEGERS)]
-)
-ANY = Truth("any", least=False, twins=[twins.along("any", jnp.any, has_gradient=False)])
-ALL = Truth("all", least=True, checks=[cases.Case("bool", *cases.ROWS)])
+MAX = Extremum("max", least=False)
+MIN = Extremum("min", least=True)
+ANY = Truth("any", least=False)
+ALL = Truth("all", least=True)

@@ -19,7 +19,7 @@ from jax_metal_ops._src.core import journal, placement, shards, sums, transfers
 from jax_metal_ops._src.core.derivatives import is_zero
 from jax_metal_ops._src.core.op import Op, missing
 from jax_metal_ops._src.core.primitive import bind
-from jax_metal_ops._src.dtypes import arithmetic, is_float, is_inexact
+from jax_metal_ops._src.dtypes import arithmetic, is_inexact
 
 
 class Lines(NamedTuple):
@@ -102,7 +102,7 @@ def terms(x: Array, dtype: np.dtype) -> Array:
 
 
 class Reduction(Op):
-    """It gives the five rules below, from which those of an `Op` follow."""
+    """It gives the four rules below, from which those of an `Op` follow."""
 
     target, attributes = "jax_metal_ops_reduce", [("correction", np.float64)]
     values: tuple[int, ...] = ()  # the shape of what it gives for each line
@@ -118,7 +118,6 @@ class Reduction(Op):
     # (lines, shard), giving them from a kernel on each device's part. Few numbers should move.
     merge = missing("merge across shards")
     derivative = missing("derivative")  # (lines, x_dot), giving the results and the first's tangent
-    exact = missing("oracle")  # (x, live), along the last axis in NumPy. Floats come as float64
 
     def apply(
         self,
@@ -222,14 +221,3 @@ class Reduction(Op):
             lambda x: self.portable(x, mask, **params)[0], compat.type_to_transpose(x, cotangent)
         )
         return [*transposed(cotangent), None]
-
-    @np.errstate(all="ignore")
-    def oracle(self, a: Any, axis: Any = None, where: Any = None, **options: Any) -> Any:
-        """Integer sums and products wrap at 64 bits. A line with nothing live has the identity."""
-        a = np.asarray(a)
-        axes = range(a.ndim) if axis is None else sorted(i % a.ndim for i in np.atleast_1d(axis))
-        kept = [i for i in range(a.ndim) if i not in axes]
-        shape = (*(a.shape[i] for i in kept), math.prod(a.shape[i] for i in axes))
-        live = np.broadcast_to(True if where is None else np.asarray(where), a.shape)
-        x, live = (v.transpose(*kept, *axes).reshape(shape) for v in (a, live))
-        return self.exact(x.astype(np.float64) if is_float(a.dtype) else x, live, **options)

@@ -1,7 +1,6 @@
 """mean, var and std."""
 
 import numbers
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ from jax import Array, lax
 from jax.interpreters import ad
 
 from jax_metal_ops._src import compat, dtypes
-from jax_metal_ops._src.core import cases, late, shards, sums, twins
+from jax_metal_ops._src.core import late, shards, sums
 from jax_metal_ops._src.core.derivatives import identity_primitive
 from jax_metal_ops._src.core.numerics import keep, nan_unless
 from jax_metal_ops._src.core.rounding import less_peak, widened
@@ -46,9 +45,6 @@ class Mean(Reduction):
     def merge(self, lines: Lines, shard: shards.Shard) -> list[Array]:
         means = lines.wide(self)
         return [mean_across(means, lines.live_count(means.dtype), shard.across(lines.axes))]
-
-    def exact(self, x: np.ndarray, live: np.ndarray) -> Any:
-        return np.sum(x.astype(np.float64), -1, where=live) / live.sum(-1)
 
 
 def choose_correction(ddof: Any, correction: Any) -> tuple[float, Any]:
@@ -159,28 +155,13 @@ class Var(Reduction):
         squares = jnp.maximum(squares - drift * (drift / count), 0)
         return [keep(count > lines.correction, squares / (count - lines.correction), np.nan)]
 
-    def exact(self, x: np.ndarray, live: np.ndarray, ddof: float = 0) -> Any:
-        count = live.sum(-1)
-        squares = np.sum((x - MEAN.exact(x, live)[..., None]) ** 2, -1, where=live)
-        return np.where(count > max(ddof, 0), squares / (count - ddof), np.nan)
-
 
 def _std(lines: Lines, mean: Any, traced: Any, *, dtype: Any, fixed: float) -> Array:
     result_dtype = lines.dtype_from(jnp.std, dtype=dtype)
     return jnp.sqrt(_variance(lines, mean, traced, dtype, fixed)).astype(result_dtype)
 
 
-MEAN = Mean(
-    "mean", is_linear=True, costs_like="sum", twins=[twins.along("mean", jnp.mean, is_common=True)]
-)
-VAR = Var(
-    "var",
-    checks=cases.everywhere(turn=4),
-    benchmarks=[
-        cases.along("var", jnp.var, cpu=22, gpu=23, torch=lambda t: partial(t.var, correction=0))
-    ],
-    twins=[twins.along("var", jnp.var, is_common=True), twins.along("std", jnp.std)],
-    costs_like="var",
-)
+MEAN = Mean("mean", is_linear=True, costs_like="sum")
+VAR = Var("var", costs_like="var")
 # It runs as var, and so has no rules of its own.
-STD = Reduction("std", compose=_std, exact=lambda x, live, ddof=0: VAR.exact(x, live, ddof) ** 0.5)
+STD = Reduction("std", compose=_std)

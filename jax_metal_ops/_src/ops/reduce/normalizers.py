@@ -3,14 +3,13 @@
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
 
 from jax_metal_ops._src import dtypes
-from jax_metal_ops._src.core import cases, late, origins, shards, sums, twins
+from jax_metal_ops._src.core import late, origins, shards, sums
 from jax_metal_ops._src.core.derivatives import identity_primitive
 from jax_metal_ops._src.core.numerics import keep, nan_unless
 from jax_metal_ops._src.core.rounding import less_peak, widened
@@ -136,11 +135,6 @@ class LogSumExp(Reduction):
         weighted = sums.total(powers * keep(lines.mask, x_dot).astype(powers.dtype), lines.axes)
         return [shift + jnp.log(total)], weighted / total
 
-    def exact(self, x: np.ndarray, live: np.ndarray) -> Any:
-        peak = np.max(x.astype(np.float64), -1, where=live, initial=-np.inf)
-        total = np.sum(np.exp(x - peak[..., None]), -1, where=live)
-        return np.where(np.isfinite(peak), peak + np.log(total), peak)
-
 
 class Statistics(Reduction):
     """Each line's peak and its sum of exponentials, and perhaps its mean gap below the peak.
@@ -172,13 +166,6 @@ class Statistics(Reduction):
         return [jnp.stack(columns, -1)]
 
 
-_ON_GPU = {24: cases.GPU_AXES, 26: cases.each((8192, 50257))}
-LOGSUMEXP = LogSumExp(
-    "logsumexp",
-    checks=cases.everywhere(turn=5),
-    benchmarks=[cases.along("logsumexp", jax.nn.logsumexp, cpu=21, gpu=_ON_GPU)],
-    twins=[twins.along("logsumexp", jax.nn.logsumexp, is_common=True)],
-    costs_like="logsumexp",
-)
+LOGSUMEXP = LogSumExp("logsumexp", costs_like="logsumexp")
 STATISTICS = Statistics("softmax_statistics", values=(2,))
 STATISTICS_WITH_GAP = Statistics("softmax_statistics_with_gap", values=(3,))

@@ -1,8 +1,6 @@
 """argmax and argmin, and the two that give a value with its position."""
 
 import math
-from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +9,7 @@ from jax import Array, lax
 
 from jax_metal_ops._src import dtypes
 from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.core import cases, shards, twins
+from jax_metal_ops._src.core import shards
 from jax_metal_ops._src.core.numerics import keep
 from jax_metal_ops._src.ops.reduce.extrema import MAX, MIN, Extremum, best, best_across
 from jax_metal_ops._src.ops.reduce.family import Lines, Reduction, whole_bytes
@@ -81,11 +79,6 @@ class WithIndex(Reduction):
         results = lines.results(self, *lines.dtypes)
         return results, self.extremum.shared_among_ties(lines, results[0], x_dot)
 
-    def exact(self, x: np.ndarray, live: np.ndarray) -> Any:
-        value = self.extremum.exact(x, live)
-        hits = live & ((x == value[..., None]) | (x != x))
-        return value, np.where(hits.any(-1), hits.argmax(-1), -1)
-
 
 class Position(Reduction):
     axis_error, costs_like = IndexError, "argmax"
@@ -100,25 +93,8 @@ class Position(Reduction):
     def merge(self, lines: Lines, shard: shards.Shard) -> list[Array]:
         return self.with_value.merge(lines, shard)[1:]
 
-    def exact(self, x: np.ndarray, live: np.ndarray) -> Any:
-        return self.with_value.exact(x, live)[1]
-
-
-_twin = partial(twins.along, has_gradient=False, other_dtypes=twins.AND_INTEGERS)
-_ON_CPU = {20: cases.each((4096, 1024), (4099, 1001), (32, 128256)) + cases.CPU_OTHER_AXES}
-_ON_GPU = {22: cases.GPU_AXES, 25: cases.each((4194304, 32), (4096, 128256))}
 
 MAX_WITH_INDEX = WithIndex("max_with_index", extremum=MAX)
 MIN_WITH_INDEX = WithIndex("min_with_index", extremum=MIN)
-ARGMAX = Position(
-    "argmax",
-    with_value=MAX_WITH_INDEX,
-    benchmarks=[cases.along("argmax", jnp.argmax, _ON_CPU, _ON_GPU, result_dtype="int32")],
-    twins=[_twin("argmax", jnp.argmax, is_common=True)],
-)
-ARGMIN = Position(
-    "argmin",
-    with_value=MIN_WITH_INDEX,
-    checks=[*cases.everywhere(), cases.Case("uint16", *cases.ROWS)],
-    twins=[_twin("argmin", jnp.argmin)],
-)
+ARGMAX = Position("argmax", with_value=MAX_WITH_INDEX)
+ARGMIN = Position("argmin", with_value=MIN_WITH_INDEX)

@@ -14,14 +14,13 @@ from jax import Array, lax
 from jax_metal_ops._src import arguments, compat, dtypes
 from jax_metal_ops._src.arguments import Axes
 from jax_metal_ops._src.backends import Choice, check_implementation, refuse_kernels
-from jax_metal_ops._src.core import cases, journal, placement, transfers
+from jax_metal_ops._src.core import journal, placement, transfers
 from jax_metal_ops._src.core.choice import Work
 from jax_metal_ops._src.core.op import Op
 from jax_metal_ops._src.core.primitive import bind
 from jax_metal_ops._src.ops.fill import fields
 from jax_metal_ops._src.ops.random import keys
-from jax_metal_ops._src.ops.sample import oracle, portable
-from jax_metal_ops._src.ops.sample.benchmarks import TOP_K, TOP_P, TWINS
+from jax_metal_ops._src.ops.sample import portable
 from jax_metal_ops._src.ops.sample.portable import Filters
 
 _LONGEST_ROW = 2**31 - 1
@@ -33,7 +32,6 @@ class Sample(Op):
     target, attributes = "jax_metal_ops_sample", [("searches", np.int64)]
     takes_whole_lines, costs_like = True, "top_p"
     debugged_result = 1  # a NaN cutoff is no fault
-    checked: dict[str, float]  # the filters that `check` gives it
 
     def result_types(self, x: Any, settings: Any, *, axes: Axes, **_: Any) -> list[Any]:
         return [
@@ -64,23 +62,9 @@ class Sample(Op):
     def cuda_form(self, *_: Any, **__: Any) -> Any:
         return functools.partial(self.portable, platform="cuda")
 
-    def answers(self, ours: cases.Ours, x: np.ndarray, *_: Any) -> tuple[Any, ...]:
-        key = np.array([1, 2], np.uint32)
-        expected = self.oracle(key, x, oracle.support(x, **self.checked))
-        return ours("sample")(key, x, **self.checked), expected
 
-
-SAMPLE = Sample(
-    "sample",
-    oracle=oracle.sample,
-    checked={"top_k": 500, "top_p": 0.7},
-    checks=cases.in_rows(turn=2),
-    benchmarks=[TOP_P, TOP_K],
-    twins=TWINS,
-)
-SAMPLE_WITH_MIN_P = Sample(
-    "sample_with_min_p", oracle=oracle.sample, checked={"min_p": 0.1}, checks=cases.in_rows()
-)
+SAMPLE = Sample("sample")
+SAMPLE_WITH_MIN_P = Sample("sample_with_min_p")
 
 
 def _checked(name: str, value: Any, is_valid: Callable[[Any], Any], expected: str) -> Any:

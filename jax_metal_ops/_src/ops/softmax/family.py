@@ -103,21 +103,3 @@ def merged(
     whole = statistics_across(statistics, shard.across(axes))
     peak, total = (jnp.expand_dims(v, axes) for v in whole)
     return _normalized(z, own.mask, peak, total, log)
-
-
-def exact_live(shape: tuple[int, ...], where: Any, is_causal: bool = False, **_: Any) -> np.ndarray:
-    live = np.broadcast_to(True if where is None else np.asarray(where), shape)
-    return live & np.tri(shape[-2], shape[-1], dtype=np.bool_) if is_causal else live
-
-
-@np.errstate(all="ignore")
-def oracle(x: Any, axis: Any = -1, where: Any = None, *, log: bool = False, **options: Any) -> Any:
-    """The options are `scale` and `is_causal`."""
-    scale = options.get("scale")
-    z = np.asarray(x).astype(np.float64) * (1.0 if scale is None else float(scale))
-    live = exact_live(z.shape, where, **options)
-    z = z - np.max(z, axis, keepdims=True, where=live, initial=-np.inf)
-    total = np.sum(np.exp(z), axis, keepdims=True, where=live)
-    if log:
-        return np.where(live, z - np.log(total), -np.inf)
-    return np.where(live, np.exp(z) / total, 0)

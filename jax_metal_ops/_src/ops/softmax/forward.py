@@ -12,14 +12,14 @@ from jax.interpreters import ad
 from jax_metal_ops._src import arguments, compat, dtypes
 from jax_metal_ops._src.arguments import Axes, Axis
 from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.core import cases, shards, transfers, twins
+from jax_metal_ops._src.core import shards, transfers
 from jax_metal_ops._src.core.choice import Work
 from jax_metal_ops._src.core.derivatives import is_zero
 from jax_metal_ops._src.core.numerics import keep
 from jax_metal_ops._src.core.op import Op
 from jax_metal_ops._src.core.primitive import bind
 from jax_metal_ops._src.core.rounding import less_peak, widened
-from jax_metal_ops._src.ops.softmax import benchmarks, family
+from jax_metal_ops._src.ops.softmax import family
 from jax_metal_ops._src.ops.softmax.family import Modifiers
 from jax_metal_ops._src.ops.softmax.tangents import LOG_SOFTMAX_JVP, SOFTMAX_TANGENT, TangentMap
 
@@ -159,30 +159,8 @@ class Normalization(Op):
         [y_dot] = bind(self.tangent_map, at, z_dot, *modifiers._replace(scale=None), **params)
         return [y], [y_dot.astype(y.dtype)]
 
-    def oracle(self, x: Any, **options: Any) -> np.ndarray:
-        return family.oracle(x, log=self.log, **options)
 
-
-SOFTMAX = Normalization(
-    "softmax",
-    log=False,
-    costs_like="softmax",
-    tangent_map=SOFTMAX_TANGENT,
-    checks=cases.everywhere(),
-    benchmarks=[benchmarks.PLAIN, benchmarks.CAUSAL],
-    twins=[
-        twins.along("softmax", jax.nn.softmax, keeps=False, backward="backward", is_common=True),
-        benchmarks.CAUSAL_TWIN,
-    ],
-)
+SOFTMAX = Normalization("softmax", log=False, costs_like="softmax", tangent_map=SOFTMAX_TANGENT)
 LOG_SOFTMAX = Normalization(
-    "log_softmax",
-    log=True,
-    costs_like="log_softmax",
-    tangent_map=LOG_SOFTMAX_JVP,
-    twins=[
-        twins.along(
-            "log_softmax", jax.nn.log_softmax, keeps=False, backward="log_backward", is_common=True
-        )
-    ],
+    "log_softmax", log=True, costs_like="log_softmax", tangent_map=LOG_SOFTMAX_JVP
 )

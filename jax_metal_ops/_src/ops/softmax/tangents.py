@@ -1,24 +1,21 @@
 """The tangent maps of softmax and log_softmax. Each is linear in `g`, at a point `at`."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
 
 from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.core import cases, shards, sums, transfers
+from jax_metal_ops._src.core import shards, sums, transfers
 from jax_metal_ops._src.core.derivatives import is_zero
 from jax_metal_ops._src.core.numerics import keep
 from jax_metal_ops._src.core.op import Op, missing
 from jax_metal_ops._src.core.primitive import bind
 from jax_metal_ops._src.dtypes import arithmetic
 from jax_metal_ops._src.ops.softmax import family
-from jax_metal_ops._src.ops.softmax.benchmarks import BACKWARD
 from jax_metal_ops._src.ops.softmax.family import Modifiers
 
 # Sums over each line, giving an array that broadcasts against the lines.
@@ -34,7 +31,7 @@ class TangentMap(Op):
     is_derivative = True
     at_logits: bool  # or else `at` is the softmax's result
     transposed: "TangentMap"
-    # (p, g, total), without the scale, in JAX or NumPy. `p` is the softmax's result.
+    # (p, g, total), without the scale. `p` is the softmax's result.
     formula = missing("formula")
 
     def result_types(self, at: Any, *_: Any, **__: Any) -> list[Any]:
@@ -99,29 +96,12 @@ class TangentMap(Op):
             [g_bar] = bind(self.transposed, at, *cotangents, *rest, **params)
         return [None, g_bar, *(None for _ in rest)]
 
-    @np.errstate(all="ignore")
-    def oracle(self, at: Any, g: Any, axis: Any = -1, where: Any = None, **options: Any) -> Any:
-        """The options are `scale` and `is_causal`."""
-        at, g = (np.asarray(v).astype(np.float64) for v in (at, g))
-        p = family.oracle(at, axis, where, **options) if self.at_logits else at
-        live, scale = family.exact_live(p.shape, where, **options), options.get("scale")
-        out = self.formula(p, g, lambda x: np.sum(x, axis, keepdims=True, where=live))
-        return np.where(live, out * (1.0 if scale is None else float(scale)), 0)
-
-
-def _answers(ours: cases.Ours, x: np.ndarray, g: np.ndarray, options: Any) -> tuple[Any, ...]:
-    y, pull_back = jax.vjp(functools.partial(ours("softmax"), **options), x)
-    return pull_back(g)[0], SOFTMAX_TANGENT.oracle(y, g, **options), 1
-
 
 SOFTMAX_TANGENT = TangentMap(
     "softmax_tangent",
     at_logits=False,
     costs_like="backward",
     formula=lambda p, g, total: p * (g - total(p * g)),
-    checks=cases.everywhere(turn=1),
-    answers=_answers,
-    benchmarks=[BACKWARD],
 )
 LOG_SOFTMAX_JVP = TangentMap(
     "log_softmax_jvp", at_logits=True, formula=lambda p, g, total: g - total(p * g)

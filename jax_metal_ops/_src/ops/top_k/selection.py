@@ -11,12 +11,11 @@ from jax.interpreters import ad
 
 from jax_metal_ops._src import arguments, compat, dtypes
 from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.core import cases, placement, shards, transfers
+from jax_metal_ops._src.core import placement, shards, transfers
 from jax_metal_ops._src.core.choice import Work
 from jax_metal_ops._src.core.derivatives import is_zero
 from jax_metal_ops._src.core.op import Op
 from jax_metal_ops._src.core.primitive import bind
-from jax_metal_ops._src.ops.top_k import benchmarks
 
 # As in csrc/families/top_k.h.
 _MOST_ON_GPU = 2**15
@@ -69,41 +68,12 @@ class TopK(Op):
             dots[:1] = take(x_dot, results[1])
         return results, dots
 
-    def compare(self, ours: cases.Ours, case: cases.Case) -> list[cases.Comparison]:
-        x = np.random.default_rng(0).normal(0, 30, case.shape).astype(jnp.dtype(case.dtype))
-        if case.dtype in cases.FLOATS:
-            x.flat[[1, 2, x.size - 1]] = np.nan, np.inf, -np.inf
-        actual, expected = ours("top_k")(x, case.setting.k), oracle(x, case.setting.k)
-        return [
-            cases.Comparison(np.asarray(a), e, name=name)
-            for a, e, name in zip(actual, expected, ("values", "indices"), strict=True)
-        ]
-
 
 def _taken(x: Array, positions: Array) -> Array:
     return jnp.take_along_axis(x, positions, -1, mode="promise_in_bounds")
 
 
-def oracle(x: Any, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """By a stable sort along the last axis. Of NaNs it knows only the sign."""
-    x = np.asarray(x)
-    if dtypes.is_float(x.dtype):
-        wide = x.astype(np.float64)
-        is_nan, sign = np.isnan(wide), np.where(np.signbit(wide), -1, 1)
-        order = np.lexsort((-sign, -np.where(is_nan, 0, wide), -sign * is_nan))
-    else:
-        order = np.argsort(~x, kind="stable")
-    return np.take_along_axis(x, order[..., :k], -1), order[..., :k]
-
-
-TOP_K = TopK(
-    "top_k",
-    oracle=oracle,
-    checks=benchmarks.CHECKS,
-    benchmarks=[benchmarks.BENCHMARK],
-    twins=benchmarks.TWINS,
-    costs_like="top_k",
-)
+TOP_K = TopK("top_k", costs_like="top_k")
 
 
 def top_k(operand: Any, k: Any, axis: Any, implementation: Choice) -> tuple[Array, Array]:

@@ -4,7 +4,7 @@ import importlib
 from pathlib import Path
 from typing import Any
 
-from jax_metal_ops._src.tools import catalog
+from jax_metal_ops._src.cases import ENTRIES
 
 _COLOURS = {"float32": "#0072b2", "bfloat16": "#d55e00", "uint8": "#009e73"}
 
@@ -25,7 +25,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_xlabel("Speed-up over jitted JAX, one dot for each shape")
-    titles = {benchmark.name: benchmark.title for benchmark in catalog.benchmarks()}
+    titles = {each.name: each.title for entry in ENTRIES.values() for each in entry.benchmarks}
     axes.set_yticks(range(len(ops)), [titles[op] or op for op in ops])
     axes.invert_yaxis()
     axes.set_title(results["machine"][results["platform"]])

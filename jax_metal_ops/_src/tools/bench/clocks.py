@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_metal_ops._src.core.cases import Ways
+from jax_metal_ops._src.cases.entry import Calls
 
-Contenders = dict[str, Ways]
+Contenders = dict[str, Calls]
 
 _ROUNDS = 5
 _BURST_SECONDS = 0.03

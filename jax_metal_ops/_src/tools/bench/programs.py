@@ -9,18 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src.core.cases import Ours
-from jax_metal_ops._src.tools import catalog
+from jax_metal_ops._src.cases import ENTRIES
+from jax_metal_ops._src.cases.entry import Function
+
+# Looks up our function of a given name, or JAX's own.
+Library = Callable[[str], Function]
 
 
-def _hidden_markov_model(f: Ours, transitions: Array, emissions: Array) -> Array:
+def _hidden_markov_model(f: Library, transitions: Array, emissions: Array) -> Array:
     def step(alpha: Array, emission: Array) -> tuple[Array, None]:
         return f("logsumexp")(alpha[:, None] + transitions, 0) + emission, None
 
     return f("logsumexp")(lax.scan(step, emissions[0], emissions[1:])[0])
 
 
-def _sinkhorn(f: Ours, logits: Array) -> Array:
+def _sinkhorn(f: Library, logits: Array) -> Array:
     def step(_: Array, x: Array) -> Array:
         x = x - f("logsumexp")(x, 1, keepdims=True)
         return x - f("logsumexp")(x, 0, keepdims=True)
@@ -28,11 +31,11 @@ def _sinkhorn(f: Ours, logits: Array) -> Array:
     return lax.fori_loop(0, 100, step, logits)
 
 
-def _k_means(f: Ours, points: Array, centres: Array) -> Array:
+def _k_means(f: Library, points: Array, centres: Array) -> Array:
     return f("argmin")(f("sum")((points[:, None] - centres) ** 2, -1), -1)
 
 
-def _rms_norm(f: Ours, x: Array, weight: Array) -> Array:
+def _rms_norm(f: Library, x: Array, weight: Array) -> Array:
     return x * lax.rsqrt(f("mean")(x * x, -1, keepdims=True) + 1e-6) * weight
 
 
@@ -48,7 +51,7 @@ class Program(NamedTuple):
         rng = np.random.default_rng(0)
         return jax.device_put([rng.standard_normal(shape, np.float32) for shape in self.shapes])
 
-    def lowered(self, library: Ours) -> Any:
+    def lowered(self, library: Library) -> Any:
         types = (jax.ShapeDtypeStruct(shape, np.float32) for shape in self.shapes)
         return jax.jit(partial(self.function, library)).lower(*types)
 
@@ -56,7 +59,7 @@ class Program(NamedTuple):
         return self.lowered(lambda name: getattr(jnp, name, None) or getattr(jax.nn, name))
 
     def of_ours(self, implementation: str | None) -> Any:
-        return self.lowered(catalog.ours(implementation))
+        return self.lowered(lambda name: ENTRIES[name].ours(implementation))
 
 
 PROGRAMS = [

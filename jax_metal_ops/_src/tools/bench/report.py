@@ -14,7 +14,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_metal_ops._src.backends import PLATFORMS, why_unavailable
-from jax_metal_ops._src.core.cases import Case, is_installed, jitted, make_input
+from jax_metal_ops._src.cases.builders import is_installed, jitted
+from jax_metal_ops._src.cases.inputs import timed_arrays
 from jax_metal_ops._src.tools import machine, tune
 from jax_metal_ops._src.tools.bench import chart, clocks, sweep
 from jax_metal_ops._src.tools.bench.rows import Row, every_row
@@ -32,7 +33,7 @@ def progress(text: str) -> None:
 
 def _bandwidths(clock: clocks.Clock, rows: int) -> dict[str, float]:
     """Bytes a second for XLA's plainest copy and read, counting reads and writes."""
-    x = make_input(Case("float32", (rows, 4096), None))
+    [x] = timed_arrays("float32", (rows, 4096))
     reads = jitted(jnp.sum, x, axis=1) + jitted(jnp.sum, x)
     times = clock({"copy": jitted(jnp.negative, x), "read": reads})
     return {"copy": 2 * x.nbytes / times["copy"], "read": x.nbytes / times["read"]}
@@ -79,7 +80,7 @@ def _warm_up(contenders: clocks.Contenders, platform: str) -> list[str]:
 def _timed(
     row: Row, platform: str, peers: list[str], bandwidths: dict[str, float]
 ) -> dict[str, Any]:
-    contenders = row.ways(["ours", *peers], platform)
+    contenders = row.contenders(["ours", *peers], platform)
     refusals = _warm_up(contenders, platform)
     seconds = _CLOCKS[platform]({n: ways for n, ways in contenders.items() if n not in refusals})
     progress("  " + ", ".join(f"{name} {time * 1e6:.1f} us" for name, time in seconds.items()))

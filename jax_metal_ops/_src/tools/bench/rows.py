@@ -1,19 +1,20 @@
 """The rows of the report: each is one case of a benchmark."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
 from jax_metal_ops._src.backends import PLATFORMS, implementations
-from jax_metal_ops._src.core.cases import Benchmark, Case, Ways
-from jax_metal_ops._src.tools import catalog
+from jax_metal_ops._src.cases import ENTRIES
+from jax_metal_ops._src.cases.entry import Benchmark, Calls, Case, Entry
 from jax_metal_ops._src.tools.explain import explain
 
 
 class Row(NamedTuple):
+    entry: Entry
     benchmark: Benchmark
     case: Case
 
@@ -36,35 +37,42 @@ class Row(NamedTuple):
         size = math.prod(shape) * jnp.dtype(dtype).itemsize
         if self.benchmark.passes:
             return size * self.benchmark.passes
-        lines = 1 if axis is None else math.prod(shape) // shape[axis]
+        lines = math.prod(shape) // shape[axis] if isinstance(axis, int) else 1
         return size + lines * jnp.dtype(self.benchmark.result_dtype or dtype).itemsize
 
     def default(self) -> str:
-        """What a call that names no implementation would run."""
-        x = self.benchmark.operand(self.case)
-        way, *_ = self.benchmark.ours(catalog.ours(None), self.case, x)
-        return explain(way.func, *way.args).implementation
+        """Returns the implementation that a call would run if it named none."""
+        call, *_ = self.benchmark.call(
+            self.entry.ours(), self.case, self.benchmark.operands(self.case)
+        )
+        return explain(call.func, *call.args).implementation
 
-    def ways(self, names: Iterable[str], platform: str = "cpu") -> dict[str, Ways]:
-        """Leaves out a peer that has none. "cpu" and "metal" are ours, with that implementation."""
-        benchmark, x = self.benchmark, self.benchmark.operand(self.case)
+    def contenders(self, names: Iterable[str], platform: str = "cpu") -> dict[str, Calls]:
+        """Builds the calls of each named contender that this benchmark has."""
+        entry, benchmark = self.entry, self.benchmark
         kernels = next(name for name in implementations() if PLATFORMS.get(name) == platform)
-        contenders = {
-            "ours": (benchmark.ours, catalog.ours, kernels),
-            "default": (benchmark.cudnn and benchmark.ours, catalog.ours, None),
-            "cpu": (benchmark.ours, catalog.ours, "cpu"),
-            "metal": (benchmark.ours, catalog.ours, "metal"),
-            "jax": (benchmark.jax, import_module, "jax"),
-            "tuned jax": (benchmark.tuned_jax, catalog.ours, "xla"),
-            "cudnn": (benchmark.cudnn, import_module, "jax"),
-            "torch": (benchmark.torch, import_module, "torch"),
-            "mlx": (benchmark.mlx, import_module, "mlx.core"),
+        # Each contender has a builder, and something that loads the builder's first argument.
+        table: dict[str, tuple[Callable[..., Calls] | None, Callable[[], object]]] = {
+            "ours": (benchmark.call, lambda: entry.ours(kernels)),
+            "default": (benchmark.call if benchmark.cudnn else None, entry.ours),
+            "cpu": (benchmark.call, lambda: entry.ours("cpu")),
+            "metal": (benchmark.call, lambda: entry.ours("metal")),
+            "jax": (benchmark.jax or benchmark.call, lambda: entry.reference),
+            "tuned jax": (benchmark.tuned_jax, lambda: entry.ours("xla")),
+            "cudnn": (benchmark.cudnn, lambda: entry.reference),
+            "torch": (benchmark.torch, lambda: import_module("torch")),
+            "mlx": (benchmark.mlx, lambda: import_module("mlx.core")),
         }
-        chosen: list[Any] = [(name, *contenders[name]) for name in names]
-        return {name: ways(load(key), self.case, x) for name, ways, load, key in chosen if ways}
+        operands, chosen = benchmark.operands(self.case), [(name, *table[name]) for name in names]
+        return {name: build(load(), self.case, operands) for name, build, load in chosen if build}
 
 
 def every_row(on_gpu: bool) -> list[Row]:
-    groups = [(*x, b) for b in catalog.benchmarks() for x in (b.gpu if on_gpu else b.cpu).items()]
-    groups.sort(key=lambda group: group[0])
-    return [Row(benchmark, case) for _, cases, benchmark in groups for case in cases]
+    placed = [
+        (place, Row(entry, benchmark, case))
+        for entry in ENTRIES.values()
+        for benchmark in entry.benchmarks
+        for place, cases in (benchmark.gpu if on_gpu else benchmark.cpu).items()
+        for case in cases
+    ]
+    return [row for _, row in sorted(placed, key=lambda pair: pair[0])]

@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_metal_ops._src.core import twins
+from jax_metal_ops._src.cases import inputs, workloads
 from jax_metal_ops._src.dtypes import is_float
-from jax_metal_ops._src.tools import calls, catalog
+from jax_metal_ops._src.tools import calls
 from jax_metal_ops._src.tools.bench import clocks
 from jax_metal_ops._src.tools.bench.programs import PROGRAMS, Program
 from jax_metal_ops._src.tools.bench.trials import CONTEXTS, GRADIENTS, Trial
@@ -31,26 +31,28 @@ def _one_of(rng: np.random.Generator, choices: Sequence[Any]) -> Any:
 
 def trials(seed: int, platform: str) -> Iterator[Trial]:
     """Half are from the mix, and half from everything."""
-    rng, every = np.random.default_rng(seed), catalog.twins()
+    rng, every = np.random.default_rng(seed), workloads()
     while True:
         if rng.random() < 0.5:
-            twin = _one_of(rng, [twin for twin in every if twin.is_common])
+            entry, workload = _one_of(rng, [pair for pair in every if pair[1].is_common])
             context, dtype = _one_of(rng, _MIX_CONTEXTS), _one_of(rng, _MIX_DTYPES)
         else:
-            twin = _one_of(rng, every)
-            context = _one_of(rng, [c for c in CONTEXTS if twin.has_gradient or c not in GRADIENTS])
-            others = (d for d in twin.other_dtypes if is_float(d) or context not in GRADIENTS)
+            entry, workload = _one_of(rng, every)
+            context = _one_of(
+                rng, [c for c in CONTEXTS if workload.has_gradient or c not in GRADIENTS]
+            )
+            others = (d for d in workload.other_dtypes if is_float(d) or context not in GRADIENTS)
             dtype = _one_of(rng, [*_MIX_DTYPES * 2, *others])
-        elements = twins.everyday_size(rng, *ELEMENTS[platform])
-        yield Trial(twin, context, dtype, *twin.layout(rng, elements))
+        elements = inputs.draw_size(rng, *ELEMENTS[platform])
+        yield Trial(entry, workload, context, dtype, *workload.layout(rng, elements))
 
 
 def _group(case: Trial | Program) -> str:
     if isinstance(case, Program):
         return "program"
-    if case.twin.is_common and case.dtype in _MIX_DTYPES and case.context in _MIX_CONTEXTS:
+    if case.workload.is_common and case.dtype in _MIX_DTYPES and case.context in _MIX_CONTEXTS:
         return "mix"
-    return "other" if case.twin.is_drop_in else "no twin"
+    return "other" if case.workload.is_drop_in else "no twin"
 
 
 def _timed(case: Trial | Program, lowered: dict[str, Any], compiled: Any, platform: str) -> Any:

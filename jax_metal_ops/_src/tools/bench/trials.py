@@ -11,9 +11,8 @@ import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src import dtypes
-from jax_metal_ops._src.core import cases
-from jax_metal_ops._src.core.twins import Function, Twin
-from jax_metal_ops._src.tools import catalog
+from jax_metal_ops._src.cases import inputs
+from jax_metal_ops._src.cases.entry import Entry, Function, Workload
 
 # (f, x, weights, key), where `f` takes an array and a key.
 Context = Callable[[Callable[[Array, Array], Array], Array, Array, Array], Any]
@@ -60,12 +59,13 @@ GRADIENTS = "grad", "grad between", "vjp"
 
 
 def _drawn(dtype: str) -> np.ndarray:
-    [block] = cases.normal_blocks(1)
+    [block] = inputs.normal_blocks(1)
     return (block if dtypes.is_float(dtype) else 100 * block).astype(jnp.dtype(dtype))
 
 
 class Trial(NamedTuple):
-    twin: Twin
+    entry: Entry
+    workload: Workload
     context: str
     dtype: str
     shape: tuple[int, ...]
@@ -73,13 +73,22 @@ class Trial(NamedTuple):
 
     def __str__(self) -> str:
         shape = "x".join(map(str, self.shape))
-        return f"{self.twin.name} {self.dtype} {shape} axis={self.axis}, {self.context}"
+        return f"{self.workload.name} {self.dtype} {shape} axis={self.axis}, {self.context}"
+
+    @property
+    def _reference(self) -> Function:
+        reference = self.workload.reference or self.entry.reference
+        assert reference, f"{self.entry.name} has a workload but no reference"
+        return reference
+
+    def _bound(self, function: Function) -> Callable[[Array, Array], Array]:
+        return lambda x, key: self.workload.call(function, x, self.axis, key)
 
     def _types(self) -> list[jax.ShapeDtypeStruct]:
         x = jax.ShapeDtypeStruct(self.shape, self.dtype)
         key = jax.ShapeDtypeStruct((_STEPS, 2) if self.context == "scan" else (2,), np.uint32)
         if self.context in ("grad", "vjp"):
-            weights = jax.eval_shape(lambda x, key: self.twin.jax(x, self.axis, key), x, key)
+            weights = jax.eval_shape(self._bound(self._reference), x, key)
             return [x, jax.ShapeDtypeStruct(weights.shape, self.dtype), key]
         return [x, x if self.context in GRADIENTS else jax.ShapeDtypeStruct((), self.dtype), key]
 
@@ -89,11 +98,11 @@ class Trial(NamedTuple):
         return jax.device_put([*(np.resize(_drawn(self.dtype), x.shape) for x in arrays), keys])
 
     def lowered(self, function: Function) -> Any:
-        context = partial(CONTEXTS[self.context], lambda x, key: function(x, self.axis, key))
+        context = partial(CONTEXTS[self.context], self._bound(function))
         return jax.jit(context).lower(*self._types())
 
     def of_jax(self) -> Any:
-        return self.lowered(self.twin.jax)
+        return self.lowered(self._reference)
 
     def of_ours(self, implementation: str | None) -> Any:
-        return self.lowered(self.twin.ours(catalog.ours(implementation)))
+        return self.lowered(self.entry.ours(implementation))

@@ -4,8 +4,8 @@ import importlib
 import itertools
 import math
 import warnings
-from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_metal_ops._src.core import cases, twins
-from jax_metal_ops._src.core.cases import Case, Ways
+from jax_metal_ops._src.cases import inputs
+from jax_metal_ops._src.cases.builders import compiled_by_mlx, jitted, to_mlx
+from jax_metal_ops._src.cases.entry import Benchmark, Calls, Function, Workload
+from jax_metal_ops._src.cases.inputs import Case, Layout, draw_size
 
 
 class Setting(NamedTuple):
@@ -49,7 +51,7 @@ def _shapes(case: Case) -> list[tuple[int, ...]]:
 
 
 def _operands(case: Case) -> Operands:
-    *arrays, cotangent = cases.make_inputs(case.dtype, *_shapes(case), case.shape)
+    *arrays, cotangent = inputs.timed_arrays(case.dtype, *_shapes(case), case.shape)
     filled = case.setting.filled
     return Operands(arrays, cotangent, filled and jnp.full(case.shape[0], filled, jnp.int32))
 
@@ -68,9 +70,7 @@ def _multiply_adds(case: Case) -> float:
     return math.prod(case.shape) * seen * (7 if setting.backward else 2)
 
 
-def _in_jax(
-    attention: Callable[..., Array], case: Case, operands: Operands, **options: Any
-) -> Ways:
+def _in_jax(attention: Function, case: Case, operands: Operands, **options: Any) -> Calls:
     def passes(arrays: list[Array], cotangent: Array, lengths: Array | None) -> Any:
         forward = partial(
             attention, is_causal=case.setting.causal, key_value_seq_lengths=lengths, **options
@@ -80,7 +80,7 @@ def _in_jax(
         output, pull_back = jax.vjp(forward, *arrays)
         return output, pull_back(cotangent)
 
-    return cases.jitted(passes, *operands)
+    return jitted(passes, *operands)
 
 
 def _heads_first(case: Case, operands: Operands) -> list[Array]:
@@ -91,7 +91,7 @@ def _heads_first(case: Case, operands: Operands) -> list[Array]:
     return [x.swapaxes(1, 2) for x in (operands.cotangent, query, key, value)] + bias
 
 
-def _in_torch(torch: Any, case: Case, operands: Operands) -> Ways:
+def _in_torch(torch: ModuleType, case: Case, operands: Operands) -> Calls:
     """Each fused kernel that takes the case, or else the unfused form."""
     backends = importlib.import_module("torch.nn.attention")
     cotangent, *arrays = (torch.from_dlpack(x).clone() for x in _heads_first(case, operands))
@@ -119,14 +119,14 @@ def _in_torch(torch: Any, case: Case, operands: Operands) -> Ways:
             return False
         return True
 
-    ways: Ways = []
+    ways: Calls = []
     for backend in ("FLASH_ATTENTION", "CUDNN_ATTENTION", "EFFICIENT_ATTENTION"):
         forms = (partial(passes, backend, repeats) for repeats in sorted({False, group > 1}))
         ways += itertools.islice(filter(runs, forms), 1)
     return ways or [partial(passes, "MATH", False)]
 
 
-def _in_mlx(mx: Any, case: Case, operands: Operands) -> Ways:
+def _in_mlx(mx: ModuleType, case: Case, operands: Operands) -> Calls:
     def forward(query: Any, key: Any, value: Any, bias: Any = None) -> Any:
         mask = "causal" if case.setting.causal else bias
         scale = case.shape[-1] ** -0.5
@@ -135,8 +135,8 @@ def _in_mlx(mx: Any, case: Case, operands: Operands) -> Ways:
     def passes(cotangent: Any, *arrays: Any) -> Any:
         return mx.vjp(forward, arrays, [cotangent]) if case.setting.backward else forward(*arrays)
 
-    arrays = (cases.in_mlx(mx, x) for x in _heads_first(case, operands))
-    return cases.compiled_by_mlx(mx, passes, *arrays)
+    arrays = (to_mlx(mx, x) for x in _heads_first(case, operands))
+    return compiled_by_mlx(mx, passes, *arrays)
 
 
 def _case(dtype: str, shape: tuple[int, ...], on: int = 0, keys: int = 0, **setting: Any) -> Case:
@@ -144,7 +144,7 @@ def _case(dtype: str, shape: tuple[int, ...], on: int = 0, keys: int = 0, **sett
     return Case(dtype, shape, None, setting=Setting(keys or shape[1], on or shape[2], **setting))
 
 
-_F32, _BF16 = cases.FLOATS[:2]
+_F32, _BF16 = inputs.FLOATS[:2]
 _TRAINED_ON_CPU = [
     *(_case(dtype, (1, 1024, 12, 64), causal=True) for dtype in (_F32, _BF16)),
     *(_case(dtype, (1, 4096, 8, 128), on=2, causal=True) for dtype in (_F32, _BF16)),
@@ -173,23 +173,16 @@ _DECODED_ON_GPU = [
 ]
 
 
-def _benchmark(
-    name: str, place: int, cpu: list[Case], gpu: list[Case], **fields: Any
-) -> cases.Benchmark:
-    return cases.Benchmark(
-        name,
-        {place: cpu},
-        {place: gpu},
-        ours=lambda ours, *rest: _in_jax(ours("dot_product_attention"), *rest),
-        jax=lambda _, *rest: _in_jax(jax.nn.dot_product_attention, *rest, implementation="xla"),
-        cudnn=lambda _, *rest: _in_jax(jax.nn.dot_product_attention, *rest, implementation="cudnn"),
-        torch=_in_torch,
-        mlx=_in_mlx,
-        operand=_operands,
-        least_bytes=_least_bytes,
-        multiply_adds=_multiply_adds,
-        **fields,
-    )
+_benchmark = partial(
+    Benchmark,
+    call=_in_jax,
+    cudnn=partial(_in_jax, implementation="cudnn"),
+    torch=_in_torch,
+    mlx=_in_mlx,
+    operands=_operands,
+    least_bytes=_least_bytes,
+    multiply_adds=_multiply_adds,
+)
 
 
 def _backward(forward: list[Case]) -> list[Case]:
@@ -197,45 +190,37 @@ def _backward(forward: list[Case]) -> list[Case]:
 
 
 FORWARD = _benchmark(
-    "attention",
-    1,
-    _TRAINED_ON_CPU + _DECODED_ON_CPU,
-    _TRAINED_ON_GPU + _DECODED_ON_GPU,
+    "attention", {1: _TRAINED_ON_CPU + _DECODED_ON_CPU}, {1: _TRAINED_ON_GPU + _DECODED_ON_GPU}
 )
 BOTH_PASSES = _benchmark(
     "attention+gradient",
-    2,
-    _backward(_TRAINED_ON_CPU),
-    _backward(_TRAINED_ON_GPU),
+    {2: _backward(_TRAINED_ON_CPU)},
+    {2: _backward(_TRAINED_ON_GPU)},
     title="attention and its gradient",
 )
 
 
-def _sequences(elements: int, length: int, heads: int, size: int) -> twins.Layout:
+def _sequences(elements: int, length: int, heads: int, size: int) -> Layout:
     """Its scores have about that many elements."""
     length = min(length, math.isqrt(elements // heads))
     return (max(1, elements // (heads * length * max(length, size))), length, heads, size), 1
 
 
-def _any_sequences(rng: np.random.Generator, elements: int) -> twins.Layout:
-    length, heads = twins.everyday_size(rng, 2, 4096), twins.everyday_size(rng, 1, 16)
-    return _sequences(elements, length, heads, 8 * twins.everyday_size(rng, 1, 16))
+def _any_sequences(rng: np.random.Generator, elements: int) -> Layout:
+    length, heads = draw_size(rng, 2, 4096), draw_size(rng, 1, 16)
+    return _sequences(elements, length, heads, 8 * draw_size(rng, 1, 16))
 
 
-def _with_multiply_adds(count: int) -> twins.Layout:
+def _with_multiply_adds(count: int) -> Layout:
     length = min(512, math.isqrt(count // 64))
     return (1, length, count // (64 * length**2), 64), 1
 
 
-def _self_attention(attention: Callable[..., Array]) -> twins.Function:
-    return lambda x, *_: attention(x, x, x, is_causal=True)
-
-
-TWIN = twins.Twin(
+WORKLOAD = Workload(
     "attention",
-    lambda ours: _self_attention(ours("dot_product_attention")),
-    _self_attention(partial(jax.nn.dot_product_attention, implementation="xla")),
-    other_dtypes=(),  # JAX's own takes no f16 on the CPU
+    lambda f, x, *_: f(x, x, x, is_causal=True),
+    kind="attention",
+    other_dtypes=(),  # JAX's own function does not take f16 on the CPU.
     layout=_any_sequences,
     typical=_with_multiply_adds,
     metal_scale=2**7,

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_metal_ops._src.core.cases import Case, Comparison, Ours
-from jax_metal_ops._src.ops.attention import oracle
+from jax_metal_ops._src.cases.attention.oracle import gradients
+from jax_metal_ops._src.cases.entry import Case, Check, Comparison, Function
 
 
 class Setting(NamedTuple):
@@ -47,22 +47,22 @@ def _comparison(case: Case, name: str, actual: Any, expected: Any) -> Comparison
     in_tf32 = case.setting.precision == "default" and actual.device.platform == "gpu"
     factors = "float16" if case.dtype == "float32" and in_tf32 else case.dtype  # as many digits
     ulps = max(64, 2 * float(jnp.finfo(factors).eps) / float(np.finfo(np.float32).eps))
-    return Comparison(np.asarray(actual), expected, abs(expected).max(), ulps, name)
+    return Comparison(actual, expected, abs(expected).max(), ulps, name)
 
 
-def compare_outputs(ours: Ours, case: Case) -> list[Comparison]:
+def _compare_outputs(ours: Function, oracle: Function, case: Case) -> list[Comparison]:
     _, arrays, options = _arguments(case)
     with jax.default_matmul_precision(case.setting.precision):
-        output = jax.jit(partial(ours("dot_product_attention"), **options))(*arrays)
-    return [_comparison(case, "output", output, oracle.attention(*arrays, **options))]
+        output = jax.jit(partial(ours, **options))(*arrays)
+    return [_comparison(case, "output", output, oracle(*arrays, **options))]
 
 
-def compare_gradients(ours: Ours, case: Case) -> list[Comparison]:
+def _compare_gradients(ours: Function, _: Function, case: Case) -> list[Comparison]:
     cotangent, arrays, options = _arguments(case)
-    attention = partial(ours("dot_product_attention"), **options)
+    attention = partial(ours, **options)
     with jax.default_matmul_precision(case.setting.precision):
         actual = jax.jit(lambda g, *arrays: jax.vjp(attention, *arrays)[1](g))(cotangent, *arrays)
-    expected = oracle.gradients(cotangent, *arrays, **options)
+    expected = gradients(cotangent, *arrays, **options)
     results = zip(expected._fields, actual, expected, strict=False)
     return [_comparison(case, f"{name}'s gradient", *pair) for name, *pair in results]
 
@@ -72,13 +72,14 @@ _WINDOWED = {"local_window_size": (40, 7), "query_seq_lengths": [139]}
 _PARTLY_FILLED = {"key_value_seq_lengths": [3001]}
 
 # They are small, since an emulated GPU and an emulated processor run them too.
-BACKWARD = [
+_BOTH_PASSES = [
     Case("float32", (2, 70, 4, 40), None, setting=Setting(90, 2, _CACHED, precision="highest")),
     Case("bfloat16", (2, 45, 2, 64), None, True, Setting(77, 2, {}, biased=True)),
     Case("float16", (1, 150, 1, 21), None, setting=Setting(150, 1, _WINDOWED)),
 ]
-FORWARD = [
-    *BACKWARD,
+_FORWARD_ONLY = [
     Case("float32", (1, 40, 1, 16), None, True, Setting(2100, 1, {"scale": 0.2})),
     Case("bfloat16", (1, 1, 4, 128), None, setting=Setting(4200, 1, _PARTLY_FILLED)),
 ]
+FORWARD = Check("attention", _BOTH_PASSES + _FORWARD_ONLY, _compare_outputs)
+BACKWARD = Check("attention_gradient", _BOTH_PASSES, _compare_gradients)

@@ -1,0 +1,31 @@
+"""The cases of every public function, which `check`, `bench`, `tune` and the tests all share.
+
+`ENTRIES` has one `Entry` for each function. To cover a new function:
+
+1. Write its oracle in `oracles.py`, in NumPy and float64.
+2. Add an `Entry` to its family's module. Give the function's name, JAX's own function, and the
+   oracle. The tests fail until every public function has an entry.
+3. Add a `Check` if it brings a new kernel, so that `check` compares that kernel with the oracle.
+4. Add a `Workload`, so that the sweep times the function inside ordinary expressions. If the
+   function has a new kind of crossover, name it as the workload's `kind`, so that `tune` finds it.
+5. Add a `Benchmark` if the function deserves rows in the table that `bench` prints.
+
+For a function of an array and an axis, the helpers in `builders.py` write the last three for you.
+See `reduce.py` for examples.
+
+The cases reach the ops only through the public API, and `import jax_metal_ops` does not load them.
+"""
+
+from jax_metal_ops._src.cases import attention, fill, loss, reduce, sample, softmax, top_k
+from jax_metal_ops._src.cases.entry import Benchmark, Case, Check, Entry, Workload
+
+__all__ = ["ENTRIES", "Benchmark", "Case", "Check", "Entry", "Workload", "workloads"]
+
+_FAMILIES = softmax, reduce, top_k, fill, loss, sample, attention
+ENTRIES: dict[str, Entry] = {entry.name: entry for module in _FAMILIES for entry in module.ENTRIES}
+
+
+def workloads() -> list[tuple[Entry, Workload]]:
+    """Lists the workloads by name, so that moving an entry does not change what a seed draws."""
+    pairs = [(entry, workload) for entry in ENTRIES.values() for workload in entry.workloads]
+    return sorted(pairs, key=lambda pair: pair[1].name)

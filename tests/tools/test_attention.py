@@ -9,13 +9,13 @@ import pytest
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src.cases import ENTRIES
-from jax_metal_ops._src.cases.attention import benchmarks, oracle
-from jax_metal_ops._src.cases.attention.checks import BACKWARD, FORWARD
+from jax_metal_ops._src.cases.attention import cases, oracle
 from jax_metal_ops._src.tools import check
 from jax_metal_ops._src.tools.bench import report
 from jax_metal_ops._src.tools.bench.rows import Row
 
 ATTENTION = ENTRIES["dot_product_attention"]
+FORWARD, BACKWARD = ATTENTION.checks
 
 
 @pytest.fixture
@@ -48,22 +48,26 @@ def test_check_sees_a_small_error_in_bfloat16(on_the_cpu, monkeypatch, op, resul
     "setting", [dict(bias="shared", causal=True, backward=True), dict(filled=3)], ids=str
 )
 def test_bench_times_what_its_row_says(on_the_cpu, setting):
-    case = benchmarks._case("float32", (2, 5, 4, 8), on=2, keys=7, **setting)
+    case = cases._timed("float32", (2, 5, 4, 8), key_heads=2, keys=7, **setting)
     options = dict(is_causal=case.setting.causal, key_value_seq_lengths=case.setting.filled)
-    contenders = Row(ATTENTION, benchmarks.FORWARD, case).contenders(["ours", "default", "jax"])
+    contenders = Row(ATTENTION, ATTENTION.benchmarks[0], case).contenders(
+        ["ours", "default", "jax"]
+    )
     assert len(contenders) == 3
-    for [way] in contenders.values():
-        arrays, cotangent, _ = way.args
+    for [call] in contenders.values():
+        arrays, cotangent, _ = call.args
         expected = [oracle.attention(*arrays, **options)]
         if case.setting.backward:
             expected += oracle.gradients(cotangent, *arrays, **options)[:4]
-        for actual, right in zip(jax.tree.leaves(way()), expected, strict=True):
+        for actual, right in zip(jax.tree.leaves(call()), expected, strict=True):
             np.testing.assert_allclose(actual, right, atol=1e-5)
 
 
 def test_bench_goes_on_where_cudnn_refuses(on_the_cpu):
     bandwidth = {"copy": 1e9, "read": 1e9}
-    row = Row(ATTENTION, benchmarks.FORWARD, benchmarks._case("float32", (1, 5, 2, 8), causal=True))
+    row = Row(
+        ATTENTION, ATTENTION.benchmarks[0], cases._timed("float32", (1, 5, 2, 8), causal=True)
+    )
     timed = report._timed(row, "cpu", ["jax", "cudnn"], bandwidth)
     table = report._table(dict(machine={}, platform="cpu", bandwidth=bandwidth, rows=[timed]))
     header, line = table.splitlines()[-2:]

@@ -10,14 +10,16 @@
    function has a new kind of crossover, name it as the workload's `kind`, so that `tune` finds it.
 5. Add a `Benchmark` if the function deserves rows in the table that `bench` prints.
 
-For a function of an array and an axis, the helpers in `builders.py` write the last three for you.
-See `reduce.py` for examples.
+`top_k.py` is a short example with all of these. A new reduction needs only a line in `reduce.py`.
+The tests then ask for a row in each of their own tables, which `tests/tools/test_cases.py` lists.
 
 The cases reach the ops only through the public API, and `import jax_metal_ops` does not load them.
 """
 
-from jax_metal_ops._src.cases import attention, fill, loss, reduce, sample, softmax, top_k
-from jax_metal_ops._src.cases.entry import Benchmark, Case, Check, Entry, Workload
+from jax_metal_ops._src.cases import fill, loss, reduce, sample, softmax, top_k
+from jax_metal_ops._src.cases.attention import cases as attention
+from jax_metal_ops._src.cases.entry import Benchmark, Check, Entry, Workload
+from jax_metal_ops._src.cases.inputs import Case
 
 __all__ = ["ENTRIES", "Benchmark", "Case", "Check", "Entry", "Workload", "workloads"]
 

@@ -13,17 +13,14 @@ from jax.typing import ArrayLike
 
 import jax_metal_ops
 from jax_metal_ops._src.cases import inputs
+from jax_metal_ops._src.cases.calls import Calls, Function
 from jax_metal_ops._src.cases.inputs import Case, Layout
 
-__all__ = ["Benchmark", "Calls", "Case", "Check", "Comparison", "Entry", "Function", "Workload"]
-
-# One of our public functions, or something that takes the same arguments.
-Function = Callable[..., Any]
-# A library's alternative ways to compute one case, each ready to run. The fastest one counts.
-Calls = list[partial[object]]
-# These build the calls from a function or from another library, a case, and the case's operands.
+# These build a case's calls from a function or from another library, the case, and its operands.
 FromFunction = Callable[[Function, Case, Any], Calls]
 FromLibrary = Callable[[ModuleType, Case, Any], Calls]
+# The table of `bench` lists the groups of cases from all benchmarks in the order of their keys.
+Groups = Mapping[int, Sequence[Case]]
 
 
 class Comparison(NamedTuple):
@@ -54,6 +51,16 @@ class Check(NamedTuple):
     cases: Sequence[Case]
     compare: Callable[[Function, Function, Case], Sequence[Comparison]]
 
+    @staticmethod
+    def on_rows(name: str, turn: int, call: Callable[[Function, np.ndarray], Array]) -> "Check":
+        """Builds a check that gives `call` some rows, with our function and with the oracle."""
+
+        def compare(ours: Function, oracle: Function, case: Case) -> list[Comparison]:
+            x, _, _ = inputs.checked_arrays(case)
+            return [Comparison(call(ours, x), call(oracle, x))]
+
+        return Check(name, inputs.short_and_long_rows(turn), compare)
+
 
 class Benchmark(NamedTuple):
     """Cases that `bench` times against JAX and other libraries, one row of its table for each.
@@ -61,8 +68,8 @@ class Benchmark(NamedTuple):
     Attributes:
         name: The start of each row's name. If it is also a kind of crossover, then `bench` looks
             for the size from which Metal wins at that kind.
-        cpu: The cases for a CPU, in groups. The table lists all groups in the order of their keys.
-        gpu: The cases for a GPU, grouped in the same way.
+        cpu: The cases for a CPU.
+        gpu: The cases for a GPU.
         call: Builds the calls from our function.
         jax: Builds what users commonly write from JAX's own function, if `call` cannot do that.
         tuned_jax: Builds the fastest ordinary JAX that we know. It is given our XLA form.
@@ -81,8 +88,8 @@ class Benchmark(NamedTuple):
     """
 
     name: str
-    cpu: Mapping[int, Sequence[Case]]
-    gpu: Mapping[int, Sequence[Case]]
+    cpu: Groups
+    gpu: Groups
     call: FromFunction
     jax: FromFunction | None = None
     tuned_jax: FromFunction | None = None
@@ -133,6 +140,10 @@ class Workload(NamedTuple):
     metal_scale: int = 1
 
 
+def _missing(*_: object, **__: object) -> None:
+    raise NotImplementedError("this function's entry gives no such reference or oracle")
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Entry:
     """Everything that the tools and the tests know about one public function.
@@ -143,18 +154,17 @@ class Entry:
         oracle: Gives the right answer, in NumPy and float64. The random functions promise the bits
             of `jax.random`, so that is their oracle.
 
-    The reference and the oracle take our function's arguments, as far as the cases use them. Either
-    is None where there is no such function.
+    The reference and the oracle take our function's arguments, as far as the cases use them. An
+    entry leaves either of them out if there is no such function.
     """
 
     name: str
-    reference: Function | None
-    oracle: Function | None
+    reference: Function = _missing
+    oracle: Function = _missing
     checks: Sequence[Check] = ()
     benchmarks: Sequence[Benchmark] = ()
     workloads: Sequence[Workload] = ()
 
     def ours(self, implementation: str | None = None) -> Function:
         """Returns our function, with that implementation chosen."""
-        function = operator.attrgetter(self.name)(jax_metal_ops)
-        return partial(function, implementation=implementation)
+        return partial(operator.attrgetter(self.name)(jax_metal_ops), implementation=implementation)

@@ -1,7 +1,6 @@
 """The cases of the fills, including the random ones."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 
@@ -9,20 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
 from jax_metal_ops._src.cases import inputs, oracles
-from jax_metal_ops._src.cases.builders import check_call, jitted
-from jax_metal_ops._src.cases.entry import (
-    Benchmark,
-    Calls,
-    Check,
-    Comparison,
-    Entry,
-    Function,
-    Workload,
-)
-from jax_metal_ops._src.cases.inputs import Case, Shape, short_and_long_rows, timed
+from jax_metal_ops._src.cases.calls import Calls, Function, jitted
+from jax_metal_ops._src.cases.entry import Benchmark, Check, Comparison, Entry, Workload
+from jax_metal_ops._src.cases.inputs import Case, Shape, timed
 
 _TIMED_VALUE = 3
 
@@ -31,8 +21,8 @@ _workload = partial(Workload, has_gradient=False, is_fill=True, layout=inputs.dr
 
 def _in_torch(name: str, torch: ModuleType, case: Case, x: Array, **options: int) -> Calls:
     device = "cpu" if x.devices().pop().platform == "cpu" else "cuda"
-    dtype = getattr(torch, case.dtype)
-    return [partial(getattr(torch, name), case.shape, dtype=dtype, device=device, **options)]
+    fill = partial(getattr(torch, name), device=device, **options)
+    return [partial(fill, case.shape, dtype=getattr(torch, case.dtype))]
 
 
 def _in_mlx(fill: Function, mx: ModuleType, case: Case) -> Calls:
@@ -46,48 +36,43 @@ def _timed_constants(*shapes: Shape) -> list[Case]:
     return small + [Case(dtype, shape, None) for shape in shapes for dtype in dtypes]
 
 
-# The value is an argument of the program, so that XLA cannot fold the fill into a constant.
-_FULL_BENCHMARK = Benchmark(
-    "full",
-    cpu={30: _timed_constants((4096, 1024))},
-    gpu={30: _timed_constants((2**27,), (33000, 4099))},
-    call=lambda f, case, value: jitted(lambda value: f(case.shape, value), value),
-    torch=partial(_in_torch, "full", fill_value=_TIMED_VALUE),
-    mlx=lambda mx, case, _: _in_mlx(partial(mx.full, vals=_TIMED_VALUE), mx, case),
-    operands=lambda case: jnp.asarray(_TIMED_VALUE, case.dtype),
-    passes=1,
-)
+def _full() -> Entry:
+    # The value is an argument of the program, so that XLA cannot fold the fill into a constant.
+    benchmark = Benchmark(
+        "full",
+        cpu={30: _timed_constants((4096, 1024))},
+        gpu={30: _timed_constants((2**27,), (33000, 4099))},
+        call=lambda f, case, value: jitted(lambda value: f(case.shape, value), value),
+        torch=partial(_in_torch, "full", fill_value=_TIMED_VALUE),
+        mlx=lambda mx, case, _: _in_mlx(partial(mx.full, vals=_TIMED_VALUE), mx, case),
+        operands=lambda case: jnp.asarray(_TIMED_VALUE, case.dtype),
+        passes=1,
+    )
+    swept = _workload("full", lambda f, x, _, key: f(x.shape, key[1].astype(x.dtype)), kind="full")
+    return Entry("full", jnp.full, np.full, benchmarks=[benchmark], workloads=[swept])
 
 
-def _constant(name: str, turn: int) -> Entry:
-    check = check_call(name, short_and_long_rows(turn), lambda f, x: f(x.shape, x.dtype))
-    return Entry(name, getattr(jnp, name), getattr(np, name), checks=[check])
+def _like(fill: Function, x: Array | np.ndarray, *_: object) -> Array:
+    return fill(x.shape, dtype=x.dtype)
 
 
-def _sequence_oracle(
-    shape: Shape, start: float, step: float, stop: float, dtype: DTypeLike
-) -> np.ndarray:
-    """It requires `stop` to be a whole number of steps from `start`."""
-    return oracles.sequence(oracles.indices(shape), start, step, round((stop - start) / step) + 1)
-
-
-def _cosines(shape: Shape, dtype: DTypeLike) -> Array:
+def _cosines(shape: Shape, dtype: np.dtype) -> Array:
     return jnp.cos(jnp.arange(math.prod(shape), dtype=np.float32)).astype(dtype).reshape(shape)
 
 
-def _sparsify_in_jax(x: Array, start: int = 0) -> Array:
-    pattern = jnp.asarray(oracles.SPARSITY_PATTERN)
-    return jnp.where(pattern[(jnp.arange(x.size) + start) % pattern.size].reshape(x.shape), x, 0)
+def _sequence(shape: Shape, start: float, step: float, stop: float, dtype: np.dtype) -> np.ndarray:
+    """This oracle requires `stop` to be a whole number of steps from `start`."""
+    return oracles.sequence(oracles.indices(shape), start, step, round((stop - start) / step) + 1)
 
 
-def _float_draw(name: str, torch_name: str, place: int, turn: int, *bounds: float) -> Entry:
+def _sparsify(x: np.ndarray) -> np.ndarray:
+    return oracles.sparsify(oracles.indices(x.shape), x)
+
+
+def _float_draw(name: str, *bounds: float, torch_name: str, place: int, turn: int) -> Entry:
     """PyTorch and MLX are timed with their own generators, whose bits differ from JAX's."""
     of_jax = getattr(jax.random, name)
-    check = check_call(
-        name,
-        short_and_long_rows(turn),
-        lambda f, x: f(jax.random.key(0), x.shape, x.dtype, *bounds),
-    )
+    check = Check.on_rows(name, turn, lambda f, x: f(jax.random.key(0), x.shape, x.dtype, *bounds))
     benchmark = Benchmark(
         name,
         cpu={place: timed((4096, 1024), (4099, 1001), axis=None)},
@@ -107,57 +92,33 @@ def _compare_4_bit_draws(ours: Function, oracle: Function, case: Case) -> list[C
     return [Comparison(np.asarray(ours(*given, jnp.int4)).astype(np.int8), oracle(*given))]
 
 
-def _checks(name: str, turn: int, call: Callable[[Function, np.ndarray], Array]) -> list[Check]:
-    return [check_call(name, short_and_long_rows(turn), call)]
-
+_SEQUENCE = Check.on_rows("sequence", 2, lambda f, x: f(x.shape, 1, 0.1, stop=99, dtype=x.dtype))
 
 ENTRIES = [
-    Entry(
-        "full",
-        jnp.full,
-        np.full,
-        benchmarks=[_FULL_BENCHMARK],
-        workloads=[
-            _workload("full", lambda f, x, _, key: f(x.shape, key[1].astype(x.dtype)), kind="full")
-        ],
-    ),
-    _constant("zeros", turn=0),
-    _constant("ones", turn=1),
-    Entry(
-        "sequence",
-        None,
-        _sequence_oracle,
-        _checks("sequence", 2, lambda f, x: f(x.shape, 1, 0.1, stop=99, dtype=x.dtype)),
-    ),
+    _full(),
+    Entry("zeros", jnp.zeros, np.zeros, [Check.on_rows("zeros", 0, _like)]),
+    Entry("ones", jnp.ones, np.ones, [Check.on_rows("ones", 1, _like)]),
+    Entry("sequence", oracle=_sequence, checks=[_SEQUENCE]),
     Entry(
         "trig",
         _cosines,
         lambda shape, dtype: oracles.trig(oracles.indices(shape), "cos"),
-        _checks("trig", 0, lambda f, x: f(x.shape, dtype=x.dtype)),
-        workloads=[
-            _workload(
-                "trig", lambda f, x, *_: f(x.shape, dtype=x.dtype), kind="trig", is_drop_in=False
-            )
-        ],
+        checks=[Check.on_rows("trig", 0, _like)],
+        workloads=[_workload("trig", _like, kind="trig", is_drop_in=False)],
     ),
-    Entry(
-        "sparsify",
-        _sparsify_in_jax,
-        lambda x: oracles.sparsify(oracles.indices(x.shape), x),
-        _checks("sparsify", 1, lambda f, x: f(x)),
-    ),
-    _float_draw("uniform", "rand", 40, 2, -1.3, 2.9),
-    _float_draw("normal", "randn", 41, 0),
+    Entry("sparsify", oracle=_sparsify, checks=[Check.on_rows("sparsify", 1, lambda f, x: f(x))]),
+    _float_draw("uniform", -1.3, 2.9, torch_name="rand", place=40, turn=2),
+    _float_draw("normal", torch_name="randn", place=41, turn=0),
     Entry(
         "random.randint",
         jax.random.randint,
         jax.random.randint,
         checks=[
-            *_checks("randint", 1, lambda f, x: f(jax.random.key(0), x.shape, -7, 1000)),
-            Check("randint4", short_and_long_rows(turn=1), _compare_4_bit_draws),
+            Check.on_rows("randint", 1, lambda f, x: f(jax.random.key(0), x.shape, -7, 1000)),
+            Check("randint4", inputs.short_and_long_rows(turn=1), _compare_4_bit_draws),
         ],
         workloads=[_workload("randint", lambda f, x, _, key: f(key, x.shape, 0, 100))],
     ),
-    # It has no kernel of its own, and any set of distinct values is a right answer.
-    Entry("random.unique", None, None),
+    # This function has no kernel of its own, and any set of distinct values is a right answer.
+    Entry("random.unique"),
 ]

@@ -2,7 +2,8 @@
 
 import math
 from functools import cache
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,24 +14,27 @@ Shape = tuple[int, ...]
 Layout = tuple[Shape, int]  # This is a shape and one of its axes.
 
 
-class Case(NamedTuple):
-    """Describes the inputs of one call.
+class Setting(SimpleNamespace):
+    """Holds what a family needs to say about a case besides its main array, such as a `k`."""
 
-    The dtype and the shape are those of the main array. A family that needs to say more puts a
-    tuple of its own in `setting`, which is printed as part of the case's name.
-    """
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+
+
+class Case(NamedTuple):
+    """Describes the inputs of one call. The dtype and the shape are those of the main array."""
 
     dtype: str
     shape: Shape
     axis: int | tuple[int, ...] | None
     masked: bool = False
-    setting: Any = None
+    setting: Setting = Setting()
 
 
 FLOATS = "float32", "bfloat16", "float16"
 ROWS, _LONG_ROWS = ((40, 1001), (1,)), ((2, 300_001), (1,))
 # Between them, these layouts reach every strategy under each device's own tuning.
-_CHECKED_LAYOUTS = [
+_LAYOUTS = [
     ((300, 24), (1,)),
     ROWS,
     ((270, 16_501), (1,)),
@@ -49,8 +53,7 @@ def every_strategy(turn: int = 0, masks: bool = True) -> list[Case]:
     Each layout takes the next dtype, and every other layout takes a mask. Ops that start at
     different turns cover the combinations between them.
     """
-    layouts = enumerate(_CHECKED_LAYOUTS, turn)
-    return [Case(FLOATS[i % 3], *layout, masks and i % 2 == 0) for i, layout in layouts]
+    return [Case(FLOATS[i % 3], *x, masks and i % 2 == 0) for i, x in enumerate(_LAYOUTS, turn)]
 
 
 def short_and_long_rows(turn: int = 0) -> list[Case]:
@@ -58,24 +61,19 @@ def short_and_long_rows(turn: int = 0) -> list[Case]:
     return [Case(FLOATS[i % 3], *layout) for i, layout in enumerate((ROWS, _LONG_ROWS), turn)]
 
 
-class CheckedArrays(NamedTuple):
-    x: np.ndarray
-    cotangent: np.ndarray
-    where: np.ndarray | None
-
-
-def checked_arrays(case: Case) -> CheckedArrays:
-    """Draws the inputs for a case of `check`. An array of floats includes a NaN and a -inf."""
+def checked_arrays(case: Case) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """Draws an array, a cotangent and a mask for `check`. Floats include a NaN and a -inf."""
     rng = np.random.default_rng(0)
     x, cotangent = (3 * rng.standard_normal((2, *case.shape))).astype(jnp.dtype(case.dtype))
     if case.dtype in FLOATS:
         x.flat[[1, x.size - 1]] = np.nan, -np.inf
-    return CheckedArrays(x, cotangent, rng.random(case.shape[-1]) < 0.8 if case.masked else None)
+    return x, cotangent, rng.random(case.shape[-1]) < 0.8 if case.masked else None
 
 
-def timed(*shapes: Shape, axis: int | None = -1, setting: object = None) -> list[Case]:
+def timed(*shapes: Shape, axis: int | None = -1, **setting: int) -> list[Case]:
     """Returns cases for `bench`, with each shape in f32 and in bf16."""
-    return [Case(dtype, shape, axis, setting=setting) for shape in shapes for dtype in FLOATS[:2]]
+    rest = Setting(**setting)
+    return [Case(dtype, shape, axis, setting=rest) for shape in shapes for dtype in FLOATS[:2]]
 
 
 CPU_COLUMNS = timed((4096, 1024), axis=0) + timed((64, 256, 256), axis=1)

@@ -2,7 +2,6 @@
 
 import importlib
 import math
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,26 +9,11 @@ import numpy as np
 from jax import Array
 
 from jax_metal_ops._src.cases import inputs, oracles
-from jax_metal_ops._src.cases.builders import is_installed, jitted
-from jax_metal_ops._src.cases.entry import (
-    Benchmark,
-    Calls,
-    Check,
-    Comparison,
-    Entry,
-    Function,
-    Workload,
-)
-from jax_metal_ops._src.cases.inputs import Case, Layout, timed
+from jax_metal_ops._src.cases.calls import Calls, Function, is_installed, jitted
+from jax_metal_ops._src.cases.entry import Benchmark, Check, Comparison, Entry, Workload
+from jax_metal_ops._src.cases.inputs import Case, Layout, Setting, timed
 
 _CLASSES_PER_COLUMN = 16
-
-
-class Setting(NamedTuple):
-    classes: int
-
-    def __str__(self) -> str:
-        return f"classes={self.classes}"
 
 
 def optax_loss(x: Array, labels: Array) -> Array:
@@ -65,7 +49,7 @@ def _tuned_training_step(xla_form: Function, case: Case, x: Array) -> Calls:
 
 
 def _compare_gradient(ours: Function, oracle: Function, case: Case) -> list[Comparison]:
-    x, labels = inputs.checked_arrays(case).x, np.arange(case.shape[0])
+    x, labels = inputs.checked_arrays(case)[0], np.arange(case.shape[0])
     return [Comparison(jax.grad(lambda x: ours(x, labels).sum())(x), oracle(x, labels)[1])]
 
 
@@ -92,10 +76,6 @@ def _linear_least_bytes(case: Case) -> int:
     return 2 * width * (tokens + case.setting.classes) * jnp.dtype(case.dtype).itemsize
 
 
-def _timed_linear(tokens: int, width: int, classes: int) -> list[Case]:
-    return timed((tokens, width), setting=Setting(classes))
-
-
 def _call_linear(loss: Function, x: Array, _: int, key: Array) -> Array:
     width, classes = x.shape[1], _CLASSES_PER_COLUMN * x.shape[1]
     w = jnp.tile(jnp.resize(x, (width, width)) / width, _CLASSES_PER_COLUMN)
@@ -108,7 +88,7 @@ def _draw_tokens(rng: np.random.Generator, elements: int) -> Layout:
     return (max(1, 2 * elements // (_CLASSES_PER_COLUMN * width)), width), 1
 
 
-_BENCHMARK = Benchmark(
+_TRAINING = Benchmark(
     "cross_entropy",
     cpu={50: timed((512, 50257))},
     gpu={50: timed((8192, 50257), (2048, 128256))},
@@ -116,38 +96,32 @@ _BENCHMARK = Benchmark(
     tuned_jax=_tuned_training_step,
     passes=3,
 )
-_WORKLOAD = Workload(
+_SWEPT = Workload(
     "cross_entropy",
     lambda f, x, _, key: f(x, _scattered_labels(len(x), x.shape[1], key))[:, None],
     backward_kind="cross_entropy",
     layout=inputs.draw_rows,
 )
-_LINEAR_CASE = Case("float32", (40, 16), -1, setting=Setting(1001))
-_LINEAR_BENCHMARK = Benchmark(
+_CHECK = Check("cross_entropy", inputs.short_and_long_rows(), _compare_gradient)
+_LOSS = Entry("cross_entropy", optax_loss, oracles.cross_entropy, [_CHECK], [_TRAINING], [_SWEPT])
+
+_LINEAR_CASE = Case("float32", (40, 16), -1, setting=Setting(classes=1001))
+_LINEAR_TRAINING = Benchmark(
     "linear_cross_entropy",
-    cpu={51: _timed_linear(2048, 256, 50257)},
-    gpu={51: _timed_linear(16384, 768, 50257) + _timed_linear(8192, 2048, 128256)},
+    cpu={51: timed((2048, 256), classes=50257)},
+    gpu={51: timed((16384, 768), classes=50257) + timed((8192, 2048), classes=128256)},
     call=lambda f, _, operands: jitted(jax.value_and_grad(f, (0, 1)), *operands),
     operands=_linear_operands,
     least_bytes=_linear_least_bytes,
     multiply_adds=lambda case: 3 * math.prod(case.shape) * case.setting.classes,
 )
+_LINEAR = Entry(
+    "linear_cross_entropy",
+    lambda x, w, labels: optax_loss(x @ w, labels).mean(),
+    oracles.linear_cross_entropy,
+    checks=[Check("linear_cross_entropy", [_LINEAR_CASE], _compare_linear)],
+    benchmarks=[_LINEAR_TRAINING],
+    workloads=[Workload("linear_cross_entropy", _call_linear, layout=_draw_tokens)],
+)
 
-ENTRIES = [
-    Entry(
-        "cross_entropy",
-        optax_loss,
-        oracles.cross_entropy,
-        checks=[Check("cross_entropy", inputs.short_and_long_rows(), _compare_gradient)],
-        benchmarks=[_BENCHMARK],
-        workloads=[_WORKLOAD],
-    ),
-    Entry(
-        "linear_cross_entropy",
-        lambda x, w, labels: optax_loss(x @ w, labels).mean(),
-        oracles.linear_cross_entropy,
-        checks=[Check("linear_cross_entropy", [_LINEAR_CASE], _compare_linear)],
-        benchmarks=[_LINEAR_BENCHMARK],
-        workloads=[Workload("linear_cross_entropy", _call_linear, layout=_draw_tokens)],
-    ),
-]
+ENTRIES = [_LOSS, _LINEAR]

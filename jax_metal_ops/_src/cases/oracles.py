@@ -4,7 +4,7 @@ No oracle shares code with an op, so that one mistake cannot hide in both.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -15,30 +15,30 @@ from numpy.typing import ArrayLike, DTypeLike
 from jax_metal_ops._src import dtypes
 
 Axis = int | tuple[int, ...] | None
+MaybeArray = ArrayLike | None
 
 
 def _f64(x: ArrayLike) -> np.ndarray:
     return np.asarray(x).astype(np.float64)
 
 
-def _live(shape: Sequence[int], where: ArrayLike | None, is_causal: bool = False) -> np.ndarray:
-    """Returns a mask of the entries that count."""
+def _modifiers(
+    shape: Sequence[int], where: MaybeArray, scale: float | None = None, is_causal: bool = False
+) -> tuple[np.ndarray, float]:
+    """Returns a mask of the entries that count, and the factor on the logits."""
     live = np.broadcast_to(True if where is None else np.asarray(where), shape)
-    return live & np.tri(shape[-2], shape[-1], dtype=np.bool_) if is_causal else live
+    if is_causal:
+        live = live & np.tri(shape[-2], shape[-1], dtype=np.bool_)
+    return live, 1.0 if scale is None else float(scale)
 
 
 @np.errstate(all="ignore")
 def softmax(
-    x: ArrayLike,
-    axis: Axis = -1,
-    where: ArrayLike | None = None,
-    *,
-    scale: float | None = None,
-    is_causal: bool = False,
-    log: bool = False,
+    x: ArrayLike, axis: Axis = -1, where: MaybeArray = None, *, log: bool = False, **options: Any
 ) -> np.ndarray:
-    z = _f64(x) * (1.0 if scale is None else float(scale))
-    live = _live(z.shape, where, is_causal)
+    """The options are `scale` and `is_causal`."""
+    live, scale = _modifiers(np.shape(x), where, **options)
+    z = _f64(x) * scale
     z = z - np.max(z, axis, keepdims=True, where=live, initial=-np.inf)
     total = np.sum(np.exp(z), axis, keepdims=True, where=live)
     if log:
@@ -48,63 +48,50 @@ def softmax(
 
 @np.errstate(all="ignore")
 def softmax_tangent(
-    op: str,
-    at: ArrayLike,
-    g: ArrayLike,
-    axis: Axis = -1,
-    where: ArrayLike | None = None,
-    *,
-    scale: float | None = None,
-    is_causal: bool = False,
+    op: str, at: ArrayLike, g: ArrayLike, axis: Axis = -1, where: MaybeArray = None, **options: Any
 ) -> np.ndarray:
     """Applies a derivative to the tangent or cotangent `g`.
 
     For the op "softmax_tangent", `at` is the result of the softmax. For "log_softmax_jvp" and
     "log_softmax_vjp", it is the logits.
     """
-    p, g = _f64(at), _f64(g)
-    if op != "softmax_tangent":
-        p = softmax(p, axis, where, scale=scale, is_causal=is_causal)
-    live = _live(p.shape, where, is_causal)
+    p = _f64(at) if op == "softmax_tangent" else softmax(at, axis, where, **options)
+    g, (live, scale) = _f64(g), _modifiers(p.shape, where, **options)
     total = partial(np.sum, axis=axis, keepdims=True, where=live)
-    formula = {
-        "softmax_tangent": lambda: p * (g - total(p * g)),
-        "log_softmax_jvp": lambda: g - total(p * g),
-        "log_softmax_vjp": lambda: g - p * total(g),
-    }[op]
-    return np.where(live, formula() * (1.0 if scale is None else float(scale)), 0)
+    result = g - p * total(g) if op == "log_softmax_vjp" else g - total(p * g)
+    return np.where(live, (p * result if op == "softmax_tangent" else result) * scale, 0)
 
 
-def _extremum(x: np.ndarray, live: np.ndarray, least: bool) -> np.ndarray:
-    identity: Any = dtypes.extreme(x.dtype, highest=least)
-    return np.asarray((np.min if least else np.max)(x, -1, where=live, initial=identity))
-
-
-def _with_index(x: np.ndarray, live: np.ndarray, least: bool) -> tuple[np.ndarray, np.ndarray]:
-    value = _extremum(x, live, least)
+def _extremum(op: str, x: np.ndarray, live: np.ndarray) -> object:
+    """Computes a max or a min along the last axis, or its position, or both."""
+    identity: Any = dtypes.extreme(x.dtype, highest="min" in op)
+    value = np.asarray((np.min if "min" in op else np.max)(x, -1, where=live, initial=identity))
+    if op in ("max", "min"):
+        return value
     hits = live & ((x == value[..., None]) | (x != x))
-    return value, np.where(hits.any(-1), hits.argmax(-1), -1)
+    position = np.where(hits.any(-1), hits.argmax(-1), -1)
+    return position if op.startswith("arg") else (value, position)
 
 
-def _mean(x: np.ndarray, live: np.ndarray) -> np.ndarray:
-    return np.sum(_f64(x), -1, where=live) / live.sum(-1)
-
-
-def _variance(x: np.ndarray, live: np.ndarray, ddof: float) -> np.ndarray:
+def _moment(op: str, x: np.ndarray, live: np.ndarray, ddof: float) -> np.ndarray:
     count = live.sum(-1)
-    squares = np.sum((x - _mean(x, live)[..., None]) ** 2, -1, where=live)
-    return np.where(count > max(ddof, 0), squares / (count - ddof), np.nan)
+    mean = np.sum(x, -1, where=live) / count
+    if op == "mean":
+        return mean
+    squares = np.sum((x - mean[..., None]) ** 2, -1, where=live)
+    variance = np.where(count > max(ddof, 0), squares / (count - ddof), np.nan)
+    return variance if op == "var" else variance**0.5
 
 
 def _logsumexp(x: np.ndarray, live: np.ndarray) -> np.ndarray:
-    row_max = _extremum(_f64(x), live, least=False)
+    row_max = np.max(x, -1, where=live, initial=-np.inf)
     total = np.sum(np.exp(x - row_max[..., None]), -1, where=live)
     return np.where(np.isfinite(row_max), row_max + np.log(total), row_max)
 
 
 @np.errstate(all="ignore")
 def reduce(
-    op: str, a: ArrayLike, axis: Axis = None, where: ArrayLike | None = None, ddof: float = 0
+    op: str, a: ArrayLike, axis: Axis = None, where: MaybeArray = None, ddof: float = 0
 ) -> Any:
     """Computes the reduction of that name. Only "var" and "std" use `ddof`.
 
@@ -115,23 +102,17 @@ def reduce(
     axes = range(a.ndim) if axis is None else sorted(i % a.ndim for i in np.atleast_1d(axis))
     kept = [i for i in range(a.ndim) if i not in axes]
     shape = (*(a.shape[i] for i in kept), math.prod(a.shape[i] for i in axes))
-    x, live = (v.transpose(*kept, *axes).reshape(shape) for v in (a, _live(a.shape, where)))
+    live, _ = _modifiers(a.shape, where)
+    x, live = (v.transpose(*kept, *axes).reshape(shape) for v in (a, live))
     x = _f64(x) if dtypes.is_float(a.dtype) else x
     if op in ("sum", "prod", "any", "all"):
         return getattr(np, op)(x, -1, where=live)
-    formulas: dict[str, Callable[[], object]] = {
-        "max": lambda: _extremum(x, live, least=False),
-        "min": lambda: _extremum(x, live, least=True),
-        "max_with_index": lambda: _with_index(x, live, least=False),
-        "min_with_index": lambda: _with_index(x, live, least=True),
-        "argmax": lambda: _with_index(x, live, least=False)[1],
-        "argmin": lambda: _with_index(x, live, least=True)[1],
-        "mean": lambda: _mean(x, live),
-        "var": lambda: _variance(x, live, ddof),
-        "std": lambda: _variance(x, live, ddof) ** 0.5,
-        "logsumexp": lambda: _logsumexp(x, live),
-    }
-    return formulas[op]()
+    if op in ("mean", "var", "std"):
+        return _moment(op, _f64(x), live, ddof)
+    if op == "logsumexp":
+        return _logsumexp(_f64(x), live)
+    assert op in ("max", "min", "argmax", "argmin", "max_with_index", "min_with_index"), op
+    return _extremum(op, x, live)
 
 
 def top_k(x: ArrayLike, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -148,14 +129,10 @@ def top_k(x: ArrayLike, k: int) -> tuple[np.ndarray, np.ndarray]:
 
 @np.errstate(all="ignore")
 def cross_entropy(
-    logits: ArrayLike,
-    labels: ArrayLike,
-    *,
-    ignore_index: int | None = None,
-    label_smoothing: float = 0,
+    x: ArrayLike, labels: ArrayLike, *, ignore_index: int | None = None, label_smoothing: float = 0
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns each row's loss, and the gradient of their sum. The classes are the last axis."""
-    x, labels = _f64(logits), np.asarray(labels)[..., None]
+    x, labels = _f64(x), np.asarray(labels)[..., None]
     classes = np.arange(x.shape[-1])
     hits = (classes == labels) | (classes - x.shape[-1] == labels)
     targets = (1 - label_smoothing) * hits + label_smoothing / x.shape[-1]
@@ -244,9 +221,9 @@ def scores(logits: ArrayLike, temperature: ArrayLike) -> np.ndarray:
 def support(
     logits: ArrayLike,
     temperature: ArrayLike = 1.0,
-    top_k: ArrayLike | None = None,
-    top_p: ArrayLike | None = None,
-    min_p: ArrayLike | None = None,
+    top_k: MaybeArray = None,
+    top_p: MaybeArray = None,
+    min_p: MaybeArray = None,
 ) -> np.ndarray:
     """Finds, by sorting, which entries `sample` may draw."""
     x = _f64(logits)

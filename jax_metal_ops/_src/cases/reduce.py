@@ -1,21 +1,43 @@
-"""The cases of the reductions. Those that share a kernel's code do not all have a check."""
+"""The cases of the reductions."""
 
 import math
 from collections.abc import Sequence
 from functools import partial
+from types import ModuleType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_metal_ops._src.cases import inputs, oracles
-from jax_metal_ops._src.cases.builders import (
-    benchmark_along_axis,
-    compare_along_axis,
-    reduction_workload,
-)
-from jax_metal_ops._src.cases.entry import Benchmark, Check, Comparison, Entry, Function, Workload
+from jax_metal_ops._src.cases.calls import Calls, Function, compiled_by_mlx, jitted
+from jax_metal_ops._src.cases.entry import Benchmark, Check, Comparison, Entry, Groups, Workload
 from jax_metal_ops._src.cases.inputs import ROWS, Case, every_strategy, timed
+
+
+def compare_along_axis(ours: Function, oracle: Function, case: Case) -> list[Comparison]:
+    """Serves as `Check.compare` for a function that takes an array, `axis` and `where`."""
+    x, _, where = inputs.checked_arrays(case)
+    return [Comparison(*(f(x, axis=case.axis, where=where) for f in (ours, oracle)))]
+
+
+def benchmark_along_axis(
+    name: str, cpu: Groups, gpu: Groups, torch_name: str = "", **torch_options: int
+) -> Benchmark:
+    """Times a function of an array and an axis, which MLX and PyTorch have too."""
+
+    def in_torch(torch: ModuleType, case: Case, x: jax.Array) -> Calls:
+        function = getattr(torch, torch_name or name)
+        return [partial(function, torch.from_dlpack(x).clone(), case.axis or 0, **torch_options)]
+
+    def in_mlx(mx: ModuleType, case: Case, x: jax.Array) -> Calls:
+        return compiled_by_mlx(mx, lambda a: getattr(mx, name)(a, axis=case.axis), x)
+
+    def call(function: Function, case: Case, x: jax.Array) -> Calls:
+        return jitted(function, x, axis=case.axis)
+
+    return Benchmark(name, cpu, gpu, call, torch=in_torch, mlx=in_mlx, names_axis=True)
 
 
 def _compare_sums(ours: Function, oracle: Function, case: Case) -> list[Comparison]:
@@ -24,77 +46,46 @@ def _compare_sums(ours: Function, oracle: Function, case: Case) -> list[Comparis
     return [sums._replace(scale=3 * math.sqrt(math.prod(case.shape) / np.size(sums.actual)))]
 
 
-def _entry(
-    name: str,
-    workload: partial[Workload] | None = None,
-    checked: Sequence[Case] = (),
-    benchmark: Benchmark | None = None,
-) -> Entry:
-    compare = _compare_sums if name == "sum" else compare_along_axis
-    return Entry(
-        name,
-        getattr(jax.nn if name == "logsumexp" else jnp, name, None),
-        partial(oracles.reduce, name),
-        checks=[Check(name, checked, compare)] if checked else [],
-        benchmarks=[benchmark] if benchmark else [],
-        workloads=[workload(name)] if workload else [],
-    )
+def _entry(name: str, checked: Sequence[Case] = (), *benchmarks: Benchmark, **fields: Any) -> Entry:
+    """Describes a reduction that JAX has under the same name. The fields are its workload's."""
+    reference = getattr(jax.nn if name == "logsumexp" else jnp, name)
+    check = Check(name, checked, _compare_sums if name == "sum" else compare_along_axis)
+    workload = Workload(name, lambda f, x, axis, _: f(x, axis, keepdims=True), **fields)
+    return Entry(name, reference, partial(oracles.reduce, name), [check], benchmarks, [workload])
 
 
 _CPU_OTHER_AXES = inputs.CPU_COLUMNS + timed((2**24,), axis=None)
-_ON_CPU = timed((4096, 1024)) + _CPU_OTHER_AXES
-_ON_GPU = timed((32768, 4096), (33000, 4099)) + inputs.GPU_COLUMNS + timed((2**27,), axis=None)
+_CPU = timed((4096, 1024)) + _CPU_OTHER_AXES
+_GPU = timed((32768, 4096), (33000, 4099)) + inputs.GPU_COLUMNS + timed((2**27,), axis=None)
 
-_of_floats = partial(reduction_workload)
-_of_numbers = partial(reduction_workload, other_dtypes=("float16", "int32"))
+_SUM = benchmark_along_axis("sum", {23: _CPU}, {20: _GPU})
+_MAX = benchmark_along_axis("max", {24: _CPU}, {21: _GPU}, torch_name="amax")
+_VAR = benchmark_along_axis("var", {22: _CPU}, {23: _GPU}, correction=0)
+_LOGSUMEXP = benchmark_along_axis("logsumexp", {21: _CPU}, {24: _GPU, 26: timed((8192, 50257))})
+_ARGMAX = benchmark_along_axis(
+    "argmax",
+    {20: timed((4096, 1024), (4099, 1001), (32, 128256)) + _CPU_OTHER_AXES},
+    {22: _GPU, 25: timed((4194304, 32), (4096, 128256))},
+)._replace(result_dtype="int32")
+
+_CHECKED_SUMS = [*every_strategy(turn=2), Case("int8", *ROWS)]
+_CHECKED_MAXIMA = [*every_strategy(turn=3, masks=False), Case("int32", *ROWS)]
+_CHECK_OF_ALL = Check("all", [Case("bool", *ROWS)], compare_along_axis)
+_with_integers = partial(_entry, other_dtypes=("float16", "int32"))
 
 ENTRIES = [
-    _entry(
-        "sum",
-        partial(_of_numbers, kind="sum", is_common=True),
-        [*every_strategy(turn=2), Case("int8", *ROWS)],
-        benchmark_along_axis("sum", {23: _ON_CPU}, {20: _ON_GPU}),
-    ),
-    _entry("prod", partial(_of_floats, has_gradient=False)),
-    _entry(
-        "max",
-        partial(_of_numbers, kind="max", is_common=True),
-        [*every_strategy(turn=3, masks=False), Case("int32", *ROWS)],
-        benchmark_along_axis("max", {24: _ON_CPU}, {21: _ON_GPU}, lambda torch: torch.amax),
-    ),
-    _entry("min", _of_numbers),
-    _entry("any", partial(_of_floats, kind="any", has_gradient=False)),
-    _entry("all", checked=[Case("bool", *ROWS)]),
-    _entry("mean", partial(_of_floats, is_common=True)),
-    _entry(
-        "var",
-        partial(_of_floats, kind="var", is_common=True),
-        every_strategy(turn=4),
-        benchmark_along_axis(
-            "var", {22: _ON_CPU}, {23: _ON_GPU}, lambda torch: partial(torch.var, correction=0)
-        ),
-    ),
-    _entry("std", _of_floats),
-    _entry(
-        "logsumexp",
-        partial(_of_floats, kind="logsumexp", is_common=True),
-        every_strategy(turn=5),
-        benchmark_along_axis("logsumexp", {21: _ON_CPU}, {24: _ON_GPU, 26: timed((8192, 50257))}),
-    ),
-    _entry(
-        "argmax",
-        partial(_of_numbers, kind="argmax", is_common=True, has_gradient=False),
-        benchmark=benchmark_along_axis(
-            "argmax",
-            {20: timed((4096, 1024), (4099, 1001), (32, 128256)) + _CPU_OTHER_AXES},
-            {22: _ON_GPU, 25: timed((4194304, 32), (4096, 128256))},
-        )._replace(result_dtype="int32"),
-    ),
-    _entry(
-        "argmin",
-        partial(_of_numbers, has_gradient=False),
-        [*every_strategy(), Case("uint16", *ROWS)],
-    ),
-    _entry("max_with_index"),
-    _entry("min_with_index"),
+    _with_integers("sum", _CHECKED_SUMS, _SUM, kind="sum", is_common=True),
+    _with_integers("max", _CHECKED_MAXIMA, _MAX, kind="max", is_common=True),
+    _with_integers("min"),
+    _with_integers("argmax", [], _ARGMAX, kind="argmax", is_common=True, has_gradient=False),
+    _with_integers("argmin", [*every_strategy(), Case("uint16", *ROWS)], has_gradient=False),
+    _entry("prod", has_gradient=False),
+    _entry("mean", is_common=True),
+    _entry("var", every_strategy(turn=4), _VAR, kind="var", is_common=True),
+    _entry("std"),
+    _entry("logsumexp", every_strategy(turn=5), _LOGSUMEXP, kind="logsumexp", is_common=True),
+    _entry("any", kind="any", has_gradient=False),
+    Entry("all", jnp.all, partial(oracles.reduce, "all"), [_CHECK_OF_ALL]),
+    Entry("max_with_index", oracle=partial(oracles.reduce, "max_with_index")),
+    Entry("min_with_index", oracle=partial(oracles.reduce, "min_with_index")),
 ]

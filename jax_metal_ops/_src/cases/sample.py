@@ -6,8 +6,8 @@ import numpy as np
 from jax import Array
 
 from jax_metal_ops._src.cases import inputs, oracles
-from jax_metal_ops._src.cases.builders import check_call, jitted
-from jax_metal_ops._src.cases.entry import Benchmark, Calls, Check, Entry, Function, Workload
+from jax_metal_ops._src.cases.calls import Calls, Function, jitted
+from jax_metal_ops._src.cases.entry import Benchmark, Check, Entry, Workload
 from jax_metal_ops._src.cases.inputs import Case, timed
 
 
@@ -34,11 +34,6 @@ def _by_min_p(key: Array, x: Array, min_p: float) -> Array:
     return jax.random.categorical(key, jnp.where(is_likely, x.astype(np.float32), -jnp.inf))
 
 
-def _check(name: str, turn: int, **filters: float) -> Check:
-    key = np.array([1, 2], np.uint32)
-    return check_call(name, inputs.short_and_long_rows(turn), lambda f, x: f(key, x, **filters))
-
-
 def _benchmark(name: str, place: int, *references: Function, **filters: float) -> Benchmark:
     def calls(x: Array, *functions: Function) -> Calls:
         return [call for f in functions for call in jitted(f, jax.random.key(0), x, **filters)]
@@ -54,16 +49,14 @@ def _benchmark(name: str, place: int, *references: Function, **filters: float) -
 
 
 def _workload(name: str, reference: Function | None, kind: str = "", **filters: float) -> Workload:
-    return Workload(
-        name,
-        lambda f, x, _, key: f(key, x, **filters)[:, None],
-        reference,
-        kind,
-        has_gradient=False,
-        is_drop_in=False,
-        layout=inputs.draw_rows,
-    )
+    def call(sample: Function, x: Array, _: int, key: Array) -> Array:
+        return sample(key, x, **filters)[:, None]
 
+    rows = inputs.draw_rows
+    return Workload(name, call, reference, kind, has_gradient=False, is_drop_in=False, layout=rows)
+
+
+_KEY = np.array([1, 2], np.uint32)
 
 ENTRIES = [
     Entry(
@@ -71,8 +64,8 @@ ENTRIES = [
         lambda key, x: jax.random.categorical(key, x.astype(np.float32)),
         lambda key, x, **filters: oracles.sample(key, x, oracles.support(x, **filters)),
         checks=[
-            _check("sample", turn=2, top_k=500, top_p=0.7),
-            _check("sample_with_min_p", turn=0, min_p=0.1),
+            Check.on_rows("sample", 2, lambda f, x: f(_KEY, x, top_k=500, top_p=0.7)),
+            Check.on_rows("sample_with_min_p", 0, lambda f, x: f(_KEY, x, min_p=0.1)),
         ],
         benchmarks=[
             _benchmark("top_p", 60, _by_sorting, top_p=0.9),

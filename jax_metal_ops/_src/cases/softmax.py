@@ -3,23 +3,14 @@
 import math
 from functools import partial
 from types import ModuleType
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_metal_ops._src.cases import builders, inputs, oracles
-from jax_metal_ops._src.cases.builders import compiled_by_mlx, jitted, to_mlx
-from jax_metal_ops._src.cases.entry import (
-    Benchmark,
-    Calls,
-    Check,
-    Comparison,
-    Entry,
-    Function,
-    Workload,
-)
+from jax_metal_ops._src.cases import inputs, oracles, reduce
+from jax_metal_ops._src.cases.calls import Calls, Function, compiled_by_mlx, jitted
+from jax_metal_ops._src.cases.entry import Benchmark, Check, Comparison, Entry, Workload
 from jax_metal_ops._src.cases.inputs import Case, Layout, timed
 
 _SCALE = 0.125
@@ -33,9 +24,8 @@ def _causal_by_selection(x: Array, **_: object) -> Array:
     return jax.nn.softmax(jnp.where(_triangle(x), x * _SCALE, -jnp.inf))
 
 
-def _causal_in_jax(softmax: Function, _: Case, x: Array) -> Calls:
-    by_mask = jitted(lambda x: softmax(x * _SCALE, where=_triangle(x)), x)
-    return by_mask + jitted(_causal_by_selection, x)
+def _causal_by_mask(x: Array) -> Array:
+    return jax.nn.softmax(x * _SCALE, where=_triangle(x))
 
 
 def _causal_in_torch(torch: ModuleType, case: Case, x: Array) -> Calls:
@@ -45,11 +35,11 @@ def _causal_in_torch(torch: ModuleType, case: Case, x: Array) -> Calls:
 
 
 def _causal_in_mlx(mx: ModuleType, case: Case, x: Array) -> Calls:
-    def causal(a: Any) -> object:
+    def causal(a: Array) -> object:
         triangle = mx.tri(*case.shape[-2:], 0, dtype=mx.bool_)
         return mx.softmax(mx.where(triangle, a * _SCALE, -jnp.inf), axis=-1)
 
-    return compiled_by_mlx(mx, causal, to_mlx(mx, x))
+    return compiled_by_mlx(mx, causal, x)
 
 
 def _squares(elements: int, side: int = 256) -> Layout:
@@ -72,11 +62,6 @@ def _backward_in_torch(torch: ModuleType, _: Case, x: Array) -> Calls:
     return [partial(torch.ops.aten._softmax_backward_data, t, t.softmax(-1), -1, t.dtype)]
 
 
-def _backward_in_mlx(mx: ModuleType, _: Case, x: Array) -> Calls:
-    a = to_mlx(mx, x)
-    return compiled_by_mlx(mx, _backward_from_result, mx.softmax(a, axis=-1), a)
-
-
 def _compare_gradient(ours: Function, _: Function, case: Case) -> list[Comparison]:
     x, g, where = inputs.checked_arrays(case)
     y, pull_back = jax.vjp(partial(ours, axis=case.axis, where=where), x)
@@ -85,38 +70,43 @@ def _compare_gradient(ours: Function, _: Function, case: Case) -> list[Compariso
 
 
 _ON_CPU = timed((4096, 1024), (4099, 1001), (32, 128256), (1, 50257)) + inputs.CPU_COLUMNS
-_ON_GPU = [
-    *timed(*((2**27 // n, n) for n in (32, 77, 128, 200, 1000, 1024, 2049, 4096))),
-    *timed((8192, 32768), (8192, 50257), (4096, 128256), (1, 50257), (32, 128256)),
-    *inputs.GPU_COLUMNS,
-]
-_BENCHMARKS = [
-    builders.benchmark_along_axis("softmax", {10: _ON_CPU}, {10: _ON_GPU})._replace(passes=2),
-    Benchmark(
-        "causal",
-        cpu={11: timed((12, 512, 512), (12, 500, 500))},
-        gpu={11: timed((8, 16, 1024, 1024), (8, 16, 1001, 1001))},
-        call=lambda f, _, x: jitted(f, x, scale=_SCALE, is_causal=True),
-        jax=_causal_in_jax,
-        torch=_causal_in_torch,
-        mlx=_causal_in_mlx,
-        passes=1.5,
-        names_axis=True,
-        title="causal softmax",
-    ),
-    Benchmark(
-        "backward",
-        cpu={12: timed((12, 512, 512))},
-        gpu={12: timed((8, 16, 1024, 1024))},
-        call=_backward,
-        jax=lambda f, case, x: _backward(f, case, x) + jitted(_backward_from_result, f(x), x),
-        torch=_backward_in_torch,
-        mlx=_backward_in_mlx,
-        passes=3,
-        names_axis=True,
-        title="softmax backward",
-    ),
-]
+_ON_GPU = timed(*((2**27 // n, n) for n in (32, 77, 128, 200, 1000, 1024, 2049, 4096)))
+_ON_GPU += timed((8192, 32768), (8192, 50257), (4096, 128256), (1, 50257), (32, 128256))
+_ON_GPU += inputs.GPU_COLUMNS
+
+_PLAIN = reduce.benchmark_along_axis("softmax", {10: _ON_CPU}, {10: _ON_GPU})._replace(passes=2)
+_CAUSAL = Benchmark(
+    "causal",
+    cpu={11: timed((12, 512, 512), (12, 500, 500))},
+    gpu={11: timed((8, 16, 1024, 1024), (8, 16, 1001, 1001))},
+    call=lambda f, _, x: jitted(f, x, scale=_SCALE, is_causal=True),
+    jax=lambda _, __, x: jitted(_causal_by_mask, x) + jitted(_causal_by_selection, x),
+    torch=_causal_in_torch,
+    mlx=_causal_in_mlx,
+    passes=1.5,
+    names_axis=True,
+    title="causal softmax",
+)
+_BACKWARD = Benchmark(
+    "backward",
+    cpu={12: timed((12, 512, 512))},
+    gpu={12: timed((8, 16, 1024, 1024))},
+    call=_backward,
+    jax=lambda f, case, x: _backward(f, case, x) + jitted(_backward_from_result, f(x), x),
+    torch=_backward_in_torch,
+    mlx=lambda mx, _, x: compiled_by_mlx(mx, _backward_from_result, jax.nn.softmax(x), x),
+    passes=3,
+    names_axis=True,
+    title="softmax backward",
+)
+_CAUSAL_CALL = Workload(
+    "causal",
+    lambda f, x, *_: f(x, scale=_SCALE, is_causal=True),
+    reference=_causal_by_selection,
+    kind="causal",
+    layout=lambda rng, size: _squares(size, inputs.draw_size(rng, 8, 4096)),
+    typical=_squares,
+)
 _workload = partial(Workload, call=lambda f, x, axis, _: f(x, axis), is_common=True)
 
 ENTRIES = [
@@ -125,21 +115,11 @@ ENTRIES = [
         jax.nn.softmax,
         oracles.softmax,
         checks=[
-            Check("softmax", inputs.every_strategy(), builders.compare_along_axis),
+            Check("softmax", inputs.every_strategy(), reduce.compare_along_axis),
             Check("softmax_tangent", inputs.every_strategy(turn=1), _compare_gradient),
         ],
-        benchmarks=_BENCHMARKS,
-        workloads=[
-            _workload("softmax", kind="softmax", backward_kind="backward"),
-            Workload(
-                "causal",
-                lambda f, x, *_: f(x, scale=_SCALE, is_causal=True),
-                reference=_causal_by_selection,
-                kind="causal",
-                layout=lambda rng, size: _squares(size, inputs.draw_size(rng, 8, 4096)),
-                typical=_squares,
-            ),
-        ],
+        benchmarks=[_PLAIN, _CAUSAL, _BACKWARD],
+        workloads=[_workload("softmax", kind="softmax", backward_kind="backward"), _CAUSAL_CALL],
     ),
     Entry(
         "log_softmax",

@@ -2,31 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src.cases import oracles
-from jax_metal_ops._src.cases.builders import jitted
-from jax_metal_ops._src.cases.entry import Benchmark, Check, Comparison, Entry, Function, Workload
-from jax_metal_ops._src.cases.inputs import FLOATS, Case
-
-
-class Setting(NamedTuple):
-    k: int
-
-    def __str__(self) -> str:
-        return f"k={self.k}"
-
-
-def _case(dtype: str, rows: int, length: int, k: int) -> Case:
-    return Case(dtype, (rows, length), -1, setting=Setting(k))
-
-
-def _timed(*sizes: tuple[int, int, int]) -> list[Case]:
-    return [_case(dtype, *size) for size in sizes for dtype in FLOATS[:2]]
+from jax_metal_ops._src.cases.calls import Function, jitted
+from jax_metal_ops._src.cases.entry import Benchmark, Check, Comparison, Entry, Workload
+from jax_metal_ops._src.cases.inputs import FLOATS, Case, Setting, timed
 
 
 def _compare(ours: Function, oracle: Function, case: Case) -> list[Comparison]:
@@ -50,17 +34,19 @@ def _workload(name: str, choose_k: Callable[[int], int], kind: str = "") -> Work
 
 
 _CHECKED = [
-    _case("float32", 300, 64, 2),
-    _case("bfloat16", 40, 251, 8),
-    _case("int16", 40, 1001, 100),
-    _case("float16", 3, 50_257, 50),
-    _case("float32", 1, 600_001, 5000),
+    Case("float32", (300, 64), -1, setting=Setting(k=2)),
+    Case("bfloat16", (40, 251), -1, setting=Setting(k=8)),
+    Case("int16", (40, 1001), -1, setting=Setting(k=100)),
+    Case("float16", (3, 50_257), -1, setting=Setting(k=50)),
+    Case("float32", (1, 600_001), -1, setting=Setting(k=5000)),
 ]
+# Each of these is a number of rows, their length, and k.
+_ON_CPU = (16384, 64, 2), (16384, 256, 8), (8, 128256, 50), (16, 10**6, 100)
 _ON_GPU = (65536, 64, 2), (65536, 256, 8), (1, 128256, 50), (32, 128256, 50), (256, 10**6, 100)
 _BENCHMARK = Benchmark(
     "top_k",
-    cpu={55: _timed((16384, 64, 2), (16384, 256, 8), (8, 128256, 50), (16, 10**6, 100))},
-    gpu={55: _timed(*_ON_GPU)},
+    cpu={55: [case for rows, length, k in _ON_CPU for case in timed((rows, length), k=k)]},
+    gpu={55: [case for rows, length, k in _ON_GPU for case in timed((rows, length), k=k)]},
     call=lambda f, case, x: jitted(f, x, k=case.setting.k),
     # On the CPU, XLA's top_k is fast only for f32.
     tuned_jax=lambda _, case, x: [
@@ -69,17 +55,10 @@ _BENCHMARK = Benchmark(
     ],
     torch=lambda t, case, x: [partial(t.topk, t.from_dlpack(x).clone(), case.setting.k)],
 )
-
-ENTRIES = [
-    Entry(
-        "top_k",
-        lax.top_k,
-        oracles.top_k,
-        checks=[Check("top_k", _CHECKED, _compare)],
-        benchmarks=[_BENCHMARK],
-        workloads=[
-            _workload("top_k", lambda length: length.bit_length() // 2, kind="top_k"),
-            _workload("top_k of an eighth", lambda length: length // 8 + 1),
-        ],
-    )
+_WORKLOADS = [
+    _workload("top_k", lambda length: length.bit_length() // 2, kind="top_k"),
+    _workload("top_k of an eighth", lambda length: length // 8 + 1),
 ]
+_CHECK = Check("top_k", _CHECKED, _compare)
+
+ENTRIES = [Entry("top_k", lax.top_k, oracles.top_k, [_CHECK], [_BENCHMARK], _WORKLOADS)]

@@ -1,12 +1,12 @@
-"""Compares every available implementation with the oracle, and prints a report."""
+"""The `check` command, which compares every available implementation with the oracles."""
 
 import sys
-from typing import Any
 
 import _jax_metal_ops as native
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jax_metal_ops._src.backends import PLATFORMS, implementations
 from jax_metal_ops._src.cases import ENTRIES, Case, Check, Entry
@@ -20,17 +20,21 @@ def cases() -> list[tuple[Entry, Check, Case]]:
 
 
 @np.errstate(all="ignore")
-def mismatches(actual: Any, expected: Any, *, ulps: float = 64, scale: float = 0) -> np.ndarray:
-    """Where a result is wrong. Halves may be off by one eps, wider floats by `ulps`.
+def mismatches(
+    actual: ArrayLike, expected: ArrayLike, *, ulps: float = 64, scale: float = 0
+) -> np.ndarray:
+    """Returns a mask of the entries that are wrong.
 
-    `scale` is the size of the terms, where a result comes from their cancelling.
+    Integers must be exact. A float may be off by `ulps` units in the last place of an f32, and in
+    half precision by one eps of its own dtype as well. If a result comes from terms that cancel,
+    pass their size as `scale`, and the error is measured against that too.
     """
     actual, expected = np.asarray(actual), np.asarray(expected)
     rounded = expected.astype(actual.dtype)
     if not is_float(actual.dtype):
         return actual != rounded
     info = jnp.finfo(actual.dtype)
-    # In f64 the oracle's own rounding shows.
+    # An f64 result has a unit of 16 eps, because the oracle's own rounding shows there.
     arithmetic = ulps * float(16 * info.eps if info.bits == 64 else np.finfo(np.float32).eps)
     rounding = float(info.eps) if info.bits < 32 else 0
     # Subnormals may count as zero, except in f16.
@@ -45,17 +49,16 @@ def mismatches(actual: Any, expected: Any, *, ulps: float = 64, scale: float = 0
 
 
 def _fault(entry: Entry, check: Check, case: Case, name: str) -> str | None:
-    assert entry.oracle, f"{entry.name} has a check but no oracle"
+    """Runs a case with the named implementation, and says what went wrong if anything did."""
     before = native.counts()
     try:
         comparisons = jax.block_until_ready(check.compare(entry.ours(name), entry.oracle, case))
-    except Exception as error:  # whatever it is belongs in the report
+    except Exception as error:  # Any failure belongs in the report.
         return f"{type(error).__name__}: {error}"
     if name != "xla" and name not in launches_since(before):
         return "no kernel ran"
     for actual, expected, scale, ulps, result in comparisons:
         actual, expected = np.asarray(actual), np.asarray(expected)
-        expected = expected.astype(np.float64) if is_float(actual.dtype) else expected
         wrong = mismatches(actual, expected, scale=scale, ulps=ulps)
         if wrong.any():
             first = tuple(map(int, np.argwhere(wrong)[0]))
@@ -65,12 +68,12 @@ def _fault(entry: Entry, check: Check, case: Case, name: str) -> str | None:
 
 
 def _describe(check: Check, case: Case) -> str:
-    rest = case.setting or f"axes={case.axis}, masked={case.masked}"
+    rest = str(case.setting) or f"axes={case.axis}, masked={case.masked}"
     return f"Case(op={check.name!r}, dtype={case.dtype!r}, shape={case.shape}, {rest})"
 
 
 def launches_since(before: dict[str, int]) -> dict[str, list[str]]:
-    """The strategies that have run since `native.counts()` gave `before`, by implementation."""
+    """Lists each implementation's strategies that have run since `native.counts()` was `before`."""
     ran: dict[str, list[str]] = {}
     for key, count in native.counts().items():
         name, event = key.split("/")
@@ -80,6 +83,7 @@ def launches_since(before: dict[str, int]) -> dict[str, list[str]]:
 
 
 def run(only: str | None = None) -> bool:
+    """Prints a report, and returns whether every case was right."""
     print(machine.report())
     passed = True
     for name in [only] if only else implementations():

@@ -1,13 +1,20 @@
-"""Attention in NumPy and float64. The arguments are those of `dot_product_attention`."""
+"""Attention and its gradients in NumPy and float64, with the arguments of `dot_product_attention`.
+
+In shapes, B is the batch size, N is the number of query heads, T is the number of queries, S is the
+number of keys, and H is the size of a head. A live pair is a query and a key that it can see.
+"""
 
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
+
+from jax_metal_ops._src.cases.oracles import MaybeArray
 
 
 class Gradients(NamedTuple):
-    """Each has the shape of its argument."""
+    """Each gradient has the shape of its argument."""
 
     query: np.ndarray
     key: np.ndarray
@@ -17,9 +24,10 @@ class Gradients(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """Heads come before positions, and each query head has its own copy of the keys and values.
+    """The intermediate values that the output and the gradients share.
 
-    Queries and keys that are in no live pair are zeros.
+    Heads come before positions, and each query head has its own copy of the keys and values.
+    Queries and keys that are in no live pair are set to zero.
     """
 
     query: np.ndarray  # (B, N, T, H)
@@ -31,11 +39,11 @@ class Terms(NamedTuple):
     logsumexp: np.ndarray  # (B, N, T)
 
 
-def _four_axes(x: Any, dtype: Any = np.float64) -> np.ndarray:
-    return np.array(x, ndmin=4).astype(dtype)
+def _four_axes(x: ArrayLike) -> np.ndarray:
+    return np.array(x, ndmin=4).astype(np.float64)
 
 
-def heads_first(x: Any) -> np.ndarray:
+def heads_first(x: ArrayLike) -> np.ndarray:
     return _four_axes(x).swapaxes(1, 2)
 
 
@@ -46,17 +54,17 @@ def used(x: np.ndarray, live: np.ndarray, other_axis: int) -> np.ndarray:
 
 def live_pairs(
     shape: tuple[int, ...],
-    mask: Any = None,
+    mask: MaybeArray = None,
     *,
     is_causal: bool = False,
-    query_seq_lengths: Any = None,
-    key_value_seq_lengths: Any = None,
+    query_seq_lengths: MaybeArray = None,
+    key_value_seq_lengths: MaybeArray = None,
     local_window_size: int | tuple[int, int] | None = None,
-    query_offset: Any = None,
+    query_offset: MaybeArray = None,
 ) -> np.ndarray:
-    """Which key each query sees, in the shape (B, N, T, S)."""
+    """Returns a mask of the keys that each query sees, in the shape (B, N, T, S)."""
 
-    def per_entry(x: Any) -> np.ndarray:
+    def per_entry(x: ArrayLike) -> np.ndarray:
         return np.asarray(x).astype(np.int64).reshape(-1, 1, 1, 1)
 
     i, j = np.ogrid[: shape[2], : shape[3]]
@@ -78,13 +86,13 @@ def live_pairs(
 
 @np.errstate(all="ignore")
 def terms(
-    query: Any,
-    key: Any,
-    value: Any,
-    bias: Any = None,
-    mask: Any = None,
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: MaybeArray = None,
+    mask: MaybeArray = None,
     *,
-    scale: Any = None,
+    scale: float | None = None,
     **options: Any,
 ) -> Terms:
     q, k, v = map(heads_first, (query, key, value))
@@ -97,15 +105,15 @@ def terms(
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
     scores = scale * (q @ k.swapaxes(2, 3)) + (0 if bias is None else _four_axes(bias))
     scores = np.where(live, scores, -np.inf)
-    peak = scores.max(3, keepdims=True, initial=-np.inf)
-    powers = np.exp(scores - np.where(np.isinf(peak), 0, peak))
+    row_max = scores.max(3, keepdims=True, initial=-np.inf)
+    powers = np.exp(scores - np.where(np.isinf(row_max), 0, row_max))
     total = powers.sum(3, keepdims=True)
     weights = np.where(live & (total != 0), powers / total, 0)
-    return Terms(q, k, v, scale, live, weights, (peak + np.log(total))[..., 0])
+    return Terms(q, k, v, scale, live, weights, (row_max + np.log(total))[..., 0])
 
 
 @np.errstate(all="ignore")
-def attention(query: Any, *arrays: Any, return_residual: bool = False, **options: Any) -> Any:
+def attention(query: ArrayLike, *arrays: Any, return_residual: bool = False, **options: Any) -> Any:
     t = terms(query, *arrays, **options)
     output = (t.weights @ t.value).swapaxes(1, 2).reshape(np.shape(query))
     residual = t.logsumexp.swapaxes(1, 2).reshape(np.shape(query)[:-1])
@@ -116,14 +124,14 @@ def attention(query: Any, *arrays: Any, return_residual: bool = False, **options
     return (output, residual) if return_residual else output
 
 
-def summed_like(x: np.ndarray, operand: Any) -> np.ndarray:
-    """Undoes an operand's broadcast against the scores."""
+def summed_like(x: np.ndarray, operand: ArrayLike) -> np.ndarray:
+    """Sums over the axes along which the operand was broadcast against the scores."""
     shape = np.shape(operand)
     ones = tuple(axis - len(shape) for axis in range(len(shape)) if shape[axis] == 1)
     return x.sum((*range(x.ndim - len(shape)), *ones)).reshape(shape)
 
 
-def laid_out_like(x: np.ndarray, operand: Any) -> np.ndarray:
+def laid_out_like(x: np.ndarray, operand: ArrayLike) -> np.ndarray:
     """Undoes `heads_first`, and sums over the query heads that share one of the operand's."""
     batch, heads, length, size = x.shape
     own_heads = heads_first(operand).shape[1]
@@ -133,17 +141,17 @@ def laid_out_like(x: np.ndarray, operand: Any) -> np.ndarray:
 
 @np.errstate(all="ignore")
 def gradients(
-    cotangent: Any,
-    query: Any,
-    key: Any,
-    value: Any,
-    bias: Any = None,
-    mask: Any = None,
+    cotangent: ArrayLike,
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: MaybeArray = None,
+    mask: MaybeArray = None,
     *,
-    residual_cotangent: Any = None,
+    residual_cotangent: MaybeArray = None,
     **options: Any,
 ) -> Gradients:
-    """Of `sum(cotangent * output) + sum(residual_cotangent * residual)`."""
+    """Differentiates `sum(cotangent * output) + sum(residual_cotangent * residual)`."""
     t = terms(query, key, value, bias, mask, **options)
     g = used(heads_first(cotangent), t.live, 3)
     of_weights = g @ t.value.swapaxes(2, 3)

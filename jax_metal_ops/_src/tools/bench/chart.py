@@ -1,6 +1,5 @@
-"""Draws the benchmark's rows, one dot each."""
+"""Draws the speed-ups from the benchmark's table, with one dot for each row."""
 
-import importlib
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +10,11 @@ _COLOURS = {"float32": "#0072b2", "bfloat16": "#d55e00", "uint8": "#009e73"}
 
 def draw(results: dict[str, Any], path: Path) -> None:
     """The file's suffix decides its format."""
+    import matplotlib.figure  # It is optional, and only this function needs it.
+
     rows = results["rows"]
     ops = list(dict.fromkeys(row["op"] for row in rows))
-    figure_type = importlib.import_module("matplotlib.figure").Figure
-    figure = figure_type(figsize=(8, 1.4 + 0.28 * len(ops)), layout="constrained")
+    figure = matplotlib.figure.Figure(figsize=(8, 1.4 + 0.28 * len(ops)), layout="constrained")
     axes = figure.subplots()
     for offset, (dtype, colour) in zip((-0.15, 0.15, 0), _COLOURS.items(), strict=True):
         if chosen := [row for row in rows if row["dtype"] == dtype]:
@@ -31,8 +31,6 @@ def draw(results: dict[str, Any], path: Path) -> None:
     axes.set_title(results["machine"][results["platform"]])
     axes.grid(alpha=0.25)
     axes.legend()
-    # Text as text, and no date, keep an SVG small and its diffs short.
-    with importlib.import_module("matplotlib").rc_context(
-        {"svg.fonttype": "none", "svg.hashsalt": ""}
-    ):
+    # An SVG stays small, and its diffs short, if it stores text as text and has no date.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

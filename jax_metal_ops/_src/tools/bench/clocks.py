@@ -1,87 +1,93 @@
-"""Timing, in seconds."""
+"""The clocks that time calls. Every time is in seconds."""
 
 import importlib
 import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
 
-from jax_metal_ops._src.cases.entry import Calls
+from jax_metal_ops._src.cases.calls import Calls
 
 Contenders = dict[str, Calls]
 
 _ROUNDS = 5
 _BURST_SECONDS = 0.03
-_LONG_SECONDS = 0.25  # such a call is a burst by itself
+_LONG_SECONDS = 0.25  # A call that takes longer than this counts as a whole burst.
 _GPU_REPEATS = 7
 _TURN_SECONDS = 0.001
-_TURNS = 7  # between two looks at the error
+_TURNS = 7  # `in_pairs` looks at its error after this many turns.
 
 
-def _burst(way: partial[Any], seconds: float = _BURST_SECONDS) -> list[float]:
+def _burst(call: partial[object], seconds: float = _BURST_SECONDS) -> list[float]:
+    """Repeats a call for about that long, and returns the wall time of each repeat."""
     times: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(times) < 3 or time.perf_counter() < deadline:
         start = time.perf_counter()
-        jax.block_until_ready(way())
+        jax.block_until_ready(call())
         times.append(time.perf_counter() - start)
         if times[-1] > _LONG_SECONDS:
             return times[-1:]
-    return times[1:]  # the first finds the caches cold
+    return times[1:]  # The first call finds the caches cold.
 
 
 def on_host(contenders: Contenders) -> dict[str, float]:
-    """Wall time: the best median of several bursts. They take turns, to share any disturbance."""
+    """Measures wall time, as the best median of several bursts.
+
+    The contenders take turns, so that any disturbance falls on all of them.
+    """
     best = dict.fromkeys(contenders, float("inf"))
     for _ in range(_ROUNDS):
-        for name, ways in contenders.items():
-            best[name] = min(best[name], *(statistics.median(_burst(way)) for way in ways))
+        for name, calls in contenders.items():
+            best[name] = min(best[name], *(statistics.median(_burst(call)) for call in calls))
     return best
 
 
 def in_pairs(
-    ways: dict[str, partial[Any]], error: float = 0.015, most_seconds: float = 2
+    calls: dict[str, partial[object]], error: float = 0.015, most_seconds: float = 2
 ) -> dict[str, float]:
-    """Wall time, for telling close ones apart on a busy machine. The ways take short turns, and
-    each is compared with the first one's turn beside it, until the median ratios have settled."""
-    names, rng = list(ways), np.random.default_rng(0)
+    """Measures wall time in a way that tells close contenders apart on a busy machine.
+
+    The calls take short turns, and each turn is compared with the first call's turn in the same
+    round. The rounds go on until the median ratios have settled, or `most_seconds` have passed.
+    """
+    names, rng = list(calls), np.random.default_rng(0)
     turns: list[list[float]] = []
     deadline = time.perf_counter() + most_seconds
     while True:
         for _ in range(_TURNS):
             order = rng.permutation(names)
-            times = {name: statistics.median(_burst(ways[name], _TURN_SECONDS)) for name in order}
+            times = {name: statistics.median(_burst(calls[name], _TURN_SECONDS)) for name in order}
             turns.append([times[name] for name in names])
         logs = np.log(turns)
         low, middle, high = np.quantile(logs - logs[:, :1], [0.25, 0.5, 0.75], axis=0)
-        # A clear win or loss needs fewer digits.
+        # A ratio that is far from 1 needs less precision.
         wanted = np.maximum(error, abs(middle) / 10)
         if all((high - low) / np.sqrt(len(turns)) <= wanted) or time.perf_counter() > deadline:
             return dict(zip(names, np.exp(np.median(logs[:, 0]) + middle).tolist(), strict=True))
 
 
-def _kernel_time(way: partial[Any]) -> float:
+def _kernel_time(call: partial[object]) -> float:
     profiler = importlib.import_module("jax.experimental.mosaic.gpu.profiler")
-    _, milliseconds = profiler.measure(way.func, iterations=_GPU_REPEATS)(*way.args)
+    _, milliseconds = profiler.measure(call.func, iterations=_GPU_REPEATS)(*call.args)
     return statistics.median(milliseconds) / 1e3
 
 
-def in_kernels(ways: dict[str, partial[Any]]) -> dict[str, float]:
-    return {name: _kernel_time(way) for name, way in ways.items()}
+def in_kernels(calls: dict[str, partial[object]]) -> dict[str, float]:
+    return {name: _kernel_time(call) for name, call in calls.items()}
 
 
-def _torch_graph_time(way: partial[Any]) -> float:
-    """JAX's profiler takes only JAX functions. A graph's replay leaves out Python too."""
+def _torch_graph_time(call: partial[object]) -> float:
+    """JAX's profiler cannot time PyTorch. Replaying a CUDA graph also leaves out Python's time."""
     cuda = importlib.import_module("torch").cuda
-    way()
+    call()
     graph = cuda.CUDAGraph()
     with cuda.graph(graph):
         for _ in range(_GPU_REPEATS):
-            way()
+            call()
     start, end = (cuda.Event(enable_timing=True) for _ in range(2))
     graph.replay()
     start.record()
@@ -92,10 +98,10 @@ def _torch_graph_time(way: partial[Any]) -> float:
 
 
 def on_gpu(contenders: Contenders) -> dict[str, float]:
-    """The median time spent in kernels."""
+    """Measures the time that each contender's fastest call spends in GPU kernels."""
     return {
-        name: min(map(_torch_graph_time if name == "torch" else _kernel_time, ways))
-        for name, ways in contenders.items()
+        name: min(map(_torch_graph_time if name == "torch" else _kernel_time, calls))
+        for name, calls in contenders.items()
     }
 
 

@@ -1,18 +1,17 @@
-"""Small whole programs, each written once for JAX's functions and ours."""
+"""Small whole programs that the sweep times. Each runs with either our functions or JAX's."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src.cases import ENTRIES
-from jax_metal_ops._src.cases.entry import Function
+from jax_metal_ops._src.cases.calls import Function
 
-# Looks up our function of a given name, or JAX's own.
+# A library looks up our function of a given name, or JAX's own.
 Library = Callable[[str], Function]
 
 
@@ -51,14 +50,14 @@ class Program(NamedTuple):
         rng = np.random.default_rng(0)
         return jax.device_put([rng.standard_normal(shape, np.float32) for shape in self.shapes])
 
-    def lowered(self, library: Library) -> Any:
+    def lowered(self, library: Library) -> jax.stages.Lowered:
         types = (jax.ShapeDtypeStruct(shape, np.float32) for shape in self.shapes)
         return jax.jit(partial(self.function, library)).lower(*types)
 
-    def of_jax(self) -> Any:
-        return self.lowered(lambda name: getattr(jnp, name, None) or getattr(jax.nn, name))
+    def of_jax(self) -> jax.stages.Lowered:
+        return self.lowered(lambda name: ENTRIES[name].reference)
 
-    def of_ours(self, implementation: str | None) -> Any:
+    def of_ours(self, implementation: str | None) -> jax.stages.Lowered:
         return self.lowered(lambda name: ENTRIES[name].ours(implementation))
 
 

@@ -1,4 +1,4 @@
-"""Runs the benchmark and prints its table."""
+"""Checks the options of `bench`, times the rows or runs the sweep, and prints the results."""
 
 import argparse
 import importlib
@@ -8,17 +8,17 @@ import sys
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jax_metal_ops._src.backends import PLATFORMS, why_unavailable
-from jax_metal_ops._src.cases.builders import is_installed, jitted
+from jax_metal_ops._src.cases.calls import is_installed, jitted
 from jax_metal_ops._src.cases.inputs import timed_arrays
 from jax_metal_ops._src.tools import machine, tune
 from jax_metal_ops._src.tools.bench import chart, clocks, sweep
 from jax_metal_ops._src.tools.bench.rows import Row, every_row
+from jax_metal_ops._src.tools.bench.sweep import Record, T
 
 _CLOCKS = {"cpu": clocks.on_host, "cuda": clocks.on_gpu}
 
@@ -32,7 +32,7 @@ def progress(text: str) -> None:
 
 
 def _bandwidths(clock: clocks.Clock, rows: int) -> dict[str, float]:
-    """Bytes a second for XLA's plainest copy and read, counting reads and writes."""
+    """Measures how many bytes a second XLA's simplest copy and read move, in both directions."""
     [x] = timed_arrays("float32", (rows, 4096))
     reads = jitted(jnp.sum, x, axis=1) + jitted(jnp.sum, x)
     times = clock({"copy": jitted(jnp.negative, x), "read": reads})
@@ -40,6 +40,7 @@ def _bandwidths(clock: clocks.Clock, rows: int) -> dict[str, float]:
 
 
 def _peers(platform: str) -> list[str]:
+    """Lists the contenders that our kernels are timed against on this machine."""
     peers = ["jax", "tuned jax", "default"]
     if platform == "cuda":
         peers.append("cudnn")
@@ -56,14 +57,16 @@ def _peers(platform: str) -> list[str]:
 
 
 def _warm_up(contenders: clocks.Contenders, platform: str) -> list[str]:
-    """Compiles JAX's contenders side by side, as that takes longer than timing them on a GPU.
-    Gives those that refuse the case, which only cuDNN may do."""
+    """Runs each JAX contender once, and returns those that refuse the case. Only cuDNN may refuse.
+
+    The contenders compile side by side, because on a GPU compiling takes longer than the timing.
+    """
 
     def refuses(name: str) -> bool:
         try:
             with jax.default_device(jax.devices(platform)[0]):
-                jax.block_until_ready([way() for way in contenders[name]])
-        except Exception as error:  # JAX, XLA and cuDNN each refuse in their own way
+                jax.block_until_ready([call() for call in contenders[name]])
+        except Exception as error:  # JAX, XLA and cuDNN each raise their own kind of error.
             if name != "cudnn":
                 raise
             progress(f"  cuDNN refuses: {str(error).strip()[:200]}")
@@ -77,12 +80,10 @@ def _warm_up(contenders: clocks.Contenders, platform: str) -> list[str]:
     return list(filter(refuses, alone))
 
 
-def _timed(
-    row: Row, platform: str, peers: list[str], bandwidths: dict[str, float]
-) -> dict[str, Any]:
+def _timed(row: Row, platform: str, peers: list[str], bandwidths: dict[str, float]) -> Record:
     contenders = row.contenders(["ours", *peers], platform)
     refusals = _warm_up(contenders, platform)
-    seconds = _CLOCKS[platform]({n: ways for n, ways in contenders.items() if n not in refusals})
+    seconds = _CLOCKS[platform]({n: each for n, each in contenders.items() if n not in refusals})
     progress("  " + ", ".join(f"{name} {time * 1e6:.1f} us" for name, time in seconds.items()))
     count = row.benchmark.multiply_adds
     floor = row.least_bytes / bandwidths["copy" if row.benchmark.passes else "read"]
@@ -100,17 +101,15 @@ def _timed(
     }
 
 
-def _ratio(row: dict[str, Any], peer: str) -> str:
+def _ratio(row: Record, peer: str) -> str:
     if peer in row["speedup"]:
         return f"{row['speedup'][peer]:.2f}x"
     return "refuses" if peer in row["refused_by"] else "-"
 
 
-def _table(results: dict[str, Any]) -> str:
-    rates = ", ".join(
-        f"{kind} {rate / 1e9:.0f} GB/s" for kind, rate in results["bandwidth"].items()
-    )
-    lines = [f"bandwidth on {results['platform']}: {rates}", ""]
+def _table(results: Record) -> str:
+    rates = (f"{kind} {rate / 1e9:.0f} GB/s" for kind, rate in results["bandwidth"].items())
+    lines = [f"bandwidth on {results['platform']}: {', '.join(rates)}", ""]
     rows = results["rows"]
     peers = list(dict.fromkeys(p for row in rows for p in [*row["speedup"], *row["refused_by"]]))
     width = max(len(row["name"]) for row in rows) + 1
@@ -130,7 +129,7 @@ def _table(results: dict[str, Any]) -> str:
 
 
 def _platform(options: argparse.Namespace) -> str:
-    """Raises if the options cannot be met."""
+    """Chooses the platform, and raises CannotRun if the options cannot be met there."""
     platform = options.platform or ("cpu" if why_unavailable("cuda") else "cuda")
     if reason := why_unavailable(platform):
         raise CannotRun(f"cannot run on {platform}: {reason}")
@@ -152,18 +151,18 @@ def _platform(options: argparse.Namespace) -> str:
     return platform
 
 
-def _filtered(cases: Iterable[Any], text: str) -> list[Any]:
+def _filtered(cases: Iterable[T], text: str) -> list[T]:
     chosen = [case for case in cases if all(word in str(case) for word in text.split())]
     if not chosen:
         raise CannotRun(f"no row's name contains {' and '.join(text.split())}")
     return chosen
 
 
-def _rows(options: argparse.Namespace, platform: str) -> dict[str, Any]:
+def _rows(options: argparse.Namespace, platform: str) -> Record:
     on_gpu, peers = platform == "cuda", _peers(platform)
     chosen = [row.scaled(options.scale) for row in _filtered(every_row(on_gpu), options.filter)]
     bandwidths = _bandwidths(_CLOCKS[platform], 65536 if on_gpu else 1024)
-    results: dict[str, Any] = {"rows": [], "bandwidth": bandwidths}
+    results: Record = {"rows": [], "bandwidth": bandwidths}
     for number, row in enumerate(chosen, 1):
         progress(f"[{number}/{len(chosen)}] {row}")
         results["rows"].append(_timed(row, platform, peers, bandwidths))
@@ -173,21 +172,25 @@ def _rows(options: argparse.Namespace, platform: str) -> dict[str, Any]:
     return results
 
 
-def _sweep(options: argparse.Namespace, platform: str) -> dict[str, Any]:
+def _sweep(options: argparse.Namespace, platform: str) -> Record:
     name = options.implementation
     if name and (reason := why_unavailable(name)):
         raise CannotRun(f"implementation {name!r} is not available: {reason}")
     if PLATFORMS.get(name, platform) != platform:
         raise CannotRun(f"implementation {name!r} does not run on {platform}")
     cases = _filtered(sweep.cases(options.sweep, options.seed, platform), options.filter)
-    return {"seed": options.seed, "cases": sweep.measure(cases, platform, name, progress)}
+    rows = []
+    for row in sweep.measure(cases, platform, name):
+        rows.append(row)
+        progress(f"[{len(rows)}/{len(cases)}] {row['name']}: {row['speedup']:.2f}x")
+    return {"seed": options.seed, "cases": rows}
 
 
 def run(options: argparse.Namespace) -> None:
-    # PyTorch needs some of the GPU's memory.
+    # JAX would otherwise take most of the GPU's memory, and PyTorch needs some too.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     platform = _platform(options)
-    results: dict[str, Any] = {"machine": machine.describe(), "platform": platform}
+    results: Record = {"machine": machine.describe(), "platform": platform}
     measure, table = (_rows, _table) if options.sweep is None else (_sweep, sweep.table)
     with jax.default_device(jax.devices(platform)[0]):
         results |= measure(options, platform)

@@ -1,4 +1,4 @@
-"""The rows of the report: each is one case of a benchmark."""
+"""The rows of the table that `bench` prints. Each row is one case of a benchmark."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -8,8 +8,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jax_metal_ops._src.backends import PLATFORMS, implementations
-from jax_metal_ops._src.cases import ENTRIES
-from jax_metal_ops._src.cases.entry import Benchmark, Calls, Case, Entry
+from jax_metal_ops._src.cases import ENTRIES, Benchmark, Case, Entry
+from jax_metal_ops._src.cases.calls import Calls
 from jax_metal_ops._src.tools.explain import explain
 
 
@@ -20,9 +20,9 @@ class Row(NamedTuple):
 
     def __str__(self) -> str:
         dtype, shape, axis, _, setting = self.case
-        name = f"{self.benchmark.name} {dtype} {'x'.join(map(str, shape))} {setting or ''}".strip()
-        along = "all axes" if axis is None else f"axis={axis}"
-        return f"{name} {along}" if self.benchmark.names_axis else name
+        name = f"{self.benchmark.name} {dtype} {'x'.join(map(str, shape))} {setting}".strip()
+        axes = "all axes" if axis is None else f"axis={axis}"
+        return f"{name} {axes}" if self.benchmark.names_axis else name
 
     def scaled(self, factor: int) -> "Row":
         first, *rest = self.case.shape
@@ -30,7 +30,7 @@ class Row(NamedTuple):
 
     @property
     def least_bytes(self) -> float:
-        """What any implementation must move."""
+        """The number of bytes that any implementation must read and write."""
         if self.benchmark.least_bytes:
             return self.benchmark.least_bytes(self.case)
         dtype, shape, axis, *_ = self.case
@@ -42,9 +42,8 @@ class Row(NamedTuple):
 
     def default(self) -> str:
         """Returns the implementation that a call would run if it named none."""
-        call, *_ = self.benchmark.call(
-            self.entry.ours(), self.case, self.benchmark.operands(self.case)
-        )
+        operands = self.benchmark.operands(self.case)
+        call, *_ = self.benchmark.call(self.entry.ours(), self.case, operands)
         return explain(call.func, *call.args).implementation
 
     def contenders(self, names: Iterable[str], platform: str = "cpu") -> dict[str, Calls]:

@@ -1,15 +1,19 @@
-"""Times the default against JAX on seeded random cases, and JAX against itself for the noise."""
+"""The sweep, which times the default against JAX on seeded random cases.
+
+It also times each JAX program against a second copy of itself, to show how noisy the clock is.
+"""
 
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.stages import Compiled, Lowered
 
 from jax_metal_ops._src.cases import inputs, workloads
 from jax_metal_ops._src.dtypes import is_float
@@ -18,19 +22,23 @@ from jax_metal_ops._src.tools.bench import clocks
 from jax_metal_ops._src.tools.bench.programs import PROGRAMS, Program
 from jax_metal_ops._src.tools.bench.trials import CONTEXTS, GRADIENTS, Trial
 
+T = TypeVar("T")
+Record = dict[str, Any]  # Results are kept in the form that `--json` writes.
+Programs = dict[str, Compiled]
+
 ELEMENTS = {"cpu": (2**12, 2**22), "cuda": (2**14, 2**26)}
-# The mix is the common functions in these dtypes and contexts.
+# "The mix" stands for everyday use. It has the common workloads, in these dtypes and contexts.
 _MIX_DTYPES, _MIX_CONTEXTS = ("float32", "bfloat16"), ("alone", "after", "between")
-_NO_LOSS = 0.93
+_NO_LOSS = 0.93  # A speed-up below this is reported as a loss.
 _COMPILED_TOGETHER = 32
 
 
-def _one_of(rng: np.random.Generator, choices: Sequence[Any]) -> Any:
+def _one_of(rng: np.random.Generator, choices: Sequence[T]) -> T:
     return choices[int(rng.integers(len(choices)))]
 
 
 def trials(seed: int, platform: str) -> Iterator[Trial]:
-    """Half are from the mix, and half from everything."""
+    """Draws half of the trials from the mix, and the other half from all possible trials."""
     rng, every = np.random.default_rng(seed), workloads()
     while True:
         if rng.random() < 0.5:
@@ -38,9 +46,8 @@ def trials(seed: int, platform: str) -> Iterator[Trial]:
             context, dtype = _one_of(rng, _MIX_CONTEXTS), _one_of(rng, _MIX_DTYPES)
         else:
             entry, workload = _one_of(rng, every)
-            context = _one_of(
-                rng, [c for c in CONTEXTS if workload.has_gradient or c not in GRADIENTS]
-            )
+            contexts = [c for c in CONTEXTS if workload.has_gradient or c not in GRADIENTS]
+            context = _one_of(rng, contexts)
             others = (d for d in workload.other_dtypes if is_float(d) or context not in GRADIENTS)
             dtype = _one_of(rng, [*_MIX_DTYPES * 2, *others])
         elements = inputs.draw_size(rng, *ELEMENTS[platform])
@@ -48,6 +55,7 @@ def trials(seed: int, platform: str) -> Iterator[Trial]:
 
 
 def _group(case: Trial | Program) -> str:
+    """Names the part of the summary that counts this case. The names appear in the JSON."""
     if isinstance(case, Program):
         return "program"
     if case.workload.is_common and case.dtype in _MIX_DTYPES and case.context in _MIX_CONTEXTS:
@@ -55,67 +63,57 @@ def _group(case: Trial | Program) -> str:
     return "other" if case.workload.is_drop_in else "no twin"
 
 
-def _timed(case: Trial | Program, lowered: dict[str, Any], compiled: Any, platform: str) -> Any:
+def _timed(case: Trial | Program, ours: Lowered, programs: Programs, platform: str) -> Record:
     arguments = case.arguments()
-    ways = {name: partial(program, *arguments) for name, program in compiled.items()}
+    ready = {name: partial(program, *arguments) for name, program in programs.items()}
     # A whole program's time includes the gaps between its kernels.
     is_wall_time = platform == "cpu" or isinstance(case, Program)
-    seconds = clocks.in_pairs(ways) if is_wall_time else clocks.in_kernels(ways)
+    seconds = clocks.in_pairs(ready) if is_wall_time else clocks.in_kernels(ready)
     return {
         "name": str(case),
         "group": _group(case),
-        "takes_kernel": bool(calls.of(lowered["ours"])),
+        "takes_kernel": bool(calls.of(ours)),
         "microseconds": seconds["jax"] * 1e6,
         "speedup": seconds["jax"] / seconds["ours"],
         "noise": seconds["jax"] / seconds["jax again"],
     }
 
 
-def measure(
-    cases: Sequence[Trial | Program],
-    platform: str,
-    implementation: str | None,
-    progress: Callable[[str], None],
-) -> list[dict[str, Any]]:
-    def prepared(case: Trial | Program) -> tuple[dict[str, Any], dict[str, Any]]:
-        with jax.default_device(jax.devices(platform)[0]):
-            lowered = {
-                "jax": case.of_jax(),
-                "ours": case.of_ours(implementation),
-                "jax again": case.of_jax(),
-            }
-            return lowered, {name: program.compile() for name, program in lowered.items()}
+def measure(cases: Sequence[Trial | Program], platform: str, name: str | None) -> Iterator[Record]:
+    """Times each case with the named implementation. Nothing compiles while a clock runs."""
 
-    rows = []
+    def prepared(case: Trial | Program) -> tuple[Lowered, Programs]:
+        with jax.default_device(jax.devices(platform)[0]):
+            lowered = {"jax": case.of_jax(), "ours": case.of_ours(name), "jax again": case.of_jax()}
+            return lowered["ours"], {key: each.compile() for key, each in lowered.items()}
+
     for first in range(0, len(cases), _COMPILED_TOGETHER):
         some = cases[first : first + _COMPILED_TOGETHER]
         with ThreadPoolExecutor() as pool:
             programs = list(pool.map(prepared, some))
         for case, program in zip(some, programs, strict=True):
-            rows.append(_timed(case, *program, platform))
-            progress(f"[{len(rows)}/{len(cases)}] {case}: {rows[-1]['speedup']:.2f}x")
-    return rows
+            yield _timed(case, *program, platform)
 
 
 def cases(count: int, seed: int, platform: str) -> list[Trial | Program]:
     return [*PROGRAMS, *itertools.islice(trials(seed, platform), count)]
 
 
-def _summary(label: str, rows: list[dict[str, Any]], ratio: str) -> str:
+def _summary(label: str, rows: list[Record], ratio: str) -> str:
     ratios = [row[ratio] for row in rows]
     share = math.floor(1000 * statistics.mean(each >= _NO_LOSS for each in ratios)) / 10
     mean, worst = statistics.geometric_mean(ratios), min(ratios)
     return f"{label:<32}{len(rows):>6}{mean:>15.2f}x{share:>15}%{worst:>8.2f}x"
 
 
-def _line(row: dict[str, Any]) -> str:
+def _line(row: Record) -> str:
     path = "kernel" if row["takes_kernel"] else "xla"
     peer = f"JAX takes {row['microseconds']:.0f} us, and {row['noise']:.2f}x of itself"
     return f"  {row['speedup']:.2f}x  {row['name']} ({path}; {peer})"
 
 
-def table(results: dict[str, Any]) -> str:
-    def of(*groups: str) -> list[dict[str, Any]]:
+def table(results: Record) -> str:
+    def of(*groups: str) -> list[Record]:
         return [row for row in results["cases"] if row["group"] in groups]
 
     drop_ins = of("mix", "other")

@@ -1,4 +1,4 @@
-"""One function inside an ordinary expression, on one array: a case of the sweep."""
+"""A trial is one case of the sweep: a workload inside an ordinary expression, at one size."""
 
 import math
 from collections.abc import Callable
@@ -9,34 +9,39 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.stages import Lowered
 
 from jax_metal_ops._src import dtypes
 from jax_metal_ops._src.cases import inputs
-from jax_metal_ops._src.cases.entry import Entry, Function, Workload
+from jax_metal_ops._src.cases.calls import Function
+from jax_metal_ops._src.cases.entry import Entry, Workload
 
-# (f, x, weights, key), where `f` takes an array and a key.
-Context = Callable[[Callable[[Array, Array], Array], Array, Array, Array], Any]
+# A step is a workload's call as a function of an array and a key.
+Step = Callable[[Array, Array], Array]
+# A context is the expression around a step. It takes the step, an array, weights and a key.
+Context = Callable[[Step, Array, Array, Array], Any]
 
-_STEPS = 4
+_STEPS = 4  # This is the length of the scan.
 
 
 def _joined(x: Array, y: Array) -> Array:
+    """Combines a step's result with its input, so that XLA has something to fuse it with."""
     return x * y.astype(x.dtype) if y.shape == x.shape else x - y.astype(x.dtype)
 
 
 def _gradient(inner: Context) -> Context:
-    def context(f: Any, x: Array, weights: Array, key: Array) -> Any:
+    def context(f: Step, x: Array, weights: Array, key: Array) -> object:
         return jax.value_and_grad(lambda x: (inner(f, x, weights, key) * weights).sum())(x)
 
     return context
 
 
-def _pulled_back(f: Any, x: Array, cotangent: Array, key: Array) -> Any:
+def _pulled_back(f: Step, x: Array, cotangent: Array, key: Array) -> object:
     y, pull_back = jax.vjp(lambda x: f(x, key), x)
     return y, pull_back(cotangent.astype(y.dtype))
 
 
-def _scan(f: Any, x: Array, _: Array, key: Array) -> Array:
+def _scan(f: Step, x: Array, _: Array, key: Array) -> Array:
     def step(carry: Array, key: Array) -> tuple[Array, None]:
         return jnp.clip(_joined(x, f(carry + x, key)), -4, 4), None
 
@@ -75,20 +80,17 @@ class Trial(NamedTuple):
         shape = "x".join(map(str, self.shape))
         return f"{self.workload.name} {self.dtype} {shape} axis={self.axis}, {self.context}"
 
-    @property
-    def _reference(self) -> Function:
-        reference = self.workload.reference or self.entry.reference
-        assert reference, f"{self.entry.name} has a workload but no reference"
-        return reference
-
-    def _bound(self, function: Function) -> Callable[[Array, Array], Array]:
+    def _step(self, function: Function | None = None) -> Step:
+        """Without a function, the step calls the reference."""
+        function = function or self.workload.reference or self.entry.reference
         return lambda x, key: self.workload.call(function, x, self.axis, key)
 
     def _types(self) -> list[jax.ShapeDtypeStruct]:
+        """Returns the types of the array, the weights and the key. Only gradients use weights."""
         x = jax.ShapeDtypeStruct(self.shape, self.dtype)
         key = jax.ShapeDtypeStruct((_STEPS, 2) if self.context == "scan" else (2,), np.uint32)
         if self.context in ("grad", "vjp"):
-            weights = jax.eval_shape(self._bound(self._reference), x, key)
+            weights = jax.eval_shape(self._step(), x, key)
             return [x, jax.ShapeDtypeStruct(weights.shape, self.dtype), key]
         return [x, x if self.context in GRADIENTS else jax.ShapeDtypeStruct((), self.dtype), key]
 
@@ -97,12 +99,9 @@ class Trial(NamedTuple):
         keys = np.arange(math.prod(key.shape), dtype=np.uint32).reshape(key.shape)
         return jax.device_put([*(np.resize(_drawn(self.dtype), x.shape) for x in arrays), keys])
 
-    def lowered(self, function: Function) -> Any:
-        context = partial(CONTEXTS[self.context], self._bound(function))
-        return jax.jit(context).lower(*self._types())
+    def of_jax(self) -> Lowered:
+        return jax.jit(partial(CONTEXTS[self.context], self._step())).lower(*self._types())
 
-    def of_jax(self) -> Any:
-        return self.lowered(self._reference)
-
-    def of_ours(self, implementation: str | None) -> Any:
-        return self.lowered(self.entry.ours(implementation))
+    def of_ours(self, implementation: str | None) -> Lowered:
+        step = self._step(self.entry.ours(implementation))
+        return jax.jit(partial(CONTEXTS[self.context], step)).lower(*self._types())

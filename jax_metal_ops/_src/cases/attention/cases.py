@@ -1,0 +1,313 @@
+"""The cases of attention. A case's shape is its query's: (batch, length, heads, head size)."""
+
+import importlib
+import itertools
+import math
+import warnings
+from functools import partial
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_metal_ops._src.cases import inputs
+from jax_metal_ops._src.cases.attention import oracle
+from jax_metal_ops._src.cases.calls import Calls, Function, compiled_by_mlx, jitted
+from jax_metal_ops._src.cases.entry import Benchmark, Check, Comparison, Entry, Workload
+from jax_metal_ops._src.cases.inputs import Case, Layout, Setting, Shape, draw_size
+
+
+def _checked(dtype: str, shape: Shape, keys: int, key_heads: int, **rest: object) -> Case:
+    """The rest are `masked`, `biased`, the matmul `precision`, and attention's own options."""
+    setting = dict(keys=keys, key_heads=key_heads, biased=False, precision="default") | rest
+    return Case(dtype, shape, None, bool(setting.pop("masked", False)), Setting(**setting))
+
+
+def _shapes(case: Case, bias: str) -> list[Shape]:
+    """Returns the shapes of the query, the key, the value and any bias."""
+    (batch, queries, heads, size), setting = case.shape, case.setting
+    keys = (batch, setting.keys, setting.key_heads, size)
+    scores = (batch if bias == "full" else 1, heads, queries, setting.keys)
+    return [case.shape, keys, keys, *[scores] * bool(bias)]
+
+
+def _arguments(case: Case) -> tuple[np.ndarray, list[np.ndarray], dict[str, Any]]:
+    """Returns the cotangent, the arrays that are differentiated, and the other arguments."""
+    options, rng = dict(vars(case.setting)), np.random.default_rng(0)
+    keys, _, biased, _ = map(options.pop, ("keys", "key_heads", "biased", "precision"))
+    shapes = case.shape, *_shapes(case, "shared" if biased else "")
+    cotangent, *arrays = (rng.standard_normal(s).astype(jnp.dtype(case.dtype)) for s in shapes)
+    options |= {name: np.array(x, np.int32) for name, x in options.items() if type(x) is list}
+    if case.masked:
+        options["mask"] = rng.random((case.shape[0], 1, case.shape[1], keys)) < 0.7
+        options["mask"][0, 0, -1] = False
+    # The unfilled part of a cache may hold anything, so it must not reach the results.
+    for entry, length in enumerate(options.get("key_value_seq_lengths", ())):
+        arrays[1][entry, length:] = arrays[2][entry, length:] = np.nan
+    return cotangent, arrays, options
+
+
+def _comparison(case: Case, name: str, actual: Array, expected: np.ndarray) -> Comparison:
+    """Allows for the rounding of each product's factors to half precision, or to TF32 on a GPU."""
+    in_tf32 = case.setting.precision == "default" and actual.devices().pop().platform == "gpu"
+    # TF32 has as many digits as f16.
+    factors = "float16" if case.dtype == "float32" and in_tf32 else case.dtype
+    ulps = max(64, 2 * float(jnp.finfo(factors).eps) / float(np.finfo(np.float32).eps))
+    return Comparison(actual, expected, abs(expected).max(), ulps, name)
+
+
+def _compare_outputs(ours: Function, exact: Function, case: Case) -> list[Comparison]:
+    _, arrays, options = _arguments(case)
+    with jax.default_matmul_precision(case.setting.precision):
+        output = jax.jit(partial(ours, **options))(*arrays)
+    return [_comparison(case, "output", output, exact(*arrays, **options))]
+
+
+def _compare_gradients(ours: Function, _: Function, case: Case) -> list[Comparison]:
+    g, arrays, options = _arguments(case)
+    with jax.default_matmul_precision(case.setting.precision):
+        actual = jax.jit(lambda g, *xs: jax.vjp(partial(ours, **options), *xs)[1](g))(g, *arrays)
+    expected = oracle.gradients(g, *arrays, **options)._asdict().items()
+    results = zip(actual, expected, strict=False)
+    return [_comparison(case, f"{name}'s gradient", a, e) for a, (name, e) in results]
+
+
+_CACHED = {"is_causal": True, "query_offset": [20, 3], "key_value_seq_lengths": [90, 61]}
+_WINDOWED = {"local_window_size": (40, 7), "query_seq_lengths": [139]}
+
+# The cases are small, because an emulated GPU and an emulated processor run them too.
+_CHECKED_GRADIENTS = [
+    _checked("float32", (2, 70, 4, 40), 90, 2, precision="highest", **_CACHED),
+    _checked("bfloat16", (2, 45, 2, 64), 77, 2, masked=True, biased=True),
+    _checked("float16", (1, 150, 1, 21), 150, 1, **_WINDOWED),
+]
+_CHECKED_OUTPUTS = [
+    *_CHECKED_GRADIENTS,
+    _checked("float32", (1, 40, 1, 16), 2100, 1, masked=True, scale=0.2),
+    _checked("bfloat16", (1, 1, 4, 128), 4200, 1, key_value_seq_lengths=[3001]),
+]
+
+
+class _TimedSetting(Setting):
+    """Describes the keys and the options of a timed call.
+
+    Attributes:
+        keys: The length of the key sequence.
+        key_heads: The number of key heads.
+        causal: Whether the call is causal.
+        bias: "shared" if the batch's entries share one bias, or "full" if each has its own.
+        filled: How many of the keys are in use, if they are a cache.
+        backward: Whether the backward pass is timed together with the forward pass.
+    """
+
+    causal, bias, filled, backward = False, "", None, False
+
+    def __str__(self) -> str:
+        options = " causal" * self.causal + f" {self.bias} bias" * bool(self.bias)
+        filled = f" filled={self.filled}" if self.filled else ""
+        return f"kv={self.keys}x{self.key_heads}{options}{filled}"
+
+
+class Operands(NamedTuple):
+    """The arrays are the query, the key, the value and any bias. All of them are differentiated."""
+
+    arrays: list[Array]
+    cotangent: Array
+    lengths: Array | None
+
+
+def _operands(case: Case) -> Operands:
+    shapes, filled = _shapes(case, case.setting.bias), case.setting.filled
+    *arrays, cotangent = inputs.timed_arrays(case.dtype, *shapes, case.shape)
+    return Operands(arrays, cotangent, filled and jnp.full(case.shape[0], filled, jnp.int32))
+
+
+def _least_bytes(case: Case) -> float:
+    setting = case.setting
+    query, key, value, *bias = map(math.prod, _shapes(case, setting.bias))
+    elements = 2 * query + (key + value) * (setting.filled or setting.keys) / setting.keys
+    return (elements + sum(bias)) * jnp.dtype(case.dtype).itemsize * (2 if setting.backward else 1)
+
+
+def _multiply_adds(case: Case) -> float:
+    """By convention, the backward pass counts as five matrix products, however many it takes."""
+    setting = case.setting
+    seen = (setting.filled or setting.keys) / (2 if setting.causal else 1)
+    return math.prod(case.shape) * seen * (7 if setting.backward else 2)
+
+
+def _in_jax(attention: Function, case: Case, operands: Operands, **options: str) -> Calls:
+    attention = partial(attention, is_causal=case.setting.causal)
+
+    def passes(arrays: list[Array], cotangent: Array, lengths: Array | None) -> object:
+        forward = partial(attention, key_value_seq_lengths=lengths, **options)
+        if not case.setting.backward:
+            return forward(*arrays)
+        output, pull_back = jax.vjp(forward, *arrays)
+        return output, pull_back(cotangent)
+
+    return jitted(passes, *operands)
+
+
+def _heads_first(case: Case, operands: Operands) -> list[Array]:
+    """Lays out the cotangent and the arrays as PyTorch and MLX expect, before the timing starts.
+
+    Those libraries do not need static shapes, so they get only the filled part of a cache.
+    """
+    query, key, value, *bias = operands.arrays
+    key, value = (x[:, : case.setting.filled] for x in (key, value))
+    return [x.swapaxes(1, 2) for x in (operands.cotangent, query, key, value)] + bias
+
+
+def _in_torch(torch: ModuleType, case: Case, operands: Operands) -> Calls:
+    """Calls each fused kernel that accepts the case, or the unfused form if none of them does."""
+    backends = importlib.import_module("torch.nn.attention")
+    cotangent, *arrays = (torch.from_dlpack(x).clone() for x in _heads_first(case, operands))
+    (batch, queries, heads, size), setting = case.shape, case.setting
+    group = heads // setting.key_heads
+    if queries == 1:
+        # The heads of a group can pass for queries, so that the group's keys are read only once.
+        arrays[0], group = arrays[0].reshape(batch, -1, group, size), 1
+
+    def passes(backend: str, repeats: bool) -> object:
+        leaves = [x.detach().requires_grad_(setting.backward) for x in arrays]
+        query, key, value, *bias = leaves
+        if repeats:
+            key, value = (x.repeat_interleave(group, 1) for x in (key, value))
+        with backends.sdpa_kernel(getattr(backends.SDPBackend, backend)):
+            output = torch.nn.functional.scaled_dot_product_attention(
+                query, key, value, *bias, is_causal=setting.causal, enable_gqa=group > 1
+            )
+        return torch.autograd.grad(output, leaves, cotangent) if setting.backward else output
+
+    def runs(call: partial[object]) -> bool:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                call()
+        except RuntimeError:
+            return False
+        return True
+
+    calls: Calls = []
+    for backend in ("FLASH_ATTENTION", "CUDNN_ATTENTION", "EFFICIENT_ATTENTION"):
+        forms = (partial(passes, backend, repeats) for repeats in sorted({False, group > 1}))
+        calls += itertools.islice(filter(runs, forms), 1)
+    return calls or [partial(passes, "MATH", False)]
+
+
+def _in_mlx(mx: ModuleType, case: Case, operands: Operands) -> Calls:
+    def forward(query: object, key: object, value: object, bias: object = None) -> object:
+        mask = "causal" if case.setting.causal else bias
+        scale = case.shape[-1] ** -0.5
+        return mx.fast.scaled_dot_product_attention(query, key, value, scale=scale, mask=mask)
+
+    def passes(cotangent: object, *arrays: object) -> object:
+        return mx.vjp(forward, arrays, [cotangent]) if case.setting.backward else forward(*arrays)
+
+    return compiled_by_mlx(mx, passes, *_heads_first(case, operands))
+
+
+def _timed(dtype: str, shape: Shape, **setting: object) -> Case:
+    """By default, the keys have the same length and the same number of heads as the queries."""
+    setting = {"keys": shape[1], "key_heads": shape[2], **setting}
+    return Case(dtype, shape, None, setting=_TimedSetting(**setting))
+
+
+_F32, _BF16 = inputs.FLOATS[:2]
+_CPU_TRAINING = [
+    *(_timed(dtype, (1, 1024, 12, 64), causal=True) for dtype in (_F32, _BF16)),
+    *(_timed(dtype, (1, 4096, 8, 128), key_heads=2, causal=True) for dtype in (_F32, _BF16)),
+    _timed(_F32, (8, 197, 12, 64), bias="shared"),
+    _timed(_F32, (2, 1001, 6, 80), key_heads=2, causal=True),
+    _timed(_F32, (3, 333, 5, 40), keys=777),
+]
+_CPU_DECODING = [
+    _timed(_F32, (8, 1, 9, 64), key_heads=3, keys=2048),
+    _timed(_F32, (8, 1, 9, 64), key_heads=3, keys=2048, filled=512),
+    _timed(_BF16, (1, 1, 14, 80), key_heads=2, keys=9001),
+]
+_GPU_TRAINING = [
+    _timed(_BF16, (4, 4096, 16, 128), causal=True),
+    _timed(_BF16, (8, 1024, 12, 64), causal=True),
+    _timed(_F32, (2, 4096, 16, 128), key_heads=4, causal=True),
+    _timed(_BF16, (256, 385, 4, 32), bias="shared"),
+    _timed(_BF16, (256, 385, 4, 32), bias="full"),
+    _timed(_BF16, (3, 3001, 10, 80), key_heads=2, causal=True),
+    _timed(_BF16, (7, 1111, 12, 64), keys=777),
+]
+_GPU_DECODING = [
+    _timed(_BF16, (8, 1, 32, 128), key_heads=8, keys=8192),
+    _timed(_BF16, (8, 1, 32, 128), key_heads=8, keys=8192, filled=2048),
+    _timed(_BF16, (1, 1, 28, 128), key_heads=4, keys=30001),
+]
+
+
+def _benchmark(name: str, place: int, cpu: list[Case], gpu: list[Case]) -> Benchmark:
+    return Benchmark(
+        name,
+        {place: cpu},
+        {place: gpu},
+        call=_in_jax,
+        cudnn=partial(_in_jax, implementation="cudnn"),
+        torch=_in_torch,
+        mlx=_in_mlx,
+        operands=_operands,
+        least_bytes=_least_bytes,
+        multiply_adds=_multiply_adds,
+    )
+
+
+def _with_backward(forward: list[Case]) -> list[Case]:
+    return [_timed(case.dtype, case.shape, **vars(case.setting), backward=True) for case in forward]
+
+
+_FORWARD = _benchmark("attention", 1, _CPU_TRAINING + _CPU_DECODING, _GPU_TRAINING + _GPU_DECODING)
+_BOTH_PASSES = _benchmark(
+    "attention+gradient", 2, _with_backward(_CPU_TRAINING), _with_backward(_GPU_TRAINING)
+)._replace(title="attention and its gradient")
+
+
+def _sequences(elements: int, length: int, heads: int, size: int) -> Layout:
+    """Returns a shape whose attention scores have about that many elements."""
+    length = min(length, math.isqrt(elements // heads))
+    return (max(1, elements // (heads * length * max(length, size))), length, heads, size), 1
+
+
+def _any_sequences(rng: np.random.Generator, elements: int) -> Layout:
+    length, heads = draw_size(rng, 2, 4096), draw_size(rng, 1, 16)
+    return _sequences(elements, length, heads, 8 * draw_size(rng, 1, 16))
+
+
+def _with_multiply_adds(count: int) -> Layout:
+    length = min(512, math.isqrt(count // 64))
+    return (1, length, count // (64 * length**2), 64), 1
+
+
+_WORKLOAD = Workload(
+    "attention",
+    lambda f, x, *_: f(x, x, x, is_causal=True),
+    kind="attention",
+    other_dtypes=(),  # JAX's own function does not take f16 on the CPU.
+    layout=_any_sequences,
+    typical=_with_multiply_adds,
+    metal_scale=2**7,
+)
+
+ENTRIES = [
+    Entry(
+        "dot_product_attention",
+        partial(jax.nn.dot_product_attention, implementation="xla"),
+        oracle.attention,
+        checks=[
+            Check("attention", _CHECKED_OUTPUTS, _compare_outputs),
+            Check("attention_gradient", _CHECKED_GRADIENTS, _compare_gradients),
+        ],
+        benchmarks=[_FORWARD, _BOTH_PASSES],
+        workloads=[_WORKLOAD],
+    ),
+    # This runs the same kernels. Its reference is Flax, which only the tests require.
+    Entry("flax_attention"),
+]

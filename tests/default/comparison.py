@@ -11,6 +11,11 @@ import numpy as np
 from jax_metal_ops._src import compat
 from tests.default.arguments import Arguments, W, inputs_for
 
+# The references are not under test, so they use the options with which XLA compiles fastest.
+_QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
+if jax.__version_info__[:2] == (0, 10):  # XLA refuses an option that it does not have.
+    _QUICK_TO_COMPILE["xla_cpu_use_fusion_emitters"] = False
+
 
 def _launches():
     return sum(n for event, n in native.counts().items() if not event.endswith("/compile"))
@@ -33,12 +38,11 @@ def _widened(x):
 
 @functools.lru_cache(maxsize=4)
 def expected(program, size, transformation):
-    """The reference is compiled without LLVM's optimisations, which only saves time."""
+    """Gives the results of the program's reference, in float64."""
     arguments = jax.tree.map(_widened, (W, inputs_for(size)))
     with compat.enable_x64(True):
         lowered = jax.jit(transformation(_bound(program.reference, size))).lower(*arguments)
-        compiled = lowered.compile({"xla_backend_optimization_level": 0})
-        return jax.tree.map(np.asarray, compiled(*arguments))
+        return jax.tree.map(np.asarray, lowered.compile(_QUICK_TO_COMPILE)(*arguments))
 
 
 def _tolerance(size):

@@ -1,7 +1,7 @@
-# Each target sets up what it needs in .venv.
+# Each target sets up what it needs in .venv. docs/testing.md describes the targets that run tests.
 
 PYTHON ?= python3
-# For the two ends of the range of jax that we support.
+# These two Pythons run the oldest and the newest jax that we support.
 PYTHON_oldest ?= python3.11
 PYTHON_newest ?= python3.12
 BIN := $(CURDIR)/.venv/bin
@@ -9,12 +9,15 @@ STAMPS := .venv/stamps
 PYTEST := "$(BIN)/python" -m pytest -n auto
 BUILD_OPTIONS := -C build-dir=build/package -C cmake.define.JMO_WERROR=$(if $(CI),ON,OFF)
 export PATH := $(BIN):$(PATH)
+# The tests start Python many times, and each start would compile the same modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE := $(shell find csrc kernels tests -name '*.h' -o -name '*.cc' -o -name '*.metal')
 SOURCES := $(shell find csrc kernels cmake jax_metal_ops -type f -not -name '*.pyc')
 
 .PHONY: build demo bench test test-host test-metal test-arm64 test-cross test-install test-slow
 .PHONY: test-mutations test-versions test-jax-oldest test-jax-newest test-apple-compiler lint clean
+.PHONY: test-slow-host test-slow-metal
 .PRECIOUS: $(STAMPS)/group-%
 
 build: $(STAMPS)/package
@@ -32,7 +35,7 @@ test-host: build $(STAMPS)/group-test
 	$(PYTEST) --without-implementation metal --xla real
 	$(PYTEST) --without-implementation metal --xla quick
 
-# On a Mac this is real Metal. Elsewhere the same runtime talks to a double, built on its own path.
+# A Mac has real Metal. Elsewhere the same runtime talks to a mock, which has its own build folder.
 ifneq ($(shell uname),Darwin)
 WITH_METAL := "$(BIN)/python" -m tests.gpu.metal.build && PYTHONPATH=build/metal-double
 endif
@@ -42,30 +45,32 @@ test-metal: build $(STAMPS)/group-test
 	$(WITH_METAL) $(PYTEST) --implementation metal --xla quick
 
 test-mutations: build $(STAMPS)/group-test
-	$(WITH_METAL) $(PYTEST) -m 'mutation and not slow' --implementation metal \
+	$(WITH_METAL) $(PYTEST) -m 'target(name="mutations") and not slow' --implementation metal \
 	  tests/gpu/metal/test_mutations.py
 
 # loadgroup deals the tests out one at a time, so the long ones run side by side.
 test-arm64: build $(STAMPS)/group-test
 	"$(BIN)/python" -m tests.arm64.build
-	$(PYTEST) -m 'arm64 and not slow' --dist loadgroup
+	$(PYTEST) -m 'target(name="arm64") and not slow' --dist loadgroup
 
 test-cross: build $(STAMPS)/group-test
-	$(PYTEST) -m cross
+	$(PYTEST) -m 'target(name="cross")'
 
 test-install: build $(STAMPS)/group-test
-	$(PYTEST) -m install
+	$(PYTEST) -m 'target(name="install")'
 
-# The core of the suite. test_jax_features.py has the plain form of every op.
-CORE := $(patsubst %,tests/core/test_%.py,sharding out_sharding processes platforms mps jax_features) tests/ffi \
-  tests/default tests/tools/test_explain.py $(patsubst %,tests/ops/%,fill random loss sample top_k) \
-  $(patsubst %,tests/ops/attention/test_%.py,transformations sharding arguments)
+# The tests that are the most sensitive to the version of jax: sharding and the other
+# transformations, the default, the XLA forms, recomputed inputs, and the ops that follow JAX's bits.
+CORE := tests/default tests/ffi tests/tools/test_explain.py \
+  $(patsubst %,tests/core/test_%.py,choice sums sharding out_sharding processes platforms mps jax_features) \
+  $(patsubst %,tests/ops/test_%.py,xla_forms recomputed_inputs one_pass) \
+  $(patsubst %,tests/ops/%,fill random loss sample top_k) \
+  $(patsubst %,tests/ops/attention/test_%.py,default transformations sharding arguments)
+# The version of jax makes no difference to an older instruction set.
+CORE_OPTIONS := $(CORE) -k 'not baseline'
 # Naming the last Flax and optax that accept jax 0.5.0 spares pip a search for them.
 JAX_oldest := jax==0.5.0 absl-py flax==0.10.4 optax==0.2.5
 JAX_newest := jax
-# What differs between versions of jax seldom differs between a test's cases. THIN= runs them all.
-THIN ?= --thin
-CORE_OPTIONS = $(CORE) $(THIN) --without-implementation xla -k 'not baseline and not in_any_range'
 
 test-versions:
 	$(MAKE) test-jax-oldest
@@ -77,16 +82,20 @@ test-jax-oldest test-jax-newest: test-jax-%:
 	build/jax-$*/bin/python -m pip install --quiet 'pip>=25.1'
 	build/jax-$*/bin/python -m pip install --quiet --upgrade --no-compile $(BUILD_OPTIONS) . \
 	  $(JAX_$*) --group core-test --group references
-	build/jax-$*/bin/python -c 'import jax; print("jax", jax.__version__)'
+	build/jax-$*/bin/python -c 'import jax, optax; print("jax", jax.__version__)'
 	build/jax-$*/bin/python -m pytest -n auto $(CORE_OPTIONS) --xla real
 	build/jax-$*/bin/python -m pytest -n auto $(CORE_OPTIONS) --xla quick
 
 test-apple-compiler: build $(STAMPS)/group-test
-	$(PYTEST) -m apple
+	$(PYTEST) -m 'target(name="apple-compiler")'
 
-test-slow: build $(STAMPS)/group-test
-	$(PYTEST) -m slow --dist loadgroup --without-implementation metal
-	$(WITH_METAL) $(PYTEST) -m slow --dist loadgroup --implementation metal
+test-slow: test-slow-host test-slow-metal
+
+test-slow-host: build $(STAMPS)/group-test
+	$(PYTEST) -m 'slow or exhaustive' --dist loadgroup --without-implementation metal
+
+test-slow-metal: build $(STAMPS)/group-test
+	$(WITH_METAL) $(PYTEST) -m 'slow or exhaustive' --dist loadgroup --implementation metal
 
 lint: $(STAMPS)/group-build $(STAMPS)/group-lint
 	"$(BIN)/ruff" check .

@@ -5,6 +5,7 @@ import math
 
 import _jax_metal_ops as native
 import numpy as np
+import pytest
 
 from tests import plans
 
@@ -108,17 +109,7 @@ LAYOUTS = [
     Layout("nested_columns", "split_columns", (13, 3, 11, 16), (0, 2), SPLIT),
     Layout("many_launches", "tiny", (700, 24), (1,), dict(max_grid_threads=1024)),
 ]
-
-
-def covering(*factors):
-    """Layouts paired with the factors' values in rotation: a quick stand-in for their product."""
-    return [
-        (
-            layout,
-            *(factor[(i + i // len(factor) * j) % len(factor)] for j, factor in enumerate(factors)),
-        )
-        for i, layout in enumerate(LAYOUTS)
-    ]
+every_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 
 
 def boundary_lengths(gpu, op, dtype, lines=2, limit=20_000):

@@ -273,7 +273,7 @@ TWINS = {twin.name: twin for twin in _ALL}
 def paired_with(ways, where=lambda twin, way: True):
     """Every twin in every way. The slow tier takes three quarters of each twin's and each way's."""
     return [
-        pytest.param(twin, way, marks=[pytest.mark.slow] * ((i + j) % 4 > 0))
+        pytest.param(twin, way, marks=[pytest.mark.exhaustive] * ((i + j) % 4 > 0))
         for i, twin in enumerate(_ALL)
         for j, way in enumerate(way for way in ways if where(twin, way))
     ]

@@ -8,7 +8,7 @@ import pytest
 from tests.arm64 import build
 from tests.gpu.metal import paths
 
-pytestmark = pytest.mark.arm64
+pytestmark = pytest.mark.target(name="arm64")
 
 
 def python(*arguments):
@@ -27,7 +27,7 @@ def test_check_passes():
 
 def test_the_core_of_the_suite_passes():
     files = [f"tests/ops/{p}" for p in ("random", "softmax/test_values.py", "reduce/test_cases.py")]
-    options = ["-m", "processor", "-p", "no:cacheprovider", "--assert=plain"]
+    options = ["-m", "also_on_arm64 and not exhaustive", "-p", "no:cacheprovider", "--assert=plain"]
     assert "passed" in python("-m", "pytest", "-q", *options, *files)
 
 

@@ -11,7 +11,7 @@ from tests.arm64.build import CORE_LIBRARY, QEMU, STRIPPED, TARGET
 from tests.gpu.metal import build, paths
 from tests.gpu.metal.msl import compiler
 
-pytestmark = pytest.mark.arm64
+pytestmark = pytest.mark.target(name="arm64")
 
 
 def test_the_double_and_the_emulator_run_on_arm64(tmp_path):

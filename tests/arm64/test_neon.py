@@ -13,6 +13,6 @@ def driver():
         yield running
 
 
-@pytest.mark.arm64
+@pytest.mark.target(name="arm64")
 class TestNeon(KernelSuite):
     pass

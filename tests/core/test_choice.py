@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_metal_ops as jmo
@@ -20,8 +20,9 @@ from jax_metal_ops._src.tools import calls
 from jax_metal_ops._src.tools.bench import programs, rows
 from tests import data, reference
 from tests.backends import Backend
+from tests.meshes import mesh_on_any_jax
 
-pytestmark = [pytest.mark.measured_default, pytest.mark.usefixtures("on_the_cpu")]
+pytestmark = [pytest.mark.real_xla, pytest.mark.usefixtures("on_the_cpu")]
 
 F32, BF16 = np.dtype("float32"), np.dtype(jnp.bfloat16)
 TABLE = {
@@ -205,7 +206,7 @@ def test_on_a_gpu_a_large_k_needs_many_rows(lines, k, takes_kernel):
 @pytest.mark.parametrize("count, takes_kernel", [(16, False), (64, True)])
 def test_a_shard_is_judged_by_its_own_size(count, takes_kernel):
     x = data.values((count, 256))
-    sharded = jax.device_put(x, NamedSharding(Mesh(jax.devices("cpu"), ("rows",)), P("rows")))
+    sharded = jax.device_put(x, NamedSharding(mesh_on_any_jax(), P(("a", "b"))))
     assert jmo.explain(jmo.logsumexp, x, -1).implementation == "cpu"
     with Backend("cpu" if takes_kernel else "xla").expecting_kernels():
         actual = np.asarray(jax.jit(lambda x: jmo.logsumexp(x, -1))(sharded))

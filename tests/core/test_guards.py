@@ -1,23 +1,20 @@
-"""Every op under each of JAX's debug and guard settings, against what JAX itself does."""
+"""Every op under each of JAX's debug and guard settings, compared with JAX's own function."""
 
 import contextlib
 import functools
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
-from tests.backends import Backend
-from tests.twins import TWINS, paired_with, scalar_of
+from tests.backends import CPU
+from tests.twins import TWINS, scalar_of
 
-pytestmark = pytest.mark.usefixtures("on_the_cpu")
-CPU = Backend("cpu")
-DRAWS = [twin for twin in TWINS.values() if "key" in twin.makers]
+pytestmark = pytest.mark.usefixtures("on_the_cpu", "kernels_by_default")
 OPTIONAL = {"where", "scale", "initial", "ddof", "label_smoothing", "temperature", "top_p"}
 OPTIONAL |= {"mean", "stddev", "start", "step", "stop"}
 
@@ -29,7 +26,7 @@ SETTINGS = {
     "transfer_guard": [(jax.transfer_guard, "disallow")],
     "explicit transfer_guard": [(jax.transfer_guard, "disallow_explicit")],
 }
-# JAX's own functions pass all these, which need no compiling.
+# These settings act while tracing, so they need no compiling. JAX's own functions pass them all.
 WHILE_TRACING = [
     (jax.enable_checks, True),
     (jax.check_tracer_leaks, True),
@@ -39,20 +36,25 @@ WHILE_TRACING = [
 FOR_KEYS = [(jax.debug_key_reuse, True), (jax.legacy_prng_key, "error")]
 
 
+def for_each_op(where=lambda op: True):
+    return pytest.mark.parametrize("op", list(filter(where, TWINS.values())), ids=str)
+
+
+for_each_draw = for_each_op(lambda op: "key" in op.makers)
+
+
 def on_device(operands):
-    """With a typed key."""
+    """Puts the operands on the device, and turns a raw key into a typed one."""
     operands = jax.device_put(operands)
     if "key" in operands:
         operands["key"] = jax.random.wrap_key_data(operands["key"])
     return operands
 
 
-def error_of(function, operands, order, setting, run=lambda call: call()):
-    """What a call raises under the setting, if anything, or its derivative of that order."""
+def call_under(setting, function, operands, order=0, run=lambda call: call()):
+    """Calls the function under the setting, or its derivative of that order if it has one."""
     operands, one = on_device(operands), jnp.float32(1)
     scalar, floats = scalar_of(function, operands)
-    if order and not floats:
-        return None
 
     def gradient(floats):
         return jax.vjp(scalar, floats)[1](one)
@@ -65,65 +67,61 @@ def error_of(function, operands, order, setting, run=lambda call: call()):
     with contextlib.ExitStack() as stack:
         for context, value in setting:
             stack.enter_context(context(value))
-        try:
+        if floats or not order:
             jax.block_until_ready(run(calls[order]))
-        except Exception as error:
-            error.add_note(f"with {[*operands]}, in the derivative of order {order}")
-            return error
-    return None
 
 
-def variants(twin, seed=0):
-    """The operands, with and without the optional ones, and an order of derivative."""
-    every = twin.operands(seed)
+def variants(op):
+    """Pairs each order of derivative with the operands, with and without the optional ones."""
+    every = op.operands()
     required = {name: x for name, x in every.items() if name not in OPTIONAL}
     return itertools.product([every, required][: 1 + (len(required) < len(every))], range(3))
 
 
-@pytest.mark.parametrize("twin, setting", paired_with(SETTINGS), ids=str)
-@settings(max_examples=2)
-@given(seed=st.integers(0, 2**16))
-def test_an_eager_call_raises_nothing_that_jaxs_does_not(twin, setting, seed):
-    for variant in variants(twin, seed):
-        error = error_of(twin.ours, *variant, SETTINGS[setting])
-        if error and not error_of(twin.theirs, *variant, SETTINGS[setting]):
-            raise error
+@for_each_op()
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_an_eager_call_trips_a_guard_only_if_jaxs_does(op, setting):
+    complaint = "Disallowed .* transfer" if "transfer" in setting else r"invalid value \(\w+\)"
+    for variant in variants(op):
+        try:
+            call_under(SETTINGS[setting], op.ours, *variant)
+        except Exception as error:
+            # Only the guard's own error is excused, and only if JAX's function gets it too.
+            assert re.search(complaint, str(error))
+            with pytest.raises(type(error), match=complaint):
+                call_under(SETTINGS[setting], op.theirs, *variant)
 
 
-@pytest.mark.parametrize("twin", TWINS.values(), ids=str)
-def test_tracing_passes_jaxs_checks(twin):
-    for variant in variants(twin):
-        if error := error_of(twin.ours, *variant, WHILE_TRACING + FOR_KEYS, jax.eval_shape):
-            raise error
+@for_each_op()
+def test_tracing_passes_jaxs_checks(op):
+    for variant in variants(op):
+        call_under(WHILE_TRACING + FOR_KEYS, op.ours, *variant, jax.eval_shape)
 
 
-@pytest.mark.parametrize("twin", DRAWS, ids=str)
-def test_a_draw_and_its_derivatives_use_a_key_once(twin):
-    for variant in variants(twin):
-        if error := error_of(twin.ours, *variant, FOR_KEYS):
-            raise error
+@for_each_draw
+def test_a_draw_and_its_derivatives_use_a_key_once(op):
+    for variant in variants(op):
+        call_under(FOR_KEYS, op.ours, *variant)
 
 
+@for_each_op()
 @pytest.mark.parametrize("setting", ["debug_nans", "debug_nans without jit"])
-@pytest.mark.parametrize("twin", TWINS.values(), ids=str)
-def test_a_nan_in_a_result_is_found(twin, setting):
-    operands = twin.operands()
-    if not (floats := scalar_of(twin.ours, operands)[1]) or "stop" in operands:
-        pytest.skip("gives no NaN for a concrete one")
+def test_a_nan_in_a_result_is_found(op, setting):
+    operands = op.operands()
+    if not (floats := scalar_of(op.ours, operands)[1]) or "stop" in operands:
+        pytest.skip("a NaN among this op's operands does not reach its result")
     name = next(iter(floats))
-    error = error_of(twin.ours, operands | {name: floats[name] * np.nan}, 0, SETTINGS[setting])
-    assert isinstance(error, FloatingPointError)
+    with pytest.raises(FloatingPointError):
+        call_under(SETTINGS[setting], op.ours, operands | {name: floats[name] * np.nan})
 
 
-@pytest.mark.parametrize("twin", [twin for twin in TWINS.values() if twin.makers], ids=str)
-def test_a_numpy_array_is_a_transfer(twin):
-    operands = twin.operands()
-    name = max(operands, key=lambda name: operands[name].size)
-    if not operands[name].ndim or name == "key":
-        pytest.skip("takes no array of data")
+@for_each_op(lambda op: any(x.ndim and name != "key" for name, x in op.operands().items()))
+def test_a_numpy_array_is_a_transfer(op):
+    operands = op.operands()
+    name = max(operands, key=lambda name: (name != "key", operands[name].size))
     operands = on_device(operands) | {name: operands[name]}
     with jax.transfer_guard("disallow"), pytest.raises(Exception, match="Disallowed host-to"):
-        twin.ours(**operands)
+        op.ours(**operands)
 
 
 def test_plain_numbers_are_no_transfer():
@@ -141,21 +139,17 @@ def test_plain_numbers_are_no_transfer():
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
-@pytest.mark.parametrize("twin", DRAWS, ids=str)
-def test_a_key_is_used_up(twin, wrap):
-    for first, second in (
-        (twin.ours, twin.ours),
-        (twin.ours, twin.theirs),
-        (twin.theirs, twin.ours),
-    ):
+@for_each_draw
+def test_a_key_is_used_up(op, wrap):
+    for first, second in (op.ours, op.ours), (op.ours, op.theirs), (op.theirs, op.ours):
         twice = wrap(lambda operands, f=first, g=second: (f(**operands), g(**operands)))
         with jax.debug_key_reuse(True), pytest.raises(jax.errors.KeyReuseError):
-            twice(on_device(twin.operands()))
+            twice(on_device(op.operands()))
 
 
-@pytest.mark.parametrize("twin", DRAWS, ids=str)
-def test_raw_keys_follow_the_setting(twin):
-    call = functools.partial(twin.ours, **twin.operands())
+@for_each_draw
+def test_raw_keys_follow_the_setting(op):
+    call = functools.partial(op.ours, **op.operands())
     with jax.legacy_prng_key("error"), pytest.raises(ValueError, match="Legacy uint32 key"):
         call()
     with jax.legacy_prng_key("warn"), pytest.warns(UserWarning, match="Legacy uint32 key"):

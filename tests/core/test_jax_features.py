@@ -14,7 +14,7 @@ from jax_metal_ops._src.compat import enable_x64
 from tests.backends import Backend
 from tests.calls import CALLS, TARGETS, X, assert_same, custom_calls, every_target, everything, jit
 
-pytestmark = pytest.mark.usefixtures("on_the_cpu")
+pytestmark = pytest.mark.usefixtures("on_the_cpu", "kernels_by_default")
 KEY = np.uint32([0, 7])
 CPU = Backend("cpu")
 
@@ -63,7 +63,7 @@ def test_export_for_several_platforms():
     assert_same(jit(exported.call)(X, KEY), expected())
 
 
-@pytest.mark.measured_default
+@pytest.mark.real_xla
 @pytest.mark.parametrize("size", [8, 64])
 def test_export_does_not_depend_on_the_size(size):
     x = np.zeros((size, size), np.float32)

@@ -14,6 +14,7 @@ from tests.calls import assert_same, jit
 from tests.meshes import make_mesh, put
 from tests.twins import paired_with, scalar_of
 
+pytestmark = pytest.mark.usefixtures("kernels_by_default")
 CPU = Backend("cpu")
 
 
@@ -100,7 +101,6 @@ def accepted(twin, transform, cases):
     return {name: case for name, case in cases.items() if not errors[name]}
 
 
-@pytest.mark.costly
 @pytest.mark.parametrize("twin, mode", CASES, ids=str)
 def test_it_gives_what_jax_does(twin, mode):
     transform, kind = MODES[mode]

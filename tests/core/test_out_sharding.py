@@ -14,7 +14,7 @@ import jax_metal_ops as jmo
 from tests.calls import X, exchanges
 from tests.meshes import kernels, make_mesh, put, run
 
-pytestmark = pytest.mark.usefixtures("on_the_cpu")
+pytestmark = pytest.mark.usefixtures("on_the_cpu", "kernels_by_default")
 
 
 def takes_it(function):

@@ -19,9 +19,8 @@ from jax.sharding import PartitionSpec as P
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
-from jax_metal_ops._src.core import choice
 from tests import reference
-from tests.backends import Backend, take_every_kernel
+from tests.backends import Backend, kernels_at_any_size
 from tests.calls import (
     CALLS,
     TARGETS,
@@ -139,5 +138,5 @@ def test_exiting_frees_nothing_that_a_call_still_reads(monkeypatch):
 
 
 if __name__ == "__main__":
-    choice.decide = take_every_kernel
-    globals()[sys.argv[1]](*sys.argv[2:])
+    with kernels_at_any_size():
+        globals()[sys.argv[1]](*sys.argv[2:])

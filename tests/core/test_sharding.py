@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import math
 
 import jax
@@ -30,10 +29,10 @@ from tests.calls import (
     exchanges,
     jit,
 )
-from tests.meshes import holds, kernels, make_mesh, put, run
+from tests.meshes import holds, kernels, make_mesh, mesh_on_any_jax, put, run, shard_map
 from tests.reference import assert_close
 
-pytestmark = pytest.mark.usefixtures("on_the_cpu")
+pytestmark = pytest.mark.usefixtures("on_the_cpu", "kernels_by_default")
 KEY = np.uint32([0, 7])
 ROWS = math.prod(X.shape[:-1])
 
@@ -60,7 +59,6 @@ def assert_shard_by_shard(name, actual, text):
     assert holds(whole_text, X.shape) and not holds(text, X.shape)
 
 
-@pytest.mark.costly
 @pytest.mark.parametrize(
     "name, spec",
     [("rows", ("a", "b")), ("columns", ("a", None, "b")), ("by index", (None, ("b", "a")))],
@@ -81,12 +79,10 @@ def test_shard_map():
 
 
 def test_shard_map_checks_replication_on_any_jax():
-    shard_map = getattr(jax, "shard_map", None)
-    shard_map = shard_map or importlib.import_module("jax.experimental.shard_map").shard_map
-    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), ("a",))
+    mesh, spec = mesh_on_any_jax(), P(("a", "b"))
     calls = FEW | {"sample": BY_INDEX["sample"]} | {name: FILLS[name] for name in ("full", "trig")}
     function = functools.partial(everything, key=KEY, calls=calls)
-    actual = jit(shard_map(function, mesh=mesh, in_specs=P("a"), out_specs=P("a")))(X)
+    actual = jit(shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec))(X)
     assert_same(jax.tree.map(lambda y: y[:1], actual), jit(function)(X[:1]))
 
 
@@ -435,7 +431,7 @@ def test_a_shard_of_attention_overwrites_its_scores(mesh):
 @pytest.mark.parametrize("implementation", [None, "cpu"])
 def test_any_jax_gives_the_unsharded_result(implementation):
     """Also where the mesh is known only to jit, and is not in the devices' order."""
-    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu"))[[[2, 0], [1, 3]]], ("a", "b"))
+    mesh = mesh_on_any_jax([[2, 0], [1, 3]])
     calls = FEW | BY_INDEX | {"uniform": FILLS["uniform"]}
     function = functools.partial(everything, key=KEY, calls=calls, implementation=implementation)
     actual, _ = run(function, X, in_shardings=NamedSharding(mesh, P(None, "b", "a")))

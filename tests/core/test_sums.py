@@ -12,7 +12,7 @@ import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
 from tests import data
 
-pytestmark = [pytest.mark.usefixtures("on_the_cpu"), pytest.mark.measured_default]
+pytestmark = [pytest.mark.usefixtures("on_the_cpu"), pytest.mark.real_xla]
 
 FUNCTIONS = {
     "softmax": lambda z, t: jmo.softmax(z),

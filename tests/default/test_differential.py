@@ -18,8 +18,7 @@ from tests.default.comparison import assert_agree, expected, run
 from tests.default.programs import PROGRAMS
 
 pytestmark = [
-    pytest.mark.measured_default,
-    pytest.mark.never_thinned,
+    pytest.mark.real_xla,
     pytest.mark.usefixtures("exact_products"),
 ]
 
@@ -52,7 +51,7 @@ QUICK = {
 
 def case(is_quick, *values):
     name = "-".join(getattr(value, "__name__", str(value)) for value in values)
-    return pytest.param(*values, id=name, marks=() if is_quick else pytest.mark.slow)
+    return pytest.param(*values, id=name, marks=() if is_quick else pytest.mark.exhaustive)
 
 
 def crossover_cases(field):

@@ -8,7 +8,7 @@ from tests.default import sizes
 from tests.default.arguments import Arguments, inputs_for
 from tests.default.programs import PROGRAMS
 
-pytestmark = [pytest.mark.measured_default, pytest.mark.never_thinned]
+pytestmark = pytest.mark.real_xla
 
 # The programs make their scales, temperatures, smoothing, bounds and offsets from these.
 NUMBERS = (1.25, 0.75, 0.5, 2), (1.5, 0.625, 0.375, 3)
@@ -49,7 +49,7 @@ def cases():
                     dtype == "float32" or program.name == "dot_product_attention-causal"
                 )
                 sized = size._replace(dtype=dtype)
-                marks = () if is_quick else pytest.mark.slow
+                marks = () if is_quick else pytest.mark.exhaustive
                 yield pytest.param(program, sized, id=f"{program}-{sized}", marks=marks)
 
 

@@ -14,7 +14,7 @@ from jax_metal_ops._src import compat
 from jax_metal_ops._src.ops.attention import oracle as attention
 from tests import data, reference, reference_fill, reference_tokens
 from tests.reference import assert_close
-from tests.strategies import SPLIT_SEARCH, covering
+from tests.strategies import SPLIT_SEARCH, every_layout
 
 X, MASK = data.values((3, 8)), data.mask((1, 8))
 SCALE, LENGTHS = np.float32([[0.5], [1], [-2]]), np.int32([[-1], [3], [99]])
@@ -375,9 +375,9 @@ def test_a_malformed_call_is_an_error(call, target, changes, cause):
         call(target, **changes)
 
 
-@pytest.mark.parametrize(
-    "layout, dtype, op", covering(data.FLOATS, ["softmax", "log_softmax"]), ids=str
-)
+@every_layout
+@pytest.mark.parametrize("dtype", data.FLOATS)
+@pytest.mark.parametrize("op", ["softmax", "log_softmax"])
 def test_the_output_may_overwrite_the_input(call, backend, layout, dtype, op):
     layout = layout.on(backend)
     x = data.values(layout.shape, dtype)

@@ -9,6 +9,7 @@ import jax_metal_ops as jmo
 from jax_metal_ops._src.core import lowering
 from tests import data, reference, reference_tokens
 from tests.backends import run_jitted
+from tests.meshes import mesh_on_any_jax, put
 
 pytestmark = pytest.mark.backends(where=lambda backend: backend.name in ("xla", "cuda"))
 
@@ -126,8 +127,7 @@ def test_squares_that_underflow_leave_no_negative_variance(run):
 @pytest.mark.parametrize("op, length", [("logsumexp", 256), ("var", 8)])
 def test_lines_split_over_devices(run, op, length):
     x = data.values((length, 64))
-    mesh = jax.sharding.Mesh(jax.devices("cpu"), "a")
-    split = jax.device_put(x, jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("a")))
+    split = put(x, mesh_on_any_jax(), ("a", "b"))
     reference.assert_close(run(getattr(jmo, op), split, axis=0), reference.reduce(op, x, (0,)))
 
 

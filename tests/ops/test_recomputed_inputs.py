@@ -89,8 +89,6 @@ STACKS = st.tuples(
 PATTERN = np.array([[1, 0, -1, 0.5], [-1, -1, -1, -2], [1, 1, 0.5, 1], [-1, -0.5, -2, -0.5]])
 
 
-@pytest.mark.costly
-@pytest.mark.sweep
 @pytest.mark.parametrize("op", OPS)
 @settings(max_examples=2)
 @given(
@@ -103,7 +101,7 @@ PATTERN = np.array([[1, 0, -1, 0.5], [-1, -1, -1, -2], [1, 1, 0.5, 1], [-1, -0.5
 @example(stack=["vjp", "jvp"], producer="product", dtype="bfloat16", exponent=9)
 @example(stack=["scan", "vjp", "jvp"], producer="product", dtype="float32", exponent=11.3)
 def test_stacks_of_transformations(backend, op, stack, producer, dtype, exponent):
-    if backend.is_emulated or backend.is_lesser:
+    if backend.is_emulated or backend.is_older_instruction_set:
         pytest.skip("XLA's part is the same as for the other kernels on the CPU")
     (ours, theirs), (produce, slope) = OPS[op], PRODUCERS[producer]
     size = min(10**exponent, float(jnp.finfo(dtype).max) / 16)

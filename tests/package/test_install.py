@@ -14,7 +14,7 @@ from tests import conda
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.install
+@pytest.mark.target(name="install")
 def test_a_wheel_from_an_sdist_runs_with_no_compiler(tmp_path):
     def run(*command, **options):
         return subprocess.run(
@@ -45,7 +45,7 @@ def test_a_wheel_from_an_sdist_runs_with_no_compiler(tmp_path):
     assert ("metal: not available" in report) == (sys.platform != "darwin")
 
 
-@pytest.mark.cross
+@pytest.mark.target(name="cross")
 def test_a_macs_own_python_is_told_which_one_it_needs():
     python = conda.environment("python3.9", "python=3.9", "pip") / "bin" / "python"
     result = subprocess.run([python, "-m", "pip", "install", ROOT], capture_output=True, text=True)

@@ -44,6 +44,7 @@ def test_check_sees_a_small_error_in_bfloat16(on_the_cpu, monkeypatch, op, resul
     assert f"wrong in the {result}" in check._fault(op, case, "cpu")
 
 
+@pytest.mark.usefixtures("kernels_by_default")
 @pytest.mark.parametrize(
     "setting", [dict(bias="shared", causal=True, backward=True), dict(filled=3)], ids=str
 )
@@ -61,6 +62,7 @@ def test_bench_times_what_its_row_says(on_the_cpu, setting):
             np.testing.assert_allclose(actual, right, atol=1e-5)
 
 
+@pytest.mark.usefixtures("kernels_by_default")
 def test_bench_goes_on_where_cudnn_refuses(on_the_cpu):
     bandwidth = {"copy": 1e9, "read": 1e9}
     row = Row(benchmarks.FORWARD, benchmarks._case("float32", (1, 5, 2, 8), causal=True))

@@ -14,6 +14,7 @@ import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
 from jax_metal_ops._src.tools.check import launches_since
 from tests import data
+from tests.meshes import mesh_on_any_jax
 
 X, KEY = data.values((5, 1001)), np.uint32([1, 2])
 HEADS = data.values((1, 40, 2, 8))
@@ -51,6 +52,7 @@ def test_it_needs_no_array(backend):
     assert all(launch.threads % 32 == 0 and "softmax" in launch.kernel for launch in told.launches)
 
 
+@pytest.mark.usefixtures("kernels_by_default")
 def test_it_follows_the_default_choice():
     cpu = partial(jax.device_put, device=jax.devices("cpu")[0])
     assert jmo.explain(jmo.sum, cpu(X)).implementation == "cpu"
@@ -59,7 +61,7 @@ def test_it_follows_the_default_choice():
     assert jmo.explain(gradient, cpu(X)).strategy == "rows + fill"
 
 
-@pytest.mark.measured_default
+@pytest.mark.real_xla
 def test_it_lists_each_call_with_its_reason():
     def model(x):
         scores = jmo.softmax(x @ x.T, implementation="cpu")
@@ -83,7 +85,7 @@ def test_it_lists_each_call_with_its_reason():
     assert repr(told) == "Explanation(implementation='cpu', strategy='rows', launches=())"
 
 
-@pytest.mark.measured_default
+@pytest.mark.real_xla
 @pytest.mark.parametrize(
     "length, ran", [(4, {}), (40, {"cpu": ["attention", "attention_gradient"]})]
 )
@@ -180,6 +182,7 @@ def test_it_tells_the_steps_of_one_call_apart():
     assert first.startswith("the max in logsumexp") and second.startswith("the sum in logsumexp")
 
 
+@pytest.mark.usefixtures("kernels_by_default")
 def test_it_names_cudnn():
     """The call is what JAX's own lowers to on an NVIDIA GPU."""
     cudnn = jax.ffi.ffi_call("__cudnn$fmhaSoftmax", jax.ShapeDtypeStruct(X.shape, X.dtype))
@@ -197,9 +200,10 @@ def test_static_arrays_and_a_surrounding_jit():
     assert seen == [expected]
 
 
+@pytest.mark.usefixtures("kernels_by_default")
 def test_a_sharded_call_is_told_whole():
-    mesh = jax.sharding.Mesh(jax.devices("cpu"), ("rows",))
-    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("rows"))
+    mesh = mesh_on_any_jax()
+    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(("a", "b")))
     x = jax.device_put(X[:4], sharding)
     assert jmo.explain(lambda x: jmo.ones(8, device=sharding)[0] * jmo.sum(x), x) == (
         ("cpu", "fill + rows", ())

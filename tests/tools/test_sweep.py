@@ -15,6 +15,7 @@ from jax_metal_ops._src.tools.bench.trials import CONTEXTS, Trial
 from tests.backends import Backend
 from tests.commands import command
 
+pytestmark = pytest.mark.usefixtures("kernels_by_default")
 TWINS = {twin.name: twin for twin in catalog.twins()}
 
 
@@ -42,7 +43,6 @@ def assert_same_work(twin, context):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.costly
 @pytest.mark.parametrize("name", [name for name, twin in TWINS.items() if twin.is_drop_in])
 def test_twins_agree(name):
     assert_same_work(TWINS[name], "grad between" if TWINS[name].has_gradient else "between")

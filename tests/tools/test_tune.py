@@ -29,7 +29,7 @@ def test_it_finds_the_size_from_which_a_kernel_wins(monkeypatch):
     assert shown[1] == "[CPU 2/3] normal.any beats XLA never"
 
 
-@pytest.mark.measured_default
+@pytest.mark.real_xla
 @pytest.mark.parametrize("kind", [kind for kind, wins in WINS["cpu"].items() if wins])
 def test_each_case_lies_within_the_win_that_it_measures(monkeypatch, kind):
     for win in (win for win in WINS["cpu"][kind] if win.versions.hold):

@@ -7,7 +7,7 @@ import pytest
 from tests.gpu.metal import paths
 from tests.gpu.metal.test_kernels import PAIRS, VARIANTS, plans
 
-pytestmark = pytest.mark.apple
+pytestmark = pytest.mark.target(name="apple-compiler")
 
 COMMAND = ["xcrun", "-sdk", "macosx", "metal", "-std=metal3.1", "-fno-fast-math", "-c"]
 

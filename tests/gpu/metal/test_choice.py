@@ -56,7 +56,7 @@ def test_a_bad_setting_is_named(setting):
     )
 
 
-@pytest.mark.measured_default
+@pytest.mark.real_xla
 def test_only_draws_repay_wrapping_their_memory():
     def draw(count):
         told = jmo.explain(jmo.random.uniform, jax.random.key(0), (count,))

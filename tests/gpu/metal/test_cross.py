@@ -12,7 +12,10 @@ import pytest
 from tests import conda
 from tests.gpu.metal import build, paths
 
-pytestmark = [pytest.mark.cross, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")]
+pytestmark = [
+    pytest.mark.target(name="cross"),
+    pytest.mark.skipif(sys.platform != "linux", reason="needs Linux"),
+]
 
 FOLDER = paths.BUILD / "macos"
 # As with Apple's compiler, libc++'s headers then use only what macOS 14 has.

@@ -124,7 +124,7 @@ def test_text_is_valid_in_every_variant(op, dtype):
 @pytest.mark.parametrize(
     ("op", "masked", "layout"),
     [
-        pytest.param(op, *variant, marks=[pytest.mark.slow] * (variant != (True, LAYOUTS[0])))
+        pytest.param(op, *variant, marks=[pytest.mark.exhaustive] * (variant != (True, LAYOUTS[0])))
         for op in ("attention", "attention_gradient", "softmax")
         for variant in VARIANTS
     ],

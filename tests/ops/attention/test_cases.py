@@ -18,8 +18,6 @@ from tests.ops.attention import harness
 from tests.ops.attention.strategies import DECODING, SPLIT_KEYS, STRATEGIES, TILED, Layout, Sizes
 from tests.reference import assert_close, assert_same_bits
 
-pytestmark = pytest.mark.sweep
-
 
 def ramp(queries, keys, batch=1, heads=1, key_heads=None, size=4, dtype="float32"):
     sizes, dtype = Sizes(batch, queries, keys, heads, key_heads or heads, size), jnp.dtype(dtype)

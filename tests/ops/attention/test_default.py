@@ -179,7 +179,7 @@ def test_naming_cudnn_gives_jaxs_bits(backend):
 
 
 @on_cuda
-@pytest.mark.measured_default
+@pytest.mark.real_xla
 def test_the_tiniest_heads_go_to_xla(backend):
     assert chosen(jmo.dot_product_attention, *arrays(4096, 2, 2, 8)) == "xla"
     assert chosen(jmo.dot_product_attention, *arrays(4096, 8, 8, 16)) == "cuda"

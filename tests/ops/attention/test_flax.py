@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jax_metal_ops as jmo
 from tests.backends import Backend
+from tests.meshes import make_mesh, put
 
 nnx = pytest.importorskip("flax.nnx")
 linen = pytest.importorskip("flax.linen")
@@ -145,12 +145,11 @@ def test_a_mask_costs_no_floats_of_its_size(cpu):
 
 @pytest.mark.parametrize("queries", [1, 5])
 def test_it_works_on_an_explicit_mesh_with_strict_promotion(cpu, queries):
-    mesh = jax.make_mesh((2, 2), ("b", "n"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu"))
+    mesh = make_mesh("Explicit", "Explicit")
     *arrays, mask = draw((2, queries, 4, 8), *[(2, 7, 2, 8)] * 2, (2, 1, queries, 7))
     mask = mask > np.float32([0, 9]).reshape(2, 1, 1, 1)
     expected = jax.jit(nnx.dot_product_attention)(*arrays, mask=mask)
-    arrays = jax.device_put(arrays, NamedSharding(mesh, PartitionSpec("b", None, "n")))
-    mask = jax.device_put(mask, NamedSharding(mesh, PartitionSpec("b")))
+    arrays, mask = put(arrays, mesh, "a", None, "b"), put(mask, mesh, "a")
     strict = jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise")
     with jax.set_mesh(mesh), strict[0], strict[1], cpu.expecting_kernels():
         actual = jax.block_until_ready(jax.jit(ours(cpu))(*arrays, mask=mask))

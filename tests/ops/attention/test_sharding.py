@@ -1,7 +1,6 @@
 """Attention on four CPU devices: what each runs, and what they exchange."""
 
 import functools
-import importlib
 
 import jax
 import jax.export
@@ -12,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_metal_ops as jmo
 from tests.calls import exchanges, jit
-from tests.meshes import holds, kernels, make_mesh, put, run
+from tests.meshes import holds, kernels, make_mesh, mesh_on_any_jax, put, run, shard_map
 from tests.ops.attention.everything import (
     assert_near,
     both,
@@ -25,7 +24,7 @@ from tests.ops.attention.everything import (
 )
 from tests.ops.attention.test_transformations import DIRECTION, X, slope, stacked
 
-pytestmark = pytest.mark.usefixtures("on_the_cpu")
+pytestmark = pytest.mark.usefixtures("on_the_cpu", "kernels_by_default")
 on_cpu = functools.partial(both, implementation="cpu")
 ROWS = "query", "key", "value", "cotangent"
 PER_ENTRY = "mask", "query_seq_lengths", "key_value_seq_lengths", "query_offset"
@@ -135,9 +134,7 @@ def test_a_mapped_axis(mesh):
 
 
 def test_the_gradient_through_shard_map_on_any_jax():
-    shard_map = getattr(jax, "shard_map", None)
-    shard_map = shard_map or importlib.import_module("jax.experimental.shard_map").shard_map
-    mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu"), (2, 2)), ("a", "b"))
+    mesh = mesh_on_any_jax()
     own = {name: P(*specs("a", "b").get(name, ())) for name in X}
     local = functools.partial(output, implementation="cpu")
     mapped = shard_map(local, mesh=mesh, in_specs=(own,), out_specs=own["query"])
@@ -160,7 +157,7 @@ def test_an_exported_program(mesh):
 
 @pytest.mark.parametrize("implementation", [None, "cpu"])
 def test_any_jax_gives_the_unsharded_result(implementation):
-    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu"))[[[2, 0], [1, 3]]], ("a", "b"))
+    mesh = mesh_on_any_jax([[2, 0], [1, 3]])
     shardings = {name: NamedSharding(mesh, P(*specs("b", "a").get(name, ()))) for name in X}
     function = functools.partial(both, implementation=implementation)
     assert_near(run(function, X, in_shardings=(shardings,))[0], exact_both(X))

@@ -29,7 +29,6 @@ from tests.reference import assert_same_bits
 
 LEAST, MOST = np.iinfo(np.int32).min, np.iinfo(np.int32).max
 
-pytestmark = pytest.mark.sweep
 with_kernels = pytest.mark.backends(where=lambda backend: backend.name != "xla")
 # On a GPU, decoding splits the keys too.
 QUICK = [
@@ -126,29 +125,19 @@ def test_cutting_a_walk_into_legs_changes_no_bit(backend, layout):
             assert_same_bits(result, whole[name])
 
 
-def slow_from(count, cases):
-    return [
-        pytest.param(*case, marks=[pytest.mark.slow] * (i >= count)) for i, case in enumerate(cases)
-    ]
-
-
 @pytest.mark.parametrize(
-    ("seed", "layout"),
-    slow_from(8, enumerate(4 * [TILED, DECODING] + 4 * (ARRANGEMENTS + STRATEGIES))),
+    "layout",
+    QUICK + [pytest.param(each, marks=pytest.mark.slow_if_emulated) for each in ARRANGEMENTS],
     ids=str,
 )
+@pytest.mark.parametrize("seed", range(8))
 def test_options_in_random_combinations(backend, layout, seed):
     layout = layout.on(backend)
     check(backend, layout, **vectors(layout, seed), **some_options(layout, seed))
 
 
-HEADS = list(itertools.product(range(3), enumerate([1, 5, 32, 72, 128, 200, 256])))
-
-
-@pytest.mark.parametrize(
-    ("dtype", "size"),
-    slow_from(7, [(data.FLOATS[(i + turn + 1) % 3], size) for turn, (i, size) in HEADS]),
-)
+@pytest.mark.parametrize("dtype", data.FLOATS)
+@pytest.mark.parametrize("size", [1, 5, 32, 72, 128, 200, 256])
 def test_head_sizes(backend, dtype, size):
     # The CPU has another kernel for few queries.
     for queries in [17, 1] if backend.name == "cpu" else [17]:
@@ -360,7 +349,7 @@ def large_layout(seed):
     [{}, APPLE, APPLE | dict(group_products=2**18, launch_products=2**24), strategies.TALL],
     ids=["own", "apple", "apple_in_legs", "tall"],
 )
-@pytest.mark.parametrize(("seed",), slow_from(22, zip(range(44))))
+@pytest.mark.parametrize("seed", range(44))
 @pytest.mark.backends(where=lambda backend: backend.is_gpu and not backend.is_emulated)
 def test_larger_problems_on_a_gpu(backend, tuning, seed):
     # These are too small to fill a GPU, so they would all be split.
@@ -370,8 +359,11 @@ def test_larger_problems_on_a_gpu(backend, tuning, seed):
     check(backend, layout, **vectors(layout, seed), **options, highest=seed % 4 == 3)
 
 
-@pytest.mark.parametrize(("seed",), slow_from(3, zip(range(44))))
+@pytest.mark.parametrize(
+    "seeds", [range(3), pytest.param(range(3, 44), marks=pytest.mark.slow)], ids=str
+)
 @pytest.mark.backends(where=lambda backend: backend.name == "cpu")
-def test_larger_problems_on_the_cpu(backend, seed):
-    layout = large_layout(seed)
-    check(backend, layout, **vectors(layout, seed), **some_options(layout, seed))
+def test_larger_problems_on_the_cpu(backend, seeds):
+    for seed in seeds:
+        layout = large_layout(seed)
+        check(backend, layout, **vectors(layout, seed), **some_options(layout, seed))

@@ -12,7 +12,7 @@ import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
 from tests import data, reference_tokens
 from tests.reference import assert_close
-from tests.strategies import covering
+from tests.strategies import LAYOUTS
 
 
 def labels_for(rows, classes):
@@ -35,12 +35,9 @@ def compare(backend, x, labels, axis=-1, strategy=None, **options):
     assert_close(np.moveaxis(gradient, axis, -1), expected[1], scale=0.02)
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(
-    "layout, dtype, smoothing",
-    [row for row in covering(data.FLOATS, [0.0, 0.1]) if len(row[0].axes) == 1],
-    ids=str,
-)
+@pytest.mark.parametrize("layout", [each for each in LAYOUTS if len(each.axes) == 1], ids=str)
+@pytest.mark.parametrize("dtype", data.FLOATS)
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
 def test_every_strategy(backend, layout, dtype, smoothing):
     layout = layout.on(backend)
     [axis] = layout.axes

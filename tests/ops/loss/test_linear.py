@@ -177,7 +177,7 @@ def temporary_bytes(loss, dtype, tokens=(16384,), argnums=(0, 1)):
     return compiled.memory_analysis().temp_size_in_bytes
 
 
-@pytest.mark.measured_default
+@pytest.mark.real_xla
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_it_needs_a_quarter_of_the_memory(dtype):
     def unreduced(*arrays):

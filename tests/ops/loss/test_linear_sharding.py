@@ -13,7 +13,7 @@ from tests.calls import exchanges
 from tests.meshes import kernels, make_mesh, put, run
 from tests.ops.loss.test_linear import assert_near, operands, small_chunks  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("on_the_cpu", "small_chunks")
+pytestmark = pytest.mark.usefixtures("on_the_cpu", "kernels_by_default", "small_chunks")
 X, W, LABELS = operands((4, 44), 8, 30)
 LOSSES, *GRADIENTS = oracle(X, W, LABELS, 1 / LABELS.size)
 

@@ -57,7 +57,6 @@ def test_the_first_draws_of_key_zero(backend):
     assert_same_bits(draw(backend, "uniform", (4,)), expected)
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("bounds", [(0, 1), (-1.3, 2.9), (5, -5)])
 @pytest.mark.real_xla
@@ -71,7 +70,7 @@ def in_every_dtype(module, key, low, high, **options):
     return [module.uniform(key, SHAPE, dtype, low, high, **options) for dtype in data.FLOATS]
 
 
-@pytest.mark.processor
+@pytest.mark.also_on_arm64
 def test_uniform_rounds_as_xla_does_on_this_processor(backend):
     ours = jax.jit(partial(in_every_dtype, jmo.random, implementation=backend.name))
     theirs = jax.jit(partial(in_every_dtype, jax.random))
@@ -105,7 +104,7 @@ def test_uniform_rounds_as_xla_would_on_another_processor(backend, request, dtyp
         assert_same_bits(actual, expected.astype(dtype))
 
 
-@pytest.mark.processor
+@pytest.mark.also_on_arm64
 def test_normals_and_integers_on_this_processor(backend):
     def draws(module, key, **options):
         normals = [module.normal(key, (4001,), dtype, **options) for dtype in data.FLOATS]
@@ -171,8 +170,6 @@ def test_integer_valued(backend, name, options, dtype):
     assert_same_bits(whole, np.rint(np.float32(plain)).astype(plain.dtype))
 
 
-@pytest.mark.costly
-@pytest.mark.sweep
 @pytest.mark.parametrize(
     "dtype, bounds",
     [
@@ -213,8 +210,6 @@ def test_four_bit_draws_take_all_values_independently(backend, dtype, low):
     assert len(set(map(tuple, np.int32(values).reshape(-1, 2)))) == 256
 
 
-@pytest.mark.costly
-@pytest.mark.sweep
 @pytest.mark.parametrize(
     "calls, shape, bound_shape, packed",
     [
@@ -253,7 +248,6 @@ def test_four_bit_draws_from_an_odd_index(backend, first):
     np.testing.assert_array_equal(np.uint8(backend.run(function, words)), expected)
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("bound_shape", [(3, 1), (37,), (3, 37)])
 def test_bounds_broadcast(backend, bound_shape):
     high = np.int32(5 + abs(data.values(bound_shape)) * 100)
@@ -264,7 +258,6 @@ def test_bounds_broadcast(backend, bound_shape):
     assert_same_bits(draw(backend, "uniform", (3, 37), maxval=high), expected)
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
 @pytest.mark.parametrize("shape", [(), (2, 35)])
 def test_vmap_over_typed_and_raw_keys(backend, make_key, shape):

@@ -68,7 +68,7 @@ def test_subnormals_may_count_as_zero(backend):
     assert backend.run(jmo.argmin, f32([0, 1.1754944e-38, -1e-45, 0, 7])) in (0, 2)
 
 
-@pytest.mark.processor
+@pytest.mark.also_on_arm64
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_halves_round_to_nearest_even(backend, dtype):
     """Each value and its successor sum to a tie. The infinities and NaNs are among them."""
@@ -80,7 +80,7 @@ def test_halves_round_to_nearest_even(backend, dtype):
     np.testing.assert_array_equal(np.float32(backend.run(jmo.sum, x, axis=0)), expected)
 
 
-@pytest.mark.processor
+@pytest.mark.also_on_arm64
 def test_f16_subnormals_are_kept(backend):
     assert backend.run(jmo.argmax, f16([0, 6e-8])) == 1
 

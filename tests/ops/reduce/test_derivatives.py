@@ -62,7 +62,6 @@ def test_shares_of_many_f16_do_not_vanish(backend, op):
     assert_close(backend.run(gradient(op), x)[1], np.full(x.shape, 1 / x.size))
 
 
-@pytest.mark.sweep
 @pytest.mark.slow_if_emulated
 @pytest.mark.parametrize("op", ["sum", "prod", "max", "min", "mean", "var", "std", "logsumexp"])
 def test_two_orders_in_both_modes(backend, op):

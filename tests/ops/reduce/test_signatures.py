@@ -64,7 +64,6 @@ def test_results_are_never_weak(op):
     assert not getattr(jmo, op)(2.0).weak_type
 
 
-@pytest.mark.costly
 @pytest.mark.parametrize("op", [*NUMPY_OPS, "logsumexp"])
 @pytest.mark.parametrize("dtype", ["complex64", "float8_e4m3fn", "int4"])
 def test_dtypes_with_no_kernel(op, dtype):

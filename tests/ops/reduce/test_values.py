@@ -13,7 +13,7 @@ import jax_metal_ops as jmo
 from jax_metal_ops._src.compat import enable_x64
 from tests import data, reference
 from tests.reference import assert_close
-from tests.strategies import LAYOUTS, LENGTHS, boundary_lengths, covering
+from tests.strategies import LAYOUTS, LENGTHS, boundary_lengths, every_layout
 
 # A new reduction needs only a place here.
 OPS = [
@@ -69,42 +69,25 @@ def check_layout(backend, layout, op, dtype, masked):
         check(backend, op, inputs(op, layout.shape, dtype), layout.axes, where, strategy)
 
 
-@pytest.mark.sweep
+@every_layout
 @pytest.mark.parametrize("op", STATES)
-@pytest.mark.parametrize("layout, dtype, masked", covering(data.FLOATS, [False, True]), ids=str)
+@pytest.mark.parametrize("dtype", data.FLOATS)
+@pytest.mark.parametrize("masked", [False, True])
 def test_every_strategy(backend, layout, op, dtype, masked):
     check_layout(backend, layout, op, dtype, masked)
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(
-    "layout, op, dtype",
-    [
-        (LAYOUTS[(5 * i + j) % len(LAYOUTS)], op, dtype)
-        for i, op in enumerate(OPS)
-        for j, dtype in enumerate(DTYPES)
-        if (i + j) % 3 == 0
-    ],
-    ids=str,
-)
-def test_every_dtype(backend, layout, op, dtype):
-    check_layout(backend, layout, op, dtype, masked=len(op) % 2 == 0)
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_op_with_every_dtype(backend, op, dtype):
-    start = OPS.index(op) + DTYPES.index(dtype)
-    step = len(LAYOUTS) // 2 + 1 if backend.is_gpu else 2
-    for i, layout in enumerate(LAYOUTS[start % step :: step]):
-        check_layout(backend, layout, op, dtype, masked=(start + i) % 2 == 0)
+def test_every_op_and_dtype(backend, op, dtype):
+    """Each pair starts at a layout of its own, and takes a few more from there."""
+    start = 5 * OPS.index(op) + DTYPES.index(dtype)
+    for place in range(start, start + len(LAYOUTS), 5 if backend.name == "cpu" else 10):
+        check_layout(backend, LAYOUTS[place % len(LAYOUTS)], op, dtype, masked=place % 4 < 2)
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(
-    "layout, op", [*covering(OPS), *covering(["argmin", "logsumexp", "var", "max"])], ids=str
-)
+@every_layout
+@pytest.mark.parametrize("op", OPS)
 def test_special_values(backend, layout, op):
     layout = layout.on(backend)
     lines, masks = data.special_lines(layout.length)
@@ -114,7 +97,8 @@ def test_special_values(backend, layout, op):
     check(backend, op, x, tuple(axis + 1 for axis in layout.axes), where)
 
 
-@pytest.mark.parametrize("layout, op", covering(["argmax", "min_with_index"]), ids=str)
+@every_layout
+@pytest.mark.parametrize("op", ["argmax", "min_with_index"])
 def test_the_first_of_many_ties_wins(backend, layout, op):
     layout = layout.on(backend)
     starts = np.random.default_rng(0).integers(0, layout.length, (layout.lines, 1))
@@ -185,7 +169,7 @@ def test_high_rank(backend):
     check(backend, "sum", x, tuple(range(1, 12, 2)))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@every_layout
 def test_var_far_from_zero(backend, layout):
     layout = layout.on(backend)
     x = data.values(layout.shape) + np.float32(1e6)

@@ -117,7 +117,6 @@ def test_a_batch_of_keys_is_used_up():
         jax.jit(twice)(keys_of(1, 2))
 
 
-@pytest.mark.sweep
 @pytest.mark.backends(where=lambda backend: backend.is_gpu)
 @pytest.mark.parametrize(
     "dtype, bins, filters",

@@ -48,7 +48,6 @@ def compare(backend, x, temperature=1.0, top_k=None, top_p=None, min_p=None, str
 FILTERS = [{}, dict(top_k=7), dict(top_p=0.9), dict(temperature=2.5, top_k=50, top_p=0.6)]
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize(
     "shape, dtype, tuning",
     [

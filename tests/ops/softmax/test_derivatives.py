@@ -12,7 +12,7 @@ from jax_metal_ops._src.compat import enable_x64
 from tests import data, reference
 from tests.backends import run_jitted
 from tests.reference import assert_close
-from tests.strategies import LAYOUTS, covering
+from tests.strategies import every_layout
 
 MAPS = {
     "softmax_tangent": (jmo.softmax, "reverse"),
@@ -37,27 +37,16 @@ def check_map(backend, op, x, g, strategy=None, **options):
     assert_close(actual, reference.softmax_tangent(op, at, g, **options), scale=10)
 
 
-def check_layout(backend, layout, op, dtype):
+@every_layout
+@pytest.mark.parametrize("op", MAPS)
+@pytest.mark.parametrize("dtype", data.FLOATS)
+def test_every_strategy(backend, layout, op, dtype):
     layout = layout.on(backend)
     x, g = (data.values(layout.shape, dtype, seed) for seed in (0, 2))
     where = data.mask(layout.shape)
     x[~where] = g[~where] = np.nan
     options = dict(axis=layout.axes, where=where, scale=np.float32(-0.7))
     check_map(backend, op, x, g, layout.strategy, **options)
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("layout, dtype, op", covering(data.FLOATS, list(MAPS)), ids=str)
-def test_every_strategy(backend, layout, op, dtype):
-    check_layout(backend, layout, op, dtype)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-def test_every_strategy_with_everything(backend, layout):
-    for op in MAPS:
-        for dtype in data.FLOATS:
-            check_layout(backend, layout, op, dtype)
 
 
 @pytest.mark.parametrize("op", MAPS)

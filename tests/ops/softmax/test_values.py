@@ -13,7 +13,7 @@ import jax_metal_ops as jmo
 from jax_metal_ops._src.compat import enable_x64
 from tests import data, reference
 from tests.reference import assert_close
-from tests.strategies import LAYOUTS, LENGTHS, boundary_lengths, covering
+from tests.strategies import LAYOUTS, LENGTHS, boundary_lengths, every_layout
 
 OPS = ["softmax", "log_softmax"]
 inf, nan = np.inf, np.nan
@@ -26,31 +26,19 @@ def check(backend, op, x, strategy=None, **options):
     assert_close(actual, reference.softmax(x, **options, log=log), scale=0.1 * log)
 
 
-def check_layout(backend, layout, op, dtype, extras):
+@every_layout
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("dtype", data.FLOATS)
+@pytest.mark.parametrize("extras", [False, True])
+def test_every_strategy(backend, layout, op, dtype, extras):
     layout = layout.on(backend)
-    options = {}
-    if extras:
-        options = dict(where=data.mask(layout.shape), scale=np.float32(-0.7))
+    options = dict(where=data.mask(layout.shape), scale=np.float32(-0.7)) if extras else {}
     x = data.values(layout.shape, dtype)
     check(backend, op, x, layout.strategy, axis=layout.axes, **options)
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("layout, dtype, op", covering(data.FLOATS, OPS), ids=str)
-@pytest.mark.parametrize("extras", [False, True])
-def test_every_strategy(backend, layout, op, dtype, extras):
-    check_layout(backend, layout, op, dtype, extras)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-def test_every_strategy_with_everything(backend, layout):
-    for op, dtype, extras in itertools.product(OPS, data.FLOATS, [False, True]):
-        check_layout(backend, layout, op, dtype, extras)
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("layout, op", covering(OPS), ids=str)
+@every_layout
+@pytest.mark.parametrize("op", OPS)
 def test_special_values(backend, layout, op):
     layout = layout.on(backend)
     lines, masks = data.special_lines(layout.length)
@@ -98,7 +86,7 @@ def test_both_sides_of_each_threshold(backend, dtype):
         ([0, 0, 0], [1, 1, 1], [1 / 3] * 3, [-1.0986123] * 3),
     ],
 )
-@pytest.mark.processor
+@pytest.mark.also_on_arm64
 def test_documented_rows(backend, row, where, plain, log):
     x, where = np.float32(row), np.array(where, bool)
     assert_close(backend.run(jmo.softmax, x, where=where), np.float64(plain), ulps=4)
@@ -142,7 +130,6 @@ def test_causal_with_a_mask(backend, shape):
     check(backend, "log_softmax", data.values(shape), is_causal=True, where=data.mask(shape[-1]))
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("axis", [0, 1, 2, (0, 1), (0, 2), (1, 2), None])
 def test_every_way_to_broadcast_a_mask(backend, axis):
     x = data.values((3, 5, 8))
@@ -178,15 +165,15 @@ def test_integers(backend, x):
     assert_close(actual, reference.softmax(x))
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("layout, op", covering(OPS), ids=str)
+@every_layout
+@pytest.mark.parametrize("op", OPS)
 def test_f64(backend, layout, op):
     with enable_x64(True):
         if backend.is_gpu:
             with pytest.raises(ValueError, match="no kernel for float64"):
                 jmo.softmax(np.zeros(3), implementation=backend.name)
         else:
-            check_layout(backend, layout, op, "float64", extras=True)
+            test_every_strategy(backend, layout, op, "float64", extras=True)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, np.complex64, jnp.int4])
@@ -219,7 +206,7 @@ def test_any_shape(backend, source):
     check(backend, source.draw(st.sampled_from(OPS)), x, axis=axes, where=where)
 
 
-@pytest.mark.processor
+@pytest.mark.also_on_arm64
 def test_special_values_in_unmasked_bf16(backend):
     x = data.special_lines(100)[0].astype(jnp.bfloat16)
     check(backend, "softmax", x)

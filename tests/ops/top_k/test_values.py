@@ -32,7 +32,6 @@ def compare(backend, x, k, strategy=None):
     assert values.tobytes() == expected_values.tobytes()
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize(
     "strategy, tuning, length, k, dtype",
     [

@@ -47,7 +47,6 @@ PRODUCERS = {
 }
 
 
-@pytest.mark.costly
 @pytest.mark.parametrize("producer", PRODUCERS)
 @pytest.mark.parametrize("dtype, offset", [("float32", 1e6), ("bfloat16", 40)])
 @pytest.mark.parametrize("rows", [4, 256])

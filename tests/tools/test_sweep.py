@@ -15,6 +15,7 @@ from jax_metal_ops._src.tools.bench.trials import CONTEXTS, Trial
 from tests.backends import Backend
 from tests.commands import command
 
+pytestmark = pytest.mark.usefixtures("kernels_by_default")
 WORKLOADS = {workload.name: (entry, workload) for entry, workload in workloads()}
 
 
@@ -45,7 +46,6 @@ def assert_same_work(name, context):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.costly
 @pytest.mark.parametrize("name", [each.name for _, each in workloads() if each.is_drop_in])
 def test_ours_and_the_reference_agree(name):
     assert_same_work(name, "grad between" if WORKLOADS[name][1].has_gradient else "between")

@@ -1,7 +1,8 @@
-"""One small call of every public op, for the tests that put them all through the same thing.
+"""One small call of every public function, for tests that transform or shard them all alike.
 
-Each takes `x`, a key and keyword options. Those in ALONG take `axis`, and the rest of the options
-go to the op. A fill takes only its shape from `x`.
+Each call takes an array `x`, a key, and options that it passes on to its function. A call's name
+starts with the name of its function. The calls in `ALONG` also take an `axis`. Those in `BY_INDEX`
+depend on where each element lies in the whole array. Those in `FILLS` take no data from `x`.
 """
 
 import functools
@@ -19,7 +20,7 @@ X = data.values((4, 8, 16)) / 3
 FAMILIES = "softmax", "softmax_tangent", "reduce", "sample", "top_k", "fill"
 TARGETS = {f"jax_metal_ops_{name}" for name in (*FAMILIES, "attention", "attention_gradient")}
 
-# Most of these tests' time is LLVM's.
+# LLVM's optimisations would take most of these tests' time.
 jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
@@ -38,10 +39,6 @@ def _cross_entropy(x, key, axis=-1, **options):
     return jmo.cross_entropy(x, labels, axis, ignore_index=-1, label_smoothing=0.1, **options)
 
 
-def _masked_cross_entropy(x, key, axis=-1, **options):
-    return _cross_entropy(x, key, axis, where=x < 1, **options)
-
-
 def _linear_cross_entropy(reduction):
     def call(x, key, **options):
         labels = jax.lax.iota(np.int32, x.shape[1]) % 5 - 1
@@ -54,7 +51,7 @@ def _linear_cross_entropy(reduction):
 
 
 def _attention(x, key, **options):
-    """Enough heads that a shard's default is the kernel. TF32 would not pass `assert_same`."""
+    """Has enough heads that a shard takes the kernel. It avoids TF32, which is too inexact."""
     kv = x[:, :, None]
     query = jnp.tile(kv, (1, 1, 12, 1))
     with jax.default_matmul_precision("highest"):
@@ -66,7 +63,7 @@ ALONG = {
     "log_softmax": _plain(jmo.log_softmax),
     "logsumexp": _masked(jmo.logsumexp),
     "cross_entropy": _cross_entropy,
-    "cross_entropy masked": _masked_cross_entropy,
+    "cross_entropy masked": lambda x, *rest, **kw: _cross_entropy(x, *rest, where=x < 1, **kw),
     "sum": _plain(jmo.sum),
     "prod": _plain(jmo.prod),
     "max": _masked(jmo.max, initial=-9),
@@ -112,7 +109,7 @@ CALLS = {
 
 
 def with_gradient(call, x, key, **options):
-    """The results, and the gradient too if the first is a float that depends on `x`."""
+    """Returns the results, and the gradient too if the first is a float that depends on `x`."""
 
     def first(x):
         results = jax.tree.leaves(call(x, key, **options))
@@ -125,12 +122,12 @@ def with_gradient(call, x, key, **options):
 
 
 def everything(x, key, calls=CALLS, **options):
-    """All the calls and their gradients in one program, which compiles faster than one each."""
+    """Makes all the calls, with their gradients. One program compiles faster than many."""
     return {name: with_gradient(call, x, key, **options) for name, call in calls.items()}
 
 
 def every_target(x, key, **options):
-    """A smaller program that still uses every FFI target."""
+    """Makes fewer calls than `everything`, but still uses every FFI target."""
     logits = x + jmo.random.uniform(key, x.shape, **options)
     y, pull_back = jax.vjp(lambda x: jmo.softmax(x, scale=0.5, is_causal=True, **options), logits)
     loss, gradient = jax.value_and_grad(lambda x: jmo.cross_entropy(x, 3, **options).sum())(x)
@@ -145,7 +142,7 @@ def every_target(x, key, **options):
 
 
 def assert_same(actual, expected):
-    """For two results of `everything`."""
+    """Compares two results of `everything` or of `every_target`."""
     assert actual.keys() == expected.keys()
     for name in expected:
         for a, e in zip(actual[name], expected[name], strict=True):
@@ -155,12 +152,12 @@ def assert_same(actual, expected):
 
 
 def custom_calls(text):
-    """The targets in a program's StableHLO or HLO."""
+    """Finds the targets of the custom calls in a program's StableHLO or HLO."""
     return set(re.findall(r'custom_call(?: @|_target=")([\w.]+)', text))
 
 
 def exchanges(text):
-    """The kind and size of each array that a compiled program's collectives give."""
+    """Lists the kind and the size of each array that a compiled program's collectives return."""
     kinds = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
     return [
         (kind, math.prod(int(size) for size in shape.split(",") if size))

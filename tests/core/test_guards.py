@@ -12,7 +12,7 @@ import pytest
 
 import jax_metal_ops as jmo
 from tests.backends import CPU
-from tests.twins import TWINS, scalar_of
+from tests.pairs import PAIRS, scalar_of
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu", "kernels_by_default")
 OPTIONAL = {"where", "scale", "initial", "ddof", "label_smoothing", "temperature", "top_p"}
@@ -37,7 +37,7 @@ FOR_KEYS = [(jax.debug_key_reuse, True), (jax.legacy_prng_key, "error")]
 
 
 def for_each_op(where=lambda op: True):
-    return pytest.mark.parametrize("op", list(filter(where, TWINS.values())), ids=str)
+    return pytest.mark.parametrize("op", list(filter(where, PAIRS.values())), ids=str)
 
 
 for_each_draw = for_each_op(lambda op: "key" in op.makers)

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from tests.backends import Backend
 from tests.calls import assert_same, jit
 from tests.meshes import make_mesh, put
-from tests.twins import paired_with, scalar_of
+from tests.pairs import paired_with, scalar_of
 
 pytestmark = pytest.mark.usefixtures("kernels_by_default")
 CPU = Backend("cpu")

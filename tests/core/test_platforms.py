@@ -1,6 +1,5 @@
 """Importing the package, and lowering for platforms that have no kernels."""
 
-import inspect
 import re
 import subprocess
 import sys
@@ -8,23 +7,13 @@ import sys
 import jax
 import pytest
 
-import jax_metal_ops as jmo
-from tests.calls import CALLS, X, custom_calls, everything
-from tests.twins import TWINS
+from tests.calls import X, custom_calls, everything
 
 
 def python(code):
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout + result.stderr
-
-
-def test_the_table_has_every_op():
-    functions = [f for f in map(vars(jmo).get, jmo.__all__) if inspect.isfunction(f)]
-    ops = {f.__name__ for f in functions if "._src" not in f.__module__}
-    ops.remove("flax_attention")  # only another way into dot_product_attention
-    assert ops | set(jmo.random.__all__) == {name.split()[0] for name in CALLS}
-    assert ops | set(jmo.random.__all__) == {name.split()[-1] for name in TWINS}
 
 
 @pytest.mark.parametrize("platform", ["METAL", "tpu", "rocm"])

@@ -18,7 +18,7 @@ W = np.float32([1.25, 0.75, 0.5])
 
 
 class Inputs(NamedTuple):
-    """What is passed to the compiled program. Nothing here is a constant that XLA could fold."""
+    """The compiled program takes these as arguments, so that XLA cannot fold any of them."""
 
     x: Any
     t: Any
@@ -27,7 +27,7 @@ class Inputs(NamedTuple):
     mask: Any
     labels: Any  # There is one for each line, and the mask keeps the entry that it names.
     key: Any
-    offset: Any  # a small positive integer
+    offset: Any  # This is a small positive integer.
 
 
 def _numbers(rng, shape, dtype):
@@ -54,7 +54,7 @@ def cut(array, shape, start=0):
 
 @dataclasses.dataclass(frozen=True)
 class Arguments:
-    """Has the fields of `size` and `inputs` as attributes too."""
+    """A program reads the fields of `size` and of `inputs` directly as attributes of this."""
 
     size: Size
     w: Any
@@ -64,16 +64,16 @@ class Arguments:
         return getattr(self.size if name in Size._fields else self.inputs, name)
 
     def _times(self, array, index):
-        """In f32 at least. XLA would otherwise sum the parameter's gradient in bf16."""
+        """Multiplies in f32 at least. XLA would otherwise sum the parameter's gradient in bf16."""
         return array.astype(jnp.promote_types(array.dtype, np.float32)) * self.w[index]
 
     @property
     def operand(self):
-        """The main one, `x * w[0] + t * w[1]`."""
+        """The main operand, which is `x * w[0] + t * w[1]`."""
         if self.is_stored:
             return jnp.stack([self.x, self.t], -1) @ jnp.asarray(self.w[:2]).astype(self.x.dtype)
         return (self._times(self.x, 0) + self._times(self.t, 1)).astype(self.x.dtype)
 
     def extra(self, shape, index):
-        """A further operand, which is a multiple of `w[index]`."""
+        """Makes a further operand, which is a multiple of `w[index]`."""
         return self._times(cut(self.noise, shape, 1000 * index), index).astype(self.x.dtype)

@@ -17,8 +17,8 @@ import optax
 from flax import linen
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.core import choice
-from tests import twins
+from jax_metal_ops._src.cases import ENTRIES
+from tests import pairs
 from tests.default import sizes
 from tests.default.arguments import cut
 
@@ -28,17 +28,29 @@ NUMBERS = *FLOATS, "int32"
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    name: str  # The public function's, and then a word for the options if there are any.
+    """One call of ours and its reference, both as functions of an `Arguments`.
+
+    Attributes:
+        name: The public function's name, followed by a word for the options if there are any.
+        kind: The kind of crossover that decides whether the call takes a kernel.
+        gradient_kind: The kind that decides the backward pass, if that has a kernel of its own.
+        work: Measures a size in the way that the crossovers measure this call.
+        is_differentiable: Whether the first result has a derivative.
+        large: The sizes at which the program is transformed. The quick tier takes the first.
+        third_order_slack: A factor on the tolerance in the tests that use `third_order`.
+    """
+
+    name: str
     ours: Callable
     reference: Callable
-    kind: str | None = None  # The key in the table of crossovers that decides the call.
-    gradient_kind: str | None = None  # The same for the backward pass, if it has its own.
-    work: Callable = sizes.along_the_axis  # How the table measures the call.
+    kind: str | None = None
+    gradient_kind: str | None = None
+    work: Callable = sizes.line_work
     dtypes: tuple[str, ...] = FLOATS
     takes_columns: bool = True
-    is_differentiable: bool = True  # In its first result.
+    is_differentiable: bool = True
     large: tuple[sizes.Size, ...] = (sizes.SQUARE, sizes.SHORT_ROWS)
-    third_order_slack: float = 1  # A factor on the tolerance in the tests that use `third_order`.
+    third_order_slack: float = 1
 
     def __str__(self):
         return self.name
@@ -48,14 +60,15 @@ class Program:
         return self.name.partition("-")[0]
 
 
-def _drop_in(name, module, kind, options=lambda a: {}, **fields):
-    """A function of one array and an axis, which takes the same arguments as JAX's."""
+def _drop_in(name, kind, call=None, options=lambda a: {}, **fields):
+    """Makes the same call of our function and of its entry's reference.
 
-    def call_in(module):
-        function = getattr(module, name.partition("-")[0])
-        return lambda a: function(a.operand, axis=a.axis, **options(a))
-
-    return Program(name, call_in(jmo), call_in(module), kind, **fields)
+    `call` takes either function and the arguments. By default it passes the operand and the axis.
+    """
+    entry = ENTRIES[name.partition("-")[0]]
+    call = call or (lambda function, a: function(a.operand, axis=a.axis, **options(a)))
+    ours, reference = (functools.partial(call, f) for f in (entry.ours(), entry.reference))
+    return Program(name, ours, reference, kind, **fields)
 
 
 def _masked(a):
@@ -63,9 +76,9 @@ def _masked(a):
 
 
 def _softmaxes(name, gradient_kind):
-    ours, reference = getattr(jmo, name), getattr(jax.nn, name)
+    ours, reference = getattr(jmo, name), ENTRIES[name].reference
     return [
-        _drop_in(name, jax.nn, name, gradient_kind=gradient_kind),
+        _drop_in(name, name, gradient_kind=gradient_kind),
         Program(
             f"{name}-masked",
             lambda a: ours(a.operand, a.axis, a.mask, scale=a.w[2]),
@@ -83,14 +96,14 @@ def _softmaxes(name, gradient_kind):
 
 
 def _weights(a):
-    """Some are zero at `W`, and yet have a derivative there."""
+    """Some of these weights are zero at `W`, and yet have a derivative there."""
     return (a.mask + (a.w[2] - 0.5)).astype(a.x.dtype)
 
 
 def _logsumexps():
     return [
-        _drop_in("logsumexp", jax.nn, "logsumexp"),
-        _drop_in("logsumexp-masked", jax.nn, "logsumexp", _masked),
+        _drop_in("logsumexp", "logsumexp"),
+        _drop_in("logsumexp-masked", "logsumexp", options=_masked),
         # JAX's own function has the wrong gradient in a weight of zero.
         Program(
             "logsumexp-weighted",
@@ -105,10 +118,7 @@ def _reductions():
         return {"where": a.mask, "initial": a.w[2], "keepdims": True}
 
     def of(name, operand, **fields):
-        def call_in(module):
-            return lambda a: getattr(module, name)(operand(a), a.axis)
-
-        return Program(name, call_in(jmo), call_in(jnp), "any", **fields)
+        return _drop_in(name, "any", lambda function, a: function(operand(a), a.axis), **fields)
 
     def is_rare(a):
         """Many lines have such an entry, and many have none. The bound is exact in bf16."""
@@ -116,16 +126,16 @@ def _reductions():
         return a.mask & (a.operand > bound)
 
     return [
-        _drop_in("sum", jnp, "sum", dtypes=NUMBERS),
-        _drop_in("sum-masked", jnp, "sum", with_initial),
-        _drop_in("mean", jnp, "sum"),
-        _drop_in("mean-masked", jnp, "sum", _masked),
-        _drop_in("max", jnp, "max", dtypes=NUMBERS),
-        _drop_in("max-masked", jnp, "max", with_initial),
-        _drop_in("min", jnp, "max", dtypes=NUMBERS),
-        _drop_in("var", jnp, "var"),
-        _drop_in("var-masked", jnp, "var", lambda a: {"where": a.mask, "ddof": 1}),
-        _drop_in("std", jnp, "var"),
+        _drop_in("sum", "sum", dtypes=NUMBERS),
+        _drop_in("sum-masked", "sum", options=with_initial),
+        _drop_in("mean", "sum"),
+        _drop_in("mean-masked", "sum", options=_masked),
+        _drop_in("max", "max", dtypes=NUMBERS),
+        _drop_in("max-masked", "max", options=with_initial),
+        _drop_in("min", "max", dtypes=NUMBERS),
+        _drop_in("var", "var"),
+        _drop_in("var-masked", "var", options=lambda a: {"where": a.mask, "ddof": 1}),
+        _drop_in("std", "var"),
         of("prod", lambda a: 1 + a.operand / 32, dtypes=("float32",)),
         of("any", is_rare, is_differentiable=False),
         of("all", lambda a: ~is_rare(a), is_differentiable=False),
@@ -139,7 +149,7 @@ def _positions(name, masked_value):
 
     with_index = getattr(jmo, f"{name}_with_index")
     return [
-        _drop_in(f"arg{name}", jnp, "argmax", dtypes=NUMBERS, is_differentiable=False),
+        _drop_in(f"arg{name}", "argmax", dtypes=NUMBERS, is_differentiable=False),
         Program(
             f"{name}_with_index",
             lambda a: with_index(a.operand, a.axis, where=a.mask),
@@ -154,13 +164,10 @@ def _top_k(name, k):
         results = jax.lax.top_k(jnp.moveaxis(a.operand, a.axis, -1), k)
         return [jnp.moveaxis(result, -1, a.axis) for result in results]
 
-    return Program(
-        name,
-        lambda a: jmo.top_k(a.operand, k, axis=a.axis),
-        reference,
-        "top_k",
-        work=lambda kind, size: sizes.along_the_axis(kind, size)._replace(selected=k),
-    )
+    def ours(a):
+        return jmo.top_k(a.operand, k, axis=a.axis)
+
+    return Program(name, ours, reference, "top_k", work=functools.partial(sizes.top_k_work, k=k))
 
 
 IGNORED = -100
@@ -223,7 +230,7 @@ def _cross_entropies():
 
 def _linear_cross_entropies():
     def factors(a):
-        """Their product has the size's shape."""
+        """The product of these factors has the shape that the size asks for."""
         return a.operand[:, :4], a.extra((4, a.shape[1]), 1)
 
     def logits(a):
@@ -256,12 +263,6 @@ def _linear_cross_entropies():
 HEADS = 2
 
 
-def _attention_work(kind, size):
-    tokens, features = size.shape
-    each = tokens * tokens * (features // HEADS)
-    return choice.Work(kind, jnp.dtype(size.dtype), HEADS * each, each)
-
-
 def _qkv(a, key_heads=HEADS):
     """The operand's rows are the tokens, and its columns are split among the heads."""
     query = a.operand.reshape(1, a.shape[0], HEADS, -1)
@@ -279,14 +280,13 @@ def _pair_mask(a):
     return (cut(a.noise, (1, 1, tokens, tokens), 7) > -0.5) | (jnp.arange(tokens) == 0)
 
 
-def _jax_attention(*arrays, **options):
-    return jax.nn.dot_product_attention(*arrays, **options, implementation="xla")
+_jax_attention = ENTRIES["dot_product_attention"].reference
 
 
 def _attentions():
-    large = (sizes.Size((100, 48)),)
+    large, work = (sizes.Size((100, 48)),), functools.partial(sizes.attention_work, heads=HEADS)
     program = functools.partial(
-        Program, kind="attention", work=_attention_work, takes_columns=False, large=large
+        Program, kind="attention", work=work, takes_columns=False, large=large
     )
 
     def drop_in(name, call, ours=jmo.dot_product_attention, reference=_jax_attention):
@@ -311,7 +311,7 @@ def _attentions():
         return jmo.dot_product_attention(*_qkv(a), bias, is_causal=True)
 
     def left_padded_by_mask(a):
-        """A padded query gives zero. It is shown its own key, so that JAX computes no NaN."""
+        """A padded query gives zero. The mask shows it its own key, so that JAX computes no NaN."""
         is_real = jnp.arange(a.shape[0]) >= a.offset
         mask = (is_real | jnp.eye(a.shape[0], dtype=bool))[None, None]
         return _jax_attention(*_qkv(a), _bias(a), mask, is_causal=True) * is_real[:, None, None]
@@ -363,9 +363,9 @@ def _attentions():
 def _samples():
     def program(name, kind, settings):
         def reference(a):
-            """It computes in f32, since JAX would draw other noise for f64 logits."""
+            """The reference computes in f32, since JAX would draw other noise for f64 logits."""
             rows = {name: jnp.full(a.shape[:1], x, np.float32) for name, x in settings(a).items()}
-            return twins.sample(a.key, a.operand.astype(np.float32), **rows)
+            return pairs.sample(a.key, a.operand.astype(np.float32), **rows)
 
         def ours(a):
             return jmo.sample(a.key, a.operand, **settings(a))
@@ -381,13 +381,8 @@ def _samples():
     ]
 
 
-def _fill_work(kind, size):
-    return choice.along(kind, jnp.dtype(size.dtype), size.shape, range(len(size.shape)))
-
-
-def _fill(name, ours, reference, kind, **fields):
-    fields = {"large": (sizes.SQUARE,), "takes_columns": False, "work": _fill_work} | fields
-    return Program(name, ours, reference, kind, **fields)
+_FILL = {"large": (sizes.SQUARE,), "takes_columns": False, "work": sizes.fill_work}
+_fill, _drop_in_fill = functools.partial(Program, **_FILL), functools.partial(_drop_in, **_FILL)
 
 
 def _indices(a):
@@ -395,16 +390,13 @@ def _indices(a):
 
 
 def _fills():
-    def drop_in(name, value=lambda a: (), **fields):
-        def call_in(module):
-            return lambda a: getattr(module, name)(a.shape, *value(a), a.dtype)
-
-        return _fill(name, call_in(jmo), call_in(jnp), "full", **fields)
+    def constant(fill, a):
+        return fill(a.shape, a.dtype)
 
     return [
-        drop_in("full", lambda a: [a.w[0] * a.offset]),
-        drop_in("zeros", is_differentiable=False),
-        drop_in("ones", is_differentiable=False),
+        _drop_in_fill("full", "full", lambda full, a: full(a.shape, a.w[0] * a.offset, a.dtype)),
+        _drop_in_fill("zeros", "full", constant, is_differentiable=False),
+        _drop_in_fill("ones", "full", constant, is_differentiable=False),
         _fill(
             "sequence",
             lambda a: jmo.sequence(a.shape, a.w[0] * a.offset, a.w[1] / 4096, dtype=a.dtype),
@@ -421,18 +413,18 @@ def _fills():
         _fill(
             "sparsify",
             lambda a: jmo.sparsify(a.operand, start=a.offset),
-            lambda a: twins.sparsify(a.operand, a.offset),
+            lambda a: pairs.sparsify(a.operand, a.offset),
             "any",
         ),
     ]
 
 
 def _draws():
-    def uniform(module):
-        return lambda a: module.uniform(a.key, a.shape, a.dtype, a.w[2], a.w[0])
+    def uniform(draw, a):
+        return draw(a.key, a.shape, a.dtype, a.w[2], a.w[0])
 
-    def randint(module):
-        return lambda a: module.randint(a.key, a.shape, -a.offset, 500 * a.offset, np.int32)
+    def randint(draw, a):
+        return draw(a.key, a.shape, -a.offset, 500 * a.offset, np.int32)
 
     def sorted_unique(a):
         count = math.prod(a.shape)
@@ -440,22 +432,16 @@ def _draws():
 
     integers = {"is_differentiable": False, "dtypes": ("int32",)}
     return [
-        _fill("random.uniform", uniform(jmo.random), uniform(jax.random), "uniform"),
+        _drop_in_fill("random.uniform", "uniform", uniform),
         _fill(
             "random.normal",
             lambda a: jmo.random.normal(a.key, a.shape, a.dtype, mean=a.w[2], stddev=a.w[0]),
             lambda a: a.w[2] + a.w[0] * jax.random.normal(a.key, a.shape, a.dtype).astype(float),
             "normal",
         ),
-        _fill("random.randint", randint(jmo.random), randint(jax.random), "uniform", **integers),
+        _drop_in_fill("random.randint", "uniform", randint, **integers),
         # JAX has nothing like it, but a draw of every value in the range is a permutation.
-        _fill(
-            "random.unique",
-            sorted_unique,
-            lambda a: jnp.arange(math.prod(a.shape)),
-            None,
-            **integers,
-        ),
+        _fill("random.unique", sorted_unique, lambda a: jnp.arange(math.prod(a.shape)), **integers),
     ]
 
 

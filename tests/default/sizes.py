@@ -1,4 +1,7 @@
-"""The sizes at which programs run: some fixed ones, and a pair around each crossover."""
+"""The sizes at which programs run: some fixed ones, and a pair around each crossover.
+
+This is the only file of these tests that reads the table of crossovers.
+"""
 
 import bisect
 import functools
@@ -56,13 +59,27 @@ SHORT_ROWS = Size((1000, 20))
 
 
 def table():
-    """The crossovers of JAX's default device."""
+    """Returns the crossovers of JAX's default device."""
     return choice.table_for("cpu" if jax.default_backend() == "cpu" else "cuda")
 
 
-def along_the_axis(kind, size):
-    """The work of an op that treats each line of its operand separately."""
+def line_work(kind, size):
+    """Measures an op that treats each line of its operand separately."""
     return choice.along(kind, jnp.dtype(size.dtype), size.shape, [size.axis])
+
+
+def top_k_work(kind, size, k):
+    return line_work(kind, size)._replace(selected=k)
+
+
+def fill_work(kind, size):
+    return choice.along(kind, jnp.dtype(size.dtype), size.shape, range(len(size.shape)))
+
+
+def attention_work(kind, size, heads):
+    tokens, features = size.shape
+    each = tokens * tokens * (features // heads)
+    return choice.Work(kind, jnp.dtype(size.dtype), heads * each, each)
 
 
 def _stacked(count, length, width, **fields):
@@ -107,6 +124,6 @@ def _crossover(program, kind, win):
 
 @functools.cache
 def crossovers(program, kind):
-    """One for each row of the table that decides some call of this program."""
+    """Finds a pair of sizes for each row of the table that decides some call of this program."""
     found = (_crossover(program, kind, win) for win in table().get(kind, ()))
     return [crossover for crossover in found if crossover]

@@ -11,41 +11,38 @@ import functools
 
 import pytest
 
-import jax_metal_ops as jmo
+from jax_metal_ops._src.cases import ENTRIES
 from tests.default import sizes
 from tests.default import transformations as t
 from tests.default.comparison import assert_agree, expected, run
 from tests.default.programs import PROGRAMS
 
-pytestmark = [
-    pytest.mark.real_xla,
-    pytest.mark.usefixtures("exact_products"),
-]
+pytestmark = [pytest.mark.real_xla, pytest.mark.usefixtures("exact_products")]
 
 DERIVATIVES = t.jacfwd, t.jacrev, t.hessian, t.vmap_of_grad
 CONTROL_FLOW = t.scan, t.fori_loop, t.cond, t.checkpoint
 
-# In the quick tier every program is called, and pulled back if it has a derivative. These programs
-# also take the transformations beside them, at their first large size. Between them they have every
-# derivative rule of ours.
+# In the quick tier every program is called, and pulled back if it has a derivative. The programs
+# below also take the transformations beside them, at their first large size. Between them they put
+# every derivative rule of ours under `vmap` and to a higher order. Softmax takes all the
+# derivatives, because it is where XLA has miscompiled sums on the CPU.
 QUICK = {
     "softmax": (*DERIVATIVES, t.scan, t.checkpoint),
-    "softmax-causal": (t.jacrev,),
-    "log_softmax-masked": (*DERIVATIVES, t.fori_loop),
-    "logsumexp": (*DERIVATIVES, t.scan),
-    "max": (*DERIVATIVES, t.cond),
-    "std": (*DERIVATIVES, t.fori_loop),
-    "top_k": (*DERIVATIVES, t.checkpoint),
-    "cross_entropy": (t.jacfwd, t.jacrev, t.hessian, t.scan),
+    "log_softmax-masked": (t.jacrev, t.hessian),
+    "logsumexp": (t.jacfwd, t.hessian),
+    "max": (t.vmap_of_grad, t.cond),
+    "std": (t.jacrev, t.fori_loop),
+    "top_k": (t.jacfwd, t.checkpoint),
+    "cross_entropy": (t.jacfwd, t.scan),
     "cross_entropy-smoothed": (t.vmap_of_grad,),
-    "linear_cross_entropy": (t.jacfwd, t.hessian, t.cond),
-    "linear_cross_entropy-unreduced": (t.jacrev, t.vmap_of_grad),
-    "dot_product_attention": (t.jacfwd, t.hessian, t.scan),
-    "dot_product_attention-causal": (t.jacrev, t.vmap_of_grad),
+    "linear_cross_entropy": (t.jacfwd, t.cond),
+    "linear_cross_entropy-unreduced": (t.jacrev,),
+    "dot_product_attention": (t.jacfwd, t.scan),
+    "dot_product_attention-causal": (t.vmap_of_grad,),
     "full": (t.jacfwd, t.cond),
     "sequence": (t.jacrev, t.scan),
-    "random.uniform": (t.hessian, t.scan),
-    "random.normal": (t.vmap_of_grad, t.fori_loop),
+    "random.uniform": (t.scan,),
+    "random.normal": (t.vmap_of_grad,),
 }
 
 
@@ -93,16 +90,14 @@ def derivative_cases(transformations, sizes_of):
 
 
 def check(program, size, transformation):
-    """Gives the number of kernels that ran."""
+    """Compares a program with its reference, and returns the number of kernels that ran."""
     results, launches = run(program, size, transformation)
     assert_agree(results, expected(program, size, transformation), size)
     return launches
 
 
-def test_every_public_function_has_a_program():
-    public = {*jmo.__all__, *(f"random.{name}" for name in jmo.random.__all__)}
-    compute_nothing = {"explain", "export_checks", "implementations", "random"}
-    assert {program.function for program in PROGRAMS} == public - compute_nothing
+def test_every_entry_has_a_program():
+    assert {program.function for program in PROGRAMS} == ENTRIES.keys()
 
 
 def test_the_quick_tier_names_programs_that_have_derivatives():

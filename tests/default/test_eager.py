@@ -8,8 +8,6 @@ from tests.default import sizes
 from tests.default.arguments import Arguments, inputs_for
 from tests.default.programs import PROGRAMS
 
-pytestmark = pytest.mark.real_xla
-
 # The programs make their scales, temperatures, smoothing, bounds and offsets from these.
 NUMBERS = (1.25, 0.75, 0.5, 2), (1.5, 0.625, 0.375, 3)
 

@@ -16,7 +16,7 @@ def _first(results):
 
 
 def _moments(function):
-    """Two weighted means of the first result. Their terms do not cancel, so they are accurate."""
+    """Takes two weighted means of the first result. No terms cancel, so they are accurate."""
 
     def moments(w, inputs):
         y = _first(function(w, inputs)).astype(w.dtype)
@@ -63,7 +63,7 @@ def hessian(function):
 
 
 def vmap_of_grad(function):
-    """It gives the gradient in the large array too, so that every element is compared."""
+    """Takes the gradient in the large array too, so that every element is compared."""
     gradient = jax.grad(lambda w, x, inputs: loss(function)(w, inputs._replace(x=x)), (0, 1))
     mapped = jax.vmap(gradient, (0, None, None))
     return lambda w, inputs: mapped(jnp.stack([w, 2 * w]), inputs.x, inputs)
@@ -82,7 +82,7 @@ def _forward(function):
 
 
 def third_order(function, control_flow=call):
-    """Derivatives of the loss along a line in `w`: two in reverse mode, and then one forward.
+    """Differentiates the loss along a line in `w`, twice in reverse mode and then once forward.
 
     Each order differentiates every result of the order before, the loss itself included. If JAX
     drops a custom rule on the way, the derivative of the loss can be wrong even where that of the

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
-from tests import data, twins
+from tests import data, pairs
 from tests.reference import assert_close
 
 pytestmark = pytest.mark.real_xla
@@ -37,11 +37,11 @@ OPS = {
     "std": alike("std", jnp),
     "cross_entropy": (
         functools.partial(jmo.cross_entropy, labels=LABELS),
-        functools.partial(twins.cross_entropy, labels=LABELS),
+        functools.partial(pairs.cross_entropy, labels=LABELS),
     ),
     "smoothed columns": (
         functools.partial(jmo.cross_entropy, labels=LABELS, axis=0, label_smoothing=0.25),
-        lambda x: twins.cross_entropy(x.T, LABELS, 0.25),
+        lambda x: pairs.cross_entropy(x.T, LABELS, 0.25),
     ),
 }
 # Each is affine, with this slope.

@@ -18,15 +18,9 @@ ATTENTION = ENTRIES["dot_product_attention"]
 FORWARD, BACKWARD = ATTENTION.checks
 
 
-@pytest.fixture
-def on_the_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
-
-
 def test_check_reaches_every_strategy(backend):
     if backend.name == "xla" or backend.instruction_set not in (None, native.instruction_sets()[0]):
-        pytest.skip("another case has these strategies, or it has none")
+        pytest.skip("this backend has no strategies, or shares them with one that is tested")
     before = native.counts()
     for each in ATTENTION.checks:
         assert {check._fault(ATTENTION, each, case, backend.name) for case in each.cases} == {None}
@@ -37,9 +31,8 @@ def test_check_reaches_every_strategy(backend):
 
 @pytest.mark.parametrize("op, result", [(FORWARD, "output"), (BACKWARD, "query's gradient")])
 def test_check_sees_a_small_error_in_bfloat16(on_the_cpu, monkeypatch, op, result):
-    monkeypatch.setattr(
-        jmo, "dot_product_attention", partial(jmo.dot_product_attention, scale=0.135)
-    )
+    slightly_wrong = partial(jmo.dot_product_attention, scale=0.135)
+    monkeypatch.setattr(jmo, "dot_product_attention", slightly_wrong)
     [case] = (case for case in BACKWARD.cases if case.dtype == "bfloat16")
     assert f"wrong in the {result}" in check._fault(ATTENTION, op, case, "cpu")
 

@@ -34,9 +34,8 @@ def test_a_seed_fixes_cases_of_every_kind():
 
 def assert_same_work(name, context):
     entry, workload = WORKLOADS[name]
-    trial = Trial(
-        entry, workload, context, "float32", *workload.layout(np.random.default_rng(0), 256)
-    )
+    layout = workload.layout(np.random.default_rng(0), 256)
+    trial = Trial(entry, workload, context, "float32", *layout)
     with Backend("cpu").selected():
         ours, theirs = (
             jax.tree.leaves(lowered.compile()(*trial.arguments()))
@@ -57,7 +56,7 @@ def test_each_context_runs(context):
 
 
 def test_turns_cancel_a_drift(monkeypatch):
-    """On a clock of our own, by which the machine slows down all the while."""
+    """This uses a mock clock, by which the machine gets slower with every call."""
     now = [1.0]
 
     def work(cost):

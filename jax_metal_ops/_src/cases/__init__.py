@@ -11,7 +11,9 @@
 5. Add a `Benchmark` if the function deserves rows in the table that `bench` prints.
 
 `top_k.py` is a short example with all of these. A new reduction needs only a line in `reduce.py`.
-The tests then ask for a row in each of their own tables, which `tests/tools/test_cases.py` lists.
+The tests will then ask for a call of the new function in each of their own tables, which hold the
+argument forms and the references that only they need: `tests/calls.py`, `tests/pairs.py` and
+`tests/default/programs.py`.
 
 The cases reach the ops only through the public API, and `import jax_metal_ops` does not load them.
 """

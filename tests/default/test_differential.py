@@ -76,8 +76,8 @@ def large_cases():
     for program in PROGRAMS:
         transformation = t.vjp if program.is_differentiable else t.call
         first = program.large[0]
-        halves = [first._replace(dtype="bfloat16")] * ("bfloat16" in program.dtypes)
-        for size in (*sizes_of(program), *halves):
+        in_bf16 = [first._replace(dtype="bfloat16")] * ("bfloat16" in program.dtypes)
+        for size in (*sizes_of(program), *in_bf16):
             yield case(size == first, program, size, transformation)
 
 

@@ -43,6 +43,14 @@ def run_jitted(function, *arguments):
     return jax.tree.map(np.asarray, jax.jit(lambda *given: function(*given))(*arguments))
 
 
+def reloaded(function, *arguments, implementation=None):
+    """Exports a function for the CPU, serializes it, and gives the function that is read back."""
+    checks = jmo.export_checks() if implementation else ()
+    jitted = jax.jit(lambda *given: function(*given, implementation=implementation))
+    exported = jax.export.export(jitted, platforms=["cpu"], disabled_checks=checks)(*arguments)
+    return jax.export.deserialize(exported.serialize()).call
+
+
 @dataclasses.dataclass(frozen=True)
 class Backend:
     """An implementation, and for the CPU kernels an instruction set."""
@@ -117,6 +125,16 @@ class Backend:
 
 
 CPU, XLA = Backend("cpu"), Backend("xla")
+
+
+def only_on(*names):
+    return pytest.mark.backends(where=lambda backend: backend.name in names)
+
+
+on_gpus, on_kernels = only_on("metal", "cuda"), only_on("metal", "cuda", "cpu")
+on_primary_backends = pytest.mark.backends(where=lambda backend: not backend.is_secondary)
+# The emulator and the XLA form are too slow for large arrays.
+on_fast_kernels = pytest.mark.backends(where=lambda each: not (each.is_emulated or each == XLA))
 
 
 def jax_sees_cuda():

@@ -127,6 +127,12 @@ def backend(request):
 
 
 @pytest.fixture
+def layout(request, backend):
+    """An indirect parameter: a layout with its tuning applied, as this backend should run it."""
+    return request.param.on(backend)
+
+
+@pytest.fixture
 def on_the_cpu():
     """Makes the CPU JAX's default device, even on a machine with a GPU."""
     with backends.CPU.selected():

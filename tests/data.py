@@ -1,10 +1,11 @@
-"""Seeded inputs."""
+"""Seeded inputs for the tests."""
 
 import jax.numpy as jnp
 import numpy as np
 
 FLOATS = ["float32", "bfloat16", "float16"]
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
+DTYPES = ["bool", *INTEGERS, *FLOATS, "float64"]
 
 
 def values(shape, dtype="float32", seed=0):
@@ -21,8 +22,16 @@ def mask(shape, seed=1):
     return np.asarray(np.random.default_rng(seed).random(shape) < 0.7)
 
 
+def mapped(stacks, in_axes):
+    """From arrays that are stacked along their first axis, gives the arguments for a `vmap` with
+    these `in_axes`, and the arguments that each of its entries then sees."""
+    pairs = list(zip(stacks, in_axes, strict=True))
+    entries = [[x[0 if axis is None else i] for x, axis in pairs] for i in range(len(stacks[0]))]
+    return [x[0] if axis is None else np.moveaxis(x, 0, axis) for x, axis in pairs], entries
+
+
 def special_lines(length):
-    """Lines and their masks: each special value at the start, middle and end of ordinary ones."""
+    """Lines with NaN or an infinity at their start, middle or end, and a mask for each line."""
     ordinary, everything = values(length), np.ones(length, bool)
     lines = [(np.full(length, v, np.float32), everything) for v in (-np.inf, np.inf, np.nan, 0)]
     lines.append((np.full(length, np.nan, np.float32), ~everything))
@@ -39,7 +48,8 @@ def special_lines(length):
     return tuple(np.stack(column) for column in zip(*lines, strict=True))
 
 
-# An array, and an op on it whose last rounding XLA skips if the op fuses into the next one.
+# Each entry has an array and an op on it. XLA skips the op's last rounding if it fuses the op into
+# the next one.
 UNROUNDED = {
     "bf16 sum": (values((4, 8, 16), "bfloat16"), lambda x: x + 100),
     "f32 product": (values((4, 8, 16)) + np.float32(1e6), lambda x: x * 1.1),
@@ -47,7 +57,7 @@ UNROUNDED = {
 
 
 def rows_to_rank(length, dtype):
-    """Rows that defeat a guess at the threshold, or that leave ties to decide."""
+    """Rows for top_k that defeat a guess at the kth largest value, or that have many ties."""
     rng, i = np.random.default_rng(length), np.arange(length)
     drawn = rng.normal(0, 30, (2, length))
     ascending = np.sort(drawn[0])

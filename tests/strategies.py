@@ -1,4 +1,8 @@
-"""Small arrays that reach every strategy, and every way of walking memory."""
+"""Small arrays that reach every strategy of the kernels that work along lines.
+
+A GPU's planner picks a strategy by the size of the array. Most strategies need far more elements
+than the emulator can afford, so each layout comes with a tuning that lowers those sizes.
+"""
 
 import dataclasses
 import math
@@ -28,8 +32,10 @@ SPLIT_SEARCH = SPLIT | dict(split_search_from=0, search_threads=32, search_depth
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
+    """A shape and the axes to work along, with what it takes to reach one strategy."""
+
     name: str
-    strategy: str  # on a GPU, under `tuning`
+    strategy: str  # What a GPU must run, under `tuning`.
     shape: tuple
     axes: tuple
     tuning: dict = dataclasses.field(default_factory=dict)
@@ -63,8 +69,9 @@ class Layout:
         return lines.reshape([self.shape[i] for i in order]).transpose(np.argsort(order)).copy()
 
     def batches(self, lines):
-        """As many arranged arrays as it takes to hold all the lines."""
-        return [self.arrange(lines[i : i + self.lines]) for i in range(0, len(lines), self.lines)]
+        """Stacks as many arranged arrays as it takes to hold all the lines."""
+        starts = range(0, len(lines), self.lines)
+        return np.stack([self.arrange(lines[i : i + self.lines]) for i in starts])
 
 
 LAYOUTS = [
@@ -109,11 +116,17 @@ LAYOUTS = [
     Layout("nested_columns", "split_columns", (13, 3, 11, 16), (0, 2), SPLIT),
     Layout("many_launches", "tiny", (700, 24), (1,), dict(max_grid_threads=1024)),
 ]
-every_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+
+
+def for_each(layouts):
+    return pytest.mark.parametrize("layout", layouts, ids=str, indirect=True)
+
+
+every_layout = for_each(LAYOUTS)
 
 
 def boundary_lengths(gpu, op, dtype, lines=2, limit=20_000):
-    """Row lengths on both sides of each change of strategy or group shape."""
+    """Row lengths on both sides of each point where the plan changes its strategy or its groups."""
 
     def shape_of_plan(length):
         plan = plans.plan(gpu, op, dtype, (lines, length), (1,))

@@ -1,4 +1,4 @@
-"""Every op under JAX's modes and tools."""
+"""Every op under JAX's modes and tools: export, x64, strict promotion, donation and debugging."""
 
 import functools
 
@@ -10,13 +10,11 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.compat import enable_x64
-from tests.backends import Backend
+from tests.backends import CPU, Backend, enable_x64, only_on, reloaded
 from tests.calls import CALLS, TARGETS, X, assert_same, custom_calls, every_target, everything, jit
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu", "kernels_by_default")
 KEY = np.uint32([0, 7])
-CPU = Backend("cpu")
 
 
 def run(x=X, **options):
@@ -29,7 +27,7 @@ def expected():
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_the_default_is_a_kernel(name):
+def test_the_default_can_take_a_kernel(name):
     assert custom_calls(jax.jit(CALLS[name]).lower(X, KEY).as_text()) & TARGETS
 
 
@@ -41,18 +39,22 @@ def test_eval_shape():
 
 @pytest.mark.parametrize(
     "shape, implementation",
-    [("4, 8, 16", "cpu"), ("batch, rows, 2 * half", "cpu"), ("batch, rows, 2 * half", None)],
+    [
+        pytest.param("4, 8, 16", "cpu", marks=pytest.mark.slow),
+        ("batch, rows, 2 * half", "cpu"),
+        ("batch, rows, 2 * half", None),
+    ],
 )
 def test_export(shape, implementation):
     """The default needs no disabled checks, even where it would otherwise take every kernel."""
     # As in JAX, the gradient of a product needs static shapes.
     calls = {name: call for name, call in CALLS.items() if name != "prod" or shape[0].isdigit()}
-    function = jax.jit(functools.partial(everything, calls=calls, implementation=implementation))
-    options = dict(platforms=["cpu"], disabled_checks=jmo.export_checks() if implementation else ())
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), X.dtype)
-    saved = jax.export.export(function, **options)(x, KEY).serialize()
+    function = reloaded(
+        functools.partial(everything, calls=calls), x, KEY, implementation=implementation
+    )
     with Backend(implementation or "xla").expecting_kernels():
-        actual = jax.block_until_ready(jit(jax.export.deserialize(saved).call)(X, KEY))
+        actual = jax.block_until_ready(jit(function)(X, KEY))
     assert_same(actual, {name: expected()[name] for name in calls})
 
 
@@ -63,14 +65,13 @@ def test_export_for_several_platforms():
     assert_same(jit(exported.call)(X, KEY), expected())
 
 
-@pytest.mark.real_xla
 @pytest.mark.parametrize("size", [8, 64])
 def test_export_does_not_depend_on_the_size(size):
     x = np.zeros((size, size), np.float32)
-    saved = jax.export.export(jax.jit(lambda x: jmo.softmax(x)), platforms=["cpu"])(x).serialize(
-        vjp_order=1
-    )
-    np.testing.assert_array_equal(jax.export.deserialize(saved).call(x), x + 1 / size)
+    serialized = jax.export.export(jax.jit(lambda x: jmo.softmax(x)), platforms=["cpu"])(
+        x
+    ).serialize(vjp_order=1)
+    np.testing.assert_array_equal(jax.export.deserialize(serialized).call(x), x + 1 / size)
 
 
 def test_a_named_kernel_is_exported_for_its_own_platform_alone():
@@ -98,7 +99,7 @@ def test_x64():
         assert_same(actual, run(X.astype(np.float64), implementation="xla"))
     assert {y.dtype.name for y in jax.tree.leaves(actual)} == {
         *("float64", "int64", "bool"),
-        *("int8", "bfloat16", "int32"),  # asked for by name, or by sample
+        *("int8", "bfloat16", "int32"),  # Calls ask for these by name, and sample gives int32.
     }
 
 
@@ -115,7 +116,7 @@ def test_debug_nans_finds_none_in_an_eager_call(name):
     assert_same({name: results}, {name: expected()[name][: len(results)]})
 
 
-def test_debug_nans_sees_none_of_those_that_stay_inside():
+def test_debug_nans_sees_no_nan_that_stays_inside_an_op():
     with jax.debug_nans(True):
         gradient = jax.grad(jmo.cross_entropy)(jnp.zeros(2), 1)
         token = jmo.sample(KEY, jnp.full(4, -np.inf))
@@ -144,10 +145,8 @@ def test_debug_nans_finds_one(function, wrap):
         wrap(function)(np.float32([-np.inf, -np.inf]))
 
 
+@only_on("cuda")
 def test_cuda_graph_capture_inside_scan(on_the_cpu, backend):
-    if backend.name != "cuda":
-        pytest.skip("only CUDA captures graphs")
-
     def loop(x, steps, implementation):
         """XLA keeps a call out of its graphs if it reads a slice of the scanned arrays."""
 

@@ -2,32 +2,32 @@
 
 import inspect
 import re
-import subprocess
-import sys
 
 import jax
 import pytest
 
 import jax_metal_ops as jmo
+from tests import commands
 from tests.calls import CALLS, X, custom_calls, everything
 from tests.twins import TWINS
 
 
-def python(code):
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+def output_of(code):
+    result = commands.python("-c", code)
     assert result.returncode == 0, result.stderr
     return result.stdout + result.stderr
 
 
-def test_the_table_has_every_op():
+def test_the_tables_of_calls_have_every_op():
     functions = [f for f in map(vars(jmo).get, jmo.__all__) if inspect.isfunction(f)]
     ops = {f.__name__ for f in functions if "._src" not in f.__module__}
-    ops.remove("flax_attention")  # only another way into dot_product_attention
+    ops.remove("flax_attention")  # This is only another way to call dot_product_attention.
     assert ops | set(jmo.random.__all__) == {name.split()[0] for name in CALLS}
     assert ops | set(jmo.random.__all__) == {name.split()[-1] for name in TWINS}
 
 
 @pytest.mark.parametrize("platform", ["METAL", "tpu", "rocm"])
+@pytest.mark.usefixtures("kernels_by_default")
 def test_other_platforms_get_plain_stablehlo(platform):
     def lower(function):
         traced = jax.jit(function).trace(X, jax.random.key(0))
@@ -40,19 +40,22 @@ def test_other_platforms_get_plain_stablehlo(platform):
     assert not re.search(r"[<x]f64>", text)
 
 
-def test_importing_starts_no_backend():
-    # JAX refuses this setting once a backend has started.
-    output = python("""
+def test_importing_starts_no_backend_and_needs_no_flax():
+    # JAX refuses to set the number of devices once a backend has started.
+    output = output_of("""
+import sys
+sys.modules["flax"] = None
 import jax, jax_metal_ops
 jax.config.update("jax_num_cpu_devices", 3)
-print("devices:", len(jax.devices("cpu")))
+x = jax.numpy.ones((2, 1, 4))
+print("devices:", len(jax.devices("cpu")), jax_metal_ops.flax_attention(x, x, x).shape)
 """)
-    assert "devices: 3" in output
+    assert "devices: 3 (2, 1, 4)" in output
 
 
 def test_an_extension_that_cannot_be_imported(tmp_path):
     (tmp_path / "_jax_metal_ops.so").write_bytes(b"built for another machine")
-    output = python(f"""
+    output = output_of(f"""
 import sys
 sys.path.insert(0, {str(tmp_path)!r})
 try:
@@ -67,7 +70,7 @@ print("sum:", jnp.arange(4).sum())
 
 
 def test_an_extension_that_jaxlib_would_refuse():
-    output = python("""
+    output = output_of("""
 import _jax_metal_ops, jax.numpy as jnp
 _jax_metal_ops.ffi_api_version = (0, 999)
 import jax_metal_ops as jmo

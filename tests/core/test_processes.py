@@ -1,6 +1,6 @@
-"""What takes several processes: jax.distributed, the persistent cache, and exiting.
+"""Tests that need processes of their own: jax.distributed, the persistent cache, and exiting.
 
-Each runs a function of this file, which `python -m tests.core.test_processes NAME` calls.
+Each process runs one function of this file, as `python -m tests.core.test_processes NAME`.
 """
 
 import functools
@@ -10,7 +10,6 @@ import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -20,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
 from tests import reference
-from tests.backends import Backend, kernels_at_any_size
+from tests.backends import CPU, kernels_at_any_size
 from tests.calls import (
     CALLS,
     TARGETS,
@@ -32,6 +31,7 @@ from tests.calls import (
     exchanges,
     jit,
 )
+from tests.commands import ROOT
 from tests.reference import assert_close
 
 KEY = np.uint32([0, 7])
@@ -40,7 +40,7 @@ KEY = np.uint32([0, 7])
 def start(function, *arguments):
     return subprocess.Popen(
         [sys.executable, "-m", __name__, function.__name__, *map(str, arguments)],
-        cwd=Path(__file__).parents[2],
+        cwd=ROOT,
         env=os.environ | {"JAX_PLATFORMS": "cpu"},
         stdout=subprocess.PIPE,
         text=True,
@@ -64,7 +64,7 @@ def one_host(address, number):
     names = ["softmax causal", "cross_entropy", "var", "argmax", "sample", "sparsify", "uniform"]
     function = functools.partial(everything, key=KEY, calls={name: CALLS[name] for name in names})
     expected = jit(function)(X)
-    # The processes hold the halves of each line, and then of the rows.
+    # First each process holds half of every line, and then it holds half of the rows.
     for spec in (P(None, "device", "process"), P(None, "process")):
         mesh = Mesh(np.reshape(jax.devices(), (2, 2)), ("process", "device"))
         x = jax.make_array_from_callback(X.shape, NamedSharding(mesh, spec), X.__getitem__)
@@ -87,13 +87,13 @@ def test_two_hosts():
 
 
 def with_the_cache(folder):
-    # Six, so that the mesh's axes are not all of one size.
+    # With six devices, the mesh's axes differ in size.
     jax.config.update("jax_num_cpu_devices", 6)
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     events = []
     jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
-    with Backend("cpu").expecting_kernels():
+    with CPU.expecting_kernels():
         results = jax.block_until_ready(jit(every_target)(X, KEY))
 
     x, mesh = X[0, :6], Mesh(np.reshape(jax.devices(), (3, 2)), ("a", "b"))

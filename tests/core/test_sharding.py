@@ -5,7 +5,6 @@ import functools
 import math
 
 import jax
-import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -17,6 +16,7 @@ from jax_metal_ops._src import compat
 from jax_metal_ops._src.core import shards
 from jax_metal_ops._src.ops.fill import fields
 from tests import data, reference
+from tests.backends import enable_x64, reloaded
 from tests.calls import (
     ALONG,
     BY_INDEX,
@@ -37,13 +37,17 @@ KEY = np.uint32([0, 7])
 ROWS = math.prod(X.shape[:-1])
 
 
-def along(axis, calls=ALONG):
-    return functools.partial(everything, key=KEY, calls=calls, axis=axis)
+def program(calls=CALLS, **options):
+    """A function of `x` that gives the results and gradients of all those calls."""
+    return functools.partial(everything, key=KEY, calls=calls, **options)
 
 
-by_index = functools.partial(everything, key=KEY, calls=BY_INDEX)
 fills = functools.partial(everything, X, calls=FILLS)
-FUNCTIONS = {"rows": along(-1), "columns": along(1), "by index": by_index}
+FUNCTIONS = {
+    "rows": program(ALONG, axis=-1),
+    "columns": program(ALONG, axis=1),
+    "by index": program(BY_INDEX),
+}
 
 
 @functools.cache
@@ -51,37 +55,37 @@ def unsharded(name):
     return run(FUNCTIONS[name], X)
 
 
-def assert_shard_by_shard(name, actual, text):
-    expected, whole_text = unsharded(name)
-    assert_same(actual, expected)
-    assert not exchanges(text)
-    assert kernels(text) == kernels(whole_text)
-    assert holds(whole_text, X.shape) and not holds(text, X.shape)
+def assert_as_unsharded(actual):
+    expected = unsharded("rows")[0] | unsharded("by index")[0]
+    assert_same(actual, {name: expected[name] for name in actual})
 
 
 @pytest.mark.parametrize(
     "name, spec",
     [("rows", ("a", "b")), ("columns", ("a", None, "b")), ("by index", (None, ("b", "a")))],
 )
-def test_kept_axes(mesh, name, spec):
-    assert_shard_by_shard(name, *run(FUNCTIONS[name], put(X, mesh, *spec)))
+def test_splitting_the_other_axes_needs_no_exchange(mesh, name, spec):
+    actual, text = run(FUNCTIONS[name], put(X, mesh, *spec))
+    expected, whole_text = unsharded(name)
+    assert_same(actual, expected)
+    assert not exchanges(text) and kernels(text) == kernels(whole_text)
+    assert holds(whole_text, X.shape) and not holds(text, X.shape)
 
 
 def test_shard_map():
     mesh, spec = make_mesh("Auto", "Auto"), P(("a", "b"))
-    function = functools.partial(everything, key=KEY)
-    actual, text = run(jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec), X)
+    actual, text = run(jax.shard_map(program(), mesh=mesh, in_specs=spec, out_specs=spec), X)
     assert not exchanges(text)
     assert {f"jax_metal_ops_{kernel}" for kernel in kernels(text)} == TARGETS
     assert_same({name: actual[name] for name in ALONG}, unsharded("rows")[0])
-    # Here an index is the shard's own.
+    # Within shard_map, a fill counts its indices from the start of the shard.
     np.testing.assert_array_equal(actual["trig"][0], np.tile(jmo.trig((1, 8, 16)), (4, 1, 1)))
 
 
 def test_shard_map_checks_replication_on_any_jax():
     mesh, spec = mesh_on_any_jax(), P(("a", "b"))
     calls = FEW | {"sample": BY_INDEX["sample"]} | {name: FILLS[name] for name in ("full", "trig")}
-    function = functools.partial(everything, key=KEY, calls=calls)
+    function = program(calls)
     actual = jit(shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec))(X)
     assert_same(jax.tree.map(lambda y: y[:1], actual), jit(function)(X[:1]))
 
@@ -89,11 +93,8 @@ def test_shard_map_checks_replication_on_any_jax():
 def test_a_split_line_exchanges_only_statistics(mesh):
     gathering = "prod", "sample", "sample min_p", "top_k"
     calls = {name: call for name, call in (ALONG | BY_INDEX).items() if name not in gathering}
-    actual, text = run(
-        functools.partial(everything, key=KEY, calls=calls), put(X, mesh, "a", None, "b")
-    )
-    expected = unsharded("rows")[0] | unsharded("by index")[0]
-    assert_same(actual, {name: expected[name] for name in calls})
+    actual, text = run(program(calls), put(X, mesh, "a", None, "b"))
+    assert_as_unsharded(actual)
     assert {kind for kind, _ in exchanges(text)} == {"all-reduce"}
     assert max(size for _, size in exchanges(text)) == ROWS // 2
     assert set(kernels(text)) == {"reduce", "fill"}
@@ -102,11 +103,10 @@ def test_a_split_line_exchanges_only_statistics(mesh):
 def test_a_split_line_for_sample_and_prod(mesh):
     calls = {"sample": BY_INDEX["sample"], "prod": ALONG["prod"]}
     x = put(X, mesh, "a", None, "b")
-    expected = unsharded("rows")[0] | unsharded("by index")[0]
-    actual, text = run(functools.partial(everything, key=KEY, calls=calls), x)
-    assert_same(actual, {name: expected[name] for name in calls})
+    actual, text = run(program(calls), x)
+    assert_as_unsharded(actual)
     assert not holds(text, X.shape)
-    # One product from each part of a line.
+    # The devices exchange one product from each part of a line.
     assert exchanges(run(lambda x: jmo.prod(x, -1), x)[1]) == [("all-gather", ROWS)]
 
 
@@ -133,7 +133,7 @@ def test_special_values_in_a_split_line(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_plain_forms_keep_a_nan_in_a_split_line(mesh, dtype):
+def test_the_xla_forms_keep_a_nan_in_a_split_line(mesh, dtype):
     def function(x):
         return (
             *(f(x, 1, implementation="xla") for f in (jmo.max, jmo.min)),
@@ -154,7 +154,7 @@ def test_the_plain_forms_keep_a_nan_in_a_split_line(mesh, dtype):
 def test_several_split_axes(mesh, dtype):
     x, axes = data.values((4, 3, 6), dtype), (0, 2)
     ops = ["sum", "max", "min", "argmax", "argmin", "mean", "var"]
-    with compat.enable_x64(dtype == "int64"):
+    with enable_x64(dtype == "int64"):
         function = jit(lambda x: {op: [getattr(jmo, op)(x, axes)] for op in ops})
         assert_same(function(put(x, mesh, "b", None, "a")), function(x))
 
@@ -317,7 +317,7 @@ def test_a_shard_may_start_past_32_bits():
 
 
 def per_row(x, numbers, where):
-    """Only the side operands need be sharded."""
+    """Calls in which only the operands beside the data, such as masks and labels, are sharded."""
     keys = jax.vmap(lambda n: jax.random.fold_in(KEY, n))(numbers)
     loss = jax.value_and_grad(lambda x: jmo.cross_entropy(x, numbers, label_smoothing=0.1).sum())
     return {
@@ -360,10 +360,10 @@ def test_strict_promotion_with_split_lines():
         assert "all_reduce" in jax.jit(everything).lower(x, KEY).as_text()
 
 
-def test_the_plain_forms_on_an_explicit_mesh():
-    function = functools.partial(everything, key=KEY, calls=ALONG | BY_INDEX, implementation="xla")
+def test_the_xla_forms_on_an_explicit_mesh():
+    function = program(ALONG | BY_INDEX, implementation="xla")
     actual, text = run(function, put(X, make_mesh("Explicit", "Explicit"), "a", None, "b"))
-    assert_same(actual, unsharded("rows")[0] | unsharded("by index")[0])
+    assert_as_unsharded(actual)
     assert not kernels(text)
 
 
@@ -379,12 +379,11 @@ def test_shard_map_where_only_the_mask_varies():
 
 
 FEW = {name: (ALONG | BY_INDEX)[name] for name in ("softmax causal", "var", "cross_entropy")}
-few = functools.partial(everything, key=KEY, calls=FEW)
+few = program(FEW)
 
 
 def assert_few(actual, text, may_gather=False):
-    expected = unsharded("rows")[0] | unsharded("by index")[0]
-    assert_same(actual, {name: expected[name] for name in FEW})
+    assert_as_unsharded(actual)
     assert may_gather or not exchanges(text)
     assert set(kernels(text)) == {"softmax", "softmax_tangent", "reduce", "fill"}
 
@@ -405,12 +404,9 @@ def test_a_mesh_with_both_kinds_of_axis():
 
 def test_export(mesh):
     x = put(X, mesh, "a", "b")
-    named, checks = functools.partial(few, implementation="cpu"), jmo.export_checks()
-    saved = jax.export.export(jax.jit(named), platforms=["cpu"], disabled_checks=checks)(
-        x
-    ).serialize()
+    function = reloaded(few, x, implementation="cpu")
     with jax.set_mesh(mesh):
-        assert_few(*run(jax.export.deserialize(saved).call, x))
+        assert_few(*run(function, x))
 
 
 def test_what_the_batch_partitioner_would_gather_is_left_to_xla(monkeypatch):
@@ -430,9 +426,9 @@ def test_a_shard_of_attention_overwrites_its_scores(mesh):
 
 @pytest.mark.parametrize("implementation", [None, "cpu"])
 def test_any_jax_gives_the_unsharded_result(implementation):
-    """Also where the mesh is known only to jit, and is not in the devices' order."""
+    """Here the mesh is known only to jit, and is not in the devices' order."""
     mesh = mesh_on_any_jax([[2, 0], [1, 3]])
     calls = FEW | BY_INDEX | {"uniform": FILLS["uniform"]}
-    function = functools.partial(everything, key=KEY, calls=calls, implementation=implementation)
+    function = program(calls, implementation=implementation)
     actual, _ = run(function, X, in_shardings=NamedSharding(mesh, P(None, "b", "a")))
     assert_same(actual, jit(function)(X))

@@ -1,6 +1,6 @@
-"""Some versions of XLA miscompile what follows a sum of products on the CPU. See `sums.py`.
+"""Some versions of XLA miscompile what follows a sum of products on the CPU, so we fence our sums.
 
-That needs thousands of elements and a factor that is broadcast, as under `vmap`.
+The fault needs thousands of elements and a factor that is broadcast, as under `vmap`.
 """
 
 import jax
@@ -42,13 +42,16 @@ def test_mapped_derivatives_are_those_without_ynnpack(name, shape):
         data.values((2, *shape), seed=2),
     )
     lowered = jax.jit(derivatives).lower(*arrays)
-    plain = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_backend_optimization_level": 0}
-    pairs = zip(lowered.compile()(*arrays), lowered.compile(plain)(*arrays), strict=True)
+    without_ynnpack = {
+        "xla_cpu_experimental_ynn_fusion_type": "",
+        "xla_backend_optimization_level": 0,
+    }
+    pairs = zip(lowered.compile()(*arrays), lowered.compile(without_ynnpack)(*arrays), strict=True)
     for actual, expected in pairs:
         np.testing.assert_allclose(actual, expected, 0, 1e-5 * abs(expected).max())
 
 
 @pytest.mark.parametrize("platform, is_fenced", [("cpu", True), ("cuda", False)])
-def test_an_exported_program_may_meet_such_a_version(platform, is_fenced):
+def test_an_exported_program_is_fenced_on_any_version(platform, is_fenced):
     export = jax.export.export(jax.jit(lambda x: jmo.sum(x * x[0], 1)), platforms=[platform])
     assert ("reduce_precision" in export(np.ones((4, 4), "f")).mlir_module()) == is_fenced

@@ -1,4 +1,4 @@
-"""Eager calls, vmap, scan and checkpoint."""
+"""Eager calls, vmap, scan and checkpoint, and the calls that may overwrite their input."""
 
 import functools
 import itertools
@@ -11,7 +11,6 @@ import pytest
 
 import jax_metal_ops as jmo
 from tests import data, reference
-from tests.backends import Backend
 from tests.reference import assert_close
 
 
@@ -23,59 +22,42 @@ def test_eager(backend, disable_jit):
         assert_close(jmo.argmax(x, 1, implementation=backend.name), x.argmax(1))
 
 
-def stack(function, arrays, in_axes):
-    size = next(a.shape[d] for a, d in zip(arrays, in_axes, strict=True) if d is not None)
-    rows = [
-        [a if d is None else a.take(i, d) for a, d in zip(arrays, in_axes, strict=True)]
-        for i in range(size)
-    ]
-    return np.stack([function(*row) for row in rows])
-
-
-def batched(shape, dim):
-    return shape if dim is None else (*shape[:dim], 3, *shape[dim:])
+def check_vmap(backend, function, oracle, stacks, in_axes):
+    arguments, entries = data.mapped(stacks, in_axes)
+    actual = backend.run(
+        lambda *a, **k: jax.vmap(functools.partial(function, **k), in_axes)(*a), *arguments
+    )
+    assert_close(actual, np.stack([oracle(*entry) for entry in entries]))
 
 
 @pytest.mark.parametrize("options", [dict(axis=0), dict(is_causal=True)], ids=str)
-def test_vmap_of_softmax(backend, options):
-    for in_axes in list(itertools.product([None, 0, 2], [None, 1], [None, 0]))[1:]:
-        arrays = (
-            data.values(batched((4, 8), in_axes[0])),
-            data.mask(batched((8,), in_axes[1])),
-            data.values(batched((), in_axes[2]), seed=3) / 3,
-        )
+@pytest.mark.parametrize(
+    "in_axes", list(itertools.product([None, 0, 2], [None, 1], [None, 0]))[1:], ids=str
+)
+def test_vmap_of_softmax(backend, options, in_axes):
+    def of(softmax):
+        return lambda x, where, scale, **k: softmax(x, where=where, scale=scale, **options, **k)
 
-        def mapped(*arrays, implementation, in_axes=in_axes):
-            def one(x, where, scale):
-                return jmo.softmax(
-                    x, where=where, scale=scale, **options, implementation=implementation
-                )
-
-            return jax.vmap(one, in_axes)(*arrays)
-
-        expected = stack(
-            lambda x, w, s: reference.softmax(x, where=w, scale=s, **options), arrays, in_axes
-        )
-        assert_close(backend.run(mapped, *arrays), expected)
+    stacks = data.values((3, 4, 8)), data.mask((3, 8)), data.values(3, seed=3) / 3
+    check_vmap(backend, of(jmo.softmax), of(reference.softmax), stacks, in_axes)
 
 
 @pytest.mark.parametrize("op", ["var", "argmax"])
 @pytest.mark.parametrize("in_axes", [(0, None), (1, 0), (2, None), (3, 1), (None, 0)], ids=str)
 def test_vmap_of_reductions(backend, op, in_axes):
-    arrays = data.values(batched((2, 4, 8), in_axes[0])), data.mask(batched((8,), in_axes[1]))
+    check_vmap(
+        backend,
+        lambda x, where, **k: getattr(jmo, op)(x, (0, 2), where=where, **k),
+        lambda x, where: reference.reduce(op, x, (0, 2), where),
+        (data.values((3, 2, 4, 8)), data.mask((3, 8))),
+        in_axes,
+    )
 
-    def mapped(*arrays, implementation):
-        function = functools.partial(getattr(jmo, op), axis=(0, 2), implementation=implementation)
-        return jax.vmap(lambda x, where: function(x, where=where), in_axes)(*arrays)
 
-    expected = stack(lambda x, where: reference.reduce(op, x, (0, 2), where), arrays, in_axes)
-    assert_close(backend.run(mapped, *arrays), expected)
-
-
-def test_no_transposed_or_expanded_copy():
+def test_no_transposed_or_expanded_copy(on_the_cpu):
     def function(x, where):
-        y = jmo.softmax(x, 1, where, scale=0.5)
-        return jax.vmap(functools.partial(jmo.argmax, axis=(0, 2)), 1)(y)
+        y = jmo.softmax(x, 1, where, scale=0.5, implementation="cpu")
+        return jax.vmap(functools.partial(jmo.argmax, axis=(0, 2), implementation="cpu"), 1)(y)
 
     text = jax.jit(function).lower(data.values((2, 3, 4, 5)), data.mask((3, 1, 5))).as_text()
     assert "transpose" not in text
@@ -91,14 +73,12 @@ def test_attention_overwrites_its_scores(backend, dtype, length):
     x, bias = (data.values((2, length, length), dtype, seed) for seed in (0, 2))
     expected = reference.softmax(x + bias, scale=0.5, is_causal=True)
     assert_close(backend.run(probabilities, x, bias), expected)
-    text = (
-        jax.jit(functools.partial(probabilities, implementation=backend.name))
-        .lower(x, bias)
-        .as_text()
-    )
+    function = jax.jit(functools.partial(probabilities, implementation=backend.name))
+    text = function.lower(x, bias).as_text()
     assert ("output_operand_alias" in text) == (backend.name in ("cpu", "cuda"))
 
 
+@pytest.mark.usefixtures("kernels_by_default")
 def test_an_input_that_is_still_needed_is_not_overwritten():
     def used_before(x):
         scores = x @ x
@@ -115,14 +95,13 @@ def test_an_input_that_is_still_needed_is_not_overwritten():
 
 
 @pytest.mark.parametrize("options", [{}, {"scale": 2}])
-def test_log_softmax_overwrites_its_logits_unless_its_gradient_needs_them(options):
+def test_log_softmax_overwrites_its_logits_unless_its_gradient_needs_them(on_the_cpu, options):
     def loss(x):
         return jmo.log_softmax(x + 1, implementation="cpu", **options)[0, 0]
 
     x = data.values((8, 8))
-    with Backend("cpu").selected():
-        assert "output_operand_alias" in jax.jit(loss).lower(x).as_text()
-        assert "output_operand_alias" not in jax.jit(jax.value_and_grad(loss)).lower(x).as_text()
+    assert "output_operand_alias" in jax.jit(loss).lower(x).as_text()
+    assert "output_operand_alias" not in jax.jit(jax.value_and_grad(loss)).lower(x).as_text()
 
 
 def test_grad_through_scan_and_checkpoint(backend):

@@ -380,7 +380,6 @@ def test_a_malformed_call_is_an_error(call, target, changes, cause):
 @pytest.mark.parametrize("dtype", data.FLOATS)
 @pytest.mark.parametrize("op", ["softmax", "log_softmax"])
 def test_the_output_may_overwrite_the_input(call, backend, layout, dtype, op):
-    layout = layout.on(backend)
     x = data.values(layout.shape, dtype)
     results = [spec(x.shape, x.dtype), spec((2**16,), np.uint8)]
     where = data.mask(x.shape)

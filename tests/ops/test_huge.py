@@ -7,14 +7,11 @@ import pytest
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src.cases import oracles
-from jax_metal_ops._src.compat import enable_x64
+from tests.backends import enable_x64, on_primary_backends
 
 
 @pytest.fixture
 def run(backend):
-    if backend.is_emulated or backend.name == "xla" or backend.instruction_set == "baseline":
-        pytest.skip("too slow at this size")
-
     def run(function, x, **options):
         with backend.expecting_kernels():
             return jax.block_until_ready(function(x, **options, implementation=backend.name))
@@ -23,14 +20,16 @@ def run(backend):
         yield run
 
 
-def test_an_axis_past_2_to_the_32_lowers():
+def test_an_axis_past_2_to_the_32_lowers(on_the_cpu):
+    x = jax.ShapeDtypeStruct((2**32 + 64,), np.uint8)
     with enable_x64(True):
-        lowered = jax.jit(jmo.argmax).lower(jax.ShapeDtypeStruct((2**32 + 64,), np.uint8))
+        lowered = jax.jit(lambda x: jmo.argmax(x, implementation="cpu")).lower(x)
     assert "jax_metal_ops_reduce" in lowered.as_text()
 
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("huge")
+@on_primary_backends
 class TestHuge:
     @pytest.mark.parametrize("power", [31, 32])
     def test_one_long_line(self, run, power):

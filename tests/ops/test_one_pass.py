@@ -1,4 +1,7 @@
-"""The forms that NVIDIA GPUs take. They are plain JAX, so the CPU runs them too, when told to."""
+"""The XLA forms that save a pass over the data on NVIDIA GPUs.
+
+They are ordinary JAX, so these tests make the CPU run them too.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +12,15 @@ import jax_metal_ops as jmo
 from jax_metal_ops._src.cases import oracles
 from jax_metal_ops._src.core import lowering
 from tests import data, reference
-from tests.backends import run_jitted
+from tests.backends import only_on, run_jitted
 from tests.meshes import mesh_on_any_jax, put
 
-pytestmark = pytest.mark.backends(where=lambda backend: backend.name in ("xla", "cuda"))
+pytestmark = only_on("xla", "cuda")
 
 
 @pytest.fixture
 def run(backend, monkeypatch):
-    """Fails unless such a form was taken."""
+    """Runs an op's XLA form, and fails unless the op chose one of the forms for NVIDIA GPUs."""
     taken = []
 
     def form(op, _, *types, **params):
@@ -35,7 +38,8 @@ def run(backend, monkeypatch):
 
 
 def lines_for(length, count):
-    """Special ones, and ramps, which raise the peak at every step. The rest are random."""
+    """Random lines and their masks. The first hold special values, and the last are ramps, whose
+    running max rises at every step."""
     special, masks = data.special_lines(length)
     ramps = np.geomspace(1e-3, 300, 40)[:, None] * np.linspace(0, 1, length)
     x, where = data.values((count, length)), np.ones((count, length), bool)
@@ -62,7 +66,7 @@ def test_columns(run, op, dtype):
     check_normalization(run, op, x.T.astype(jnp.dtype(dtype)), where.T, 0)
 
 
-@pytest.mark.backends(where=lambda backend: backend.name == "cuda")
+@only_on("cuda")
 @pytest.mark.parametrize("op", ["softmax", "log_softmax", "logsumexp"])
 @pytest.mark.parametrize("length, count, axis", [(16385, 90, 1), (300_000, 90, 1), (2048, 1024, 0)])
 def test_long_lines(run, op, length, count, axis):
@@ -81,7 +85,7 @@ def test_logsumexp_of_short_rows(run, length, dtype):
 @pytest.mark.parametrize("filters", [dict(top_k=2), dict(top_p=0.7), dict(top_k=9, top_p=0.9)])
 def test_sampling_short_rows(run, length, dtype, filters):
     key, (x, _) = np.uint32([1, 2]), lines_for(length, 400)
-    x[100:200] = np.round(x[100:200] / 4)  # for ties
+    x[100:200] = np.round(x[100:200] / 4)  # Rounding makes ties.
     x = x.astype(jnp.dtype(dtype))
     expected = oracles.sample(key, x, oracles.support(x, **filters))
     np.testing.assert_array_equal(run(jmo.sample, key, x, **filters), expected)
@@ -106,7 +110,7 @@ def test_a_variance_whose_first_entry_is_far_from_the_rest(run, dtype, length):
     x = data.values((length, 256)) * np.geomspace(1e-4, 1, 256) + 7
     x[0] = 200
     x[:, 0], x[:, 1], x[1, 2], x[2, 3] = float(info.max), 0.1, np.nan, np.inf
-    # The deviations' squares just fit.
+    # In this column the squared deviations only just fit the dtype.
     x[0, 4], x[1:, 4] = 0, float(info.max) ** 0.5 * 0.9
     x[:, 5:9] = 1e4 + data.values((length, 4))
     x[1::2, 9] = float(info.max) / 4
@@ -124,7 +128,7 @@ def test_squares_that_underflow_leave_no_negative_variance(run):
     assert (run(jmo.var, x, axis=0) >= 0).all()
 
 
-@pytest.mark.backends(where=lambda backend: backend.name == "xla")
+@only_on("xla")
 @pytest.mark.parametrize("op, length", [("logsumexp", 256), ("var", 8)])
 def test_lines_split_over_devices(run, op, length):
     x = data.values((length, 64))

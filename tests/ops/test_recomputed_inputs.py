@@ -1,4 +1,8 @@
-"""Derivatives of an op whose input XLA computes again, less rounded, wherever it is used."""
+"""Derivatives of an op whose input is computed by a neighbouring op.
+
+XLA may compute such an input again wherever it is used, and round it differently each time. A
+derivative that subtracts the row max of one copy from another copy can then be far off.
+"""
 
 import functools
 
@@ -6,35 +10,37 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src import compat
 from tests import data, twins
+from tests.backends import XLA, enable_x64
 from tests.reference import assert_close
 
 pytestmark = pytest.mark.real_xla
+# XLA compiles the same program around all the kernels that take arrays on the CPU.
+on_each_compiler = pytest.mark.backends(where=lambda each: each == XLA or not each.is_secondary)
 
 SHAPE = (4, 4)
 LABELS = np.int32([0, 3, 1, 1])
 WHERE = np.array([True, True, False, True])
 
 
-def alike(name, module, **options):
+def with_reference(name, module, **options):
     return tuple(functools.partial(getattr(m, name), axis=-1, **options) for m in (jmo, module))
 
 
-# Ours, and the same in plain JAX.
+# Each entry has our function, and the reference in ordinary JAX.
 OPS = {
-    "logsumexp": alike("logsumexp", jax.nn),
-    "masked logsumexp": alike("logsumexp", jax.nn, where=WHERE),
-    "weighted logsumexp": alike("logsumexp", jax.nn, b=np.float32([1, 2, 3, 4])),
-    "softmax": alike("softmax", jax.nn),
-    "log_softmax": alike("log_softmax", jax.nn),
-    "max": alike("max", jnp),
-    "min": alike("min", jnp, where=WHERE, initial=np.inf),
-    "std": alike("std", jnp),
+    "logsumexp": with_reference("logsumexp", jax.nn),
+    "masked logsumexp": with_reference("logsumexp", jax.nn, where=WHERE),
+    "weighted logsumexp": with_reference("logsumexp", jax.nn, b=np.float32([1, 2, 3, 4])),
+    "softmax": with_reference("softmax", jax.nn),
+    "log_softmax": with_reference("log_softmax", jax.nn),
+    "max": with_reference("max", jnp),
+    "min": with_reference("min", jnp, where=WHERE, initial=np.inf),
+    "std": with_reference("std", jnp),
     "cross_entropy": (
         functools.partial(jmo.cross_entropy, labels=LABELS),
         functools.partial(twins.cross_entropy, labels=LABELS),
@@ -44,7 +50,7 @@ OPS = {
         lambda x: twins.cross_entropy(x.T, LABELS, 0.25),
     ),
 }
-# Each is affine, with this slope.
+# Each producer of an input is affine, and comes with its slope.
 PRODUCERS = {
     "product": (lambda x: x * 3, 3),
     "sum": (lambda x: x + 77, 1),
@@ -89,31 +95,18 @@ STACKS = st.tuples(
 PATTERN = np.array([[1, 0, -1, 0.5], [-1, -1, -1, -2], [1, 1, 0.5, 1], [-1, -0.5, -2, -0.5]])
 
 
-@pytest.mark.parametrize("op", OPS)
-@settings(max_examples=2)
-@given(
-    stack=STACKS,
-    producer=st.sampled_from(sorted(PRODUCERS)),
-    dtype=st.sampled_from(["bfloat16", "float16", "float32"]),
-    exponent=st.floats(3.5, 14),
-)
-@example(stack=["vjp"], producer="product", dtype="bfloat16", exponent=5)
-@example(stack=["vjp", "jvp"], producer="product", dtype="bfloat16", exponent=9)
-@example(stack=["scan", "vjp", "jvp"], producer="product", dtype="float32", exponent=11.3)
-def test_stacks_of_transformations(backend, op, stack, producer, dtype, exponent):
-    if backend.is_emulated or backend.is_older_instruction_set:
-        pytest.skip("XLA's part is the same as for the other kernels on the CPU")
+def check_stack(backend, op, stack, producer, dtype, exponent):
     (ours, theirs), (produce, slope) = OPS[op], PRODUCERS[producer]
     size = min(10**exponent, float(jnp.finfo(dtype).max) / 16)
     x = (PATTERN * size).astype(jnp.dtype(dtype))
     stored = np.float64(jax.jit(produce)(x))
 
     def function(x, **options):
-        """A derivative that is zero needs no kernel, so the value comes too."""
+        """A derivative that is zero needs no kernel, so this gives the value too."""
         return [stacked(names, lambda x: ours(produce(x), **options))(x) for names in ([], stack)]
 
     _, actual = backend.run(function, x)
-    with compat.enable_x64(True):
+    with enable_x64(True):
         at = np.float64(x)
         expected = np.asarray(
             jax.jit(stacked(stack, lambda x: theirs(stored + slope * (x - at))))(at)
@@ -122,6 +115,34 @@ def test_stacks_of_transformations(backend, op, stack, producer, dtype, exponent
     scale = slope ** sum(name in DERIVATIVES for name in stack)
     tolerance = scale * max(4 * float(jnp.finfo(dtype).eps), 1e-2 * (dtype == "float32"))
     np.testing.assert_allclose(np.float64(actual), expected, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize(
+    "stack, dtype, exponent",
+    [
+        (["vjp"], "bfloat16", 5),
+        (["vjp", "jvp"], "bfloat16", 9),
+        (["scan", "vjp", "jvp"], "float32", 11.3),
+    ],
+    ids=str,
+)
+@on_each_compiler
+def test_derivatives_of_a_product(backend, op, stack, dtype, exponent):
+    check_stack(backend, op, stack, "product", dtype, exponent)
+
+
+@settings(max_examples=12)
+@given(
+    op=st.sampled_from(sorted(OPS)),
+    stack=STACKS,
+    producer=st.sampled_from(sorted(PRODUCERS)),
+    dtype=st.sampled_from(data.FLOATS),
+    exponent=st.floats(3.5, 14),
+)
+@on_each_compiler
+def test_any_stack_of_transformations(backend, op, stack, producer, dtype, exponent):
+    check_stack(backend, op, stack, producer, dtype, exponent)
 
 
 @pytest.mark.parametrize("row, expected", [([1e5, 1], [3, 0]), ([-1e9, -1e9], [1.5, 1.5])])
@@ -146,15 +167,15 @@ def test_the_loss_of_a_padded_row(backend):
 @pytest.mark.parametrize("make", data.UNROUNDED)
 @pytest.mark.parametrize("op", ["logsumexp", "std", "max"])
 def test_a_gradient_is_that_of_the_stored_values(backend, op, make):
-    """These lie so close together that the last rounding changes it."""
+    """These values lie so close together that their last rounding changes the gradient."""
     source, compute = data.UNROUNDED[make]
 
     def gradient(source, **options):
         return jax.grad(lambda x: getattr(jmo, op)(x, -1, **options).sum())(compute(source))
 
     x = np.float64(jax.jit(compute)(source))
-    peak = x.max(-1, keepdims=True)
-    weights = np.exp(x - peak) if op == "logsumexp" else x == peak
+    row_max = x.max(-1, keepdims=True)
+    weights = np.exp(x - row_max) if op == "logsumexp" else x == row_max
     expected = weights / weights.sum(-1, keepdims=True)
     if op == "std":
         expected = (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True) / x.shape[-1]

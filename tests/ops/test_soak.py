@@ -1,4 +1,4 @@
-"""Long runs and large arrays: nothing hangs, changes or grows."""
+"""Over long runs and large arrays, no call hangs, no result changes and no memory leaks."""
 
 import concurrent.futures
 import ctypes
@@ -11,6 +11,7 @@ import pytest
 
 import jax_metal_ops as jmo
 from tests import data
+from tests.backends import on_primary_backends
 
 THREADS, CALLS = 8, 100_000
 KEY = np.uint32([1, 2])
@@ -22,7 +23,7 @@ OPS = [
     lambda x, **k: jmo.sample(KEY, x, top_k=20, top_p=0.9, **k),
     lambda x, **k: jax.grad(lambda x: jmo.cross_entropy(x, np.int32(1), **k).sum())(x),
 ]
-# The last two are shared between the pool's threads, and split on a GPU.
+# The last two shapes are large enough to be shared among the CPU's threads, and split on a GPU.
 SHAPES = [(1, 7), (33, 65), (5, 1001), (257, 24), (2, 9001), (3, 70_001), (300, 701)]
 
 
@@ -31,7 +32,7 @@ class Mallinfo(ctypes.Structure):
 
 
 def allocated_bytes():
-    """What malloc has handed out. Unlike the resident size, it shows even a small leak."""
+    """The bytes that malloc has handed out. Unlike the resident size, they show a small leak."""
     mallinfo2 = ctypes.CDLL(None).mallinfo2
     mallinfo2.restype = Mallinfo
     words = mallinfo2().words
@@ -40,9 +41,8 @@ def allocated_bytes():
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads glibc's counters")
+@pytest.mark.backends(where=lambda backend: backend.is_gpu or not backend.is_secondary)
 def test_many_threads_for_a_long_time(backend):
-    if backend.name == "xla" or backend.instruction_set == "baseline":
-        pytest.skip("adds nothing")
     # The emulator is a thousand times slower.
     shapes = SHAPES[:2] if backend.is_emulated else SHAPES
     work = []
@@ -62,7 +62,7 @@ def test_many_threads_for_a_long_time(backend):
         futures = [pool.submit(changed_results, seed, count // THREADS) for seed in range(THREADS)]
         assert sum(future.result(timeout=900) for future in futures) == 0
 
-    # It is not shut down on a failure, which would wait for a deadlocked thread.
+    # A `with` block would wait for a deadlocked thread after a failure.
     pool = concurrent.futures.ThreadPoolExecutor(THREADS)
     soak(CALLS // 10)
     before, launched = allocated_bytes(), sum(native.counts().values())
@@ -74,11 +74,13 @@ def test_many_threads_for_a_long_time(backend):
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_memory_grows_in_proportion(op):
-    """`bench --scale 10` shows the same of time."""
+@on_primary_backends
+def test_memory_grows_in_proportion(backend, op):
+    """`bench --scale 10` shows the same for time."""
+    function = jax.jit(lambda x: op(x, implementation=backend.name))
 
     def temporary_bytes(rows):
-        compiled = jax.jit(op).lower(jax.ShapeDtypeStruct((rows, 4096), np.float32)).compile()
+        compiled = function.lower(jax.ShapeDtypeStruct((rows, 4096), np.float32)).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(40960) <= max(11 * temporary_bytes(4096), 40960 * 4096 * 4 / 100)

@@ -1,4 +1,7 @@
-"""The portable forms spend time on XLA's faults only where it has them, and are right there."""
+"""The XLA forms guard against XLA's faults: lost NaNs, and roundings that fusion skips.
+
+The guards must give right answers where XLA has those faults, and cost nothing elsewhere.
+"""
 
 import jax
 import jax.export
@@ -10,15 +13,13 @@ import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
 from jax_metal_ops._src.cases import oracles
 from tests import data, reference
-from tests.backends import run_jitted
+from tests.backends import jax_sees_cuda, run_jitted
 
-pytestmark = pytest.mark.parametrize("platform", ["cpu", "cuda"], indirect=True)
+pytestmark = pytest.mark.real_xla
 
 
-@pytest.fixture
+@pytest.fixture(params=["cpu", "cuda"] if jax_sees_cuda() else ["cpu"])
 def platform(request):
-    if request.param not in jmo.implementations():
-        pytest.skip(f"there is no {request.param} device")
     with jax.default_device(jax.devices(request.param)[0]):
         yield request.param
 
@@ -82,7 +83,7 @@ def test_only_long_rows_are_searched_in_a_loop(platform):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_the_variance_of_halves_that_hardly_differ(platform, dtype):
+def test_the_variance_of_half_precision_values_that_hardly_differ(platform, dtype):
     info = jnp.finfo(dtype)
     x = np.repeat(np.array([0.1, 1.1, 1.9, 777, 1999, float(info.max)], info.dtype), 9999).reshape(
         6, -1
@@ -94,17 +95,17 @@ def test_the_variance_of_halves_that_hardly_differ(platform, dtype):
     reference.assert_close(actual, reference.reduce("var", x, (1,)))
 
 
-def test_a_saved_program_may_be_given_a_computed_operand(platform):
+def test_an_exported_program_may_be_given_a_computed_operand(platform):
     x = (data.values((4, 64)) + np.float32(40)).astype(jnp.bfloat16)
-    saved = jax.export.export(
+    exported = jax.export.export(
         jax.jit(lambda x: jmo.softmax(x, implementation="xla")), platforms=[platform]
     )(x)
-    actual = run_jitted(lambda x: saved.call(x * 3), x)
+    actual = run_jitted(lambda x: exported.call(x * 3), x)
     reference.assert_close(actual, reference.softmax(x * x.dtype.type(3)))
 
 
-def steps(function, *arguments):
-    """The kinds of instruction in the compiled program."""
+def extra_steps(function, *arguments):
+    """Which of the instructions that guards and packed settings add are in the compiled program."""
     text = jax.jit(function).lower(*arguments).compile().as_text()
     kinds = "reduce-precision", "sign", "concatenate"
     return {kind for kind in kinds if f" {kind}(" in text}
@@ -116,10 +117,10 @@ def test_only_an_operand_that_needs_it_is_guarded(platform):
     def softmax(x):
         return jmo.softmax(x, implementation="xla")
 
-    assert steps(softmax, x) == steps(softmax, x.astype(jnp.bfloat16)) == set()
-    assert steps(lambda x: softmax(x + 1), x) == set()
-    assert steps(lambda x: softmax(x * x), x) == ({"sign"} if platform == "cpu" else set())
-    assert steps(lambda x: softmax(x.astype(jnp.bfloat16)), x) == {"reduce-precision"}
+    assert extra_steps(softmax, x) == extra_steps(softmax, x.astype(jnp.bfloat16)) == set()
+    assert extra_steps(lambda x: softmax(x + 1), x) == set()
+    assert extra_steps(lambda x: softmax(x * x), x) == ({"sign"} if platform == "cpu" else set())
+    assert extra_steps(lambda x: softmax(x.astype(jnp.bfloat16)), x) == {"reduce-precision"}
 
 
 def test_max_takes_a_second_pass_only_where_xla_loses_nan(platform):
@@ -133,5 +134,5 @@ def test_max_takes_a_second_pass_only_where_xla_loses_nan(platform):
 
 def test_a_draw_packs_no_settings(platform):
     key = np.uint32([1, 2])
-    ours = steps(lambda key: jmo.random.uniform(key, (8, 64), implementation="xla"), key)
-    assert ours == steps(lambda key: jax.random.uniform(key, (8, 64)), key)
+    ours = extra_steps(lambda key: jmo.random.uniform(key, (8, 64), implementation="xla"), key)
+    assert ours == extra_steps(lambda key: jax.random.uniform(key, (8, 64)), key)

@@ -1,14 +1,14 @@
-"""Whatever is imported is declared. A package that jax merely brings along can go at any time."""
+"""Every imported package is declared, because jax may drop one that it merely brings along."""
 
 import ast
 import re
 import sys
 import tomllib
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.commands import ROOT
+
 CONFIG = tomllib.loads((ROOT / "pyproject.toml").read_text())
 OURS = {"jax_metal_ops", "_jax_metal_ops", "tests", "attentions", "llama"}
 

@@ -1,21 +1,20 @@
-"""The programs in examples/, and the Python in the manual."""
+"""The programs in examples/ and the Python blocks in the manual all run."""
 
 import importlib
 import re
 import runpy
 import sys
-from pathlib import Path
 
 import _jax_metal_ops as native
 import jax
 import numpy as np
 import pytest
 
-from jax_metal_ops._src.tools.check import launches_since
+from tests.backends import launches_since
+from tests.commands import ROOT
 
 pytestmark = pytest.mark.real_xla
 
-ROOT = Path(__file__).parents[2]
 RECIPES = ROOT / "docs/recipes.md"
 PAGES = [
     page
@@ -24,8 +23,8 @@ PAGES = [
 ]
 
 
+@pytest.mark.usefixtures("kernels_by_default")
 def test_training_follows_plain_jax():
-    pytest.importorskip("flax")
     example = runpy.run_path(str(ROOT / "examples" / "train.py"))
     sizes = dict(steps=25, rows=4, length=33, vocabulary=101)
     # Two ways of rounding to TF32 would drift apart.
@@ -41,7 +40,7 @@ def test_training_follows_plain_jax():
 
 @pytest.fixture
 def demo(monkeypatch):
-    """With a tiny model, and as if Hugging Face's client were missing."""
+    """The demo's module, with a tiny model, and as if Hugging Face's client were missing."""
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     demo = importlib.import_module("demo")
@@ -51,6 +50,7 @@ def demo(monkeypatch):
 
 
 @pytest.mark.parametrize("flags", [[], pytest.param(["--long"], marks=pytest.mark.slow)], ids=str)
+@pytest.mark.usefixtures("kernels_by_default")
 def test_the_demo_runs_on_seeded_weights(demo, monkeypatch, capsys, tmp_path, flags):
     (text := tmp_path / "text").write_text("A long text. " * 90)
     line = ["demo", f"--text={text}", "--tokens=3", "--dtype=float32", *flags]
@@ -68,6 +68,7 @@ def test_the_demo_runs_on_seeded_weights(demo, monkeypatch, capsys, tmp_path, fl
     assert 0 < max(map(float, differences)) < 1e-5
 
 
+@pytest.mark.usefixtures("kernels_by_default")
 def test_the_demo_decodes_what_it_would_prefill_and_copies_no_cache(demo):
     llama, config = demo.llama, demo.CONFIG._replace(layers=2)
     model = llama.Llama(config, demo.attentions.every_way("float32")["jmo attention"])
@@ -85,7 +86,7 @@ def test_the_demo_decodes_what_it_would_prefill_and_copies_no_cache(demo):
 
 
 def run_python_in(text, page):
-    """The blocks run in order, as one program."""
+    """Runs the page's Python blocks in order, as one program."""
     program = "".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
     assert program
     exec(compile(program, str(page), "exec"), {})
@@ -99,6 +100,7 @@ def test_the_manuals_python_runs(page):
 @pytest.mark.parametrize(
     "recipe", RECIPES.read_text().split("\n## ")[1:], ids=lambda text: text.splitlines()[0]
 )
+@pytest.mark.usefixtures("kernels_by_default")
 def test_a_recipe_runs_by_itself_on_the_kernels(recipe):
     for library in re.findall(r"(?:import|from|,) (equinox|flax|optax)\b", recipe):
         pytest.importorskip(library)

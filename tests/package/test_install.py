@@ -5,13 +5,11 @@ import re
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 
 from tests import conda
-
-ROOT = Path(__file__).parents[2]
+from tests.commands import ROOT
 
 
 @pytest.mark.target(name="install")
@@ -21,7 +19,7 @@ def test_a_wheel_from_an_sdist_runs_with_no_compiler(tmp_path):
             command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True, **options
         )
 
-    # Asked for neither, `build` makes the sdist and then the wheel from it.
+    # By default, `build` makes the sdist and then builds the wheel from it.
     quickly = "-Ccmake.define.JMO_UNOPTIMIZED_KERNELS=ON"
     run(sys.executable, "-m", "build", quickly, "--outdir", tmp_path, ROOT)
     [wheel] = tmp_path.glob("*.whl")

@@ -1,4 +1,4 @@
-"""The public surface: choosing implementations, the errors that are our own, and the commands."""
+"""The package's public surface: naming an implementation, our own errors, and the commands."""
 
 import doctest
 import json
@@ -70,7 +70,7 @@ def test_headers_newer_than_the_runtime_are_not_registered(monkeypatch):
     assert "reinstall" in registration.register.__wrapped__()
 
 
-# The extension, but with handlers that tell XLA of FFI headers that it no longer takes.
+# This stands in for the extension. Its handlers report an FFI version that XLA no longer accepts.
 TOO_OLD = """
 import ctypes, importlib.machinery, importlib.util, sys, jax
 spec = importlib.machinery.PathFinder.find_spec(__name__, [{folder!r}])
@@ -93,7 +93,7 @@ def test_headers_too_old_for_the_runtime_are_not_registered(monkeypatch, tmp_pat
     monkeypatch.setattr(registration, "TAKES_OLD_HEADERS_UP_TO", (0, 0, 0))
     monkeypatch.setattr(native, "ffi_api_version", (0, 0))
     monkeypatch.setattr(native, "handlers", dict)
-    assert registration.register.__wrapped__() is None  # the trial meets the real handlers
+    assert registration.register.__wrapped__() is None  # The trial process has the real handlers.
 
     folder = str(Path(native.__file__).parent)
     (tmp_path / "_jax_metal_ops.py").write_text(TOO_OLD.format(folder=folder))

@@ -10,7 +10,7 @@ import numpy as np
 from jax_metal_ops._src.cases.attention import oracle
 
 EPS = float(np.finfo(np.float32).eps)
-MARGIN = 3  # covers the worst case of nine roundings, and seven deviations of more
+MARGIN = 3  # This covers the worst case of up to nine roundings, and seven deviations of more.
 
 
 def rounding(x, dtype):
@@ -24,7 +24,10 @@ def rounding(x, dtype):
 def allowed_errors(
     cotangent, query, key, value, bias=None, *, tf32=False, exact_scores=False, **options
 ):
-    """By the result's name, before it is stored in its dtype. If `tf32`, the inputs fit that."""
+    """The error allowed in each result before it is rounded to its dtype, by the result's name.
+
+    `tf32` says that products may use TF32, and that the inputs already fit it.
+    """
     of_logsumexp = options.pop("residual_cotangent", None)
     t = oracle.terms(query, key, value, bias, **options)
     g = oracle.used(oracle.heads_first(cotangent), t.live, 3)

@@ -1,4 +1,4 @@
-"""One small call with every operand, and NaN wherever nothing may look."""
+"""One small call of attention with every operand, and with NaN wherever the call must not read."""
 
 import jax
 import numpy as np
@@ -12,7 +12,7 @@ STATIC = dict(local_window_size=(3, 1))
 
 
 def operands(seed=0, batch=2, heads=4, key_heads=2, queries=6, keys=10):
-    """By name, with the cotangent."""
+    """The call's arrays by name, and a cotangent for its output."""
     rng = np.random.default_rng(seed)
 
     def floats(*shape):
@@ -48,6 +48,7 @@ def output(x, **options):
 
 
 def both(x, function=output, **options):
+    """The output, and the gradient of each float operand under its name."""
     y, pull_back = jax.vjp(lambda floats: function(x | floats, **options), floats_of(x))
     return {"output": y} | pull_back(x["cotangent"])[0]
 
@@ -69,7 +70,7 @@ def exact_both(x):
 
 
 def assert_near(actual, expected, tolerance=2e-5):
-    """For trees. No NaN passes."""
+    """Compares two pytrees. A NaN never passes."""
 
     def check(path, a, e):
         assert np.shape(a) == np.shape(e), path

@@ -1,4 +1,4 @@
-"""Runs attention with all its gradients, and holds them to the oracle."""
+"""Runs attention with all its gradients, and compares them with the oracle's."""
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +39,7 @@ def _differentiated(cotangent, residual_cotangent=None, **arguments):
 
 
 def run(backend, layout, **arguments):
-    """The output, the residual, and the gradient of each argument under its name."""
+    """Gives the output, the residual, and the gradient of each argument under its name."""
     with backend.expecting_kernels(backend.named("attention_gradient")):
         return backend.run(_differentiated, strategy=layout.strategy, **arguments)
 

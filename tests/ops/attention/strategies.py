@@ -27,20 +27,20 @@ class Sizes(NamedTuple):
         return self.batch, self.heads, self.queries, self.keys
 
 
-# With these, NVIDIA's planner gives the kernels that Apple's does.
+# With this tuning, the planner gives an NVIDIA GPU the kernels that it gives an Apple GPU.
 APPLE = {
     name: value
     for name, value in native.tuning("metal").items()
     if name.startswith("tile_") or name == "threads"
 }
-# NVIDIA's arrangement in small, for the emulator to look for races in.
+# This is a small version of NVIDIA's arrangement, in which the emulator can look for races.
 PIPELINED = APPLE | dict(
     tile_simdgroups=2, tile_block_rows=16, tile_columns=64, tile_stages=2, tile_sums=192
 )
 TALL = dict(tile_blocks=2, tall_from=0)
 WHOLE = dict(multiprocessors=0, summary_from=0)
 SPLIT = dict(multiprocessors=2**20, part_steps=1, summary_from=0)
-# A leg for each step of a walk, and a few groups in each launch.
+# This makes each step of a walk a leg of its own, and puts only a few groups in each launch.
 LEGS = dict(group_products=1, launch_products=200_000)
 
 
@@ -49,7 +49,7 @@ class Layout:
     name: str
     sizes: Sizes
     tuning: dict
-    strategy: str | None = "attention"  # of the forward pass on a GPU
+    strategy: str | None = "attention"  # What the forward pass must run on a GPU.
     dtype: str = "float32"
     # The CPU kernels are not tuned from outside, so their strategies need other lengths.
     cpu_lengths: tuple | None = None
@@ -68,7 +68,7 @@ class Layout:
         return dataclasses.replace(self.resized(queries=queries, keys=keys), strategy=strategy)
 
     @property
-    def is_plain(self):
+    def takes_no_bias_or_mask(self):
         """Tall tiles are only for problems without a bias or a mask."""
         return TALL.items() <= self.tuning.items()
 
@@ -105,7 +105,7 @@ ARRANGEMENTS = [
     Layout("tall", Sizes(1, 67, 131, 2, 1, 16), PIPELINED | TALL | WHOLE, dtype="bfloat16"),
     Layout(
         "pipelined_split",
-        Sizes(1, 35, 136, 3, 1, 12),  # whole packs of keys, so its bias is staged
+        Sizes(1, 35, 136, 3, 1, 12),  # The keys fill whole packs, so the bias is staged.
         PIPELINED | SPLIT,
         "split_attention",
         "float16",
@@ -122,7 +122,7 @@ ARRANGEMENTS = [
         dtype="bfloat16",
     ),
     Layout("sliced", Sizes(1, 17, 33, 2, 1, 40), APPLE | WHOLE | dict(tile_sums=24)),
-    # Cohorts of two units, of which the last is short, and a launch for each group.
+    # Here a cohort has two units, the last cohort is short, and each group has its own launch.
     Layout(
         "many_launches",
         Sizes(3, 37, 70, 2, 1, 8),

@@ -1,4 +1,4 @@
-"""What dot_product_attention accepts, as JAX does and beyond, and what it refuses."""
+"""The arguments that dot_product_attention accepts, JAX's and its own, and those it refuses."""
 
 import inspect
 import math
@@ -12,16 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src import compat
 from jax_metal_ops._src.cases.attention import oracle
 from jax_metal_ops._src.ops.attention import window
 from tests import data
-from tests.backends import Backend
+from tests.backends import CPU, XLA, enable_x64
 from tests.calls import jit
 from tests.ops.attention.everything import assert_near
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
-CPU = Backend("cpu")
 Q, K, V = (
     data.values((2, n, h, 8), seed=n + i) / 3 for i, (n, h) in enumerate([(5, 4), (7, 2), (7, 2)])
 )
@@ -76,7 +74,7 @@ def test_a_bias_is_cast_only_if_it_must_be(dtype, passed):
     def function(bias):
         return jmo.dot_product_attention(Q, K, V, bias, implementation="cpu")
 
-    with compat.enable_x64(True):
+    with enable_x64(True):
         text = jax.jit(function).lower(np.zeros((5, 7), dtype)).as_text()
     assert f"tensor<1x1x5x7x{passed}>) -> (" in text
 
@@ -137,7 +135,7 @@ def test_traced_offsets_of_any_dtype(dtype, implementation):
     for offsets in ([info.min, info.max], [3, info.max - 1]):
         distance = ahead - np.array(offsets, object).reshape(2, 1, 1, 1)
         masks = [(-left <= distance) & (distance <= right) for left, right in sizes]
-        with compat.enable_x64(info.bits == 64):
+        with enable_x64(info.bits == 64):
             actual = function(np.array(offsets, dtype))
         assert_near(actual, [oracle.attention(Q, K, V, mask=mask) for mask in masks])
 
@@ -180,7 +178,7 @@ def test_empty_arrays(empty):
         return y, pull_back(jnp.ones_like(y)), residual
 
     bias = np.ones((t, s), np.float32)
-    with Backend("xla").expecting_kernels():
+    with XLA.expecting_kernels():
         y, gradients, residual = jit(results)(q, k, bias)
     assert_near((y, gradients), (0 * q, (0 * q, 0 * k, 0 * bias)))
     assert residual.shape == (b, t, n) and (
@@ -192,9 +190,10 @@ def test_empty_arrays(empty):
     "dtype, size, cause",
     [("float32", 257, "over 256"), ("float64", 8, "float64"), ("float8_e4m3fn", 8, "float8")],
 )
-def test_what_has_no_kernel_takes_the_portable_form(dtype, size, cause):
+@pytest.mark.usefixtures("kernels_by_default")
+def test_what_has_no_kernel_takes_the_xla_form(dtype, size, cause):
     q = (data.values((1, 40, 2, size)) / 6).astype(jnp.dtype(dtype))
-    with compat.enable_x64(dtype == "float64"):
+    with enable_x64(dtype == "float64"):
         assert jmo.explain(jmo.dot_product_attention, q, q, q).implementation == "xla"
         actual = jmo.dot_product_attention(q, q, q)
         with pytest.raises(ValueError, match=f"'cpu' has no kernel for .*{cause}"):
@@ -203,6 +202,7 @@ def test_what_has_no_kernel_takes_the_portable_form(dtype, size, cause):
     assert_near(actual, oracle.attention(q, q, q), float(jnp.finfo(q.dtype).eps) ** 0.8)
 
 
+@pytest.mark.usefixtures("kernels_by_default")
 def test_an_array_of_scales_as_in_jax():
     def with_gradient(attend, scale):
         output, pull_back = jax.vjp(lambda s: attend(Q, K, V, scale=s, is_causal=True), scale)

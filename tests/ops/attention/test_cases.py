@@ -1,7 +1,8 @@
-"""Faults that other attention kernels have had, as written and again within each strategy.
+"""Faults that other attention kernels have had.
 
-In a ramp, q and k are 0 and all of value j is j. So an output is the mean position that its
-query sees.
+Each case runs as written, and again padded to the lengths that reach each strategy. Most use a
+ramp, in which the queries and keys are 0 and every element of value j is j. An output is then the
+mean position of the keys that its query sees.
 """
 
 import dataclasses
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
+from tests.backends import on_fast_kernels, on_gpus, only_on
 from tests.ops.attention import harness
 from tests.ops.attention.strategies import DECODING, SPLIT_KEYS, STRATEGIES, TILED, Layout, Sizes
 from tests.reference import assert_close, assert_same_bits
@@ -34,8 +36,8 @@ def padded(x, axis, length, old):
     return jnp.pad(x, widths)
 
 
-def within(layout, query, key, value, bias=None, mask=None, **options):
-    """Attention with the layout's lengths, at least. The added keys and queries have no effect."""
+def padded_attention(layout, query, key, value, bias=None, mask=None, **options):
+    """Attention padded to the layout's lengths. The added keys and queries have no effect."""
     (batch, t, *_), s = query.shape, key.shape[1]
     queries, keys = max(layout.sizes.queries, t), max(layout.sizes.keys, s)
     bias, mask = (padded(padded(x, -1, keys, s), -2, queries, t) for x in (bias, mask))
@@ -53,13 +55,13 @@ class Attend:
     layout: Layout | None
 
     def run(self, function, *arrays, **options):
-        """`function` is given attention as its first argument."""
+        """Calls `function` with the attention to use as its first argument."""
         layout, attention = self.layout, jmo.dot_product_attention
         if layout:
             # The CPU splits long keys unless it has many blocks of queries.
             if layout.name == TILED.name and not self.backend.is_gpu and arrays[1].shape[1] > 500:
                 layout = layout.resized(queries=1100)
-            attention = functools.partial(within, layout)
+            attention = functools.partial(padded_attention, layout)
         # Positions past 2048 do not fit TF32.
         with jax.default_matmul_precision("highest"):
             return self.backend.run(
@@ -75,7 +77,7 @@ class Attend:
         )
 
     def with_gradients(self, *arrays, **options):
-        """The output, then the arrays' gradients. The loss sums each output's first element."""
+        """Gives the output, then the gradients of the sum of each output's first element."""
 
         def differentiated(attention, *arrays, **options):
             output, pull_back = jax.vjp(functools.partial(attention, **options), *arrays)
@@ -86,7 +88,8 @@ class Attend:
 
 
 def worth_running(layout):
-    """A GPU has two strategies, and the cases as written take the other. "xla" has none."""
+    """The XLA form has no strategies. A GPU has two: the cases as written take one, and DECODING
+    takes the other, so the emulator needs no more."""
 
     def where(backend):
         return backend.name != "xla" and (layout is DECODING or not backend.is_emulated)
@@ -243,7 +246,7 @@ LONG = 65600
 @pytest.mark.slow
 @pytest.mark.xdist_group("huge")
 @pytest.mark.parametrize("layout", [TILED, SPLIT_KEYS], ids=str)
-@pytest.mark.backends(where=lambda backend: not backend.is_emulated and backend.name != "xla")
+@on_fast_kernels
 def test_a_mask_of_over_2_to_the_32_entries(backend, layout):
     layout.on(backend)
     mask = jax.jit(lambda: jnp.eye(LONG, dtype=bool))()
@@ -252,9 +255,9 @@ def test_a_mask_of_over_2_to_the_32_entries(backend, layout):
     assert_means(output, np.arange(LONG))
 
 
-@pytest.mark.backends(where=lambda backend: backend.name == "cpu")
-def test_the_far_corner_of_such_a_mask(backend):
-    """The CPU leaves most of its pages untouched, where a window keeps to the diagonal."""
+@only_on("cpu")
+def test_the_far_corner_of_a_huge_mask(backend):
+    """A window keeps the CPU kernel to the diagonal, so most of the mask's pages stay untouched."""
     pages = mmap.mmap(-1, LONG * LONG, mmap.MAP_PRIVATE)
     mask, last = np.frombuffer(pages, bool).reshape(LONG, LONG), np.arange(LONG - 300, LONG)
     mask[last, last] = True
@@ -265,7 +268,7 @@ def test_the_far_corner_of_such_a_mask(backend):
 
 @pytest.mark.parametrize(
     "layout",
-    [TILED, pytest.param(SPLIT_KEYS, marks=pytest.mark.backends(where=lambda b: b.is_gpu))],
+    [TILED, pytest.param(SPLIT_KEYS, marks=on_gpus)],
     ids=str,
 )
 def test_ten_backward_passes_give_the_same_bits(backend, layout):

@@ -1,4 +1,4 @@
-"""What the default takes on an NVIDIA GPU."""
+"""How the default chooses among cuDNN, our kernels and XLA on an NVIDIA GPU."""
 
 from functools import partial
 
@@ -12,11 +12,12 @@ from jax_metal_ops._src.cases.attention import oracle
 from jax_metal_ops._src.ops.attention import cudnn, dot_product
 from jax_metal_ops._src.ops.attention.portable import Operands
 from jax_metal_ops._src.ops.attention.window import OPEN
+from tests.backends import only_on
 from tests.calls import custom_calls
 from tests.ops.attention.harness import normal
 from tests.reference import assert_same_bits
 
-on_cuda = pytest.mark.backends(where=lambda backend: backend.name == "cuda")
+on_cuda = only_on("cuda")
 
 
 def arrays(batch=2, queries=200, keys=200, size=64, dtype="bfloat16"):
@@ -89,6 +90,7 @@ def test_what_cudnn_is_given(monkeypatch, changes, expected):
     ],
     ids=["odd", "causal", "window", "hidden keys", "lengths"],
 )
+@pytest.mark.usefixtures("kernels_by_default")
 def test_cudnn_gives_our_answers(backend, sizes, options):
     query, key, value = arrays(**sizes)
     limits = {name: each for name, each in options.items() if name != "scale"}
@@ -103,6 +105,7 @@ def test_cudnn_gives_our_answers(backend, sizes, options):
 
 
 @on_cuda
+@pytest.mark.usefixtures("kernels_by_default")
 def test_cudnn_under_vmap_and_scan(backend):
     stacked = [np.stack([x, x[::-1]]) for x in arrays()]
     expected = np.stack([oracle.attention(*xs) for xs in zip(*stacked, strict=True)])
@@ -119,6 +122,7 @@ def test_cudnn_under_vmap_and_scan(backend):
 
 @on_cuda
 @pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
+@pytest.mark.usefixtures("kernels_by_default")
 def test_gradients_are_ours_and_repeat(backend, wrap):
     operands = arrays(1, 1024, 1024)
 
@@ -135,16 +139,18 @@ def test_gradients_are_ours_and_repeat(backend, wrap):
 
 
 @on_cuda
+@pytest.mark.usefixtures("kernels_by_default")
 def test_cudnn_is_given_no_residual_and_no_exported_program(backend):
     operands = arrays()
     assert chosen(partial(jmo.dot_product_attention, return_residual=True), *operands) == "cuda"
-    saved = jax.export.export(jax.jit(jmo.dot_product_attention))(*operands)
-    assert not custom_calls(saved.mlir_module())
+    exported = jax.export.export(jax.jit(jmo.dot_product_attention))(*operands)
+    assert not custom_calls(exported.mlir_module())
 
 
 @on_cuda
+@pytest.mark.usefixtures("kernels_by_default")
 def test_our_kernel_takes_what_cudnn_refuses(backend, monkeypatch):
-    """It has no window for more queries than keys. Here only its own refusal tells us so."""
+    """cuDNN has no window for more queries than keys. Here only its own refusal tells us so."""
     operands = arrays(queries=512, keys=256)
     options = dict(is_causal=True, local_window_size=(300, 0))
     monkeypatch.setattr(cudnn, "is_faster", lambda *_, **__: True)
@@ -180,7 +186,6 @@ def test_naming_cudnn_gives_jaxs_bits(backend):
 
 
 @on_cuda
-@pytest.mark.real_xla
 def test_the_tiniest_heads_go_to_xla(backend):
     assert chosen(jmo.dot_product_attention, *arrays(4096, 2, 2, 8)) == "xla"
     assert chosen(jmo.dot_product_attention, *arrays(4096, 8, 8, 16)) == "cuda"

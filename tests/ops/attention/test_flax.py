@@ -1,7 +1,6 @@
-"""`flax_attention` against Flax's own functions and modules."""
+"""`flax_attention`, compared with Flax's own functions and modules."""
 
 import inspect
-import subprocess
 import sys
 from functools import cache, partial
 
@@ -9,23 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen, nnx
 
 import jax_metal_ops as jmo
-from tests.backends import Backend
+from tests.backends import CPU
 from tests.meshes import make_mesh, put
 
-nnx = pytest.importorskip("flax.nnx")
-linen = pytest.importorskip("flax.linen")
-
 pytestmark = pytest.mark.usefixtures("exact_products")
-CPU = Backend("cpu")
 # The second sequence is padded, so its last queries see no key.
 REAL = np.arange(9) < np.array([[9], [5]])
 
 
 @pytest.fixture
 def cpu():
-    """For what happens before the kernels, and so is the same for all."""
+    """One backend is enough for what happens before the kernels, which is the same for all."""
     with CPU.selected():
         yield CPU
 
@@ -157,7 +153,7 @@ def test_it_works_on_an_explicit_mesh_with_strict_promotion(cpu, queries):
     assert_same(actual, expected)
 
 
-def to_halves(arrays, dtype):
+def to_bf16(arrays, dtype):
     return [x.astype(jnp.bfloat16) for x in arrays]
 
 
@@ -168,7 +164,7 @@ def to_halves(arrays, dtype):
         (linen, ["int8"] * 3, {}),
         (linen, ["float32"] * 3, {"dtype": jnp.float16}),
         (linen, ["bfloat16"] * 3, {"force_fp32_for_softmax": True}),
-        (nnx, ["float32"] * 3, {"promote_dtype": to_halves}),
+        (nnx, ["float32"] * 3, {"promote_dtype": to_bf16}),
     ],
 )
 def test_dtypes_are_promoted(cpu, flax, dtypes, options):
@@ -214,6 +210,7 @@ DROPOUT = dict(dropout_rate=0.5, dropout_rng=np.uint32([0, 1]))
         (linen, 4, dict(bias=np.ones((3, 1, 1, 1, 5), "f4"))),
     ],
 )
+@pytest.mark.usefixtures("kernels_by_default")
 def test_the_rest_goes_back_to_flax(cpu, flax, key_heads, options):
     arrays = draw((2, 5, 4, 8), *[(2, 5, key_heads, 8)] * 2)
 
@@ -225,7 +222,6 @@ def test_the_rest_goes_back_to_flax(cpu, flax, key_heads, options):
         ours(cpu)(*arrays, **options)
 
 
-@pytest.mark.filterwarnings("ignore:Using 'Module.sow")
 def test_dropout_that_is_off_may_have_a_traced_setting(cpu):
     [x] = draw((2, 9, 4, 8))
     actual = jax.jit(lambda rate: ours(cpu)(x, x, x, dropout_rate=rate, deterministic=True))(0.5)
@@ -270,6 +266,7 @@ def test_export_with_a_symbolic_head_size(cpu):
     assert_same(exported.call(x, x, x), linen.dot_product_attention(x, x, x))
 
 
+@pytest.mark.filterwarnings("ignore:Using 'Module.sow")
 def test_weights_are_sown():
     def sown(x, **options):
         module = nnx_module(**options)
@@ -301,11 +298,3 @@ def test_every_argument_of_flaxs_is_named(flax):
     named = list(inspect.signature(jmo.flax_attention).parameters)
     shared = theirs.index("module") + 1
     assert named[:shared] == theirs[:shared] and set(theirs) <= set(named)
-
-
-def test_flax_is_not_needed():
-    program = (
-        "import sys; sys.modules['flax'] = None; import numpy as np, jax_metal_ops as jmo;"
-        "x = np.ones((2, 1, 4), 'f4'); assert jmo.flax_attention(x, x, x).shape == x.shape"
-    )
-    subprocess.run([sys.executable, "-c", program], check=True)

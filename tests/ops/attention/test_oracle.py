@@ -1,4 +1,4 @@
-"""The oracle is JAX's attention, wherever every query has a live key."""
+"""The oracle agrees with JAX's attention, as long as every query sees some key."""
 
 import jax
 import numpy as np

@@ -1,4 +1,4 @@
-"""Attention on four CPU devices: what each runs, and what they exchange."""
+"""Attention on four CPU devices: what each device runs, and what the devices exchange."""
 
 import functools
 
@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-import jax_metal_ops as jmo
+from tests.backends import reloaded
 from tests.calls import exchanges, jit
 from tests.meshes import holds, kernels, make_mesh, mesh_on_any_jax, put, run, shard_map
 from tests.ops.attention.everything import (
@@ -41,7 +41,7 @@ def placed(x, mesh, specs):
 
 
 def checked(x, mesh, specs, function=on_cpu):
-    """The program that each device runs, once its answers are known to be right."""
+    """Checks the results, and gives the text of the program that each device runs."""
     with jax.set_mesh(mesh):
         actual, text = run(function, placed(x, mesh, specs))
     assert_near(actual, exact_both(x))
@@ -93,7 +93,7 @@ def test_any_other_sharding_gives_the_right_answer(mesh, specs):
     assert {*kernels(checked(X, mesh, specs, function))} == {*BOTH_KERNELS}
 
 
-def test_the_portable_form(mesh):
+def test_the_xla_form(mesh):
     text = checked(X, mesh, specs("a", "b"), functools.partial(both, implementation="xla"))
     assert sums(text) == {1, X["bias"].size // 2} and not kernels(text)
 
@@ -147,10 +147,7 @@ def test_the_gradient_through_shard_map_on_any_jax():
 def test_an_exported_program(mesh):
     x = operands(batch=4)
     split = specs("a", "b") if mesh.explicit_axes else specs(("a", "b"))
-    checks = jmo.export_checks()
-    export = jax.export.export(jax.jit(on_cpu), platforms=["cpu"], disabled_checks=checks)
-    loaded = jax.export.deserialize(export(placed(x, mesh, split)).serialize())
-    text = checked(x, mesh, split, loaded.call)
+    text = checked(x, mesh, split, reloaded(both, placed(x, mesh, split), implementation="cpu"))
     assert max(sums(text)) <= x["bias"].size and kernels(text) == BOTH_KERNELS
     assert not holds(text, x["query"].shape)
 

@@ -1,4 +1,4 @@
-"""The tunings of strategies.py do what they say, whatever becomes of the planner."""
+"""The tunings in strategies.py still reach what they are meant to, however the planner changes."""
 
 import _jax_metal_ops as native
 import pytest
@@ -11,7 +11,7 @@ def launches(gpu, layout):
     native.override_tuning(layout.tuning)
     sizes = layout.sizes
     problem = layout.dtype, sizes.query, sizes.key
-    operands = {} if layout.is_plain else dict(bias=sizes.scores, mask=sizes.scores)
+    operands = {} if layout.takes_no_bias_or_mask else dict(bias=sizes.scores, mask=sizes.scores)
     forward = plan_attention(gpu, "attention", *problem, **operands)
     backward = plan_attention(
         gpu, "attention_gradient", *problem, **operands, bias_gradient=operands.get("bias")
@@ -20,7 +20,7 @@ def launches(gpu, layout):
 
 
 def settings(launch):
-    """The kernel's name, with each constant of its specialisation."""
+    """Pairs the kernel's name with each constant that it is compiled for."""
     kernel = launch.name.split("_")[1]
     return {(kernel, f"{name} = {value}") for name, value in config_of(launch).items()}
 

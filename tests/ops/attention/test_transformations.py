@@ -1,4 +1,7 @@
-"""Attention under JAX's transformations. Derivatives are held to differences of the oracle."""
+"""Attention under JAX's transformations.
+
+Derivatives are compared with finite differences of the oracle.
+"""
 
 import functools
 import math
@@ -11,10 +14,9 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src import compat
 from jax_metal_ops._src.cases.attention import oracle
 from jax_metal_ops._src.ops.attention.dot_product import attend
-from tests.backends import Backend
+from tests.backends import CPU, XLA, Backend, enable_x64, reloaded
 from tests.calls import TARGETS, custom_calls, jit
 from tests.ops.attention.everything import (
     STATIC,
@@ -30,17 +32,11 @@ from tests.ops.attention.everything import (
     without,
 )
 
-CPU = Backend("cpu")
 X = operands()
 FLOATS = floats_of(X)
 DIRECTION = floats_of(operands(1))
 ON_CPU = dict(implementation="cpu")
-
-
-@pytest.fixture(autouse=True)
-def exact_products_on_the_cpu():
-    with CPU.selected(), jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("on_the_cpu", "exact_products")
 
 
 def run(function, *arguments, strategy=None):
@@ -175,7 +171,7 @@ def test_the_gradient_is_linear_in_its_cotangent():
 
 
 def test_jacobians_and_a_hessian():
-    """In the scale and in a bias that broadcasts, whose tangents alone are mapped."""
+    """These are in the scale and in a bias that broadcasts, so only those tangents are mapped."""
     x = without(X, "mask") | {"bias": X["bias"][0, 0, 0]}
     steps = [{"scale": e[0], "bias": e[1:]} for e in np.eye(1 + x["bias"].size)]
 
@@ -196,7 +192,7 @@ def test_jacobians_and_a_hessian():
 
 
 def mapped_case(names, axis):
-    """The operands, those with each entry of the mapped ones, and vmap's axes."""
+    """Gives the operands with those names mapped, the operands of each entry, and `in_axes`."""
     entries = [X | {name: operands(seed)[name] for name in names} for seed in (1, 2, 3)]
     axes = {name: min(axis, X[name].ndim) if name in names else None for name in X}
     mapped = {name: np.stack([x[name] for x in entries], axes[name]) for name in names}
@@ -285,14 +281,10 @@ def test_export_with_symbolic_sizes(implementation):
         name: jax.ShapeDtypeStruct([sizes.get(n, n) for n in each.shape], each.dtype)
         for name, each in operands(batch=3).items()
     }
-    checks = jmo.export_checks() if implementation else ()
-    function = jax.jit(functools.partial(both, implementation=implementation))
-    saved = jax.export.export(function, platforms=["cpu"], disabled_checks=checks)(
-        types
-    ).serialize()
+    function = reloaded(both, types, implementation=implementation)
     x = operands(batch=5, queries=7, keys=9)
     with Backend(implementation or "xla").expecting_kernels():
-        assert_near(jit(jax.export.deserialize(saved).call)(x), exact_both(x))
+        assert_near(jit(function)(x), exact_both(x))
 
 
 def test_symbolic_sizes_as_arguments():
@@ -310,7 +302,9 @@ def test_memory_is_linear():
     x = jax.ShapeDtypeStruct((1, 32768, 4, 64), np.float32)
 
     def loss(q, k, v, scale):
-        return jnp.sum(jmo.dot_product_attention(q, k, v, scale=scale, is_causal=True) ** 2)
+        return jnp.sum(
+            jmo.dot_product_attention(q, k, v, scale=scale, is_causal=True, **ON_CPU) ** 2
+        )
 
     compiled = jax.jit(jax.grad(loss, range(4))).lower(x, x, x, 0.1).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 6 * 4 * math.prod(x.shape)
@@ -342,8 +336,9 @@ def test_exact_products_can_be_forced():
         assert "exact = true" in function.lower(X["query"]).as_text()
 
 
+@pytest.mark.usefixtures("kernels_by_default")
 def test_f64_has_its_own_accuracy():
-    with compat.enable_x64(True), Backend("xla").expecting_kernels():
+    with enable_x64(True), XLA.expecting_kernels():
         x = X | {name: np.float64(X[name]) for name in (*FLOATS, "cotangent")}
         assert_near(jit(both)(x), exact_both(x), 1e-13)
 

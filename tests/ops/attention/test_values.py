@@ -1,7 +1,7 @@
-"""Attention's output, residual and gradients against the oracle, on every implementation.
+"""Attention's output, residual and gradients on every implementation, compared with the oracle.
 
-The emulator compiles a kernel for each dtype, head size, group, tile, and kind of bias and mask. So
-tests of values share the three problems of STRATEGIES.
+The emulator compiles a kernel for each dtype, head size, group, tile, and kind of bias and mask. To
+keep those few, most tests share the three problems of STRATEGIES.
 """
 
 import dataclasses
@@ -13,6 +13,7 @@ import pytest
 
 from jax_metal_ops._src.cases.attention import oracle
 from tests import data
+from tests.backends import on_gpus, on_kernels, only_on
 from tests.ops.attention import harness, strategies
 from tests.ops.attention.harness import check, normal, vectors
 from tests.ops.attention.strategies import (
@@ -26,21 +27,21 @@ from tests.ops.attention.strategies import (
     Sizes,
 )
 from tests.reference import assert_same_bits
+from tests.strategies import for_each
 
 LEAST, MOST = np.iinfo(np.int32).min, np.iinfo(np.int32).max
 
-with_kernels = pytest.mark.backends(where=lambda backend: backend.name != "xla")
-# On a GPU, decoding splits the keys too.
-QUICK = [
+# On a GPU, DECODING splits the keys too, so the emulator leaves SPLIT_KEYS to the slow tier.
+EACH_STRATEGY = [
     TILED,
-    pytest.param(SPLIT_KEYS, marks=[with_kernels, pytest.mark.slow_if_emulated]),
-    pytest.param(DECODING, marks=with_kernels),
+    pytest.param(SPLIT_KEYS, marks=[on_kernels, pytest.mark.slow_if_emulated]),
+    pytest.param(DECODING, marks=on_kernels),
 ]
-every_strategy = pytest.mark.parametrize("layout", QUICK, ids=str)
+every_strategy = for_each(EACH_STRATEGY)
 
 
 def options_for(layout, seed=0):
-    """A value for each option. Together they still leave pairs in several parts of a split."""
+    """A value for each option. Together they leave visible keys in several parts of a split."""
     sizes, rng = layout.sizes, np.random.default_rng(seed)
     cached = max(sizes.keys - sizes.queries, 0)
 
@@ -49,7 +50,7 @@ def options_for(layout, seed=0):
 
     dense = dict(bias=normal(sizes.scores, layout.dtype, seed), mask=data.mask(sizes.scores, seed))
     return dict(
-        {} if layout.is_plain else dense,
+        {} if layout.takes_no_bias_or_mask else dense,
         scale=np.float32(rng.uniform(0.5, 2) / sizes.head_size**0.5),
         is_causal=True,
         query_seq_lengths=per_entry(sizes.queries // 2 + 1, sizes.queries),
@@ -64,9 +65,9 @@ def only(options, *names):
 
 
 def some_options(layout, seed):
-    """Half of them, with a bias and a mask that broadcast at random."""
+    """A random half of the options, with a bias and a mask that broadcast along random axes."""
     rng, options = np.random.default_rng([seed, 1]), options_for(layout, seed)
-    for name in [] if layout.is_plain else ["bias", "mask"]:
+    for name in [] if layout.takes_no_bias_or_mask else ["bias", "mask"]:
         options[name] = options[name][tuple(slice(rng.choice([1, None])) for _ in range(3))]
     return {name: value for name, value in options.items() if rng.random() < 0.5}
 
@@ -78,21 +79,18 @@ OPTIONS += [(), ("is_causal", "query_offset")]
 @every_strategy
 @pytest.mark.parametrize("names", OPTIONS, ids=lambda names: "+".join(names) or "none")
 def test_each_option_alone(backend, layout, names):
-    layout = layout.on(backend)
     check(backend, layout, **vectors(layout), **only(options_for(layout), *names))
 
 
-@pytest.mark.parametrize("layout", STRATEGIES + ARRANGEMENTS, ids=str)
+@for_each(STRATEGIES + ARRANGEMENTS)
 def test_all_options_together(backend, layout):
-    layout = layout.on(backend)
     arguments = vectors(layout) | options_for(layout)
     results = check(backend, layout, **arguments)
     assert (results["residual"].astype(np.float32) > -1e4).mean() > 0.3
 
 
-@pytest.mark.parametrize("layout", STRATEGIES + ARRANGEMENTS[:2], ids=str)
+@for_each(STRATEGIES + ARRANGEMENTS[:2])
 def test_the_residual_has_a_gradient(backend, layout):
-    layout = layout.on(backend)
     of_residual = normal(layout.sizes.query[:-1], layout.dtype, seed=7)
     check(backend, layout, **vectors(layout), **options_for(layout), residual_cotangent=of_residual)
 
@@ -111,11 +109,11 @@ def test_the_residual_has_a_gradient(backend, layout):
     ],
     ids=str,
 )
-@pytest.mark.backends(where=lambda backend: backend.is_gpu)
+@on_gpus
 def test_cutting_a_walk_into_legs_changes_no_bit(backend, layout):
     arguments = vectors(layout) | options_for(layout)
-    if not layout.is_plain:
-        arguments["bias"] = arguments["bias"][:1, :1]  # so that its gradient has several terms
+    if not layout.takes_no_bias_or_mask:
+        arguments["bias"] = arguments["bias"][:1, :1]  # Its gradient then has several terms.
     whole = harness.run(backend, layout.on(backend), **arguments)
     # The larger budgets give legs of several steps.
     for products in 1, 2**16, 2**17:
@@ -125,14 +123,12 @@ def test_cutting_a_walk_into_legs_changes_no_bit(backend, layout):
             assert_same_bits(result, whole[name])
 
 
-@pytest.mark.parametrize(
-    "layout",
-    QUICK + [pytest.param(each, marks=pytest.mark.slow_if_emulated) for each in ARRANGEMENTS],
-    ids=str,
+@for_each(
+    EACH_STRATEGY
+    + [pytest.param(each, marks=pytest.mark.slow_if_emulated) for each in ARRANGEMENTS]
 )
 @pytest.mark.parametrize("seed", range(8))
 def test_options_in_random_combinations(backend, layout, seed):
-    layout = layout.on(backend)
     check(backend, layout, **vectors(layout, seed), **some_options(layout, seed))
 
 
@@ -169,7 +165,7 @@ def test_every_broadcast_of_bias_and_mask(backend, i):
     layout = Layout("", Sizes(2, 35, 18, 2, 1, 8), tuning, None, cpu_lengths=(35, 140)).on(backend)
 
     def shape(kept):
-        """Without its leading ones."""
+        """The shape of an operand that has those axes, without its leading ones."""
         return tuple(
             itertools.dropwhile((1).__eq__, np.where(kept, layout.sizes.scores, 1).tolist())
         )
@@ -183,10 +179,9 @@ def test_a_bias_narrower_than_the_query(backend):
     check(backend, layout, **vectors(layout), bias=normal(layout.sizes.scores[1:], "bfloat16"))
 
 
-@pytest.mark.parametrize("layout", QUICK[:2], ids=str)
+@for_each(EACH_STRATEGY[:2])
 @pytest.mark.parametrize("cells", [(2, 1, 3, 4), (1, 2, 3, 4), (2, 1, 1, 4)], ids=str)
 def test_a_mask_with_empty_and_full_tiles(backend, layout, cells):
-    layout = layout.on(backend)
     side = 130 if backend.name == "cpu" else 64
     layout = layout.resized(queries=side + 66 if cells[2] > 1 else 37, keys=3 * side + 8)
     if not backend.is_gpu:
@@ -195,7 +190,7 @@ def test_a_mask_with_empty_and_full_tiles(backend, layout, cells):
     mask = rng.random(cells) < 0.35
     mask = mask.repeat(side if cells[2] > 1 else 1, 2).repeat(side, 3)
     mask = mask[..., : layout.sizes.queries, : layout.sizes.keys].copy()
-    # A lone exception, in the corner of its tile, must keep that from being skipped.
+    # One entry that differs, in the corner of its tile, must keep that tile from being skipped.
     mask[0, 0, -1, side - 1] ^= True
     mask[-1, -1, 0, -1] ^= True
     check(backend, layout, **vectors(layout), mask=mask)
@@ -203,7 +198,6 @@ def test_a_mask_with_empty_and_full_tiles(backend, layout, cells):
 
 @every_strategy
 def test_lengths_and_offsets_of_any_value(backend, layout):
-    layout = layout.on(backend)
     queries, keys = layout.sizes[1:3]
     entries = [
         (MOST, MOST, keys - queries),
@@ -229,7 +223,6 @@ def test_lengths_and_offsets_of_any_value(backend, layout):
 @every_strategy
 @pytest.mark.parametrize("names", [(), ("bias", "mask")], ids=["plain", "biased"])
 def test_a_scale_of_any_sign_and_size(backend, layout, names):
-    layout = layout.on(backend)
     options = only(options_for(layout), "is_causal", "query_offset", *names)
     for scale in np.float32([0, -0.5, 1e-32]):
         check(backend, layout, **vectors(layout), **options, scale=scale)
@@ -238,7 +231,6 @@ def test_a_scale_of_any_sign_and_size(backend, layout, names):
 @every_strategy
 def test_huge_scores(backend, layout):
     """Products of small integers are exact, and so are their ties."""
-    layout = layout.on(backend)
     arguments = vectors(layout)
     arguments |= {name: np.round(arguments[name]) for name in ("query", "key")}
     for scale in np.float32([64, 2**100, -(2**110)]):
@@ -247,8 +239,7 @@ def test_huge_scores(backend, layout):
 
 @every_strategy
 def test_whole_rows_of_a_huge_negative_bias(backend, layout):
-    """The usual stand-in for a mask. Those rows' queries are 0, which f32 can add to it exactly."""
-    layout = layout.on(backend)
+    """Such a bias often stands in for a mask. Those rows' queries are 0, so the sums are exact."""
     arguments, bias = vectors(layout), normal(layout.sizes.scores)
     for entry, huge in enumerate([-1e9, np.finfo(np.float32).min]):
         bias[entry, :, :, 3:90:2] = bias[entry, :, ::2] = huge
@@ -258,7 +249,6 @@ def test_whole_rows_of_a_huge_negative_bias(backend, layout):
 
 @every_strategy
 def test_minus_infinity_in_the_bias_hides_a_key(backend, layout):
-    layout = layout.on(backend)
     bias = normal(layout.sizes.scores)
     bias[0, ..., :-3] = bias[1, ..., 2:] = bias[0, 1, 1] = -np.inf
     arguments = vectors(layout)
@@ -269,7 +259,6 @@ def test_minus_infinity_in_the_bias_hides_a_key(backend, layout):
 @every_strategy
 @pytest.mark.parametrize("fault", [np.nan, np.inf])
 def test_a_row_without_a_softmax_is_nan_and_spoils_no_other(backend, layout, fault):
-    layout = layout.on(backend)
     arguments = vectors(layout) | dict(bias=normal(layout.sizes.scores))
     clean = harness.run(backend, layout, **arguments)
     arguments["bias"][0, 1, 1, -5] = fault
@@ -286,9 +275,8 @@ def test_a_row_without_a_softmax_is_nan_and_spoils_no_other(backend, layout, fau
         assert_same_bits(results[name][1], clean[name][1])
 
 
-@pytest.mark.parametrize("layout", QUICK + ARRANGEMENTS[:4], ids=str)
+@for_each(EACH_STRATEGY + ARRANGEMENTS[:4])
 def test_what_is_hidden_may_hold_anything(backend, layout):
-    layout = layout.on(backend)
     sizes, options = layout.sizes, options_for(layout)
     # The window hides the first keys. The last are hidden by causality, or by the length.
     options["query_offset"] = np.int32([options["local_window_size"][0] + 3, -1])[: sizes.batch]
@@ -303,7 +291,7 @@ def test_what_is_hidden_may_hold_anything(backend, layout):
         arguments = vectors(layout)
         arguments["query"][queries] = arguments["cotangent"][queries] = junk
         arguments["key"][keys] = arguments["value"][keys] = junk
-        if not layout.is_plain:
+        if not layout.takes_no_bias_or_mask:
             options["bias"][~(live & options["mask"])] = junk
         results = check(backend, layout, **arguments, **options)
         assert not (results["query"][queries].any() or results["key"][keys].any())
@@ -311,21 +299,19 @@ def test_what_is_hidden_may_hold_anything(backend, layout):
 
 @every_strategy
 def test_the_bits_repeat(backend, layout):
-    layout = layout.on(backend)
     arguments = vectors(layout) | options_for(layout)
     arguments["bias"] = arguments["bias"][:1, :, :1]
     first, second = (harness.run(backend, layout, **arguments) for _ in range(2))
     jax.tree.map(assert_same_bits, first, second)
 
 
-@pytest.mark.parametrize("layout", STRATEGIES[:2], ids=str)
-@pytest.mark.backends(where=lambda backend: backend.name in ("cuda", "xla"))
+@for_each(STRATEGIES[:2])
+@only_on("cuda", "xla")
 def test_the_highest_precision_is_that_of_f32(backend, layout):
-    layout = layout.on(backend)
     check(backend, layout, **vectors(layout), **only(options_for(layout), "bias"), highest=True)
 
 
-@pytest.mark.backends(where=lambda backend: backend.name == "cuda")
+@only_on("cuda")
 def test_tf32_products_of_any_f32_are_near(backend):
     layout = TILED.on(backend)
     arguments = vectors(layout)
@@ -360,9 +346,9 @@ def test_larger_problems_on_a_gpu(backend, tuning, seed):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(3), pytest.param(range(3, 44), marks=pytest.mark.slow)], ids=str
+    "seeds", [[0], [1], [2], pytest.param(range(3, 44), marks=pytest.mark.slow)], ids=str
 )
-@pytest.mark.backends(where=lambda backend: backend.name == "cpu")
+@only_on("cpu")
 def test_larger_problems_on_the_cpu(backend, seeds):
     for seed in seeds:
         layout = large_layout(seed)

@@ -1,4 +1,4 @@
-"""full, zeros, ones, sequence, trig and sparsify."""
+"""The fills that draw no random numbers: full, zeros, ones, sequence, trig and sparsify."""
 
 from functools import partial
 
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
@@ -16,13 +16,12 @@ from jax_metal_ops._src.cases import oracles
 from jax_metal_ops._src.cases.oracles import indices
 from jax_metal_ops._src.core.op import DEFINED
 from tests import data, plans
+from tests.backends import enable_x64, on_primary_backends
 from tests.reference import assert_close, assert_same_bits
 from tests.strategies import LENGTHS
 
-DTYPES = ["bool", *data.INTEGERS, *data.FLOATS, "float64"]
 
-
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", data.DTYPES)
 def test_full_of_a_traced_value(backend, dtype):
     value = data.values((), dtype, seed=2)[()]
     with backend.holding(dtype):
@@ -95,6 +94,7 @@ def test_full_is_jaxs(backend, shape, value, dtype):
 @pytest.mark.parametrize("name", ["zeros", "ones"])
 @pytest.mark.parametrize("dtype", [None, int, bool, "complex64", "float8_e4m3fn"])
 @pytest.mark.parametrize("shape", [(), (0, 3), (2, 3)])
+@pytest.mark.usefixtures("kernels_by_default")
 def test_zeros_and_ones_are_jaxs(name, shape, dtype):
     actual, expected = (getattr(module, name)(shape, dtype) for module in (jmo, jnp))
     assert not actual.weak_type
@@ -146,7 +146,7 @@ def test_a_sequence_is_rounded_once(backend, start, step, dtype):
     assert ((actual == low) | (actual == high)).all()
 
 
-def test_a_half_sequence_is_not_rounded_through_f32(backend):
+def test_an_f16_sequence_is_not_rounded_through_f32(backend):
     """Each value lies just off a tie between two f16, and f32 would round it onto the tie."""
     actual = backend.run(partial(jmo.sequence, 8, 2049 + 2**-20, 2.0, dtype="float16"))
     np.testing.assert_array_equal(actual, 2050 + 2 * np.arange(8))
@@ -194,7 +194,7 @@ def test_a_python_integer_past_int32_beside_a_traced_one(backend):
     assert (backend.run(function, np.uint32(2**31)) - 2**31).tolist() == [0, 1, 2, 0]
 
 
-@settings(max_examples=40)
+@on_primary_backends
 @given(
     st.sampled_from([0, -(2**31), 2**31, 2**32, -(2**63), 2**63, 2**70]),
     st.sampled_from([1, -1, 2**30, -(2**31), 2**33, 2**65]),
@@ -202,7 +202,7 @@ def test_a_python_integer_past_int32_beside_a_traced_one(backend):
     st.sets(st.sampled_from(["start", "step", "stop"]), min_size=1),
     st.booleans(),
 )
-def test_a_cycle_of_any_integers(near, step, steps, traced, x64):
+def test_a_cycle_of_any_integers(backend, near, step, steps, traced, x64):
     numbers = dict(start=near - 2, step=step, stop=near - 2 + steps * step + step // 2 * (step > 0))
     kinds = [np.int32, np.uint32, *[np.int64, np.uint64] * x64]
     arrays = {
@@ -211,10 +211,8 @@ def test_a_cycle_of_any_integers(near, step, steps, traced, x64):
         for name in traced
         if np.iinfo(kind).min <= numbers[name] <= np.iinfo(kind).max
     }
-    with compat.enable_x64(x64):
-        actual = jax.jit(lambda arrays: jmo.sequence(12, **numbers | arrays, dtype="uint32"))(
-            arrays
-        )
+    with enable_x64(x64):
+        actual = backend.run(partial(jmo.sequence, 12), **numbers | arrays, dtype="uint32")
     assert actual.tolist() == [(near - 2 + i % (steps + 1) * step) % 2**32 for i in range(12)]
 
 
@@ -263,11 +261,12 @@ def test_sparsify_drops_nan_and_keeps_bits(backend):
     assert_same_bits(backend.run(jmo.sparsify, x), expected)
 
 
+@on_primary_backends
 @given(st.lists(st.integers(0, 9), max_size=3), st.integers(-(2**70), 2**70))
-def test_sparsify_at_any_shape_and_start(shape, start):
+def test_sparsify_at_any_shape_and_start(backend, shape, start):
     x = data.values(shape)
     expected = oracles.sparsify(indices(shape, start % 40), x)
-    assert_same_bits(jmo.sparsify(x, start=start), expected)
+    assert_same_bits(jmo.sparsify(x, start=start, implementation=backend.name), expected)
 
 
 @pytest.mark.parametrize("length", [1, 3, 64, 69, 2501])
@@ -319,7 +318,7 @@ def test_full_and_sparsify_are_linear():
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("dtype", ["int32", "uint8"])
-def test_they_are_linear_in_integers_too(dtype, wrap):
+def test_full_and_sparsify_are_linear_in_integers_too(dtype, wrap):
     g = np.ones((2, 4), dtype)
     for value, expected in ((g[0, 0], 8), (g[0], [2] * 4), (g[:, :1], [[4], [4]])):
         [pulled] = jax.linear_transpose(wrap(partial(jmo.full, g.shape)), value)(g)
@@ -340,20 +339,23 @@ def test_vmap_of_full(backend):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda key: jmo.full(2**20, 1.5),
-        lambda key: jmo.sequence(2**20, stop=9),
-        lambda key: jmo.trig(2**20),
-        lambda key: jmo.random.uniform(key, (2**20,), "bfloat16", -3, 3),
-        lambda key: jmo.random.normal(key, (2**20,), stddev=4, integer_valued=True),
-        lambda key: jmo.random.randint(key, (2**20,), 0, 9, "int8"),
+        lambda key, **k: jmo.full(2**20, 1.5, **k),
+        lambda key, **k: jmo.sequence(2**20, stop=9, **k),
+        lambda key, **k: jmo.trig(2**20, **k),
+        lambda key, **k: jmo.random.uniform(key, (2**20,), "bfloat16", -3, 3, **k),
+        lambda key, **k: jmo.random.normal(key, (2**20,), stddev=4, integer_valued=True, **k),
+        lambda key, **k: jmo.random.randint(key, (2**20,), 0, 9, "int8", **k),
         pytest.param(
-            lambda key: jmo.random.randint(key, (1001, 999), 0, 9, "uint4"),
+            lambda key, **k: jmo.random.randint(key, (1001, 999), 0, 9, "uint4", **k),
             marks=pytest.mark.skipif(not compat.FFI_TAKES_NIBBLES, reason="it goes through int8"),
         ),
     ],
 )
-def test_a_fill_needs_no_memory_but_its_output(function):
-    compiled = jax.jit(function).lower(jax.random.key(0)).compile()
+@on_primary_backends
+def test_a_fill_needs_no_memory_but_its_output(backend, function):
+    compiled = (
+        jax.jit(partial(function, implementation=backend.name)).lower(jax.random.key(0)).compile()
+    )
     assert "jax_metal_ops_fill" in compiled.as_text()
     assert compiled.memory_analysis().temp_size_in_bytes < 8192
 

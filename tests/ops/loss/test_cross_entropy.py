@@ -1,19 +1,20 @@
-"""cross_entropy and its derivatives."""
+"""The values and derivatives of cross_entropy, compared with NumPy in float64 and with optax."""
 
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.test_util import check_grads
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src import compat
 from jax_metal_ops._src.cases import oracles
 from tests import data
+from tests.backends import enable_x64, on_primary_backends
 from tests.reference import assert_close
-from tests.strategies import LAYOUTS
+from tests.strategies import LAYOUTS, for_each
 
 
 def labels_for(rows, classes):
@@ -36,11 +37,10 @@ def compare(backend, x, labels, axis=-1, strategy=None, **options):
     assert_close(np.moveaxis(gradient, axis, -1), expected[1], scale=0.02)
 
 
-@pytest.mark.parametrize("layout", [each for each in LAYOUTS if len(each.axes) == 1], ids=str)
+@for_each([each for each in LAYOUTS if len(each.axes) == 1])
 @pytest.mark.parametrize("dtype", data.FLOATS)
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 def test_every_strategy(backend, layout, dtype, smoothing):
-    layout = layout.on(backend)
     [axis] = layout.axes
     labels = labels_for(np.delete(layout.shape, axis), layout.length)
     compare(backend, data.values(layout.shape, dtype), labels, axis, label_smoothing=smoothing)
@@ -99,10 +99,11 @@ def test_special_values(backend, row, label, smoothing, loss):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "uint32", "int64", "uint64"])
-def test_label_dtypes(dtype):
+@on_primary_backends
+def test_label_dtypes(backend, dtype):
     x, labels = data.values((3, 300)), np.array([0, 127, np.iinfo(dtype).max], dtype)
-    with compat.enable_x64():
-        actual = jmo.cross_entropy(x, labels, ignore_index=-100)
+    with enable_x64():
+        actual = backend.run(jmo.cross_entropy, x, labels, ignore_index=-100)
     assert_close(actual, oracles.cross_entropy(x, labels.astype(object))[0])
 
 
@@ -112,22 +113,26 @@ def test_a_huge_label_does_not_wrap_with_x64_off():
 
 
 @pytest.mark.parametrize("axis, classes", [(-1, 5), (0, 3), ((2, 0), 15)])
-def test_it_is_optaxs(axis, classes):
-    optax = pytest.importorskip("optax")
+@on_primary_backends
+def test_it_is_optaxs(backend, axis, classes):
     x = data.values((3, 4, 5))
     labels = labels_for(np.delete(x.shape, axis), classes)
-    expected = optax.softmax_cross_entropy_with_integer_labels(x, labels, axis)
-    assert_close(jmo.cross_entropy(x, labels, axis), np.float64(expected), scale=1)
+    expected = jax.jit(partial(optax.softmax_cross_entropy_with_integer_labels, axis=axis))(
+        x, labels
+    )
+    assert_close(
+        backend.run(jmo.cross_entropy, x, labels, axis=axis), np.float64(expected), scale=1
+    )
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int32"])
+@pytest.mark.usefixtures("kernels_by_default")
 def test_padding_labels_count_from_the_end_as_in_optax(dtype):
-    optax = pytest.importorskip("optax")
     x, w = data.values((6, 8)), data.values((8, 1000), seed=1) / 9
     labels, weights = np.array([5, -1, 7, -100, -100, 0], dtype), np.float32([1, 0, 1, 0, 2, 1])
 
     def with_gradient(loss):
-        return jax.value_and_grad(lambda x: jnp.sum(loss(x) * weights))(x)
+        return jax.jit(jax.value_and_grad(lambda x: jnp.sum(loss(x) * weights)))(x)
 
     plain = optax.softmax_cross_entropy_with_integer_labels
     with jax.default_matmul_precision("highest"):
@@ -144,18 +149,19 @@ def test_an_unsigned_label_never_counts_from_the_end():
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.2, 1.0])
 @pytest.mark.parametrize("where", [None, data.mask((2, 1, 10)), data.mask((2, 8))], ids=np.shape)
-def test_labels_may_share_a_row_of_logits(smoothing, where):
+@on_primary_backends
+def test_labels_may_share_a_row_of_logits(backend, smoothing, where):
     x, labels = data.values((2, 1, 10)), np.int32([[0, 9, 3, -100, -2, 3, 1, 5]])
     options = dict(labels=labels, where=where, ignore_index=-100, label_smoothing=smoothing)
-    actual = jax.jit(lambda x: loss_and_gradient(x, **options))(x)
-    loss, gradient = jax.jit(lambda x: loss_and_gradient(x, **options))(x.repeat(8, 1))
+    actual = backend.run(partial(loss_and_gradient, **options), x)
+    loss, gradient = backend.run(partial(loss_and_gradient, **options), x.repeat(8, 1))
     assert_close(actual[0], np.float64(loss), scale=1)
     assert_close(actual[1], np.float64(gradient).sum(1, keepdims=True), scale=1)
 
 
-def test_a_shared_row_of_halves_sums_its_gradient_in_f32():
+def test_a_shared_bf16_row_sums_its_gradient_in_f32(backend):
     x, labels = np.log([[0.4, 0.3, 0.2, 0.1]]).astype(jnp.bfloat16), np.arange(4096) % 4
-    _, gradient = loss_and_gradient(x, labels, 1 / 4096)
+    _, gradient = backend.run(loss_and_gradient, x, labels, weights=1 / 4096)
     np.testing.assert_allclose(np.float32(gradient), [[0.15, 0.05, -0.05, -0.15]], atol=0.003)
 
 
@@ -166,20 +172,21 @@ def test_a_shared_row_is_not_repeated():
     assert_close(linear, np.full(300, np.log(2)))
 
 
-def test_smoothing_is_optaxs():
-    optax = pytest.importorskip("optax")
+@on_primary_backends
+def test_smoothing_is_optaxs(backend):
     x, labels = data.values((4, 9)), labels_for(4, 9)
     expected = optax.softmax_cross_entropy(x, optax.smooth_labels(jax.nn.one_hot(labels, 9), 0.3))
-    assert_close(jmo.cross_entropy(x, labels, label_smoothing=0.3), np.float64(expected), scale=1)
+    actual = backend.run(jmo.cross_entropy, x, labels, label_smoothing=0.3)
+    assert_close(actual, np.float64(expected), scale=1)
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-def test_derivatives_of_any_order(axis):
+def test_derivatives_of_any_order(on_the_cpu, axis):
     def function(x, smoothing):
-        labels = np.int32([2, -1, 0])
-        return jmo.cross_entropy(x, labels, axis, ignore_index=-1, label_smoothing=smoothing) ** 2
+        options = dict(ignore_index=-1, label_smoothing=smoothing, implementation="cpu")
+        return jmo.cross_entropy(x, np.int32([2, -1, 0]), axis, **options) ** 2
 
-    with compat.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+    with enable_x64():
         arguments = data.values((3, 3), "float64"), np.float64(0.2)
         check_grads(jax.jit(function), arguments, 2)
         if axis:
@@ -205,13 +212,8 @@ def test_the_gradient_in_the_smoothing_where_a_gap_overflows():
 @pytest.mark.parametrize("in_axes", [(1, 0), (2, None), (None, 1)])
 def test_vmap(backend, in_axes):
     xs, labels = data.values((2, 3, 40)), labels_for((2, 3), 40)
-    arguments = [
-        v[0] if axis is None else np.moveaxis(v, 0, axis)
-        for v, axis in zip((xs, labels), in_axes, strict=True)
-    ]
-    whole = [
-        v[[0, 0]] if axis is None else v for v, axis in zip((xs, labels), in_axes, strict=True)
-    ]
+    arguments, entries = data.mapped((xs, labels), in_axes)
+    whole = map(np.stack, zip(*entries, strict=True))
     actual = backend.run(
         lambda *a, **k: jax.vmap(partial(loss_and_gradient, **k), in_axes)(*a), *arguments
     )
@@ -219,17 +221,21 @@ def test_vmap(backend, in_axes):
         assert_close(ours, expected, scale=0.1)
 
 
-def test_grad_of_vmap():
+def test_grad_of_vmap(on_the_cpu):
     xs, labels = data.values((2, 3, 40)), labels_for((2, 3), 40)
-    actual = jax.grad(lambda xs: jax.vmap(jmo.cross_entropy)(xs, labels).sum())(xs)
+    losses = jax.vmap(partial(jmo.cross_entropy, implementation="cpu"))
+    actual = jax.jit(jax.grad(lambda xs: losses(xs, labels).sum()))(xs)
     assert_close(actual, oracles.cross_entropy(xs, labels)[1], scale=0.1)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
-def test_nothing_of_the_logits_size_is_made_but_the_gradient(dtype, smoothing):
+@on_primary_backends
+def test_nothing_of_the_logits_size_is_made_but_the_gradient(backend, dtype, smoothing):
     x, labels = data.values((64, 5001), dtype), labels_for(64, 5001)
-    function = partial(jmo.cross_entropy, labels=labels, label_smoothing=smoothing)
+    function = partial(
+        jmo.cross_entropy, labels=labels, label_smoothing=smoothing, implementation=backend.name
+    )
     compiled = jax.jit(jax.value_and_grad(lambda x: function(x).mean())).lower(x).compile()
     assert compiled.as_text().count('custom_call_target="jax_metal_ops_') == 2
     assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes / 10

@@ -1,4 +1,4 @@
-"""linear_cross_entropy: its values and derivatives in any chunks, and its memory."""
+"""The values, derivatives and memory of linear_cross_entropy, which works in chunks of tokens."""
 
 from functools import partial
 
@@ -9,23 +9,25 @@ import pytest
 from jax.test_util import check_grads
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src import compat
 from jax_metal_ops._src.cases.loss import optax_loss
 from jax_metal_ops._src.cases.oracles import linear_cross_entropy as oracle
 from jax_metal_ops._src.ops.loss import chunks
+from tests.backends import enable_x64, on_primary_backends
 
 pytestmark = pytest.mark.usefixtures("exact_products")
 
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    """Of twice the width. No test uses the same shapes without this, as JAX would remember them."""
+    """Makes each chunk as short as twice the width. JAX remembers what it lowered for a shape, so
+    no test may use the same shapes without this fixture."""
     monkeypatch.setattr(chunks, "_FEWEST_LOGITS", 0)
 
 
 @pytest.fixture
 def half_logits(monkeypatch):
-    """As on a GPU. The same holds of these tests' shapes."""
+    """Keeps the logits in half precision on the CPU, as on a GPU. Its tests need shapes of their
+    own too."""
     monkeypatch.setitem(chunks._FOR_PLATFORM, "cpu", {})
 
 
@@ -41,7 +43,7 @@ def with_gradients(x, w, labels, cotangent=1, **options):
 
 
 def assert_near(actual, expected, dtype="float32"):
-    """Halves round the logits and their gradient, as `x @ w` does."""
+    """In half precision the logits and their gradient are rounded, as those of `x @ w` are."""
     tolerance = 2e-5 if jnp.dtype(dtype).itemsize > 2 else 4 * float(jnp.finfo(dtype).eps)
     for a, e in zip(actual, expected, strict=True):
         atol = tolerance * np.nanmax(abs(e), initial=0)
@@ -79,7 +81,7 @@ def test_classes_that_a_gpu_pads(backend, small_chunks):
         return chunks.in_chunks(x, w, *per_token, options=options, wanted=(True, True, False))
 
     x, w, labels = operands((40,), 8, 601)
-    x[:, 0], w[0] = 1, -100  # far under the padding's logits
+    x[:, 0], w[0] = 1, -100  # The real logits lie far below those of the padding.
     actual = backend.run(padded, x, w, labels)
     expected = oracle(x, w, labels, label_smoothing=0.1)
     for a, e in zip(actual, expected, strict=True):
@@ -102,17 +104,21 @@ def test_small_terms_of_the_gradient_are_kept(backend):
 
 
 @pytest.mark.parametrize("reduction", ["sum", "none"])
-def test_probabilities_that_f16_cannot_hold_still_count(half_logits, reduction):
+@on_primary_backends
+def test_probabilities_that_f16_cannot_hold_still_count(backend, half_logits, reduction):
     x, w = np.ones((4096, 1), np.float16), np.float16([[0, -18]])
-    *_, dw = with_gradients(x, w, 0, 2.0**10, reduction=reduction)
+    *_, dw = backend.run(with_gradients, x, w, 0, 2.0**10, reduction=reduction)
     np.testing.assert_allclose(np.float64(dw[0, 1]), 2**22 * np.exp(-18), rtol=2e-3)
 
 
 @pytest.mark.parametrize("label, cotangent", [(-1, 1e12), (-1, np.inf), (0, np.inf), (0, np.nan)])
-def test_another_tokens_cotangent_leaves_an_f16_gradient_alone(half_logits, label, cotangent):
+@on_primary_backends
+def test_another_tokens_cotangent_leaves_an_f16_gradient_alone(
+    backend, half_logits, label, cotangent
+):
     x, w, labels = np.zeros((2, 1), np.float16), np.float16([[1, 0]]), np.int32([label, 0])
     options = dict(ignore_index=-1, reduction="none")
-    _, dx, dw = with_gradients(x, w, labels, np.float32([cotangent, 1]), **options)
+    _, dx, dw = backend.run(with_gradients, x, w, labels, np.float32([cotangent, 1]), **options)
     assert dx[1] == -0.5 and (label == 0 or not dw.any())
 
 
@@ -128,34 +134,37 @@ def test_the_weights_gradient_is_summed_in_f32(small_chunks, half_logits, reduct
     assert with_gradients(x, w, 0, reduction=reduction)[2][0].tolist() == [-8192, 8192]
 
 
-def test_ignored_and_invalid_labels():
+@on_primary_backends
+def test_ignored_and_invalid_labels(backend):
     x, w, _ = operands((3,), 4, 5)
     x[0] = np.nan
-    expected = with_gradients(x[1:], w, np.int32([1, 2]))
-    loss, dx, dw = with_gradients(x, w, np.int32([9, 1, 2]), ignore_index=9)
+    expected = backend.run(with_gradients, x[1:], w, np.int32([1, 2]))
+    loss, dx, dw = backend.run(with_gradients, x, w, np.int32([9, 1, 2]), ignore_index=9)
     assert_near([loss, dx[1:], dw], expected)
     assert not dx[0].any()
-    assert not any(a.any() for a in with_gradients(x, w, 9, ignore_index=9))
-    losses = jmo.linear_cross_entropy(x[1:], w, np.int32([5, 2]), reduction="none")
+    assert not any(a.any() for a in backend.run(with_gradients, x, w, 9, ignore_index=9))
+    losses = backend.run(jmo.linear_cross_entropy, x[1:], w, np.int32([5, 2]), reduction="none")
     assert np.isnan(losses).tolist() == [True, False]
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_derivatives_of_any_order(small_chunks, reduction):
+def test_derivatives_of_any_order(on_the_cpu, small_chunks, reduction):
     def loss(x, w, smoothing):
-        options = dict(label_smoothing=smoothing, reduction=reduction)
+        options = dict(label_smoothing=smoothing, reduction=reduction, implementation="cpu")
         return jmo.linear_cross_entropy(x, w, labels, **options)
 
-    with compat.enable_x64():
+    with enable_x64():
         x, w, labels = operands((37,), 3, 7, "float64")
         check_grads(jax.jit(loss), (x, w, np.float64(0.3)), order=2)
 
 
 @pytest.mark.parametrize("reduction", ["sum", "none"])
 @pytest.mark.parametrize("in_axes", [(0, None, 0), (None, 2, None), (1, 0, 0)])
-def test_vmap_inside_and_outside_grad(reduction, in_axes):
+def test_vmap_inside_and_outside_grad(on_the_cpu, reduction, in_axes):
     def ours(x, w, labels):
-        return jmo.linear_cross_entropy(x, w, labels, reduction=reduction).sum()
+        return jmo.linear_cross_entropy(
+            x, w, labels, reduction=reduction, implementation="cpu"
+        ).sum()
 
     def theirs(x, w, labels):
         return optax_loss(x @ w, labels).sum()

@@ -1,4 +1,4 @@
-"""linear_cross_entropy on four CPU devices."""
+"""linear_cross_entropy on four CPU devices: its results, and what the devices exchange."""
 
 import functools
 import re
@@ -63,7 +63,7 @@ def test_shard_map():
     assert_near(jax.jit(jax.grad(mapped, (0, 1)))(X, W, LABELS), GRADIENTS)
 
 
-def test_a_saved_program_gathers_no_tokens(mesh):
+def test_an_exported_program_gathers_no_tokens(mesh):
     arrays = put(X, mesh, ("a", "b")), put(W, mesh), put(LABELS, mesh, ("a", "b"))
     exported = jax.export.export(jax.jit(training), platforms=["cpu"])(*arrays)
     actual, text = run(exported.call, *arrays)

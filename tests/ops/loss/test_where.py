@@ -1,14 +1,17 @@
-"""cross_entropy's `where`, which is optax's."""
+"""cross_entropy's `where` argument, which has the same meaning as optax's."""
+
+from functools import partial
 
 import jax
 import numpy as np
+import optax
 import pytest
 from jax.test_util import check_grads
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src import compat
 from jax_metal_ops._src.cases import oracles
 from tests import data
+from tests.backends import enable_x64, on_primary_backends, run_jitted
 from tests.ops.loss.test_cross_entropy import labels_for, loss_and_gradient
 from tests.reference import assert_close
 
@@ -45,26 +48,29 @@ def test_a_row_that_is_left_out_has_no_second_derivative():
     [(-1, (3, 4, 5)), (-1, (3, 4)), (1, (1, 4, 5)), ((2, 0), (3, 4, 5)), (0, (4, 5))],
     ids=str,
 )
-def test_it_is_optaxs_even_at_a_masked_label(axis, shape):
-    theirs = pytest.importorskip("optax").softmax_cross_entropy_with_integer_labels
+@on_primary_backends
+def test_it_is_optaxs_even_at_a_masked_label(backend, axis, shape):
     x, where = data.values((3, 4, 5)), np.random.default_rng(0).random(shape) < 0.7
     labels = labels_for(np.delete(x.shape, axis), 3)
 
-    def both(loss):
-        values, pull_back = jax.vjp(lambda x: loss(x, labels, axis, where), x)
+    def both(loss, x, **options):
+        values, pull_back = jax.vjp(lambda x: loss(x, labels, axis, where, **options), x)
         return values, *pull_back(values)
 
-    for actual, expected in zip(both(jmo.cross_entropy), both(theirs), strict=True):
+    ours = backend.run(partial(both, jmo.cross_entropy), x)
+    theirs = run_jitted(partial(both, optax.softmax_cross_entropy_with_integer_labels), x)
+    for actual, expected in zip(ours, theirs, strict=True):
         assert_close(actual, np.nan_to_num(expected), scale=4)
 
 
-def test_derivatives_of_any_order():
+def test_derivatives_of_any_order(on_the_cpu):
     where = np.array([[1, 0, 1, 1], [0, 1, 1, 0], [0, 0, 0, 0]], bool)
 
     def loss(x, smoothing):
-        return jmo.cross_entropy(x, np.int32([0, 3, 1]), where=where, label_smoothing=smoothing)
+        options = dict(where=where, label_smoothing=smoothing, implementation="cpu")
+        return jmo.cross_entropy(x, np.int32([0, 3, 1]), **options)
 
-    with compat.enable_x64():
+    with enable_x64():
         check_grads(jax.jit(loss), (data.values((3, 4), "float64"), np.float64(0.3)), order=2)
 
 

@@ -1,4 +1,4 @@
-"""jmo.random. Its oracle is `jax.random` on the same device, since it promises the same bits."""
+"""jmo.random promises the bits of `jax.random`, so its oracle is that, on the same device."""
 
 from functools import partial
 
@@ -17,6 +17,7 @@ from jax_metal_ops._src.cases import oracles
 from jax_metal_ops._src.ops.random.floats import NORMAL
 from jax_metal_ops._src.ops.random.integers import RANDINT4
 from tests import data
+from tests.backends import enable_x64, on_kernels, on_primary_backends, only_on
 from tests.reference import assert_close, assert_same_bits
 
 SHAPE = (3, 347)
@@ -28,19 +29,21 @@ def key(seed=0):
 
 
 @pytest.mark.parametrize("dtype, clipped", [("int4", (-8, 8)), ("uint4", (0, 16))])
-def test_a_range_that_4_bits_cannot_hold_is_clipped(dtype, clipped):
-    actual = np.asarray(jmo.random.randint(key(), SHAPE, -99, 99, dtype))
+@on_primary_backends
+def test_a_range_that_4_bits_cannot_hold_is_clipped(backend, dtype, clipped):
+    actual = draw(backend, "randint", SHAPE, -99, 99, dtype)
     assert_same_bits(actual.astype(np.int32), jax.random.randint(key(), SHAPE, *clipped, np.int32))
 
 
 @pytest.mark.skipif("jax_random_normal_mode" not in jax.config.values, reason="jax has no modes")
 @pytest.mark.parametrize("default, mode", [("low", "high"), ("highest", None), ("high", "low")])
+@pytest.mark.usefixtures("kernels_by_default")
 def test_normal_follows_jaxs_mode(default, mode):
+    # Only the low mode has a kernel, so this call names no implementation.
+    normal = partial(jmo.random.normal, key(), SHAPE)
     jax.config.update("jax_random_normal_mode", default)
     try:
-        actual, slope = jax.jvp(
-            lambda s: jmo.random.normal(key(), SHAPE, mode=mode, stddev=s), (1.0,), (1.0,)
-        )
+        actual, slope = jax.jvp(lambda s: normal(mode=mode, stddev=s), (1.0,), (1.0,))
         expected = np.float64(jax.random.normal(key(), SHAPE, mode=mode))
     finally:
         jax.config.update("jax_random_normal_mode", "low")
@@ -80,7 +83,7 @@ def test_uniform_rounds_as_xla_does_on_this_processor(backend):
     @example(-1.3, 2.9)
     @example(-0.0, -1)
     @example(-0.0, 1)
-    @example(2**-24, 1500)  # the sum is not exact in f32, and the product often lies on a tie
+    @example(2**-24, 1500)  # The sum is inexact in f32, and the product often lies on a tie.
     def holds(low, high):
         arguments = np.uint32([0, 7]), np.float32(low), np.float32(high)
         with backend.expecting_kernels():
@@ -92,9 +95,9 @@ def test_uniform_rounds_as_xla_does_on_this_processor(backend):
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
+@only_on("cpu", "metal")
 def test_uniform_rounds_as_xla_would_on_another_processor(backend, request, dtype, fused):
-    if backend.name not in ("cpu", "metal"):
-        pytest.skip("does not depend on what the kernels know of the processor")
+    """These kernels fuse a product and a sum only if XLA does so on the processor."""
     native.override_fusing(fused)
     request.addfinalizer(partial(native.override_fusing, None))
     u = oracles.unit((0, 0), oracles.indices(SHAPE), dtype)
@@ -131,18 +134,15 @@ def test_uniform_between_traced_bounds(backend, dtype):
 def test_normal(backend, dtype):
     shape = (4001,) if backend.is_emulated else (10**6,)
     with backend.holding(dtype):
-        actual, expected = (
-            draw(backend, "normal", shape, dtype),
-            jax.random.normal(key(), shape, dtype),
-        )
+        actual = draw(backend, "normal", shape, dtype)
+        expected = jax.random.normal(key(), shape, dtype)
     assert np.isfinite(actual).all()
     assert_close(actual, np.float64(expected), ulps=4)
 
 
+@on_kernels
 def test_normals_can_have_the_true_tails(backend):
-    """Newer versions of JAX ask for these."""
-    if backend.name == "xla":
-        pytest.skip("follows the installed JAX")
+    """Newer versions of JAX draw accurate tails. This tests that setting on any version."""
     settings = [0, 0, 0, np.float32(1), False, True]
     actual = backend.run(partial(NORMAL.run, (8001,), np.dtype("float32"), settings))
     u = oracles.unit((0, 0), oracles.indices((8001,)), np.float32)
@@ -150,7 +150,7 @@ def test_normals_can_have_the_true_tails(backend):
 
 
 def test_the_extreme_normals_are_finite(backend):
-    """bf16 has 128 draws, so this reaches both ends. In f32 only a far larger array does."""
+    """bf16 has only 128 draws, so a small array reaches both ends. f32 needs a far larger one."""
     assert len(np.unique(np.float32(draw(backend, "normal", (4001,), "bfloat16")))) == 128
     if not backend.is_emulated and backend.name != "xla":
         z = draw(backend, "normal", (2 * 10**7,))
@@ -277,6 +277,7 @@ def test_vmap_over_typed_and_raw_keys(backend, make_key, shape):
 
 
 @pytest.mark.parametrize("impl, partitionable", [("rbg", True), ("threefry2x32", False)])
+@pytest.mark.usefixtures("kernels_by_default")
 def test_other_keys_are_left_to_xla(impl, partitionable):
     other = jax.random.key(0, impl=impl)
     with jax.threefry_partitionable(partitionable):
@@ -292,6 +293,7 @@ def test_other_keys_are_left_to_xla(impl, partitionable):
     "name, shape, dtype",
     [("normal", (5,), "complex64"), ("uniform", (5,), "float8_e4m3fn"), ("normal", (0, 2), float)],
 )
+@pytest.mark.usefixtures("kernels_by_default")
 def test_draws_that_have_no_kernel(name, shape, dtype):
     actual, expected = (getattr(m, name)(key(), shape, dtype) for m in (jmo.random, jax.random))
     assert_same_bits(actual, expected)
@@ -329,7 +331,7 @@ def assert_distinct_within(values, low, high):
     ],
 )
 def test_unique_values_are_spread_and_shuffled(dtype, low, high, count):
-    with compat.enable_x64(dtype == "int64"):
+    with enable_x64(dtype == "int64"):
         values = np.asarray(jmo.random.unique(key(), (2, count // 2), dtype, low, high))
     assert values.shape == (2, count // 2) and values.dtype == jnp.dtype(dtype)
     assert_distinct_within(values, low, high)

@@ -1,16 +1,16 @@
-"""Inputs on which other libraries' kernels failed, and where we differ from JAX on purpose."""
+"""Inputs that other libraries' kernels got wrong, and those where we differ from JAX on purpose."""
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.compat import enable_x64
+from tests.backends import enable_x64
 
 inf, nan = np.inf, np.nan
 f32, f16, bf16 = np.float32, np.float16, jnp.bfloat16
 
-# op, input, options, the right answer, its dtype
+# Each row has the op, its input and options, the right answer, and that answer's dtype.
 CASES = [
     ("argmax", f32([3, nan, 1, 5]), {}, 1, "int32"),
     ("argmin", f32([3, nan, 1, 5]), {}, 1, "int32"),
@@ -70,7 +70,7 @@ def test_subnormals_may_count_as_zero(backend):
 
 @pytest.mark.also_on_arm64
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_halves_round_to_nearest_even(backend, dtype):
+def test_half_precision_rounds_to_nearest_even(backend, dtype):
     """Each value and its successor sum to a tie. The infinities and NaNs are among them."""
     bits = np.arange(0x0100, 0x8000, 3, dtype=np.uint16)
     x = np.stack([bits, bits + 1]).view(jnp.dtype(dtype))

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.compat import enable_x64
 from tests import data
-from tests.backends import run_jitted
+from tests.backends import enable_x64, run_jitted
 from tests.reference import assert_close
 
 inf, nan = np.inf, np.nan
@@ -81,8 +80,8 @@ def test_two_orders_in_both_modes(backend, op):
 
     actual = backend.run(lambda x, **extra: derivatives(getattr(jmo, op), x, **extra), x)
     with enable_x64(True):
-        peer = jax.nn.logsumexp if op == "logsumexp" else getattr(jnp, op)
-        expected = run_jitted(lambda x: derivatives(peer, x), x.astype(np.float64))
+        theirs = jax.nn.logsumexp if op == "logsumexp" else getattr(jnp, op)
+        expected = run_jitted(lambda x: derivatives(theirs, x), x.astype(np.float64))
     for a, e in zip(actual, expected, strict=True):
         np.testing.assert_allclose(a, e, rtol=1e-4, atol=1e-5)
 
@@ -108,7 +107,7 @@ def test_rare_arguments_are_differentiable(backend):
     [
         ([0, np.log(3)], [2, 0], [1, 0], [0.5, 1.5]),
         ([0, -np.inf], [2, 0], [1, 0], [0.5, 0]),
-        # These have no finite gradient in the zero weight, and must spoil no other.
+        # In these rows the zero weight has no finite gradient, which must not spoil the others.
         ([0, 200], [2, 0], [1, 0], [0.5, 0]),
         ([0, np.inf], [2, 0], [1, 0], [0.5, 0]),
         ([0, np.nan], [2, 0], [1, 0], [0.5, 0]),
@@ -127,7 +126,7 @@ def test_a_masked_weight_has_no_gradient_however_large_its_term(dtype, hidden, w
     np.testing.assert_allclose(gradient, mask * 0.5 / weight, 1e-6)
 
 
-def test_indices_and_truths_have_no_gradient(backend):
+def test_indices_and_booleans_have_no_gradient(backend):
     def function(x, **extra):
         return jax.grad(lambda x: x[jmo.argmax(x, **extra)] * jmo.any(x, **extra))(x)
 

@@ -1,7 +1,8 @@
-"""Arguments, dtypes and errors, with JAX as the judge."""
+"""The reductions take the arguments, give the dtypes and raise the errors that JAX's own do."""
 
 import inspect
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +10,15 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.compat import enable_x64
 from tests import data
+from tests.backends import enable_x64
 
 NUMPY_OPS = ["sum", "prod", "max", "min", "mean", "var", "std", "any", "all", "argmax", "argmin"]
 OPS = [*NUMPY_OPS, "logsumexp", "softmax", "log_softmax"]
-DTYPES = ["bool", *data.INTEGERS, *data.FLOATS, "float64", "complex64", "float8_e4m3fn", "int4"]
+DTYPES = [*data.DTYPES, "complex64", "float8_e4m3fn", "int4"]
 
 
-def peer(op):
+def jax_function(op):
     return getattr(jnp if op in NUMPY_OPS else jax.nn, op)
 
 
@@ -32,7 +33,7 @@ def assert_same(actual, expected, rtol=1e-5):
 @pytest.mark.parametrize("op", OPS)
 def test_parameters_extend_those_of_jax(op):
     ours = inspect.signature(getattr(jmo, op)).parameters
-    theirs = dict(inspect.signature(peer(op)).parameters)
+    theirs = dict(inspect.signature(jax_function(op)).parameters)
     for name, parameter in theirs.items():
         assert (ours[name].kind, ours[name].default) == (parameter.kind, parameter.default)
     assert [name for name in ours if name in theirs] == list(theirs)
@@ -49,9 +50,9 @@ def test_result_dtypes(op, x64):
                 "log_softmax",
                 "int4",
             ):
-                continue  # JAX fails on these by accident, and only later
+                continue  # JAX fails on these by accident, and only after tracing.
             try:
-                expected = jax.eval_shape(peer(op), x)
+                expected = jax.eval_shape(jax_function(op), x)
             except (TypeError, ValueError) as error:
                 with pytest.raises(type(error)):
                     jax.eval_shape(getattr(jmo, op), x)
@@ -66,21 +67,17 @@ def test_results_are_never_weak(op):
 
 @pytest.mark.parametrize("op", [*NUMPY_OPS, "logsumexp"])
 @pytest.mark.parametrize("dtype", ["complex64", "float8_e4m3fn", "int4"])
+@pytest.mark.usefixtures("kernels_by_default")
 def test_dtypes_with_no_kernel(op, dtype):
     x = jnp.array([[1, 2, 0], [3, 1, 2]]).astype(dtype)
     if dtype == "complex64":
         x = x + 1j * x[::-1]
-    if (dtype, op) in [
-        ("complex64", "argmax"),
-        ("complex64", "argmin"),
-        ("int4", "sum"),
-        ("int4", "prod"),
-    ]:
+    if op in {"complex64": ("argmax", "argmin"), "int4": ("sum", "prod")}.get(dtype, ()):
         with pytest.raises((TypeError, ValueError)):
             getattr(jmo, op)(x, 1)
     else:
         # On a GPU, JAX's own functions fail to compile for some of these.
-        expected = peer(op)(jax.device_put(x, jax.devices("cpu")[0]), 1)
+        expected = jax_function(op)(jax.device_put(x, jax.devices("cpu")[0]), 1)
         assert_same(getattr(jmo, op)(x, 1), expected, 0.13 if "float8" in dtype else 1e-5)
 
 
@@ -130,10 +127,9 @@ CALLS = [
 @pytest.mark.slow_if_emulated
 @pytest.mark.parametrize("op, x, options", CALLS)
 def test_arguments(backend, op, x, options):
-    def call(x, implementation):
-        return getattr(jmo, op)(x, **options, implementation=implementation)
-
-    assert_same(backend.run(call, x), peer(op)(x, **options))
+    assert_same(
+        backend.run(partial(getattr(jmo, op), **options), x), jax_function(op)(x, **options)
+    )
 
 
 EMPTY = np.zeros((0, 0), np.float32)
@@ -165,7 +161,7 @@ ERRORS = [
 @pytest.mark.parametrize("op, x, options, phrase", ERRORS)
 def test_errors(op, x, options, phrase):
     with pytest.raises(Exception, match=re.escape(phrase) or None) as expected:
-        peer(op)(x, **options)
+        jax_function(op)(x, **options)
     with pytest.raises(expected.type, match=re.escape(phrase) or None):
         getattr(jmo, op)(x, **options)
 
@@ -194,6 +190,7 @@ def test_a_named_axis_is_refused_by_name():
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit, jax.value_and_grad])
+@pytest.mark.usefixtures("kernels_by_default")
 def test_debug_nans_and_infs_name_the_op(transform):
     with jax.debug_nans(True):
         assert jmo.sum(np.float32([np.inf, 1])) == np.inf

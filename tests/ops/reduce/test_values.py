@@ -1,4 +1,4 @@
-"""The values of the reductions."""
+"""The values of the reductions, compared with NumPy in float64."""
 
 import itertools
 
@@ -10,19 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.compat import enable_x64
 from tests import data, reference
+from tests.backends import enable_x64, only_on
 from tests.reference import assert_close
 from tests.strategies import LAYOUTS, LENGTHS, boundary_lengths, every_layout
 
-# A new reduction needs only a place here.
+# To test a new reduction, add its name here.
 OPS = [
     *("sum", "prod", "max", "min", "mean", "var", "std", "any", "all", "logsumexp"),
     *("argmax", "argmin", "max_with_index", "min_with_index"),
 ]
-# One of each kind of state, to go through every strategy.
+# The reductions keep five kinds of running state. These have one of each.
 STATES = ["sum", "max", "var", "logsumexp", "max_with_index"]
-DTYPES = ["bool", *data.INTEGERS, *data.FLOATS, "float64"]
 inf, nan = np.inf, np.nan
 
 
@@ -41,7 +40,7 @@ def check(backend, op, x, axis=None, where=None, strategy=None):
 
 
 def inputs(op, shape, dtype):
-    """Values for which the op's result says something."""
+    """Values with an informative result: no product overflows, and `any` can be false."""
     x = data.values(shape, dtype)
     if op == "prod" and x.dtype != bool:
         return x | 1 if x.dtype.kind in "iu" else np.exp(x.astype(float) / 300).astype(x.dtype)
@@ -52,19 +51,15 @@ def inputs(op, shape, dtype):
 
 
 def check_layout(backend, layout, op, dtype, masked):
-    wide = jnp.dtype(dtype).itemsize == 8
-    with enable_x64(wide):
-        if (
-            backend.is_gpu
-            and wide
-            and (dtype == "float64" or op in ("mean", "var", "std", "logsumexp"))
-        ):
+    is_wide = dtype.endswith("64")
+    needs_f64 = dtype == "float64" or (is_wide and op in ("mean", "var", "std", "logsumexp"))
+    with enable_x64(is_wide):
+        if backend.is_gpu and needs_f64:
             with pytest.raises(ValueError, match="no kernel for float64"):
                 getattr(jmo, op)(np.zeros(3, dtype), implementation=backend.name)
             return
-        layout = layout.on(backend)
         where = data.mask(layout.shape) if masked else None
-        # Strategies are sized for floats: wider or narrower packs may land in a neighbour.
+        # The layouts are sized for floats. Another dtype may reach a neighbouring strategy.
         strategy = layout.strategy if dtype in data.FLOATS else None
         check(backend, op, inputs(op, layout.shape, dtype), layout.axes, where, strategy)
 
@@ -78,29 +73,29 @@ def test_every_strategy(backend, layout, op, dtype, masked):
 
 
 @pytest.mark.parametrize("op", OPS)
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", data.DTYPES)
 def test_every_op_and_dtype(backend, op, dtype):
     """Each pair starts at a layout of its own, and takes a few more from there."""
-    start = 5 * OPS.index(op) + DTYPES.index(dtype)
+    start = 5 * OPS.index(op) + data.DTYPES.index(dtype)
     for place in range(start, start + len(LAYOUTS), 5 if backend.name == "cpu" else 10):
-        check_layout(backend, LAYOUTS[place % len(LAYOUTS)], op, dtype, masked=place % 4 < 2)
+        check_layout(
+            backend, LAYOUTS[place % len(LAYOUTS)].on(backend), op, dtype, masked=place % 4 < 2
+        )
 
 
 @every_layout
 @pytest.mark.parametrize("op", OPS)
 def test_special_values(backend, layout, op):
-    layout = layout.on(backend)
     lines, masks = data.special_lines(layout.length)
     if op == "prod":
         lines = np.where(np.isfinite(lines), np.sign(lines), lines)
-    x, where = np.stack(layout.batches(lines)), np.stack(layout.batches(masks))
-    check(backend, op, x, tuple(axis + 1 for axis in layout.axes), where)
+    axes = tuple(axis + 1 for axis in layout.axes)
+    check(backend, op, layout.batches(lines), axes, layout.batches(masks))
 
 
 @every_layout
 @pytest.mark.parametrize("op", ["argmax", "min_with_index"])
 def test_the_first_of_many_ties_wins(backend, layout, op):
-    layout = layout.on(backend)
     starts = np.random.default_rng(0).integers(0, layout.length, (layout.lines, 1))
     best = np.arange(layout.length) >= starts
     lines = np.where(best, 1, 0) * (1 if op == "argmax" else -1)
@@ -142,9 +137,9 @@ def test_every_permutation_of_a_shape(backend, op):
             check(backend, op, data.values(shape), axes)
 
 
-@pytest.mark.backends(where=lambda backend: backend.name == "cpu")
+@only_on("cpu")
 @pytest.mark.parametrize("dtype, axis", [("bfloat16", 0), ("bfloat16", 1), ("float16", 1)])
-def test_extrema_of_halves_with_any_signs(backend, dtype, axis):
+def test_extrema_in_half_precision_with_any_signs(backend, dtype, axis):
     """Each line has one special value at its own place, among numbers of one sign or both."""
     numbers = data.values((211,))
     specials = [nan, -nan, inf, -inf, 0.0, -0.0, 1e4, -1e4, 1e-3, -1e-3]
@@ -156,7 +151,7 @@ def test_extrema_of_halves_with_any_signs(backend, dtype, axis):
         check(backend, op, x if axis else x.T.copy(), (axis,))
 
 
-@pytest.mark.backends(where=lambda backend: backend.name == "cpu")
+@only_on("cpu")
 @pytest.mark.parametrize("shape", [(21, 131, 2), (2, 5001, 3), (1, 70_001, 4)], ids=str)
 @pytest.mark.parametrize("op, dtype", [("max_with_index", "float32"), ("var", "bfloat16")])
 def test_few_columns(backend, op, dtype, shape):
@@ -171,24 +166,20 @@ def test_high_rank(backend):
 
 @every_layout
 def test_var_far_from_zero(backend, layout):
-    layout = layout.on(backend)
     x = data.values(layout.shape) + np.float32(1e6)
     actual = backend.run(jmo.var, x, axis=layout.axes)
     np.testing.assert_allclose(actual, reference.reduce("var", x, layout.axes), rtol=2e-5)
 
 
 @pytest.mark.parametrize("shape, axis", [((2**25,), 0), ((2**25, 2), 0), ((2, 2**25), 1)])
+@pytest.mark.backends(where=lambda backend: not backend.is_emulated)
 def test_long_sums_do_not_stall(backend, shape, axis):
-    if backend.is_emulated:
-        pytest.skip("too large to emulate")
     assert (backend.run(jmo.sum, np.ones(shape, np.float32), axis=axis) == 2**25).all()
     tenths = np.full([min(size, 10**7) for size in shape], 0.1, np.float32)
     exact = 10**7 * float(np.float32(0.1))
-    # XLA's own sum is the peer here, not ours to promise.
+    # The XLA form uses XLA's own sum, whose accuracy we do not promise.
     tolerance = 0.0625 if backend.name != "xla" else 1
-    np.testing.assert_allclose(
-        backend.run(jmo.sum, tenths, axis=axis), exact, rtol=0, atol=tolerance
-    )
+    assert (abs(np.float64(backend.run(jmo.sum, tenths, axis=axis)) - exact) <= tolerance).all()
 
 
 def test_results_repeat_bit_for_bit(backend):

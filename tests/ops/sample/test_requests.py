@@ -1,18 +1,19 @@
 """sample as a server uses it: a batch of requests, each with its own key and settings."""
 
+from functools import partial
+
 import _jax_metal_ops as native
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding, PartitionSpec
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src import compat
 from jax_metal_ops._src.cases import oracles
 from tests import data
-from tests.meshes import make_mesh
-from tests.ops.sample.test_sample import WORDS, compare, with_cutoffs
+from tests.backends import enable_x64, on_gpus, on_primary_backends
+from tests.meshes import make_mesh, put
+from tests.ops.sample.test_sample import KEY, compare, with_cutoffs
 from tests.strategies import SPLIT_SEARCH
 
 
@@ -38,9 +39,9 @@ def test_min_p_comes_after_top_p(backend):
     assert compare(backend, x, top_p=0.5, min_p=0.5).sum() == 2
 
 
-def test_an_entry_with_just_that_share_is_kept(backend):
+def test_an_entry_with_exactly_min_p_of_the_max_is_kept(backend):
     x = np.tile(np.log(np.float32([0.5, 0.25, 0.125])), (60, 1))
-    assert set(backend.run(jmo.sample, WORDS, x, min_p=0.5).tolist()) == {0, 1}
+    assert set(backend.run(jmo.sample, KEY, x, min_p=0.5).tolist()) == {0, 1}
 
 
 def test_min_p_at_the_ends_of_the_range(backend):
@@ -55,29 +56,31 @@ def test_traced_settings_out_of_range(backend):
     x = data.values((6, 64))
     top_k = np.int32([-2, -(2**31), 2**31 - 1, 0, 0, 0])
     min_p = np.float32([0, -1, -np.inf, 1.5, np.inf, np.nan])
-    actual = backend.run(jmo.sample, WORDS, x, top_k=top_k, min_p=min_p)
-    assert actual.tolist() == [*backend.run(jmo.sample, WORDS, x)[:3], *x[3:5].argmax(-1), -1]
+    actual = backend.run(jmo.sample, KEY, x, top_k=top_k, min_p=min_p)
+    assert actual.tolist() == [*backend.run(jmo.sample, KEY, x)[:3], *x[3:5].argmax(-1), -1]
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "uint32", "int64", "uint64"])
-def test_top_k_of_any_integer_dtype(dtype):
+@on_primary_backends
+def test_top_k_of_any_integer_dtype(backend, dtype):
+    sample = partial(jmo.sample, KEY, implementation=backend.name)
     x = np.tile(np.linspace(0, 0.1, 100, dtype=np.float32), (40, 1))
     top_k = np.array([1, min(np.iinfo(dtype).max, 2**32 + 1)] * 20, dtype)
-    expected = np.where(top_k == 1, 99, jmo.sample(WORDS, x))
-    np.testing.assert_array_equal(jmo.sample(WORDS, x, top_k=top_k), expected)
-    with compat.enable_x64():
-        traced = jax.jit(lambda top_k: jmo.sample(WORDS, x, top_k=top_k))(top_k)
+    expected = np.where(top_k == 1, 99, sample(x))
+    np.testing.assert_array_equal(sample(x, top_k=top_k), expected)
+    with enable_x64():
+        traced = backend.run(jmo.sample, KEY, x, top_k=top_k)
     np.testing.assert_array_equal(traced, expected)
 
 
 def test_a_new_setting_compiles_nothing(caplog):
     x = jnp.asarray(data.values((3, 77)))
     with jax.log_compiles():
-        jmo.sample(WORDS, x, top_k=5, min_p=0.1)
+        jmo.sample(KEY, x, top_k=5, min_p=0.1)
         assert caplog.records
         caplog.clear()
         for top_k in (6, 0, -1, 2**70, np.int64(9)):
-            jmo.sample(WORDS, x, top_k=top_k, min_p=0.2)
+            jmo.sample(KEY, x, top_k=top_k, min_p=0.2)
     assert not caplog.records
 
 
@@ -94,20 +97,22 @@ def test_each_key_draws_as_if_alone(backend):
         assert actual[row] == oracles.sample(words[row], x[row], kept)
 
 
+@pytest.mark.usefixtures("kernels_by_default")
 def test_a_batch_of_another_kind_of_key():
     keys, x = keys_of(7, 8, 7, impl="rbg"), np.zeros((3, 1000), np.float32)
     assert jmo.sample(keys, x).tolist() == [jax.random.categorical(key, x[0]) for key in keys]
 
 
+@pytest.mark.usefixtures("kernels_by_default")
 def test_other_keys_on_an_explicit_mesh():
     keys, x = keys_of(7, 8, 9, 7, impl="rbg"), np.zeros((4, 50), np.float32)
-    rows = NamedSharding(make_mesh("Explicit", "Explicit"), PartitionSpec("a"))
-    assert jmo.sample(*jax.device_put((keys, x), rows)).tolist() == jmo.sample(keys, x).tolist()
+    split = put((keys, x), make_mesh("Explicit", "Explicit"), "a")
+    assert jmo.sample(*split).tolist() == jmo.sample(keys, x).tolist()
 
 
 def test_one_top_k_may_lie_on_another_device():
     top_k, x = map(jax.device_put, (1, np.float32([0, 1, 0])), jax.devices("cpu"))
-    assert jmo.sample(WORDS, x, top_k=top_k) == 1
+    assert jmo.sample(KEY, x, top_k=top_k) == 1
 
 
 def test_a_batch_of_keys_is_used_up():
@@ -118,7 +123,7 @@ def test_a_batch_of_keys_is_used_up():
         jax.jit(twice)(keys_of(1, 2))
 
 
-@pytest.mark.backends(where=lambda backend: backend.is_gpu)
+@on_gpus
 @pytest.mark.parametrize(
     "dtype, bins, filters",
     [

@@ -1,27 +1,30 @@
-"""sample: its support against a sorting reference, its draws, and their frequencies."""
+"""Which tokens sample keeps, compared with a reference that sorts, and which of them it draws."""
+
+from functools import partial
 
 import _jax_metal_ops as native
 import jax
 import numpy as np
 import pytest
 import scipy.stats
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src import compat
 from jax_metal_ops._src.cases import oracles
 from jax_metal_ops._src.ops.sample import sampling
 from tests import data
+from tests.backends import enable_x64
 from tests.reference import assert_same_bits
 from tests.strategies import SPLIT, STREAMED
 
-WORDS = np.uint32([12, 34])  # a raw key
+KEY = np.uint32([12, 34])
 
 
 def with_cutoffs(x, temperature, top_p, *, top_k, min_p=None, implementation):
+    """As `jmo.sample`, but this also gives the least logit that each row keeps."""
     filters = sampling.Filters(temperature, top_k, top_p, min_p)
-    return sampling.draw(jax.random.wrap_key_data(WORDS), x, filters, implementation)
+    return sampling.draw(jax.random.wrap_key_data(KEY), x, filters, implementation)
 
 
 def compare(backend, x, temperature=1.0, top_k=None, top_p=None, min_p=None, strategy=None):
@@ -29,7 +32,7 @@ def compare(backend, x, temperature=1.0, top_k=None, top_p=None, min_p=None, str
         with_cutoffs, x, temperature, top_p, top_k=top_k, min_p=min_p, strategy=strategy
     )
     kept = np.float64(x) >= values[..., 1:]
-    # f32 cannot tell which side of a share a mass within a few roundings of it lies.
+    # In f32, a mass within a few roundings of top_p or min_p may fall on either side of it.
     least, most = (
         oracles.support(
             x,
@@ -42,7 +45,7 @@ def compare(backend, x, temperature=1.0, top_k=None, top_p=None, min_p=None, str
     )
     assert (least <= kept).all() and (kept <= most).all()
     assert actual.dtype == np.int32
-    np.testing.assert_array_equal(actual, oracles.sample(WORDS, x, kept, temperature))
+    np.testing.assert_array_equal(actual, oracles.sample(KEY, x, kept, temperature))
     return kept
 
 
@@ -65,7 +68,7 @@ FILTERS = [{}, dict(top_k=7), dict(top_p=0.9), dict(temperature=2.5, top_k=50, t
 def test_support_and_draw(backend, shape, dtype, tuning):
     native.override_tuning(tuning)
     strategy = "split_sample" if tuning is SPLIT and backend.is_gpu else None
-    # The plain form has no strategies, and is slow to compile.
+    # The XLA form has no strategies, and is slow to compile.
     for options in FILTERS[-1:] if backend.name == "xla" and len(shape) == 2 else FILTERS:
         compare(backend, data.values(shape, dtype), strategy=strategy, **options)
 
@@ -80,7 +83,6 @@ def test_whole_vocabularies(backend, shape, spread, offset):
         compare(backend, data.values((rows, shape[1])) * np.float32(spread) + offset, **options)
 
 
-@settings(max_examples=40)
 @given(source=st.data())
 def test_ties_and_infinities_anywhere(backend, source):
     numbers = st.sampled_from([-np.inf, -3e38, -2, -0.0, 0, 1e-30, 1, 1 + 2**-23, 3e38, np.inf])
@@ -98,7 +100,7 @@ def test_a_temperature_whose_reciprocal_is_subnormal(backend, row, temperature):
 
 def test_a_python_integer_past_int32_as_a_real_number():
     x = np.float32([[0, 2**40]] * 50)
-    assert_same_bits(jmo.sample(WORDS, x, temperature=2**40), jmo.sample(WORDS, x / 2**40))
+    assert_same_bits(jmo.sample(KEY, x, temperature=2**40), jmo.sample(KEY, x / 2**40))
     assert_same_bits(jmo.softmax(x / 2**80, scale=2**40), jmo.softmax(x / 2**40))
 
 
@@ -122,7 +124,7 @@ def test_settings_for_each_row(backend):
 
 def test_temperature_zero_is_argmax(backend):
     x = np.round(data.values((5, 1001), "float16"))
-    actual = backend.run(jmo.sample, WORDS, x, temperature=0, top_k=5, top_p=0.3)
+    actual = backend.run(jmo.sample, KEY, x, temperature=0, top_k=5, top_p=0.3)
     np.testing.assert_array_equal(actual, x.argmax(-1))
 
 
@@ -137,16 +139,16 @@ def test_traced_arguments_out_of_range(backend):
     x = data.values((9, 64), "bfloat16")
     temperature = np.float32([-1, np.nan, np.inf, 1, 1, 1, 1, 1, 1])
     top_p = np.float32([1, 1, 1, np.nan, 0, -5, -np.inf, 7, 1])
-    actual = backend.run(jmo.sample, WORDS, x, temperature=temperature, top_p=top_p)
+    actual = backend.run(jmo.sample, KEY, x, temperature=temperature, top_p=top_p)
     assert (actual[:4] == -1).all()
     np.testing.assert_array_equal(x[np.arange(4, 7), actual[4:7]], x[4:7].max(-1))
-    np.testing.assert_array_equal(actual[7:], backend.run(jmo.sample, WORDS, x)[7:])
+    np.testing.assert_array_equal(actual[7:], backend.run(jmo.sample, KEY, x)[7:])
 
 
 @pytest.mark.parametrize("options", [{}, dict(temperature=3.0, top_k=9, top_p=0.9)])
 def test_frequencies(backend, options):
     row, draws = data.values(12) / 3, 400 if backend.is_emulated else 40_000
-    drawn = backend.run(jmo.sample, WORDS, np.tile(row, (draws, 1)), **options)
+    drawn = backend.run(jmo.sample, KEY, np.tile(row, (draws, 1)), **options)
     kept = oracles.support(row, **options)
     masses = np.exp(np.float64(row[kept]) / options.get("temperature", 1))
     counts = np.bincount(drawn, minlength=12)
@@ -155,6 +157,7 @@ def test_frequencies(backend, options):
 
 
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+@pytest.mark.usefixtures("kernels_by_default")
 def test_with_no_filter_it_is_categorical(impl):
     key, x = jax.random.key(5, impl=impl), data.values((50, 300)) / 3
     np.testing.assert_array_equal(jmo.sample(key, x), jax.random.categorical(key, x))
@@ -164,6 +167,7 @@ def test_with_no_filter_it_is_categorical(impl):
 
 
 @pytest.mark.parametrize("length", [4, 16])
+@pytest.mark.usefixtures("kernels_by_default")
 def test_another_kind_of_key_under_debugging(length):
     key, x = jax.random.key(5, impl="rbg"), np.arange(length, dtype=np.float32)
     with jax.disable_jit(), jax.debug_nans(True):
@@ -176,38 +180,32 @@ def test_vmap(backend, in_axes):
         return jmo.sample(key, x, temperature=temperature, top_p=0.9, implementation=implementation)
 
     stacks = np.uint32([[1, 2], [3, 4]]), data.values((2, 9, 64), "bfloat16"), np.float32([1, 4])
-    pairs = list(zip(stacks, in_axes, strict=True))
-    arguments = [v[0] if axis is None else np.moveaxis(v, 0, axis) for v, axis in pairs]
-    actual = backend.run(
-        lambda *a, **k: jax.vmap(lambda *a: function(*a, **k), in_axes)(*a), *arguments
-    )
-    for i in range(2):
-        key, x, temperature = (v[0 if axis is None else i] for v, axis in pairs)
+    arguments, entries = data.mapped(stacks, in_axes)
+    actual = backend.run(lambda *a, **k: jax.vmap(partial(function, **k), in_axes)(*a), *arguments)
+    for i, (key, x, temperature) in enumerate(entries):
         kept = oracles.support(x, temperature, top_p=0.9)
         np.testing.assert_array_equal(actual[i], oracles.sample(key, x, kept, temperature))
 
 
-@pytest.mark.parametrize("implementation", [None, "xla"])
-def test_nothing_is_sorted(implementation):
-    def function(x):
-        return jmo.sample(WORDS, x, top_k=5, top_p=0.5, implementation=implementation)
-
+def test_nothing_is_sorted(backend):
+    function = partial(jmo.sample, KEY, top_k=5, top_p=0.5, implementation=backend.name)
     text = jax.jit(function).lower(data.values((2, 99))).as_text(debug_info=False)
     assert "stablehlo.sort" not in text and "chlo.top_k" not in text
 
 
+@pytest.mark.usefixtures("kernels_by_default")
 def test_other_dtypes_and_empty_arrays():
-    assert jmo.sample(WORDS, np.int32([1, 900, 3])) == 1
-    assert jmo.sample(WORDS, np.zeros((0, 5))).shape == (0,)
-    np.testing.assert_array_equal(jmo.sample(WORDS, np.zeros((2, 0))), [-1, -1])
-    with compat.enable_x64():
+    assert jmo.sample(KEY, np.int32([1, 900, 3])) == 1
+    assert jmo.sample(KEY, np.zeros((0, 5))).shape == (0,)
+    np.testing.assert_array_equal(jmo.sample(KEY, np.zeros((2, 0))), [-1, -1])
+    with enable_x64():
         x = np.float64([1, 1 + 1e-12, 1 - 1e-12])
-        assert jmo.sample(WORDS, x, top_k=1) == jmo.sample(WORDS, x, top_p=0.1) == 1
+        assert jmo.sample(KEY, x, top_k=1) == jmo.sample(KEY, x, top_p=0.1) == 1
 
 
 def test_it_works_inside_grad():
     x = np.float32([0, 50, 0])
-    gradient = jax.grad(lambda x: x[jmo.sample(WORDS, x, temperature=x[0] + 1)])(x)
+    gradient = jax.grad(lambda x: x[jmo.sample(KEY, x, temperature=x[0] + 1)])(x)
     np.testing.assert_array_equal(gradient, [0, 1, 0])
 
 
@@ -232,9 +230,9 @@ def test_it_works_inside_grad():
         (dict(min_p=np.zeros(3)), ValueError, "min_p of shape"),
         (dict(logits=np.float32(1)), ValueError, "need a last axis"),
         (dict(logits=np.ones(3, bool)), TypeError, "dtype bool"),
-        (dict(key=np.uint32([WORDS] * 3)), ValueError, "a single key, or one for each row"),
+        (dict(key=np.uint32([KEY] * 3)), ValueError, "a single key, or one for each row"),
     ],
 )
 def test_bad_arguments(changes, error, cause):
     with pytest.raises(error, match=cause):
-        jmo.sample(**dict(key=WORDS, logits=np.zeros((2, 3))) | changes)
+        jmo.sample(**dict(key=KEY, logits=np.zeros((2, 3))) | changes)

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.compat import enable_x64
 from tests import data, reference
-from tests.backends import run_jitted
+from tests.backends import enable_x64, run_jitted
 from tests.reference import assert_close
 from tests.strategies import every_layout
 
+# Each kernel for a derivative, with the function and the mode of differentiation that reach it.
 MAPS = {
     "softmax_tangent": (jmo.softmax, "reverse"),
     "log_softmax_jvp": (jmo.log_softmax, "forward"),
@@ -41,7 +41,6 @@ def check_map(backend, op, x, g, strategy=None, **options):
 @pytest.mark.parametrize("op", MAPS)
 @pytest.mark.parametrize("dtype", data.FLOATS)
 def test_every_strategy(backend, layout, op, dtype):
-    layout = layout.on(backend)
     x, g = (data.values(layout.shape, dtype, seed) for seed in (0, 2))
     where = data.mask(layout.shape)
     x[~where] = g[~where] = np.nan
@@ -56,9 +55,9 @@ def test_causal_ignores_the_masked_half(backend, op):
     check_map(backend, op, x, g, is_causal=True)
 
 
-def test_the_backward_pass_is_a_kernel():
+def test_the_backward_pass_is_a_kernel(on_the_cpu):
     def loss(x):
-        return (jmo.softmax(x, scale=0.5, is_causal=True) ** 2).sum()
+        return (jmo.softmax(x, scale=0.5, is_causal=True, implementation="cpu") ** 2).sum()
 
     text = jax.jit(jax.grad(loss)).lower(data.values((8, 8))).as_text()
     assert text.count("custom_call @jax_metal_ops_softmax_tangent") == 1
@@ -125,7 +124,7 @@ def test_gradient_of_the_scale_far_from_zero_and_past_masked_values(backend, dty
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_the_tangent_in_the_scale_loses_no_digits_far_from_zero(backend, name, scale):
     x = data.values((3, 300)) + np.float32(1e6)
-    x[:, 0] = -1e9 * scale  # far from the rest, and with no weight
+    x[:, 0] = -1e9 * scale  # This entry is far from the rest, and has no weight.
 
     def slopes(x, **options):
         return jax.jacfwd(lambda s: getattr(jmo, name)(x, scale=s, **options))(scale)
@@ -136,7 +135,7 @@ def test_the_tangent_in_the_scale_loses_no_digits_far_from_zero(backend, name, s
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_the_cross_entropy_gradient_of_halves_is_rounded_once(backend, dtype):
+def test_the_cross_entropy_gradient_in_half_precision_is_rounded_once(backend, dtype):
     x = (data.values(50_257) / 6).astype(jnp.dtype(dtype))
 
     def gradient(x, **options):

@@ -1,4 +1,4 @@
-"""The values of softmax and log_softmax."""
+"""The values of softmax and log_softmax, compared with NumPy in float64."""
 
 import itertools
 
@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.compat import enable_x64
 from tests import data, reference
+from tests.backends import enable_x64, only_on
 from tests.reference import assert_close
-from tests.strategies import LAYOUTS, LENGTHS, boundary_lengths, every_layout
+from tests.strategies import LAYOUTS, LENGTHS, boundary_lengths, every_layout, for_each
 
 OPS = ["softmax", "log_softmax"]
 inf, nan = np.inf, np.nan
@@ -31,7 +31,6 @@ def check(backend, op, x, strategy=None, **options):
 @pytest.mark.parametrize("dtype", data.FLOATS)
 @pytest.mark.parametrize("extras", [False, True])
 def test_every_strategy(backend, layout, op, dtype, extras):
-    layout = layout.on(backend)
     options = dict(where=data.mask(layout.shape), scale=np.float32(-0.7)) if extras else {}
     x = data.values(layout.shape, dtype)
     check(backend, op, x, layout.strategy, axis=layout.axes, **options)
@@ -40,13 +39,11 @@ def test_every_strategy(backend, layout, op, dtype, extras):
 @every_layout
 @pytest.mark.parametrize("op", OPS)
 def test_special_values(backend, layout, op):
-    layout = layout.on(backend)
-    lines, masks = data.special_lines(layout.length)
-    x, where = np.stack(layout.batches(lines)), np.stack(layout.batches(masks))
+    x, where = map(layout.batches, data.special_lines(layout.length))
     check(backend, op, x, axis=tuple(axis + 1 for axis in layout.axes), where=where)
 
 
-@pytest.mark.backends(where=lambda backend: backend.name == "cpu")
+@only_on("cpu")
 @pytest.mark.parametrize("shape", [(21, 131, 2), (2, 5001, 3), (1, 70_001, 4)], ids=str)
 @pytest.mark.parametrize("op, dtype", [("softmax", "float32"), ("log_softmax", "bfloat16")])
 def test_few_columns(backend, op, dtype, shape):
@@ -55,11 +52,8 @@ def test_few_columns(backend, op, dtype, shape):
 
 @pytest.mark.parametrize("length", LENGTHS)
 def test_awkward_lengths(backend, length):
-    check(
-        backend,
-        "softmax",
-        np.concatenate([data.special_lines(length)[0][:8], data.values((3, length))]),
-    )
+    x = np.concatenate([data.special_lines(length)[0][:8], data.values((3, length))])
+    check(backend, "softmax", x)
 
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
@@ -99,7 +93,7 @@ def test_long_run_of_minus_infinity(backend):
     np.testing.assert_array_equal(backend.run(jmo.softmax, x), np.where(x == 0, 0.5, 0))
 
 
-def test_halves_accumulate_in_f32(backend):
+def test_half_precision_accumulates_in_f32(backend):
     x = np.zeros(70_000, np.float16)
     assert_close(backend.run(jmo.softmax, x), np.full(x.shape, 1 / x.size))
     assert_close(backend.run(jmo.log_softmax, x), np.full(x.shape, -np.log(x.size)))
@@ -109,17 +103,11 @@ def test_halves_accumulate_in_f32(backend):
 def test_scales(backend, op):
     x = np.concatenate([data.values((3, 40)), np.float32([[1e10] * 40, [0, -inf] * 20])])
     for scale in (0.125, 0.3, -1.7, 0.0, 1e-30, 1e20, inf, nan):
-        actual = backend.run(getattr(jmo, op), x, scale=np.float32(scale))
-        expected = reference.softmax(x, scale=np.float32(scale), log=op == "log_softmax")
-        assert_close(actual, expected, scale=0.1 * (op == "log_softmax"))
+        check(backend, op, x, scale=np.float32(scale))
 
 
-ROW_LAYOUTS = [layout for layout in LAYOUTS if layout.axes == (1,) and len(layout.shape) == 2]
-
-
-@pytest.mark.parametrize("layout", ROW_LAYOUTS, ids=str)
+@for_each([each for each in LAYOUTS if each.axes == (1,) and len(each.shape) == 2])
 def test_causal(backend, layout):
-    layout = layout.on(backend)
     x = data.values((2, *layout.shape), "bfloat16")
     x[:, ~np.tri(*layout.shape, dtype=bool)] = nan
     check(backend, "softmax", x, is_causal=True, scale=np.float32(0.3))
@@ -177,6 +165,7 @@ def test_f64(backend, layout, op):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, np.complex64, jnp.int4])
+@pytest.mark.usefixtures("kernels_by_default")
 def test_dtypes_with_no_kernel(dtype):
     x = jnp.array([[1, 2, 3], [0, 0, 1]]).astype(dtype)
     actual = jmo.softmax(x)

@@ -1,4 +1,4 @@
-"""top_k's derivatives, batches and shards."""
+"""top_k under differentiation, vmap, export and sharding."""
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +7,7 @@ import pytest
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src.cases.oracles import top_k as oracle
+from tests.backends import CPU, reloaded
 from tests.calls import exchanges
 from tests.data import rows_to_rank
 from tests.meshes import kernels, put, run
@@ -40,12 +41,12 @@ def test_vmap(backend, in_axis, axis):
 def test_a_symbolic_k():
     rows, length, k = jax.export.symbolic_shape("rows, length, k", constraints=["length >= k"])
     types = [jax.ShapeDtypeStruct(shape, np.float32) for shape in ((rows, length), (k,))]
-    program = jax.jit(lambda x, like: jmo.top_k(x, like.shape[0], implementation="cpu"))
-    checks = jmo.export_checks()
-    exported = jax.export.export(program, platforms=["cpu"], disabled_checks=checks)(*types)
+    program = reloaded(
+        lambda x, like, **k: jmo.top_k(x, like.shape[0], **k), *types, implementation="cpu"
+    )
     x = rows_to_rank(40, "float32")
-    assert "jax_metal_ops_top_k" in exported.mlir_module()
-    np.testing.assert_array_equal(exported.call(x, x[0, :7])[1], oracle(x, 7)[1])
+    with CPU.expecting_kernels():
+        np.testing.assert_array_equal(program(x, x[0, :7])[1], oracle(x, 7)[1])
 
 
 @pytest.mark.parametrize("implementation", [None, "xla"])
@@ -53,6 +54,7 @@ def test_a_symbolic_k():
     "spec, k, dtype",
     [(("a", "b"), 5, "bfloat16"), ((None, ("b", "a")), 5, "float32"), ((None, "a"), 300, "int8")],
 )
+@pytest.mark.usefixtures("kernels_by_default")
 def test_a_split_axis_exchanges_only_candidates(mesh, implementation, spec, k, dtype):
     x = rows_to_rank(400, dtype)
     (values, indices), text = run(

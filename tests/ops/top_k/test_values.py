@@ -1,4 +1,4 @@
-"""top_k against a stable sort, on every strategy."""
+"""The values of top_k on every strategy, compared with a stable sort."""
 
 import _jax_metal_ops as native
 import jax
@@ -9,15 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src import compat
 from jax_metal_ops._src.cases.oracles import top_k as oracle
+from tests.backends import enable_x64, on_fast_kernels, on_gpus, only_on
 from tests.data import rows_to_rank
 from tests.strategies import groups_of
 
 SEARCH = groups_of(64) | dict(argmax_work=0, blocks_from=2**40)
 BLOCKS = SEARCH | dict(blocks_from=0, block_bytes=16)
 IN_BATCHES = dict(sorted_entries=8, search_bins=64)
-# For arrays of any size: each GPU strategy, with the tuning that reaches it.
+# Each GPU strategy, with a tuning that reaches it at any size.
 TUNINGS = {"short_top_k": {}, "top_k": SEARCH, "split_top_k": BLOCKS}
 
 
@@ -26,7 +26,7 @@ def compare(backend, x, k, strategy=None):
     expected_values, expected_indices = oracle(x, k)
     assert (values.dtype, indices.dtype) == (x.dtype, np.int32)
     np.testing.assert_array_equal(indices, expected_indices)
-    if backend.name == "xla":  # it may pass halves through f32, and so change a NaN's bits
+    if backend.name == "xla":  # XLA may pass f16 and bf16 through f32, which changes a NaN's bits.
         values, expected_values = np.float64(values), np.float64(expected_values)
         return np.testing.assert_array_equal(values, expected_values)
     assert values.tobytes() == expected_values.tobytes()
@@ -60,14 +60,14 @@ def test_every_strategy(backend, strategy, tuning, length, k, dtype):
     compare(backend, rows_to_rank(length, dtype), k, strategy)
 
 
-@pytest.mark.backends(where=lambda backend: not backend.is_emulated and backend.name != "xla")
+@on_fast_kernels
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 @pytest.mark.parametrize("length, k", [(50_257, 50), (131_072, 3000), (20_000, 20_000), (999, 64)])
 def test_long_rows_and_a_large_k(backend, length, k, dtype):
     compare(backend, rows_to_rank(length, dtype), k)
 
 
-@pytest.mark.backends(where=lambda backend: not backend.is_emulated and backend.name != "xla")
+@on_fast_kernels
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_few_long_rows_are_split(backend, dtype):
     for rows in np.split(rows_to_rank(800_003, dtype), 4):
@@ -76,7 +76,7 @@ def test_few_long_rows_are_split(backend, dtype):
 
 @pytest.mark.parametrize("dtype", ["float64", "int64", "uint64"])
 def test_64_bit_dtypes(backend, dtype):
-    with compat.enable_x64():
+    with enable_x64():
         x = rows_to_rank(300, dtype)
         if not backend.is_gpu:
             compare(backend, x, 5)
@@ -86,7 +86,8 @@ def test_64_bit_dtypes(backend, dtype):
         np.testing.assert_array_equal(jmo.top_k(x, 5)[1], oracle(x, 5)[1])
 
 
-@pytest.mark.backends(where=lambda backend: backend.is_gpu)
+@on_gpus
+@pytest.mark.usefixtures("kernels_by_default")
 def test_a_k_that_no_gpu_kernel_takes(backend):
     x = np.arange(40_000, dtype=np.float32)
     with pytest.raises(ValueError, match="no kernel for a k over 32768"):
@@ -94,7 +95,7 @@ def test_a_k_that_no_gpu_kernel_takes(backend):
     np.testing.assert_array_equal(jmo.top_k(x, 39_000)[0], x[:999:-1])
 
 
-@pytest.mark.backends(where=lambda backend: backend.name in ("cpu", "cuda"))
+@only_on("cpu", "cuda")
 @settings(max_examples=30)
 @given(source=st.data())
 def test_any_length_and_k(backend, source):
@@ -103,7 +104,7 @@ def test_any_length_and_k(backend, source):
     compare(backend, rows_to_rank(length, source.draw(st.sampled_from(["float32", "int16"]))), k)
 
 
-def _with(fill, length, **entries):
+def row_with(fill, length, **entries):
     row = np.full(length, fill, np.float32)
     row[[int(place[1:]) for place in entries]] = list(entries.values())
     return row
@@ -114,7 +115,7 @@ def _with(fill, length, **entries):
     "row, expected",
     [
         (np.float32([1, np.nan, -np.inf, -np.nan, np.inf]), [1, 4, 0, 2, 3]),
-        (_with(-np.inf, 37, _30=1, _36=2), [36, 30, 0, 1, 2]),
+        (row_with(-np.inf, 37, _30=1, _36=2), [36, 30, 0, 1, 2]),
         (np.float32([-0.0, 0, -1e-45, 1e-45, 0]), [3, 1, 4, 0, 2]),
         *((np.arange(-40, -7, dtype=np.float32), range(32, 32 - k, -1)) for k in (17, 32, 33)),
     ],
@@ -157,6 +158,7 @@ def test_empty_results(backend, shape, k):
     assert (values.dtype, indices.dtype) == (np.float16, np.int32)
 
 
+@pytest.mark.usefixtures("kernels_by_default")
 def test_a_dtype_with_no_kernel():
     x = jnp.array([1, -3, 2, 2], jnp.float8_e4m3fn)
     assert jmo.top_k(x, 3)[1].tolist() == [2, 3, 0]

@@ -91,8 +91,10 @@ test-apple-compiler: build $(STAMPS)/group-test
 
 test-slow: test-slow-host test-slow-metal
 
+# The second run repeats the quick tier's XLA forms, with XLA's code generator as users have it.
 test-slow-host: build $(STAMPS)/group-test
 	$(PYTEST) -m 'slow or exhaustive' --dist loadgroup --without-implementation metal
+	$(PYTEST) --implementation xla
 
 test-slow-metal: build $(STAMPS)/group-test
 	$(WITH_METAL) $(PYTEST) -m 'slow or exhaustive' --dist loadgroup --implementation metal

@@ -7,6 +7,8 @@ import os
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Splitting small programs over threads only makes more work.
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
+# The oracle's threads would only spin against the other workers.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Tests start other processes, which must not inherit these from the user's shell.
 os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
 os.environ.pop("JAX_METAL_OPS_CPU_MIN_SIZE", None)
@@ -18,7 +20,6 @@ import pytest
 
 import jax_metal_ops as jmo
 from tests import backends, meshes, selection
-from tests.backends import Backend
 
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(50_000)  # Tracing makes many objects, and few cycles.
@@ -83,7 +84,7 @@ def suits_its_backend(item):
 def is_asked_for(item):
     """Whether the options take a test. A folder named after an implementation belongs to it."""
     option, backend = item.config.getoption, backend_of(item)
-    needs_real_xla = backend == Backend("xla") or is_marked(item, "real_xla", "also_on_arm64")
+    needs_real_xla = is_marked(item, "real_xla", "also_on_arm64")
     if option("xla") and needs_real_xla != (option("xla") == "real"):
         return False
     owner = backend.name if backend else item.path.parent.name

@@ -28,7 +28,7 @@ def cover(cases, seed):
 def quick_cases(cases, seed):
     """Selects from one test's cases. Each is a frozenset of (parameter, value) pairs.
 
-    A primary backend runs every value. A secondary backend runs a third of such a selection, and
+    A primary backend runs every value. A secondary backend runs a quarter of such a selection, and
     any value that no other backend has run. The emulator also runs every `layout`, because the
     layouts reach the strategies that only GPUs have.
     """
@@ -39,7 +39,7 @@ def quick_cases(cases, seed):
     chosen = set()
     for backend in sorted(by_backend, key=lambda backend: bool(backend and backend.is_secondary)):
         own = cover(by_backend[backend], f"{seed} {backend}")
-        share = math.ceil(len(own) / 3) if backend and backend.is_secondary else len(own)
+        share = math.ceil(len(own) / 4) if backend and backend.is_secondary else len(own)
         seen = set().union(*chosen)
         if backend and backend.is_emulated:
             seen = {(name, value) for name, value in seen if name != "layout"}

@@ -35,12 +35,12 @@ def test_a_product_is_covered_by_as_many_cases_as_its_longest_parameter(sizes, s
 def test_each_backend_takes_its_share(monkeypatch):
     monkeypatch.setattr("sys.platform", "linux")
     metal = Backend("metal")
-    cases = product(backend=[XLA, metal, CPU], layout=range(9), dtype="abc")
+    cases = product(backend=[XLA, metal, CPU], layout=range(12), dtype="abc")
     chosen = selection.quick_cases(cases, 0)
     assert collections.Counter(dict(case)["backend"] for case in chosen) == {
-        CPU: 9,
+        CPU: 12,
         XLA: 3,
-        metal: 9,
+        metal: 12,
     }
     assert values_on(CPU, chosen) == values_on(CPU, cases)
     assert values_on(metal, chosen) == values_on(metal, cases)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import re
 
 import jax
@@ -71,18 +70,23 @@ def call_under(setting, function, operands, order=0, run=lambda call: call()):
             jax.block_until_ready(run(calls[order]))
 
 
-def variants(op):
-    """Pairs each order of derivative with the operands, with and without the optional ones."""
-    every = op.operands()
-    required = {name: x for name, x in every.items() if name not in OPTIONAL}
-    return itertools.product([every, required][: 1 + (len(required) < len(every))], range(3))
+def variants(op, left_out):
+    """Pairs the operands, except those that are left out, with each order of derivative."""
+    operands = {name: x for name, x in op.operands().items() if name not in left_out}
+    return [(operands, order) for order in range(3)]
+
+
+with_and_without_options = pytest.mark.parametrize(
+    "left_out", [(), OPTIONAL], ids=["all", "required"]
+)
 
 
 @for_each_op()
 @pytest.mark.parametrize("setting", SETTINGS)
-def test_an_eager_call_trips_a_guard_only_if_jaxs_does(op, setting):
+@with_and_without_options
+def test_an_eager_call_trips_a_guard_only_if_jaxs_does(op, setting, left_out):
     complaint = "Disallowed .* transfer" if "transfer" in setting else r"invalid value \(\w+\)"
-    for variant in variants(op):
+    for variant in variants(op, left_out):
         try:
             call_under(SETTINGS[setting], op.ours, *variant)
         except Exception as error:
@@ -93,14 +97,16 @@ def test_an_eager_call_trips_a_guard_only_if_jaxs_does(op, setting):
 
 
 @for_each_op()
-def test_tracing_passes_jaxs_checks(op):
-    for variant in variants(op):
+@with_and_without_options
+def test_tracing_passes_jaxs_checks(op, left_out):
+    for variant in variants(op, left_out):
         call_under(WHILE_TRACING + FOR_KEYS, op.ours, *variant, jax.eval_shape)
 
 
 @for_each_draw
-def test_a_draw_and_its_derivatives_use_a_key_once(op):
-    for variant in variants(op):
+@with_and_without_options
+def test_a_draw_and_its_derivatives_use_a_key_once(op, left_out):
+    for variant in variants(op, left_out):
         call_under(FOR_KEYS, op.ours, *variant)
 
 

@@ -117,5 +117,5 @@ def test_grad_through_scan_and_checkpoint(backend):
         return gradient(*(functools.partial(f, **extra) for f in (jmo.softmax, jmo.logsumexp)), xs)
 
     xs = data.values((4, 3, 8))
-    expected = gradient(jax.nn.softmax, jax.nn.logsumexp, xs)
+    expected = jax.jit(functools.partial(gradient, jax.nn.softmax, jax.nn.logsumexp))(xs)
     np.testing.assert_allclose(backend.run(ours, xs), expected, rtol=1e-4, atol=1e-6)

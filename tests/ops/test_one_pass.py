@@ -15,7 +15,7 @@ from tests import data, reference
 from tests.backends import only_on, run_jitted
 from tests.meshes import mesh_on_any_jax, put
 
-pytestmark = only_on("xla", "cuda")
+pytestmark = [pytest.mark.real_xla, only_on("xla", "cuda")]
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
-from tests import data, twins
+from tests import calls, data, twins
 from tests.backends import XLA, enable_x64
 from tests.reference import assert_close
 
@@ -109,7 +109,7 @@ def check_stack(backend, op, stack, producer, dtype, exponent):
     with enable_x64(True):
         at = np.float64(x)
         expected = np.asarray(
-            jax.jit(stacked(stack, lambda x: theirs(stored + slope * (x - at))))(at)
+            calls.jit(stacked(stack, lambda x: theirs(stored + slope * (x - at))))(at)
         )
     # Terms of about this size may cancel.
     scale = slope ** sum(name in DERIVATIVES for name in stack)

@@ -13,8 +13,6 @@ import pytest
 from tests.backends import launches_since
 from tests.commands import ROOT
 
-pytestmark = pytest.mark.real_xla
-
 RECIPES = ROOT / "docs/recipes.md"
 PAGES = [
     page

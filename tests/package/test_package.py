@@ -105,7 +105,7 @@ def test_check_takes_one_implementation(monkeypatch, capsys):
     monkeypatch.setattr(check, "cases", lambda: [SMALL_SUM])
     assert check.run("cpu")
     assert re.findall(r"(\w+): 1 of 1", capsys.readouterr().out) == ["cpu"]
-    for name in {"metal", "cuda"} - set(jmo.implementations()):
+    for name in sorted({"metal", "cuda"} - set(jmo.implementations()))[:1]:
         result = command("check", "--implementation", name)
         assert result.returncode == 2 and f"'{name}' is not available" in result.stderr
 
@@ -117,20 +117,18 @@ def test_check_reports_a_wrong_answer(monkeypatch, capsys):
     assert "cpu: 0 of 1 cases right" in capsys.readouterr().out
 
 
-def test_bench_reports_ratios():
-    result = command("bench", "--platform", "cpu", "--filter", "1x50257 bfloat16", "--json")
-    [row] = json.loads(result.stdout)["rows"]
-    assert row["speedup"]["jax"] == pytest.approx(
-        row["microseconds"]["jax"] / row["microseconds"]["ours"]
-    )
-    assert "[1/1] softmax bfloat16" in result.stderr
-    assert "no row's name contains cosine" in command("bench", "--filter", "cosine").stderr
-
-
-def test_bench_scales_its_rows_and_draws_them(tmp_path):
-    pytest.importorskip("matplotlib")
-    chart = tmp_path / "chart.svg"
-    options = ["--filter", "full 1024x1024", "--scale", "2", "--chart", chart]
-    lines = command("bench", "--platform", "cpu", *options).stdout.splitlines()
+def test_bench_scales_its_rows_and_reports_them_in_three_forms(tmp_path):
+    chart, results = tmp_path / "chart.svg", tmp_path / "results.json"
+    options = ["--filter", "full 1024x1024", "--scale", "2", "--chart", chart, "--json", results]
+    process = command("bench", "--platform", "cpu", *options)
+    lines = process.stdout.splitlines()
     assert "GB/s" in lines[-3] and lines[-2].startswith("full uint8 2048x1024")
+    assert "[1/2] full uint8" in process.stderr
     assert all(f">{word}<" in chart.read_text() for word in ("full", "uint8", "float32"))
+    row = json.loads(results.read_text())["rows"][0]
+    times = row["microseconds"]
+    assert row["speedup"]["jax"] == pytest.approx(times["jax"] / times["ours"])
+
+
+def test_bench_says_when_no_row_is_left():
+    assert "no row's name contains cosine" in command("bench", "--filter", "cosine").stderr

@@ -229,6 +229,7 @@ def test_a_scale_of_any_sign_and_size(backend, layout, names):
 
 
 @every_strategy
+@pytest.mark.real_xla
 def test_huge_scores(backend, layout):
     """Products of small integers are exact, and so are their ties."""
     arguments = vectors(layout)

@@ -129,6 +129,7 @@ def test_f64_without_x64_warns_as_jax_does():
         (-(2**62), 2**51 + 1, "int64"),
     ],
 )
+@pytest.mark.real_xla
 def test_a_sequence_is_rounded_once(backend, start, step, dtype):
     length = 3001 if backend.is_emulated else 10**6
     with backend.holding(dtype):
@@ -294,7 +295,7 @@ def test_derivatives():
     j = np.arange(12).reshape(2, 6) % 5
 
     def gradient(function, at):
-        return jax.grad(lambda v: (function(v) ** 2 * weights).sum() / 2)(at)
+        return jax.jit(jax.grad(lambda v: (function(v) ** 2 * weights).sum() / 2))(at)
 
     assert_close(gradient(partial(jmo.full, (2, 6)), 3.0), 3 * weights.sum(), scale=10)
     column = np.float32([[1], [2]])
@@ -304,7 +305,7 @@ def test_derivatives():
     assert_close(line, [((1 + 2 * j) * weights * slope).sum() for slope in (1, j)], scale=100)
     expected = oracles.sparsify(indices((2, 6)), weights * weights)
     assert_close(gradient(jmo.sparsify, weights), expected)
-    assert jax.hessian(lambda v: (jmo.full(4, v) ** 3).sum())(2.0) == 48
+    assert jax.jit(jax.hessian(lambda v: (jmo.full(4, v) ** 3).sum()))(2.0) == 48
 
 
 def test_full_and_sparsify_are_linear():

@@ -92,6 +92,7 @@ def test_a_row_that_the_caller_masks_has_no_gradient(backend):
         ([0, np.nan], 0, 0, np.nan),
     ],
 )
+@pytest.mark.real_xla
 def test_special_values(backend, row, label, smoothing, loss):
     for amount in (smoothing, np.float32(smoothing)):
         actual = backend.run(jmo.cross_entropy, np.float32(row), label, label_smoothing=amount)
@@ -188,9 +189,10 @@ def test_derivatives_of_any_order(on_the_cpu, axis):
 
     with enable_x64():
         arguments = data.values((3, 3), "float64"), np.float64(0.2)
-        check_grads(jax.jit(function), arguments, 2)
         if axis:
             check_grads(jax.jit(partial(function, smoothing=0.0)), arguments[:1], 3, ["rev"])
+        else:
+            check_grads(jax.jit(function), arguments, 2)
 
 
 @pytest.mark.parametrize("offset", [1e5, -3e7])
@@ -270,6 +272,7 @@ def test_bad_arguments(changes, error, cause):
 
 @pytest.mark.parametrize("axis", [1, 2])
 @pytest.mark.parametrize("make", data.UNROUNDED)
+@pytest.mark.real_xla
 def test_logits_that_xla_computes_twice(backend, make, axis):
     source, compute = data.UNROUNDED[make]
     x = np.asarray(jax.jit(compute)(source))

@@ -148,14 +148,19 @@ def test_ignored_and_invalid_labels(backend):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_derivatives_of_any_order(on_the_cpu, small_chunks, reduction):
+@pytest.mark.parametrize(
+    "modes", [["rev"], pytest.param(["fwd", "rev"], marks=pytest.mark.slow)], ids=str
+)
+def test_derivatives_of_any_order(on_the_cpu, small_chunks, reduction, modes):
+    """In the quick tier, tests/default has the forward and mixed modes."""
+
     def loss(x, w, smoothing):
         options = dict(label_smoothing=smoothing, reduction=reduction, implementation="cpu")
         return jmo.linear_cross_entropy(x, w, labels, **options)
 
     with enable_x64():
         x, w, labels = operands((37,), 3, 7, "float64")
-        check_grads(jax.jit(loss), (x, w, np.float64(0.3)), order=2)
+        check_grads(jax.jit(loss), (x, w, np.float64(0.3)), 2, modes)
 
 
 @pytest.mark.parametrize("reduction", ["sum", "none"])
@@ -186,7 +191,6 @@ def temporary_bytes(loss, dtype, tokens=(16384,), argnums=(0, 1)):
     return compiled.memory_analysis().temp_size_in_bytes
 
 
-@pytest.mark.real_xla
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_it_needs_a_quarter_of_the_memory(dtype):
     def unreduced(*arrays):

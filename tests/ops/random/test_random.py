@@ -17,7 +17,7 @@ from jax_metal_ops._src.cases import oracles
 from jax_metal_ops._src.ops.random.floats import NORMAL
 from jax_metal_ops._src.ops.random.integers import RANDINT4
 from tests import data
-from tests.backends import enable_x64, on_kernels, on_primary_backends, only_on
+from tests.backends import enable_x64, on_kernels, on_primary_backends, only_on, run_jitted
 from tests.reference import assert_close, assert_same_bits
 
 SHAPE = (3, 347)
@@ -273,7 +273,7 @@ def test_vmap_over_typed_and_raw_keys(backend, make_key, shape):
 
     arguments = jax.random.split(make_key(0), 3), np.int32([5, 50])
     actual = backend.run(partial(both, jmo.random), *arguments)
-    jax.tree.map(assert_same_bits, actual, both(jax.random, *arguments))
+    jax.tree.map(assert_same_bits, actual, run_jitted(partial(both, jax.random), *arguments))
 
 
 @pytest.mark.parametrize("impl, partitionable", [("rbg", True), ("threefry2x32", False)])
@@ -306,7 +306,7 @@ def test_derivatives():
     bounds = np.float32([1, 3])
     for derivative in (jax.grad, jax.hessian):
         actual, expected = (
-            derivative(partial(uniform, m))(bounds) for m in (jmo.random, jax.random)
+            jax.jit(derivative(partial(uniform, m)))(bounds) for m in (jmo.random, jax.random)
         )
         assert_close(actual, np.float64(expected))
     slopes = jax.jacfwd(lambda v: jmo.random.normal(key(), (9,), mean=v[0], stddev=v[1]))(bounds)

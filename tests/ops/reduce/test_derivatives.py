@@ -99,7 +99,9 @@ def test_rare_arguments_are_differentiable(backend):
         return jax.grad(loss, (0, 1))(x, b)
 
     actual = backend.run(lambda x, b, **extra: derivatives(jmo, jmo, x, b, **extra), x, b)
-    np.testing.assert_allclose(actual, derivatives(jnp, jax.nn, x, b), rtol=1e-4)
+    np.testing.assert_allclose(
+        actual, run_jitted(lambda *xs: derivatives(jnp, jax.nn, *xs), x, b), rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 
 import jax_metal_ops as jmo
 from tests import data
-from tests.backends import enable_x64
+from tests.backends import enable_x64, run_jitted
 
 NUMPY_OPS = ["sum", "prod", "max", "min", "mean", "var", "std", "any", "all", "argmax", "argmin"]
 OPS = [*NUMPY_OPS, "logsumexp", "softmax", "log_softmax"]
@@ -127,9 +127,8 @@ CALLS = [
 @pytest.mark.slow_if_emulated
 @pytest.mark.parametrize("op, x, options", CALLS)
 def test_arguments(backend, op, x, options):
-    assert_same(
-        backend.run(partial(getattr(jmo, op), **options), x), jax_function(op)(x, **options)
-    )
+    expected = run_jitted(partial(jax_function(op), **options), x)
+    assert_same(backend.run(partial(getattr(jmo, op), **options), x), expected)
 
 
 EMPTY = np.zeros((0, 0), np.float32)

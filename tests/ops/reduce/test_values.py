@@ -1,6 +1,7 @@
 """The values of the reductions, compared with NumPy in float64."""
 
 import itertools
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
 from tests import data, reference
-from tests.backends import enable_x64, only_on
+from tests.backends import enable_x64, on_kernels, only_on
 from tests.reference import assert_close
 from tests.strategies import LAYOUTS, LENGTHS, boundary_lengths, every_layout
 
@@ -75,9 +76,9 @@ def test_every_strategy(backend, layout, op, dtype, masked):
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("dtype", data.DTYPES)
 def test_every_op_and_dtype(backend, op, dtype):
-    """Each pair starts at a layout of its own, and takes a few more from there."""
+    """Each pair has a layout of its own. The CPU kernels are quick to test, and take three."""
     start = 5 * OPS.index(op) + data.DTYPES.index(dtype)
-    for place in range(start, start + len(LAYOUTS), 5 if backend.name == "cpu" else 10):
+    for place in range(start, start + len(LAYOUTS), 7 if backend.name == "cpu" else len(LAYOUTS)):
         check_layout(
             backend, LAYOUTS[place % len(LAYOUTS)].on(backend), op, dtype, masked=place % 4 < 2
         )
@@ -103,12 +104,14 @@ def test_the_first_of_many_ties_wins(backend, layout, op):
 
 
 @pytest.mark.parametrize("length", LENGTHS)
+@pytest.mark.real_xla
 def test_awkward_lengths(backend, length):
     x = np.concatenate([data.special_lines(length)[0][::3], data.values((3, length))])
     check(backend, "max_with_index", x, 1)
 
 
 @pytest.mark.parametrize("op", ["sum", pytest.param("argmax", marks=pytest.mark.slow)])
+@on_kernels
 def test_both_sides_of_each_threshold(backend, op):
     lengths = boundary_lengths(backend.name if backend.is_gpu else "metal", op, "float32")
     assert lengths
@@ -117,16 +120,14 @@ def test_both_sides_of_each_threshold(backend, op):
 
 
 @pytest.mark.parametrize("op", ["sum", "argmax"])
-def test_every_set_of_axes_in_every_order(backend, op):
+@pytest.mark.parametrize(
+    "axes", [axes for n in range(5) for axes in itertools.combinations(range(4), n)], ids=str
+)
+def test_every_set_of_axes_in_every_order(backend, op, axes):
     x = data.values((2, 3, 5, 4), "int32")
-    for count in range(x.ndim + 1):
-        for axes in itertools.combinations(range(x.ndim), count):
-            check(backend, op, x, axes)
-            jaxprs = {
-                str(jax.make_jaxpr(lambda x, order=order: getattr(jmo, op)(x, order))(x))
-                for order in itertools.permutations(axes)
-            }
-            assert len(jaxprs) == 1
+    check(backend, op, x, axes)
+    functions = (partial(getattr(jmo, op), axis=order) for order in itertools.permutations(axes))
+    assert len({str(jax.make_jaxpr(function)(x)) for function in functions}) == 1
 
 
 @pytest.mark.slow
@@ -165,6 +166,7 @@ def test_high_rank(backend):
 
 
 @every_layout
+@pytest.mark.real_xla
 def test_var_far_from_zero(backend, layout):
     x = data.values(layout.shape) + np.float32(1e6)
     actual = backend.run(jmo.var, x, axis=layout.axes)

@@ -65,12 +65,11 @@ FILTERS = [{}, dict(top_k=7), dict(top_p=0.9), dict(temperature=2.5, top_k=50, t
     ],
     ids=str,
 )
-def test_support_and_draw(backend, shape, dtype, tuning):
+@pytest.mark.parametrize("options", FILTERS, ids=str)
+def test_support_and_draw(backend, shape, dtype, tuning, options):
     native.override_tuning(tuning)
     strategy = "split_sample" if tuning is SPLIT and backend.is_gpu else None
-    # The XLA form has no strategies, and is slow to compile.
-    for options in FILTERS[-1:] if backend.name == "xla" and len(shape) == 2 else FILTERS:
-        compare(backend, data.values(shape, dtype), strategy=strategy, **options)
+    compare(backend, data.values(shape, dtype), strategy=strategy, **options)
 
 
 @pytest.mark.parametrize("shape", [(1, 50257), (33, 128256)])
@@ -117,6 +116,7 @@ def test_top_p_applies_to_what_top_k_leaves(backend):
     assert backend.run(with_cutoffs, x, 1.0, 1.0, top_k=None)[0][0, 1] <= x.min()
 
 
+@pytest.mark.real_xla
 def test_settings_for_each_row(backend):
     temperature, top_p = np.float32([0, 0.5, 1, 2, 9]), np.float32([0.9, 0.01, 0.5, 0.99, 0.3])
     compare(backend, data.values((5, 1001), "float16"), temperature, top_p=top_p)

@@ -146,6 +146,7 @@ def test_the_cross_entropy_gradient_in_half_precision_is_rounded_once(backend, d
 
 @pytest.mark.parametrize("op", ["log_softmax_jvp", "log_softmax_vjp"])
 @pytest.mark.parametrize("length", [5, 300, 9000])
+@pytest.mark.real_xla
 def test_special_logits(backend, op, length):
     x, where = (lines[::2] for lines in data.special_lines(length))
     check_map(backend, op, x, data.values(x.shape, seed=2), where=where)

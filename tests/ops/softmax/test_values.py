@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
 from tests import data, reference
-from tests.backends import enable_x64, only_on
+from tests.backends import enable_x64, on_kernels, only_on
 from tests.reference import assert_close
 from tests.strategies import LAYOUTS, LENGTHS, boundary_lengths, every_layout, for_each
 
@@ -57,6 +57,7 @@ def test_awkward_lengths(backend, length):
 
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+@on_kernels
 def test_both_sides_of_each_threshold(backend, dtype):
     lengths = boundary_lengths(backend.name if backend.is_gpu else "metal", "softmax", dtype)
     assert lengths
@@ -100,6 +101,7 @@ def test_half_precision_accumulates_in_f32(backend):
 
 
 @pytest.mark.parametrize("op", OPS)
+@pytest.mark.real_xla
 def test_scales(backend, op):
     x = np.concatenate([data.values((3, 40)), np.float32([[1e10] * 40, [0, -inf] * 20])])
     for scale in (0.125, 0.3, -1.7, 0.0, 1e-30, 1e20, inf, nan):
@@ -107,6 +109,7 @@ def test_scales(backend, op):
 
 
 @for_each([each for each in LAYOUTS if each.axes == (1,) and len(each.shape) == 2])
+@pytest.mark.real_xla
 def test_causal(backend, layout):
     x = data.values((2, *layout.shape), "bfloat16")
     x[:, ~np.tri(*layout.shape, dtype=bool)] = nan
@@ -119,10 +122,9 @@ def test_causal_with_a_mask(backend, shape):
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2, (0, 1), (0, 2), (1, 2), None])
-def test_every_way_to_broadcast_a_mask(backend, axis):
-    x = data.values((3, 5, 8))
-    for shape in itertools.product(*((1, size) for size in x.shape)):
-        check(backend, "softmax", x, axis=axis, where=data.mask(shape))
+@pytest.mark.parametrize("shape", list(itertools.product((1, 3), (1, 5), (1, 8))), ids=str)
+def test_every_way_to_broadcast_a_mask(backend, axis, shape):
+    check(backend, "softmax", data.values((3, 5, 8)), axis=axis, where=data.mask(shape))
 
 
 def test_mask_of_higher_rank(backend):

@@ -121,6 +121,7 @@ def row_with(fill, length, **entries):
     ],
     ids=["nans", "padding", "zeros and subnormals", "k 17", "k 32", "k 33"],
 )
+@pytest.mark.real_xla
 def test_inputs_that_other_kernels_got_wrong(backend, strategy, row, expected):
     native.override_tuning(TUNINGS[strategy])
     if strategy == "split_top_k":

@@ -35,7 +35,7 @@ QUICK = {
     "top_k": (t.jacfwd, t.checkpoint),
     "cross_entropy": (t.jacfwd, t.scan),
     "cross_entropy-smoothed": (t.vmap_of_grad,),
-    "linear_cross_entropy": (t.jacfwd, t.cond),
+    "linear_cross_entropy": (t.jacfwd, t.hessian, t.cond),
     "linear_cross_entropy-unreduced": (t.jacrev,),
     "dot_product_attention": (t.jacfwd, t.scan),
     "dot_product_attention-causal": (t.vmap_of_grad,),

@@ -11,13 +11,14 @@ from llama import Attention
 
 import jax_metal_ops as jmo
 
-# Takes the keywords of `jmo.softmax`. Gives the weights, and what their product must be divided by.
+# A softmax takes the keywords of `jmo.softmax`, and returns the weights and a divisor. It may leave
+# the weights unnormalised, because their product with the values is divided by the divisor.
 Softmax = Callable[..., tuple[Array, Any]]
 BLOCK = 256
 
 
 def in_one_call(function: Callable[..., Array], **options: Any) -> Attention:
-    """From `jmo.dot_product_attention`, or the function of that name in `jax.nn`."""
+    """Builds attention from `jmo.dot_product_attention`, or from its namesake in `jax.nn`."""
 
     def decode(q: Array, keys: Array, values: Array, position: Array) -> Array:
         lengths = jnp.full(len(q), position + 1)
@@ -27,13 +28,19 @@ def in_one_call(function: Callable[..., Array], **options: Any) -> Attention:
 
 
 def as_factors(k: Array, v: Array) -> tuple[Array, Array]:
-    """Stacks of matrices that XLA multiplies as they lie. Given a batch axis of their own, it
-    would copy the whole cache at each step when the batch is 1."""
+    """Lays the keys and values out as stacks of matrices that XLA can multiply without a copy.
+
+    The batch and the heads share one axis. If the batch had an axis of its own, XLA would copy the
+    whole cache at each step when the batch size is 1.
+    """
     return jax.lax.collapse(k.transpose(0, 2, 3, 1), 0, 2), jax.lax.collapse(v.swapaxes(1, 2), 0, 2)
 
 
 def between_products(softmax: Softmax, q: Array, keys: Array, values: Array) -> Array:
-    """The heads that share keys are multiplied together, so nothing is repeated."""
+    """Computes attention as a softmax between two matrix products.
+
+    The query heads that share a key head go into one product, so the keys need not be repeated.
+    """
     batch, length, heads, size = q.shape
     grouped = q.swapaxes(1, 2).reshape(len(keys), -1, length, size)
     weights, total = softmax(jnp.einsum("kgth,khs->kgts", grouped, keys), scale=size**-0.5)
@@ -62,7 +69,7 @@ def all_at_once(softmax: Softmax, q: Array, keys: Array, values: Array) -> Array
 
 
 def in_blocks(softmax: Softmax, q: Array, keys: Array, values: Array) -> Array:
-    """Each block of queries takes only the keys up to its end, which skips most masked pairs."""
+    """Skips most masked pairs, by giving each block of queries only the keys up to its end."""
     blocks = []
     for start in range(0, q.shape[1], BLOCK):
         end = min(start + BLOCK, q.shape[1])

@@ -1,4 +1,4 @@
-"""SmolLM2 answers a question about a long text, with four kinds of attention, and times each."""
+"""Has SmolLM2 answer a question about a long text, and times it with four kinds of attention."""
 
 import argparse
 import time
@@ -42,7 +42,7 @@ def on_cpu() -> bool:
 
 
 def load() -> tuple[dict[str, np.ndarray], Callable[[str], list[int]], Callable[[list[int]], str]]:
-    """The checkpoint, and functions from text to tokens and back."""
+    """Returns the checkpoint, a function from text to tokens, and one from tokens to text."""
     try:
         from huggingface_hub import hf_hub_download
         from safetensors.numpy import load_file
@@ -50,7 +50,7 @@ def load() -> tuple[dict[str, np.ndarray], Callable[[str], list[int]], Callable[
 
         tokenizer_file = hf_hub_download(MODEL, "tokenizer.json")
         weights_file = hf_hub_download(MODEL, "model.safetensors")
-    except Exception as error:  # the hub's client has no common type for its failures
+    except Exception as error:  # The hub's client has no common type for its failures.
         print(f"Could not get {MODEL} from Hugging Face ({type(error).__name__}).")
         print("Running on seeded random weights, so the answer is token numbers, not text.\n")
         return llama.seeded_checkpoint(CONFIG), guess_tokens, str
@@ -60,7 +60,7 @@ def load() -> tuple[dict[str, np.ndarray], Callable[[str], list[int]], Callable[
 
 
 def guess_tokens(text: str) -> list[int]:
-    """About as many as the tokenizer would give."""
+    """Stands in for the tokenizer, and gives about as many tokens as it would."""
     data = np.frombuffer(text.encode(), np.uint8)
     return data[np.arange(0, len(data), BYTES_PER_TOKEN).astype(int)].tolist()
 
@@ -68,8 +68,11 @@ def guess_tokens(text: str) -> list[int]:
 def race(
     programs: dict[str, jax.stages.Lowered], run: Callable[[str, Any], tuple[Any, Any]]
 ) -> dict[str, Timed]:
-    """Each one's best time. They take turns, to share any disturbance: twice, and then while there
-    is time. The first turn also pays for compiling our GPU kernels."""
+    """Returns the best time of each program, with its memory use and its results.
+
+    The programs take turns, so that any disturbance affects them alike. Each runs at least twice,
+    because the first run also compiles our GPU kernels, and then again for as long as time allows.
+    """
     with ThreadPoolExecutor() as pool:
         pending = {name: pool.submit(program.compile) for name, program in programs.items()}
     compiled = {name: future.result() for name, future in pending.items()}
@@ -96,7 +99,7 @@ def race(
 def prefill(
     models: Models, w: llama.Weights, prompt: np.ndarray, capacity: int
 ) -> dict[str, Timed]:
-    """The rest of each result is its cache."""
+    """Times each model's prefill. The `rest` of each result is the model's KV cache."""
     tokens = jax.device_put(prompt[None])
     programs = {
         name: jax.jit(partial(model.prefill, capacity)).lower(w, tokens)
@@ -108,7 +111,7 @@ def prefill(
 def decode(
     models: Models, w: llama.Weights, caches: dict[str, Any], token: Array, start: int, count: int
 ) -> dict[str, Timed]:
-    """The times are for one step, and the rest of each result is its tokens."""
+    """Times one step of each model's decoding. The `rest` of each result is the drawn tokens."""
     position, programs = jnp.int32(start), {}
     for name, model in models.items():
         steps = jax.jit(partial(model.decode, count), donate_argnames="cache")
@@ -122,7 +125,7 @@ def decode(
 
 
 def print_table(rows: dict[str, dict[str, Timed]]) -> None:
-    """The first two columns are plain JAX, and the rest are ours."""
+    """Prints a column for each attention, with its speed-ups over the two in plain JAX."""
     names = list(next(iter(rows.values())))
 
     def line(title: str, cells: Iterable[str]) -> None:

@@ -1,4 +1,4 @@
-"""A Llama in plain JAX, with a KV cache. Its attention is an argument."""
+"""A Llama in plain JAX, with a KV cache. The caller supplies its attention functions."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from jax import Array, lax
 TOP_K, TEMPERATURE = 40, 0.2
 
 Weights = dict[str, Any]
-Cache = list[tuple[Array, ...]]  # each layer's keys and values
+Cache = list[tuple[Array, ...]]  # It holds each layer's keys and values.
 
 
 class Config(NamedTuple):
@@ -26,16 +26,25 @@ class Config(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """Queries, and new keys and values, have the shape (batch, positions, heads, head size)."""
+    """One way to compute attention, and the layout of the KV cache that it needs.
 
-    prefill: Callable[[Array, Array, Array], Array]  # causal, of queries, keys and values
-    decode: Callable[[Array, Array, Array, Array], Array]  # of a query, the cache and its position
+    Queries, and new keys and values, have the shape (batch, positions, heads, head size).
+
+    Attributes:
+      prefill: Computes causal attention from the queries, keys and values of a prompt.
+      decode: Computes attention from one query, the cached keys and values, and its position.
+      for_cache: Converts new keys and values to the layout of the cache.
+      position_axes: The axes along which the cached keys and the cached values hold positions.
+    """
+
+    prefill: Callable[[Array, Array, Array], Array]
+    decode: Callable[[Array, Array, Array, Array], Array]
     for_cache: Callable[[Array, Array], tuple[Array, Array]] = lambda k, v: (k, v)
-    position_axes: tuple[int, int] = (1, 1)  # in the cached keys and values
+    position_axes: tuple[int, int] = (1, 1)
 
 
 def stored_shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """The arrays of a checkpoint from Hugging Face."""
+    """Yields the name and shape of each array in a checkpoint from Hugging Face."""
     width, narrow = config.heads * config.head_size, config.key_heads * config.head_size
     yield "model.embed_tokens.weight", (config.vocabulary, width)
     yield "model.norm.weight", (width,)
@@ -63,7 +72,7 @@ def seeded_checkpoint(config: Config) -> dict[str, np.ndarray]:
 
 
 def from_checkpoint(config: Config, stored: Mapping[str, np.ndarray], dtype: str) -> Weights:
-    """Matrices that multiply the same input are joined."""
+    """Loads a checkpoint's weights, and concatenates the matrices that multiply the same input."""
 
     def joined(prefix: str, *names: str) -> Array:
         arrays = [stored[f"model.{prefix}{name}.weight"] for name in names]
@@ -84,7 +93,7 @@ def from_checkpoint(config: Config, stored: Mapping[str, np.ndarray], dtype: str
 
 
 def linear(x: Array, matrix: Array) -> Array:
-    """On a CPU, a few rows are multiplied faster with the matrix on the left."""
+    """Computes `x @ matrix.T`. A CPU multiplies a few rows faster with the matrix on the left."""
     if x.size > 64 * x.shape[-1]:
         return x @ matrix.T
     return jnp.moveaxis(jnp.tensordot(matrix, x, (1, -1)), 0, -1)
@@ -108,7 +117,10 @@ class Llama(NamedTuple):
     def logits(
         self, w: Weights, tokens: Array, positions: Array, attend: Callable[..., Array]
     ) -> Array:
-        """Those that follow the last token. `attend` takes a layer's number, and its q, k and v."""
+        """Returns the logits of the token that follows the last one.
+
+        `attend` computes a layer's attention, from the layer's number and its q, k and v.
+        """
         heads, key_heads, size = self.config.heads, self.config.key_heads, self.config.head_size
         angles = positions[:, None, None] * self.config.rope_theta ** (
             -np.arange(0, size, 2) / size
@@ -129,7 +141,7 @@ class Llama(NamedTuple):
         return linear(self.norm(x[:, -1], w["norm"]), w["embedding"]).astype(np.float32)
 
     def prefill(self, capacity: int, w: Weights, prompt: Array) -> tuple[Array, Cache]:
-        """The logits that follow the prompt, and a cache with room for `capacity` positions."""
+        """Returns the logits that follow the prompt, and a cache with `capacity` positions."""
         cache = []
 
         def attend(_: int, q: Array, k: Array, v: Array) -> Array:
@@ -142,8 +154,11 @@ class Llama(NamedTuple):
     def decode(
         self, count: int, w: Weights, cache: Cache, token: Array, start: Array
     ) -> tuple[Array, Array, Cache]:
-        """From `token`, which stands at `start`: the logits that follow it, the next `count`
-        tokens, and the cache. Donate that, and it is updated in place."""
+        """Draws the `count` tokens that follow `token`, which is at position `start`.
+
+        It returns the logits of the first new token, all the new tokens, and the updated cache. If
+        you donate the cache, it is updated in place.
+        """
 
         def step(carry: tuple[Array, Cache], position: Array) -> tuple[Any, Any]:
             token, cache = carry[0], list(carry[1])

@@ -1,7 +1,7 @@
-"""Trains a small Flax Linen transformer twice: as Flax and optax have it, then with our attention
-and loss.
+"""Trains a small Flax Linen transformer twice, and compares the losses and the times.
 
-The text is made up: each token follows from the one before, with some noise.
+The first run uses Flax's attention and optax's loss, and the second uses ours. The training text
+is synthetic: each token follows from the one before it, with some noise.
 """
 
 import argparse
@@ -54,7 +54,7 @@ def make_batch(rng: np.random.Generator, rows: int, length: int, vocabulary: int
 def train(
     ops: Ops, steps: int, rows: int, length: int, vocabulary: int
 ) -> tuple[list[float], float]:
-    """Each step's loss, and the median step's time in seconds."""
+    """Returns the loss at each step, and the median time of a step in seconds."""
     model = Transformer(ops, vocabulary)
     parameters = jax.jit(model.init)(jax.random.key(0), np.zeros((rows, length), np.int32))
     optimizer = optax.adamw(3e-3)

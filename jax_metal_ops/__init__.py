@@ -1,4 +1,12 @@
-"""Attention, softmax, reductions, fills and sampling for JAX, with Metal, CUDA and CPU kernels."""
+"""Metal kernels for softmax, reductions, argmax and fills in JAX, and the ops built on them.
+
+The same kernels run on NVIDIA GPUs, and each has a SIMD version for the CPU. A function that
+shares its name with one of JAX's stands in for it, under every transformation.
+
+Every op takes `implementation`, which is one of the names that `implementations()` lists. With the
+default of None, each call uses a kernel where that is expected to be faster, and ordinary JAX
+elsewhere. `explain` tells you which of the two a call would use, and why.
+"""
 
 from jax_metal_ops import random
 from jax_metal_ops._src.backends import export_checks, implementations

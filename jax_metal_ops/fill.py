@@ -1,4 +1,8 @@
-"""Arrays whose elements follow from their flat index, in C order."""
+"""Fills, which compute each element of an array from its flat index in C order.
+
+Every function takes `implementation`, which is one of `implementations()`, or None to let the
+package choose.
+"""
 
 from typing import Any, Literal
 
@@ -23,7 +27,7 @@ def full(
     out_sharding: Any = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`jax.numpy.full`.
+    """Returns an array that holds `fill_value` everywhere, as `jax.numpy.full` does.
 
     >>> print(full((2, 2), 7))
     [[7 7]
@@ -40,7 +44,7 @@ def zeros(
     out_sharding: Any = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`jax.numpy.zeros`, as `full` makes it."""
+    """Returns an array of zeros, as `jax.numpy.zeros` does."""
     dtype = _arguments.static_dtype(dtype, float)
     return full(
         shape, 0, dtype, device=device, out_sharding=out_sharding, implementation=implementation
@@ -55,7 +59,7 @@ def ones(
     out_sharding: Any = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`jax.numpy.ones`, as `full` makes it."""
+    """Returns an array of ones, as `jax.numpy.ones` does."""
     dtype = _arguments.static_dtype(dtype, float)
     return full(
         shape, 1, dtype, device=device, out_sharding=out_sharding, implementation=implementation
@@ -71,16 +75,19 @@ def sequence(
     dtype: DTypeLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`start + i * step` at each flat index `i`, rounded once. Integers wrap.
+    """Returns an array that holds `start + i * step` at each flat index `i`.
+
+    A float result is rounded only once, and an integer result wraps on overflow.
 
     Args:
-      shape: The result's.
-      start: A real scalar. Like `step` and `stop`, it may be traced.
-      step: Of any sign. It must be whole for an integer dtype.
-      stop: If given, the sequence begins again at `start` after the last value that does not pass
-        this. A value that passes it only by the arguments' own rounding counts as reaching it.
-      dtype: By default, that of `start + step`.
-      implementation: One of `implementations()`, or None for the fastest that can run the call.
+      shape: The shape of the result.
+      start: The first value, a real scalar. Like `step` and `stop`, it may be traced.
+      step: A real scalar of any sign. It must be a whole number if the dtype is an integer.
+      stop: If it is given, the sequence begins again at `start` whenever it would pass this value.
+        A value that passes it only through the rounding of the arguments is kept, so three steps
+        of 0.1 reach a stop of 0.3.
+      dtype: The dtype of the result, which by default is that of `start + step`.
+      implementation: One of `implementations()`, or None to let the package choose.
 
     >>> print(sequence(7, 3, -1, stop=1))
     [3 2 1 3 2 1 3]
@@ -96,7 +103,9 @@ def trig(
     dtype: DTypeLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`cos(i)` or `sin(i)` at each flat index `i`, or its magnitude. It is accurate for any `i`.
+    """Returns an array that holds `cos(i)` or `sin(i)` at each flat index `i`.
+
+    With `absolute`, it holds their magnitudes. The result is accurate however large `i` is.
 
     >>> print(trig(3, "sin", dtype="float16"))
     [0.     0.8413 0.909 ]
@@ -107,10 +116,11 @@ def trig(
 def sparsify(
     x: ArrayLike, *, start: ArrayLike = 0, implementation: Implementation | None = None
 ) -> Array:
-    """Applies a 2:4 sparsity pattern. What it drops becomes 0, even a NaN.
+    """Applies a 2:4 sparsity pattern to `x`. A dropped element becomes 0, even if it is NaN.
 
     Successive groups of four elements keep the positions {2, 3}, {1, 3}, {1, 2}, {0, 3}, {0, 2},
-    {0, 1}, {3}, {2}, {1} and {0}, and the cycle repeats. `start` is added to each flat index.
+    {0, 1}, {3}, {2}, {1} and {0}, and then the cycle repeats. `start` is added to each flat index,
+    so it shifts the pattern.
 
     >>> print(sparsify(sequence((3, 4), 1)))
     [[ 0  0  3  4]

@@ -1,4 +1,4 @@
-"""Drop-ins for `jax.nn`, and a language model's loss and sampling."""
+"""Replacements for functions of `jax.nn`, and the loss and the sampling of a language model."""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -44,30 +44,39 @@ def dot_product_attention(
     query_offset: ArrayLike | None = None,
     implementation: Implementation | Literal["cudnn"] | None = None,
 ) -> Any:
-    """`jax.nn.dot_product_attention`, in one kernel that never stores the scores.
+    """Computes `jax.nn.dot_product_attention` with kernels that never store the scores.
 
-    A query that sees no key gives 0. Keys and values that the lengths, causality or the window hide
-    from every query may hold anything, NaN included.
+    A query that sees no key gives 0. If the lengths, `is_causal` or the window hide a key from
+    every query, that key and its value may hold anything, including NaN.
 
     Args:
-      query: Floats of shape (B, T, N, H). A lower rank gets leading axes of size 1, here and below.
-      key: (B, S, K, H), where K divides N. Query head n uses head `n // (N // K)`.
-      value: As `key`.
-      bias: Added to the scaled scores. It broadcasts to (B, N, T, S), and is differentiable. A
-        bias of -inf hides its key, as a mask does.
+      query: Floats of shape (B, T, N, H): batch, positions, heads and head size. This and the
+        other arrays get leading axes of size 1 if their rank is lower.
+      key: An array of shape (B, S, K, H), where K divides N. Query head n uses key head
+        `n // (N // K)`.
+      value: An array with the shape of `key`.
+      bias: An array that broadcasts to (B, N, T, S), and is added to the scaled scores. It is
+        differentiable. A bias of -inf hides its key, as a mask does.
       mask: Booleans that broadcast to (B, N, T, S), true where a query may see a key.
-      scale: `1 / sqrt(H)` by default. It may be traced, and is differentiable. An array of scales
-        broadcasts as a bias does, or has one for each key head, and takes no kernel.
-      is_causal: Query i sees only the keys `j <= i`.
-      query_seq_lengths: int32, (B,). Queries from there on are padding, and give 0.
-      key_value_seq_lengths: int32, (B,). No query sees the keys from there on.
-      local_window_size: With (left, right), query i sees only `i - left <= j <= i + right`. One
-        integer stands for both.
-      return_residual: Also return each query's logsumexp, (B, T, N). It is differentiable, and
-        is very low but finite for a query that sees no key.
-      query_offset: An integer, or (B,) of them, traced or not. For `is_causal` and the window,
-        query i stands at `i + query_offset`. This is how to decode from a cache.
-      implementation: One of `implementations()`, "cudnn" as in JAX, or None for the fastest.
+      scale: A scalar that multiplies the scores, `1 / sqrt(H)` by default. It may be traced, and
+        is differentiable. An array that broadcasts to (B, N, T, S) or (B, K, T, S) also works,
+        but no kernel takes it, so the scores are then stored.
+      is_causal: If true, query i sees only the keys `j <= i`.
+      query_seq_lengths: An int32 array of shape (B,). The queries past each length are padding,
+        and give 0.
+      key_value_seq_lengths: An int32 array of shape (B,). No query sees the keys past each length.
+      local_window_size: With (left, right), query i sees only the keys
+        `i - left <= j <= i + right`. One integer sets both sides.
+      return_residual: If true, the logsumexp of each query's scores is returned too.
+      query_offset: An integer, or an array of shape (B,), which may be traced. For `is_causal` and
+        the window, query i is at position `i + query_offset`. Use it to decode from a KV cache.
+      implementation: One of `implementations()`, "cudnn" as in JAX, or None to let the package
+        choose.
+
+    Returns:
+      The output, which has the shape of `query`. With `return_residual`, it is a pair of the output
+      and the residual, of shape (B, T, N). The residual is differentiable, and is very low but
+      finite for a query that sees no key.
 
     >>> import jax.numpy as jnp
     >>> query, cache = jnp.zeros((1, 1, 1)), jnp.array([1.0, 3.0, jnp.nan]).reshape(3, 1, 1)
@@ -113,18 +122,21 @@ def flax_attention(
     attn_weights_value_einsum: Callable[..., Array] | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """An `attention_fn` for the attention modules of Flax, both NNX and Linen.
+    """Computes attention as the `attention_fn` of a Flax module, in either NNX or Linen.
 
-    It takes the arguments of their two `dot_product_attention` functions, and gives their result.
-    So any mask's nonzero entries count as true, and a query that sees no key gets the mean of the
-    values. Dropout, sown weights and a caller's own products go to Flax's function.
+    It takes the arguments of both of Flax's `dot_product_attention` functions, and gives their
+    result. As in Flax, every nonzero entry of a mask counts as true, and a query that sees no key
+    gets the mean of the values.
+
+    The kernels cannot apply dropout, sow the attention weights, or use your own einsum or
+    `dot_general`. A call that needs one of those goes to Flax's function, which stores the scores.
 
     >>> import jax.numpy as jnp
     >>> x = jnp.array([1.0, 3.0]).reshape(2, 1, 1)
     >>> print(flax_attention(x, x, x, mask=jnp.array([[1.0, 0.0], [0.0, 0.0]])).ravel())
     [1. 2.]
     """
-    # Linen passes only the keywords that it finds in this signature.
+    # The signature names every keyword, because Linen passes only those that it finds there.
     options = _as_in_flax.Options(
         broadcast_dropout,
         dropout_rng,
@@ -152,15 +164,16 @@ def softmax(
     is_causal: bool = False,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`jax.nn.softmax` of `x * scale`, with the scale and the masks applied inside the kernel.
+    """Computes `jax.nn.softmax` of `x * scale`, applying the scale and masks inside the kernel.
 
     Args:
-      x: The logits. Integers are promoted to floats; f16 and bf16 are computed in f32.
-      axis: The axis or axes that sum to 1, or None for all.
+      x: The logits. Integers are promoted to floats, and f16 and bf16 are computed in f32.
+      axis: The axis or axes along which the result sums to 1, or None for all axes.
       where: Booleans that broadcast against `x`. Entries where it is false come out as 0.
-      scale: A real scalar of any sign. It may be traced, and is differentiable.
-      is_causal: Keep only the entries `[..., i, j]` with `j <= i`. Needs the last axis.
-      implementation: One of `implementations()`, or None for the fastest that can run the call.
+      scale: A real scalar of any sign that multiplies `x`. It may be traced, and is differentiable.
+      is_causal: If true, only the entries `[..., i, j]` with `j <= i` are kept. `axis` must then be
+        the last axis.
+      implementation: One of `implementations()`, or None to let the package choose.
 
     >>> import jax.numpy as jnp
     >>> print(softmax(jnp.zeros((2, 2)), scale=0.125, is_causal=True))
@@ -179,7 +192,7 @@ def log_softmax(
     is_causal: bool = False,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`jax.nn.log_softmax`, with the arguments of `softmax`. Masked entries come out as -inf.
+    """Computes `jax.nn.log_softmax`, with the arguments of `softmax`. Masked entries give -inf.
 
     >>> import jax.numpy as jnp
     >>> print(log_softmax(jnp.array([3.0, 5.0]), where=jnp.array([True, False])))
@@ -198,10 +211,10 @@ def logsumexp(
     *,
     implementation: Implementation | None = None,
 ) -> Any:
-    """`jax.nn.logsumexp`: the logarithm of the sum of `b * exp(a)`, without overflow.
+    """Computes `jax.nn.logsumexp`, the logarithm of the sum of `b * exp(a)`, without overflow.
 
-    Without `b` and `return_sign`, it reads `a` once. With `return_sign`, it returns the logarithm
-    of the sum's magnitude, and the sum's sign.
+    The kernel reads `a` only once, unless you pass `b` or `return_sign`. With `return_sign`, the
+    result is a pair: the logarithm of the sum's magnitude, and the sum's sign.
 
     >>> import jax.numpy as jnp
     >>> print(logsumexp(jnp.array([1000.0, -jnp.inf])))
@@ -222,20 +235,22 @@ def cross_entropy(
     label_smoothing: ArrayLike = 0.0,
     implementation: Implementation | None = None,
 ) -> Array:
-    """One loss for each row, as `optax.softmax_cross_entropy_with_integer_labels` gives it.
+    """Computes each row's loss, as `optax.softmax_cross_entropy_with_integer_labels` does.
 
-    It reads the logits once, and makes nothing of their size but the gradient.
+    The forward pass reads the logits once. The gradient is the only new array of their size.
 
     Args:
-      logits: Pass half dtypes as they are. The loss is f32, or f64 for f64 logits.
-      labels: Integers, with the shape of `logits` less `axis`, or one that broadcasts with it.
-        A negative one counts from the end, and one that names no class gives NaN.
+      logits: The scores of the classes. Pass f16 and bf16 as they are, without a cast. The loss is
+        f32, or f64 for f64 logits.
+      labels: Integers whose shape is that of `logits` without `axis`, or broadcasts with it. A
+        negative label counts from the end, and a label that is out of range gives NaN.
       axis: The axis of the classes.
-      where: Booleans of the logits' rank, false for the classes to leave out of the softmax; or of
-        the labels' shape, false for rows to leave out. A row with nothing left gives 0.
+      where: A boolean mask. If it has the rank of `logits`, the classes where it is false are left
+        out of the softmax. If it has the shape of `labels`, whole rows are left out. A row with
+        nothing left gives 0.
       ignore_index: A label that gives zero loss and zero gradient.
       label_smoothing: The share of the target, in [0, 1], that is spread over all classes.
-      implementation: One of `implementations()`, or None for the fastest that can run the call.
+      implementation: One of `implementations()`, or None to let the package choose.
 
     >>> import jax.numpy as jnp
     >>> print(cross_entropy(jnp.zeros((3, 2)), jnp.array([1, -100, 2]), ignore_index=-100).round(3))
@@ -256,19 +271,22 @@ def linear_cross_entropy(
     reduction: Literal["mean", "sum", "none"] = "mean",
     implementation: Implementation | None = None,
 ) -> Array:
-    """`cross_entropy(x @ w, labels)`, holding the logits of only a chunk of tokens at a time.
+    """Computes the loss `cross_entropy(x @ w, labels)`, one chunk of tokens at a time.
+
+    Only one chunk's logits are in memory at once, in the backward pass as well.
 
     Args:
-      x: (..., width).
-      w: (width, classes). Its gradient is summed in f32, whatever its dtype. If it is sharded,
-        it is gathered.
-      labels: Integers, with the shape of `x` less its last axis. A negative one counts from the
-        end, and one that names no class gives NaN.
+      x: The hidden states, of shape (..., width).
+      w: The output weights, of shape (width, classes). Their gradient is summed in f32 even if they
+        are f16 or bf16. If they are sharded, they are gathered.
+      labels: Integers with the shape of `x` without its last axis. A negative label counts from the
+        end, and a label that is out of range gives NaN.
       ignore_index: A label that gives zero loss and zero gradient.
       label_smoothing: The share of the target, in [0, 1], that is spread over all classes.
-      reduction: "mean" over the labels that are not ignored, or 0 if all are; "sum"; or "none" for
-        each token's loss, whose gradient has to compute the logits again.
-      implementation: One of `implementations()`, or None for the fastest that can run the call.
+      reduction: "mean" averages over the labels that are not ignored, and gives 0 if all of them
+        are. "sum" adds the losses up. "none" gives each token's loss, and its backward pass has to
+        compute the logits again.
+      implementation: One of `implementations()`, or None to let the package choose.
 
     >>> import jax.numpy as jnp
     >>> x, w, labels = jnp.ones((3, 8)), jnp.zeros((8, 2)), jnp.array([1, -100, 0])
@@ -290,20 +308,22 @@ def sample(
     min_p: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Draws one int32 index from each row of the last axis, with no sort.
+    """Draws one int32 index from each row of logits, without sorting the row.
 
-    Temperature applies first, then top-k, top-p and min-p. Each may be traced, or one per row.
-    Entries that tie at a cut-off are kept.
+    The temperature applies first, and then top-k, top-p and min-p, in that order. Each of these
+    settings may be traced, and may have one value for each row. Entries that tie at a cutoff are
+    all kept.
 
     Args:
-      key: One key for all rows, each of which gets noise of its own. Or one key for each row, which
-        then draws the same wherever it stands in a batch.
-      logits: An entry of -inf is never drawn. A row with a NaN, or nothing to draw, gives -1.
-      temperature: Divides the logits, and 0 gives the argmax.
-      top_k: Keep only this many of the largest entries. 0 and -1 keep all.
-      top_p: Keep the fewest largest entries whose mass reaches this share, in (0, 1].
-      min_p: Keep the entries that are at least this share as likely as the likeliest, in [0, 1].
-      implementation: One of `implementations()`, or None for the fastest that can run the call.
+      key: One key for the whole batch, from which the rows draw independently, or an array with
+        one key for each row. A row with its own key draws the same index wherever it is in a batch.
+      logits: An array whose rows lie along the last axis. An entry of -inf is never drawn. A row
+        that holds a NaN, or has nothing to draw, gives -1.
+      temperature: The number by which the logits are divided. 0 gives the argmax.
+      top_k: Keeps only this many of the largest entries. 0 and -1 keep all of them.
+      top_p: Keeps the fewest largest entries whose probabilities add up to this share, in (0, 1].
+      min_p: Keeps the entries whose probability is at least this share, in [0, 1], of the largest.
+      implementation: One of `implementations()`, or None to let the package choose.
 
     >>> import jax, jax.numpy as jnp
     >>> print(sample(jax.random.key(0), jnp.log(jnp.array([0.1, 0.6, 0.3])), top_p=0.5))

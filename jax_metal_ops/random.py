@@ -1,6 +1,8 @@
-"""Drop-ins for `jax.random`, and distinct values.
+"""Replacements for functions of `jax.random`, and a function that draws distinct values.
 
-The kernels take JAX's default keys, typed or raw. Any other kind is left to XLA.
+The kernels take JAX's default Threefry keys, typed or raw. A call with any other kind of key goes
+to `jax.random`. Every function also takes `implementation`, which is one of `implementations()`,
+or None to let the package choose.
 """
 
 from typing import Any
@@ -27,7 +29,7 @@ def uniform(
     out_sharding: Any = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`jax.random.uniform`, bit for bit.
+    """Draws the same numbers as `jax.random.uniform`, bit for bit.
 
     With `integer_valued`, each draw is rounded to the nearest whole number, which can be `maxval`.
 
@@ -52,10 +54,10 @@ def normal(
     out_sharding: Any = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`mean + stddev * jax.random.normal(...)`, within a few ulps.
+    """Draws `mean + stddev * jax.random.normal(...)`, to within a few units in the last place.
 
-    With `integer_valued`, each draw is rounded to the nearest whole number. The kernels draw in
-    JAX's default `mode`, "low", and leave the others to `jax.random`.
+    With `integer_valued`, each draw is rounded to the nearest whole number. The kernels support
+    only JAX's default `mode`, which is "low". A call with another mode goes to `jax.random`.
 
     >>> import jax
     >>> print(normal(jax.random.key(0), (4,), mean=100, stddev=10, integer_valued=True))
@@ -84,7 +86,7 @@ def randint(
     out_sharding: Any = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`jax.random.randint`, bit for bit. It also draws int4 and uint4.
+    """Draws the same numbers as `jax.random.randint`, and also supports int4 and uint4.
 
     >>> import jax
     >>> print(randint(jax.random.key(0), (4,), -8, 8, "int4"))
@@ -102,10 +104,11 @@ def unique(
     *,
     implementation: Implementation | None = None,
 ) -> Array:
-    """Distinct values of `dtype` in [minval, maxval), in random order.
+    """Draws distinct values of `dtype` from [minval, maxval), in random order.
 
-    They are spread evenly over the range, as far as the dtype has values to give. The bounds must
-    be known statically. If they hold too few values, the `ValueError` says how many.
+    The values are spread evenly over the range, except where the dtype has too few of them. The
+    bounds must not be traced. If the whole range holds too few values to fill the shape, a
+    `ValueError` says how many it holds.
 
     >>> import jax
     >>> print(unique(jax.random.key(0), (5,), "int8", 10, 15).sort())

@@ -1,8 +1,8 @@
-"""Drop-ins for the reductions of `jax.numpy`, `jax.lax.top_k`, and two that give a value with its
-index.
+"""Replacements for the reductions of `jax.numpy`, and for `jax.lax.top_k`.
 
-Each also takes `implementation`: one of `implementations()`, or None for the fastest that can run
-the call.
+`max_with_index` and `min_with_index`, which JAX lacks, give a value and its index from one pass.
+Every function also takes `implementation`, which is one of `implementations()`, or None to let the
+package choose.
 """
 
 from typing import Any
@@ -50,7 +50,7 @@ def sum(
     reduction_order: Any = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`jax.numpy.sum`. f16 and bf16 accumulate in f32, even when named in `dtype`.
+    """Computes `jax.numpy.sum`. f16 and bf16 accumulate in f32, even if `dtype` names them.
 
     >>> import jax.numpy as jnp
     >>> print(sum(jnp.ones((2, 3)), axis=1))
@@ -83,7 +83,7 @@ def prod(
     *,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`jax.numpy.prod`. f16 and bf16 accumulate in f32, even when named in `dtype`."""
+    """Computes `jax.numpy.prod`. f16 and bf16 accumulate in f32, even if `dtype` names them."""
     options = {"dtype": dtype, "promote_integers": promote_integers}
     return _accumulations.PROD.apply(
         a, axis, out, keepdims, where, implementation, initial, **options
@@ -102,7 +102,7 @@ def max(
     reduction_order: Any = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`jax.numpy.max`. A NaN anywhere in a line gives NaN."""
+    """Computes `jax.numpy.max`. The result is NaN if any of the reduced entries is NaN."""
     return _extrema.MAX.apply_to(
         out_sharding, reduction_order, a, axis, out, keepdims, where, implementation, initial
     )
@@ -118,7 +118,7 @@ def min(
     *,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`jax.numpy.min`. A NaN anywhere in a line gives NaN."""
+    """Computes `jax.numpy.min`. The result is NaN if any of the reduced entries is NaN."""
     return _extrema.MIN.apply(a, axis, out, keepdims, where, implementation, initial)
 
 
@@ -131,7 +131,7 @@ def any(
     where: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`jax.numpy.any`."""
+    """Computes `jax.numpy.any`."""
     return _extrema.ANY.apply(a, axis, out, keepdims, where, implementation)
 
 
@@ -144,7 +144,7 @@ def all(
     where: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`jax.numpy.all`."""
+    """Computes `jax.numpy.all`."""
     return _extrema.ALL.apply(a, axis, out, keepdims, where, implementation)
 
 
@@ -158,7 +158,7 @@ def mean(
     where: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`jax.numpy.mean`."""
+    """Computes `jax.numpy.mean`."""
     return _moments.MEAN.apply(a, axis, out, keepdims, where, implementation, dtype=dtype)
 
 
@@ -175,7 +175,9 @@ def var(
     correction: int | float | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`jax.numpy.var`, from one read of `a`, and accurate far from zero.
+    """Computes `jax.numpy.var`, and stays accurate when the values are far from zero.
+
+    The kernel reads `a` only once.
 
     >>> import jax.numpy as jnp
     >>> print(var(jnp.array([1e7, 1e7 + 1])))
@@ -200,7 +202,7 @@ def std(
     correction: int | float | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`jax.numpy.std`: the square root of `var`, taken before rounding."""
+    """Computes `jax.numpy.std`. It takes the square root of `var` before rounding to the dtype."""
     fixed, traced = _moments.choose_correction(ddof, correction)
     return _moments.STD.apply(
         a, axis, out, keepdims, where, implementation, mean, traced, dtype=dtype, fixed=fixed
@@ -216,10 +218,11 @@ def argmax(
     where: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`jax.numpy.argmax`, which here also takes several axes and a mask.
+    """Computes `jax.numpy.argmax`, and also takes a tuple of axes and a mask.
 
-    The index counts in C order within the reduced axes. The first of tied entries wins, and the
-    first NaN beats everything. A line with no unmasked entry gives -1.
+    Over several axes, the index counts through the reduced axes in C order. If entries tie, the
+    first one wins, and the first NaN wins over every number. The index is -1 if `where` masks all
+    of the reduced entries.
 
     >>> import jax.numpy as jnp
     >>> print(argmax(jnp.array([5, 1, 1]), where=jnp.array([False, True, True])))
@@ -237,7 +240,7 @@ def argmin(
     where: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`jax.numpy.argmin`, with the extensions and rules of `argmax`."""
+    """Computes `jax.numpy.argmin`. It treats axes, masks, ties and NaN as `argmax` does."""
     return _positions.ARGMIN.apply(a, axis, out, keepdims, where, implementation)
 
 
@@ -249,9 +252,10 @@ def max_with_index(
     where: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[Array, Array]:
-    """`max` and `argmax` from one pass.
+    """Returns both `max` and `argmax`, from one pass over `a`.
 
-    A line with no unmasked entry gives the dtype's lowest value, and -1.
+    If `where` masks all of the reduced entries, the index is -1. The value is then -inf, or the
+    lowest value of a dtype that has no infinity.
 
     >>> import jax.numpy as jnp
     >>> print(*max_with_index(jnp.array([1.0, 7.0, 7.0])))
@@ -268,9 +272,10 @@ def min_with_index(
     where: ArrayLike | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[Array, Array]:
-    """`min` and `argmin` from one pass.
+    """Returns both `min` and `argmin`, from one pass over `a`.
 
-    A line with no unmasked entry gives the dtype's highest value, and -1.
+    If `where` masks all of the reduced entries, the index is -1. The value is then inf, or the
+    highest value of a dtype that has no infinity.
     """
     return _positions.MIN_WITH_INDEX.apply(a, axis, None, keepdims, where, implementation)
 
@@ -283,10 +288,11 @@ def top_k(
     is_stable: bool = True,
     implementation: Implementation | None = None,
 ) -> tuple[Array, Array]:
-    """`jax.lax.top_k`: the k largest entries along an axis, and their int32 indices.
+    """Computes `jax.lax.top_k`: the k largest entries along an axis, and their int32 indices.
 
-    The largest comes first, and of equal ones the earliest. Floats are in IEEE's total order, so a
-    NaN is above inf, or below -inf if its sign is set. That order holds whatever `is_stable` says.
+    The largest entry comes first, and equal entries keep their order, whatever `is_stable` says.
+    Floats are ranked in IEEE's total order, so a NaN is above inf, or below -inf if its sign bit
+    is set.
 
     >>> import jax.numpy as jnp
     >>> print(*top_k(jnp.array([1.0, 7.0, 3.0, 7.0]), 3))

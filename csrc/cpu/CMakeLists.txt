@@ -1,3 +1,5 @@
+# Builds the CPU kernels. The plans and traversals are compiled once, and the families of kernels
+# once for each instruction set.
 add_library(
   jmo_cpu STATIC
   attention/bias_plan.cc attention/gradient_plan.cc attention/plan.cc attention/planning.cc
@@ -7,8 +9,9 @@ add_library(
 find_package(Threads REQUIRED)
 target_link_libraries(jmo_cpu PUBLIC Threads::Threads)
 
-# Compiles the families into namespace `isa`, with the remaining arguments as flags.
-# They are optimised in every build type, as they are many times slower unless all is inlined.
+# Compiles the families into the namespace `isa`, with the remaining arguments as compiler flags.
+# The kernels are optimised in every build type, because they are many times slower unless
+# everything in them is inlined.
 function(jmo_add_instruction_set isa)
   add_library(
     jmo_cpu_${isa} OBJECT
@@ -20,14 +23,15 @@ function(jmo_add_instruction_set isa)
                                                     JMO_ISA_HEADER="csrc/cpu/isa/${isa}.h")
   target_compile_options(jmo_cpu_${isa} PRIVATE $<IF:$<BOOL:${JMO_UNOPTIMIZED_KERNELS}>,-O0,-O2>
                                                 -ftree-vectorize -ffp-contract=fast ${ARGN})
-  # Clang's `flatten` goes only one call deep, and what it leaves would halve the speed.
+  # Clang's `flatten` goes only one call deep, and the calls that remain would halve the speed.
   if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
     target_compile_options(jmo_cpu_${isa} PRIVATE "SHELL:-mllvm -inline-threshold=10000")
   endif()
   target_sources(jmo_cpu PRIVATE $<TARGET_OBJECTS:jmo_cpu_${isa}>)
 endfunction()
 
-# Ask the compiler, as CMAKE_SYSTEM_PROCESSOR can name the host when it builds for another machine.
+# The compiler is asked for the target, because CMAKE_SYSTEM_PROCESSOR can name the host in a build
+# for another machine.
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ cstddef JMO_TARGETS_X86_64)
 check_cxx_symbol_exists(__aarch64__ cstddef JMO_TARGETS_ARM64)
@@ -39,7 +43,7 @@ else()
 endif()
 if(JMO_TARGETS_X86_64 AND NOT JMO_UNOPTIMIZED_KERNELS)
   target_compile_definitions(jmo_cpu PRIVATE JMO_HAS_AVX)
-  # GCC otherwise copies a struct of vectors in halves, which stalls the next whole load.
+  # GCC otherwise copies a struct of vectors in half-width moves, which stall the next full load.
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 12)
     set(moves_of_256 -mmove-max=256 -mstore-max=256)
     set(moves_of_512 -mmove-max=512 -mstore-max=512)

@@ -1,3 +1,4 @@
+// Gathers the kernels of all the families into the one table that an instruction set exports.
 #include "csrc/cpu/families.h"
 
 #include "csrc/cpu/attention/matrix.h"
@@ -11,7 +12,8 @@ static Kernels select_kernels(const Request& request) {
   if (kOps[static_cast<size_t>(request.op)].family != Family::kReduce) {
     return select_softmax(request);
   }
-  // The output's dtype decides the arithmetic: an op that yields only positions has its input's.
+  // The output's dtype decides the arithmetic. For an op that yields only positions,
+  // `request.output` is the dtype of the input.
   const bool floats = kDTypes[static_cast<size_t>(request.output)].kind == Kind::kFloat;
   return floats ? select_float_reduction(request) : select_integer_reduction(request);
 }

@@ -1,4 +1,5 @@
-// What each family's files define. A family has several only so that they compile in parallel.
+// Declares the functions that select each family's kernels, within one instruction set. Some
+// families have several only so that their files compile in parallel.
 #pragma once
 
 #include "csrc/cpu/kernels.h"

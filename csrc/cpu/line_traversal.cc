@@ -1,3 +1,5 @@
+// Plans and runs fills and sampling on the CPU. Their lines are contiguous, so the threads simply
+// take ranges of elements or of rows.
 #include <algorithm>
 #include <cstring>
 
@@ -9,17 +11,21 @@
 namespace jmo::cpu {
 namespace {
 
-// Work that repays handing it to another thread.
+// These amounts of work repay handing a task to another thread.
 constexpr uint64_t kTaskElements = 32 << 10;
-constexpr uint64_t kTaskBytes = 512 << 10;  // for a fill that only moves bits
-constexpr uint64_t kShortLine = 16;  // under this, starting a line costs more than its elements
-constexpr uint64_t kRowCost = 64;    // starting a draw takes as long as this many elements
+// This one is for a fill that only moves bits.
+constexpr uint64_t kTaskBytes = 512 << 10;
+// Below this length, starting a line costs more than its elements do.
+constexpr uint64_t kShortLine = 16;
+// Starting a draw takes as long as this many elements.
+constexpr uint64_t kRowCost = 64;
 
-// Enough to even out the threads' work. With many more, threads would meet on each fresh huge page
-// of the output, and the system would clear it once for each.
+// This many tasks are enough to even out the threads' work. With many more, several threads would
+// touch each fresh huge page of the output at once, and the system would clear it once for each.
 constexpr uint64_t kTasksPerThread = 4;
 
-// Calls visit(begin, end) for ranges that cover `count`. All but the last have at least `least`.
+// Calls visit(begin, end) in parallel, for ranges that cover [0, count). Every range but the last
+// is at least `least` long.
 template <class Visit>
 void parallel_ranges(const ThreadPool& pool, uint64_t count, uint64_t least, Visit visit) {
   const uint64_t tasks = kTasksPerThread * concurrency(pool, count);
@@ -28,7 +34,7 @@ void parallel_ranges(const ThreadPool& pool, uint64_t count, uint64_t least, Vis
                [&](uint64_t task) { visit(task * step, std::min(count, (task + 1) * step)); });
 }
 
-// Calls visit(line, settings) for the lines in [begin, end).
+// Calls visit(line, settings) for each line in [begin, end).
 template <class Visit>
 void for_each_line(const Problem& problem, uint64_t begin, uint64_t end, Visit visit) {
   const auto* settings = problem.call["settings"].as<const uint32_t>();
@@ -48,7 +54,8 @@ void fill_range(const FillProblem& problem, FillKernel kernel, uint64_t begin, u
   uint64_t offset = begin;
   uint64_t position = begin % problem.period;
   const auto fill_line = [&](uint64_t line, const uint32_t* settings) {
-    const uint64_t first = settings[0] | uint64_t{settings[1]} << 32;  // every op's first field
+    // Every op's settings start with this field.
+    const uint64_t first = settings[0] | uint64_t{settings[1]} << 32;
     for (const uint64_t stop = std::min(end, (line + 1) * length); offset < stop;) {
       const uint64_t index = first + position;
       const uint64_t count = std::min(stop - offset, until_carry(index));
@@ -57,12 +64,13 @@ void fill_range(const FillProblem& problem, FillKernel kernel, uint64_t begin, u
       offset += count;
       position += count;
     }
-    if (position == problem.period) position = 0;  // a period is a whole number of lines
+    // A period is a whole number of lines.
+    if (position == problem.period) position = 0;
   };
   for_each_line(problem, begin / length, (end - 1) / length + 1, fill_line);
 }
 
-// Cuts the output into chunks for the threads, and those into pieces for the kernel.
+// Cuts the output into chunks for the threads, and each chunk into pieces for the kernel.
 void traverse_fill(const FillProblem& problem, FillKernel kernel, const ThreadPool& pool) {
   const uint64_t elements = problem.geometry.elements();
   const size_t bytes = info(problem.output).bytes;
@@ -79,7 +87,7 @@ void traverse_fill(const FillProblem& problem, FillKernel kernel, const ThreadPo
                   [&](uint64_t begin, uint64_t end) { fill_range(problem, kernel, begin, end); });
 }
 
-// Hands whole rows to the threads.
+// Shares the rows among the threads. Each row is sampled by one thread.
 void traverse_sample(const Problem& problem, SampleKernel kernel, const ThreadPool& pool) {
   const uint64_t length = problem.geometry.line_length();
   const uint64_t pitch = length * info(problem.input).bytes;
@@ -89,7 +97,7 @@ void traverse_sample(const Problem& problem, SampleKernel kernel, const ThreadPo
   const bool has_min_p = problem.op == Op::kSampleWithMinP;
   const auto draw = [&](uint64_t line, const uint32_t* settings) {
     const Drawn drawn = kernel({settings, input + line * pitch, length, has_min_p});
-    values[2 * line] = drawn.peak;
+    values[2 * line] = drawn.row_max;
     values[2 * line + 1] = drawn.cutoff;
     positions[line] = drawn.position;
   };

@@ -1,4 +1,4 @@
-// From an index into the kept or the reduced dimensions to an offset into each operand.
+// Turns an index into the kept or the reduced dimensions into an offset into each operand.
 #pragma once
 
 #include <algorithm>
@@ -9,13 +9,13 @@
 
 namespace jmo::cpu {
 
-// In entries.
+// Each offset counts the entries of its own operand.
 struct Offsets {
   uint64_t input = 0;
   uint64_t mask = 0;
   uint64_t line[kLineOperands] = {};
 
-  // Unsigned arithmetic wraps, so a negated count steps back.
+  // Unsigned arithmetic wraps, so a negated count steps backwards.
   void advance(const Dim& dim, uint64_t count) {
     input += count * dim.stride;
     mask += count * dim.mask_stride;
@@ -23,7 +23,7 @@ struct Offsets {
   }
 };
 
-// `index` counts in C order.
+// Returns the offsets of `index`, which counts in C order over `dims`.
 inline Offsets locate(const std::vector<Dim>& dims, uint64_t index) {
   Offsets offsets;
   for (size_t axis = dims.size() - 1; axis > 0; index /= dims[axis--].size) {
@@ -33,8 +33,8 @@ inline Offsets locate(const std::vector<Dim>& dims, uint64_t index) {
   return offsets;
 }
 
-// Calls visit(i, locate(dims, first + i)) for each i below `count`. It divides only on leaving the
-// two innermost dimensions.
+// Calls visit(i, locate(dims, first + i)) for each i below `count`. The loop divides only when it
+// leaves the two innermost dimensions.
 template <class Visit>
 void for_each_offset(const std::vector<Dim>& dims, uint64_t first, size_t count, Visit visit) {
   const Dim inner = dims.back();

@@ -1,3 +1,5 @@
+// Implements parallel_for. The caller takes tasks too, and waits only for tasks that have started,
+// so a busy pool cannot deadlock it.
 #include "csrc/cpu/parallel.h"
 
 #include <algorithm>
@@ -12,11 +14,12 @@
 namespace jmo::cpu {
 namespace {
 
-// About the length of a task. Going to sleep and waking would cost as much again.
+// The caller spins for about the length of a task before it sleeps. Going to sleep and waking up
+// would cost as much again.
 constexpr std::chrono::microseconds kSpin{100};
 
-// Shared with the pool's threads, which may arrive after the caller has left. They then find no
-// index to claim, and so never follow `task_`.
+// The state of one loop, which the caller shares with the pool's threads. Those may arrive after
+// the caller has returned. They then find no index to claim, and so never dereference `task_`.
 class Loop {
  public:
   Loop(uint64_t count, const std::function<void(uint64_t)>& task) : count_(count), task_(&task) {
@@ -32,7 +35,8 @@ class Loop {
     }
   }
 
-  // Works with the caller's treatment of subnormals, so that bits do not depend on the thread.
+  // A pool thread works in the caller's floating-point environment, so that the treatment of
+  // subnormals, and with it the result, does not depend on the thread.
   void help() noexcept {
     std::fenv_t own;
     std::fegetenv(&own);
@@ -78,7 +82,8 @@ void parallel_for(const ThreadPool& pool, uint64_t count,
   try {
     for (uint64_t i = 1; i < threads; ++i) pool.schedule([loop] { loop->help(); });
   } catch (...) {
-    failure = std::current_exception();  // threads already at work still need the caller's frame
+    // The exception must wait, because the threads at work still need the caller's frame.
+    failure = std::current_exception();
   }
   loop->work();
   loop->wait();

@@ -1,3 +1,4 @@
+// A parallel loop on XLA's thread pool.
 #pragma once
 
 #include <cstdint>
@@ -7,11 +8,11 @@
 
 namespace jmo::cpu {
 
-// The most tasks, out of `count`, that parallel_for runs at once.
+// Returns the most tasks, out of `count`, that parallel_for runs at once.
 uint64_t concurrency(const ThreadPool& pool, uint64_t count);
 
-// Calls task(0) to task(count - 1), in any order, on this thread and on whichever of the pool's
-// threads turn up in time. A task must not throw. Returns once all have finished.
+// Calls task(0) to task(count - 1) in any order, and returns once all have finished. They run on
+// the calling thread, and on whichever of the pool's threads start in time. A task must not throw.
 void parallel_for(const ThreadPool& pool, uint64_t count,
                   const std::function<void(uint64_t)>& task);
 

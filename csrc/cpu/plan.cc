@@ -1,3 +1,4 @@
+// Chooses how a softmax or a reduction reads its tiles, and the sizes of its groups and parts.
 #include "csrc/cpu/plan.h"
 
 #include <algorithm>
@@ -5,21 +6,30 @@
 namespace jmo::cpu {
 namespace {
 
-// Narrower vectors take the same cuts as this many lanes.
+// Vectors with fewer lanes than this are cut as if they had this many.
 constexpr uint64_t kLeastUnit = 8;
 
-// In elements.
-constexpr uint64_t kSmallTile = 128;          // below this, a gather beats a call per tile
-constexpr uint64_t kRowGroup = 16 << 10;      // a second pass finds this many still in cache
-constexpr uint64_t kWholeRow = 256 << 10;     // and this many in the cache behind it
-constexpr uint64_t kWholeColumns = 96 << 10;  // likewise, with a stash beside them
-constexpr uint64_t kTask = 64 << 10;          // this many repay handing them to another thread
+// The next five constants count elements.
+
+// Below this size of tile, a gather beats a call for each tile.
+constexpr uint64_t kSmallTile = 128;
+// A second pass finds this many elements still in the cache.
+constexpr uint64_t kRowGroup = 16 << 10;
+// A second pass finds this many in the next level of cache.
+constexpr uint64_t kWholeRow = 256 << 10;
+// That level holds this many elements with a stash beside them.
+constexpr uint64_t kWholeColumns = 96 << 10;
+// This many elements repay handing a task to another thread.
+constexpr uint64_t kTask = 64 << 10;
 
 constexpr uint64_t kEnoughTasks = 32;
-constexpr uint64_t kNarrowestGroup = 128;  // adjacent columns that still stream well
-constexpr uint64_t kShortestPart = 64;     // steps that repay a merge
+// This many adjacent columns still stream well from memory.
+constexpr uint64_t kNarrowestGroup = 128;
+// This many steps repay the merge of a part.
+constexpr uint64_t kShortestPart = 64;
 
-// Below this length, merging each row's lanes costs more than turning rows into columns.
+// Returns the length below which merging the lanes of each row costs more than transposing the rows
+// into columns.
 uint64_t shortest_row(Op op, const Plan& plan) {
   if (op == Op::kSoftmaxTangent) return 2 * plan.unit;
   if (op == Op::kSoftmax) return 4 * plan.unit;
@@ -29,7 +39,7 @@ uint64_t shortest_row(Op op, const Plan& plan) {
 uint64_t ceil_div(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
 uint64_t round_up(uint64_t a, uint64_t unit) { return ceil_div(a, unit) * unit; }
 
-// Rounds down, unless that would leave nothing.
+// Rounds `a` down to a multiple of `unit`, unless that would leave nothing.
 uint64_t trim(uint64_t a, uint64_t unit) {
   return a < unit ? std::max<uint64_t>(a, 1) : a / unit * unit;
 }
@@ -53,13 +63,13 @@ void choose_access(const Problem& problem, const Arrays& arrays, uint64_t lanes,
     plan.access = Access::kGathered;
     plan.rows = geometry.lines() < plan.unit && plan.line_length >= plan.row_batch();
   }
-  // Only rows can end early. For columns, lengths become a mask.
+  // Only the kernels for rows can end a line early. For columns, the lengths become a mask.
   plan.masked = arrays.mask || (arrays.lengths && !plan.rows);
   plan.tabled =
       plan.access == Access::kGathered || (plan.access == Access::kTransposed && arrays.mask);
 }
 
-// The most elements in a tile: no limit unless something is copied.
+// Returns the most elements that a tile can hold. There is no limit unless something is copied.
 uint64_t tile_capacity(const Problem& problem, const Arrays& arrays, const Plan& plan) {
   const bool copied = plan.access != Access::kStrided || plan.kernels.widen ||
                       (arrays.mask && problem.geometry.contiguous().mask_stride == 0);
@@ -86,7 +96,7 @@ void choose_groups(const Problem& problem, const Arrays& arrays, Plan& plan) {
     most = std::min<uint64_t>(
         {most * kernels.lanes, kMaxGathered, capacity / std::min(segment, plan.row_batch())});
   }
-  // Unzipped columns stay together.
+  // Columns that are unzipped together must stay in one group.
   const bool unzipped = plan.access == Access::kUnzipped;
   const uint64_t unit = unzipped ? geometry.kept.back().size : plan.unit;
   most = trim(unzipped ? std::max(most, unit) : most, unit);
@@ -105,7 +115,7 @@ void choose_groups(const Problem& problem, const Arrays& arrays, Plan& plan) {
   }
 }
 
-// Whether a group is one tile that Kernels::in_cache can take.
+// Returns whether each group is a single tile that Kernels::in_cache can take.
 bool fits_cache(const Problem& problem, const Plan& plan) {
   if (!plan.kernels.in_cache || problem.geometry.reduced.size() > 1) return false;
   if (plan.line_length > plan.tile_steps) return false;
@@ -113,7 +123,7 @@ bool fits_cache(const Problem& problem, const Plan& plan) {
   return plan.line_length <= kColumnSpan && plan.group_lines * plan.line_length <= kWholeColumns;
 }
 
-// Lines are split only if there are too few groups to go round.
+// Lines are split only if there are too few groups to keep the threads busy.
 void choose_parts(Plan& plan) {
   const uint64_t bytes_per_part =
       plan.groups * plan.states(plan.group_lines) * plan.kernels.state_bytes;
@@ -144,7 +154,8 @@ uint64_t Plan::stash_bytes() const {
   if (!rows)
     return round_up(group_lines, kernels.lanes) * round_up(line_length, kBatch) *
            kernels.value_bytes;
-  if (kernels.tile_bytes == kernels.value_bytes) return 0;  // the output serves instead
+  // The output itself can hold the exponentials.
+  if (kernels.tile_bytes == kernels.value_bytes) return 0;
   return group_lines * round_up(line_length, row_batch()) * kernels.value_bytes;
 }
 

@@ -1,4 +1,5 @@
-// Each family's planner: from a problem that has at least one element, to a job.
+// Declares each family's CPU planner, which turns a problem into a job. The problem must have at
+// least one element.
 #pragma once
 
 #include "csrc/cpu/runtime.h"
@@ -6,19 +7,19 @@
 
 namespace jmo::cpu {
 
-// In traversal.cc.
+// These three are defined in traversal.cc.
 Job plan(const SoftmaxProblem& problem);
 Job plan(const TangentProblem& problem);
 Job plan(const ReduceProblem& problem);
 
-// In line_traversal.cc.
+// These two are defined in line_traversal.cc.
 Job plan(const SampleProblem& problem);
 Job plan(const FillProblem& problem);
 
-// In top_k/plan.cc.
+// This one is defined in top_k/plan.cc.
 Job plan(const TopKProblem& problem);
 
-// In attention/plan.cc and attention/gradient_plan.cc.
+// These two are defined in attention/plan.cc and attention/gradient_plan.cc.
 Job plan(const AttentionProblem& problem);
 Job plan(const AttentionGradientProblem& problem);
 

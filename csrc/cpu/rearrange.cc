@@ -1,3 +1,4 @@
+// Transposes, gathers and scatters elements of any size, one element at a time.
 #include "csrc/cpu/rearrange.h"
 
 #include <cstring>
@@ -23,7 +24,7 @@ void copy_word(const W* source, W* target) {
   std::memcpy(target, source, sizeof(W));
 }
 
-// Calls visit(offset, index in the dense matrix) for each element.
+// Calls visit(offset, index) for each element, where `index` is its place in the dense matrix.
 template <class Visit>
 void for_each_element(const Scattered where, Visit visit) {
   for (size_t i = 0; i < where.height; ++i) {

@@ -1,4 +1,4 @@
-// Copies that change the order of elements and not their bits.
+// Copies that change the order of elements, but not their bits.
 #pragma once
 
 #include <cstddef>
@@ -6,10 +6,10 @@
 
 namespace jmo::cpu {
 
-// Both matrices are dense, and `source` is height x width.
+// Transposes `source`, which is height x width. Both matrices are dense.
 void transpose(const void* source, void* target, size_t height, size_t width, size_t element_bytes);
 
-// A matrix whose element (i, j) lies at offset rows[i] + columns[j].
+// Describes a matrix whose element (i, j) lies at the offset rows[i] + columns[j].
 struct Scattered {
   const uint64_t* rows;
   size_t height;
@@ -17,7 +17,7 @@ struct Scattered {
   size_t width;
 };
 
-// To and from a dense matrix.
+// These two functions copy a scattered matrix to a dense one, and back.
 void gather(const void* source, const Scattered& where, void* dense, size_t element_bytes);
 void scatter(const void* dense, void* target, const Scattered& where, size_t element_bytes);
 

@@ -1,3 +1,4 @@
+// Prepares a call's results in memory, counts its strategy, and runs its job.
 #include "csrc/cpu/runtime.h"
 
 #if defined(__linux__)
@@ -9,7 +10,7 @@
 namespace jmo::cpu {
 namespace {
 
-// glibc maps an array this large afresh each time, and faulting in its small pages takes longer
+// glibc maps fresh memory for every array this large, and faulting in its small pages takes longer
 // than most kernels do.
 void ask_for_huge_pages([[maybe_unused]] const Argument& output) {
 #if defined(__linux__)
@@ -18,7 +19,8 @@ void ask_for_huge_pages([[maybe_unused]] const Argument& output) {
   const auto start = reinterpret_cast<uintptr_t>(output.data);
   const uintptr_t begin = (start + kPage - 1) / kPage * kPage;
   const uintptr_t end = (start + output.bytes()) / kPage * kPage;
-  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // only a hint
+  // This is only a hint, so its failure is ignored.
+  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }
 

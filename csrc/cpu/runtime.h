@@ -1,3 +1,4 @@
+// The CPU runtime, which runs a planned job on XLA's thread pool.
 #pragma once
 
 #include <functional>
@@ -6,14 +7,14 @@
 
 namespace jmo::cpu {
 
-// XLA's thread pool, without XLA's headers. A scheduled task may start late, or only after the call
-// that scheduled it has returned.
+// Stands for XLA's thread pool, so that this folder needs none of XLA's headers. A scheduled task
+// may start late, even after the call that scheduled it has returned.
 struct ThreadPool {
   int64_t threads = 0;
   std::function<void(std::function<void()>)> schedule;
 };
 
-// What a family's planner gives. It refers to the problem.
+// A job is what a family's planner returns. It refers to the problem, which must outlive it.
 struct Job {
   const char* strategy;
   std::function<void(const ThreadPool&)> run;

@@ -1,3 +1,4 @@
+// Builds tiles in each of the ways that Access lists, and widens and narrows their elements.
 #include "csrc/cpu/tiles.h"
 
 #include <algorithm>
@@ -24,7 +25,7 @@ void Tiles::select(Group group) {
 }
 
 const Tile& Tiles::read(uint64_t position, uint64_t end) {
-  // A second pass over lines that fit one tile finds it ready.
+  // If the lines fit in one tile, the second pass finds that tile still there.
   if (tile_.position == position && tile_.steps == end - position) return tile_;
   tile_.position = position;
   tile_.steps = std::min(plan_.tile_steps, end - position);
@@ -51,7 +52,7 @@ void Tiles::flush() {
       return;
     case Access::kTransposed:
     case Access::kUnzipped:
-      turn(&input_, narrow ? spare_.bytes : target, true);
+      transpose_tile(&input_, narrow ? spare_.bytes : target, true);
       if (narrow) narrow(&spare_, target, count);
       return;
     case Access::kGathered:
@@ -156,7 +157,7 @@ const void* Tiles::rearrange(const Argument& array, Stage& stage) {
   if (plan_.access != Access::kGathered) {
     const unsigned char* source = element(array, offset_);
     if (widen) widen(source, &spare_, count);
-    turn(widen ? spare_.bytes : source, &stage, false);
+    transpose_tile(widen ? spare_.bytes : source, &stage, false);
   } else {
     gather(array.data, scattered(line_table_.input, step_table_.input), widen ? &spare_ : &stage,
            element_bytes_);
@@ -165,8 +166,9 @@ const void* Tiles::rearrange(const Argument& array, Stage& stage) {
   return &stage;
 }
 
-// The tile's elements are adjacent in memory: one matrix of short rows, or several of few columns.
-void Tiles::turn(const void* from, void* to, bool back) const {
+// Transposes the tile, whose elements are adjacent in memory. They form either one matrix of short
+// rows, or several matrices of a few columns.
+void Tiles::transpose_tile(const void* from, void* to, bool back) const {
   const size_t bytes = plan_.kernels.tile_bytes;
   size_t height = tile_.lines, width = tile_.steps;
   if (plan_.rows) height = tile_.steps, width = across_.size;

@@ -1,3 +1,4 @@
+// Reads the arrays of a softmax or a reduction as tiles, and writes tiles back.
 #pragma once
 
 #include "csrc/cpu/offsets.h"
@@ -7,19 +8,19 @@
 namespace jmo::cpu {
 
 // Presents a group of lines to the kernels, one tile at a time. A tile points into the call's own
-// buffers where it can, and otherwise into a copy that fits the first-level cache.
+// buffers where it can, and otherwise into a copy that fits in the first-level cache.
 class Tiles {
  public:
   Tiles(const Problem& problem, const Arrays& arrays, const Plan& plan);
 
-  // Moves on to another group.
+  // Moves on to another group of lines.
   void select(Group group);
 
-  // The next tile, which starts at `position` and stops at or before `end`. It is valid until the
-  // next call.
+  // Returns the next tile, which starts at `position` and stops at or before `end`. The tile is
+  // valid until the next call.
   const Tile& read(uint64_t position, uint64_t end);
 
-  // Delivers what a kernel wrote to the current tile.
+  // Copies what a kernel wrote to the current tile into the output, unless it is there already.
   void flush();
 
  private:
@@ -27,7 +28,7 @@ class Tiles {
     unsigned char bytes[kStageBytes];
   };
 
-  // Where each line, or each step, of a rearranged tile starts.
+  // Holds the offset at which each line, or each step, of a rearranged tile starts.
   struct Table {
     uint64_t input[kMaxGathered];
     uint64_t mask[kMaxGathered];
@@ -39,11 +40,11 @@ class Tiles {
   void read_strided_mask(uint64_t offset);
   void read_rearranged();
   void read_rearranged_mask();
-  void turn(const void* from, void* to, bool back) const;
+  void transpose_tile(const void* from, void* to, bool back) const;
   const void* widen_strided(const Argument& array, Stage& stage) const;
   const void* rearrange(const Argument& array, Stage& stage);
 
-  // Calls visit(i, count): count live steps in line i of the tile.
+  // Calls visit(i, count) for each line i of the tile, where `count` is its number of live steps.
   template <class Visit>
   void for_each_length(Visit visit) const;
 
@@ -59,16 +60,16 @@ class Tiles {
   const uint64_t elements_;
   const size_t mask_bytes_;
   const bool writes_;
-  const Dim& across_;  // from one row of a strided tile to the next
+  const Dim& across_;  // This dimension leads from one row of a strided tile to the next.
 
   Group group_{};
-  Offsets origin_;       // of the group
-  uint64_t offset_ = 0;  // of the tile
+  Offsets origin_;       // The group starts here.
+  uint64_t offset_ = 0;  // The tile starts here.
   Tile tile_{};
 
-  Stage input_;  // also the output
+  Stage input_;  // A kernel also writes its output here.
   Stage tangent_;
-  Stage spare_;  // between a conversion and a rearrangement
+  Stage spare_;  // This holds a tile between its conversion and its rearrangement.
   uint8_t mask_[kStageBytes / 4];
   size_t live_steps_[kMaxRows];
   Table line_table_;

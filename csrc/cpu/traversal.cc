@@ -1,3 +1,5 @@
+// Runs a softmax or a reduction on the CPU. It hands groups of lines, or parts of them, to the
+// threads, and takes each through the kernels one tile at a time.
 #include <algorithm>
 #include <cstring>
 #include <memory>
@@ -15,7 +17,7 @@ struct alignas(kCacheLine) CacheLine {
   unsigned char bytes[kCacheLine];
 };
 
-// Memory that a task can do without, so that it has no need to throw.
+// Memory that a task can do without, so that the task need not throw if the allocation fails.
 struct Scratch {
   explicit Scratch(size_t wanted)
       : data(wanted > 0 ? new (std::nothrow) CacheLine[wanted / kCacheLine] : nullptr),
@@ -32,7 +34,7 @@ struct Walk {
   double correction;
 };
 
-// The steps of a task, with the memory that they need.
+// Carries out the passes of one task, and holds the memory that they need.
 class Worker {
  public:
   explicit Worker(const Walk& walk) : walk_(walk), tiles_(walk.problem, walk.arrays, walk.plan) {}
@@ -48,7 +50,7 @@ class Worker {
     }
   }
 
-  // Everything for the selected group.
+  // Runs all the passes for the selected group.
   void run(const Scratch& scratch) {
     const Part all = plan_.part(0);
     if (plan_.in_cache) {
@@ -64,7 +66,7 @@ class Worker {
     }
   }
 
-  // Returns the part's states, with a lane for each line.
+  // Runs the first pass over a part, and returns its states, which have a lane for each line.
   const void* accumulate(Part part) {
     const size_t count = plan_.rows ? group_.lines : plan_.states(group_.lines);
     const uint64_t span = plan_.rows ? kSpan : kColumnSpan;
@@ -83,7 +85,7 @@ class Worker {
     return states_;
   }
 
-  // Stores a reduction's results.
+  // Stores the results of a reduction.
   void finish(const void* states) {
     void* output = result(walk_.arrays.output, info(problem_.op).values);
     const bool narrowed = output && kernels_.narrow;
@@ -93,7 +95,7 @@ class Worker {
     if (narrowed) kernels_.narrow(spare_, output, group_.lines);
   }
 
-  // The second pass, given the states of the whole lines.
+  // Runs the second pass over a part, given the states of the whole lines.
   void write(const void* states, Part part) {
     kernels_.finish(states, group_.lines, {spare_, nullptr, problem_.index, 0});
     for (uint64_t position = part.begin; position < part.end;) {
@@ -129,9 +131,10 @@ class Worker {
   Group group_{};
   Tiles tiles_;
   CacheLine states_[kStateBytes / sizeof(CacheLine)];
-  CacheLine spare_[kStateBytes / sizeof(CacheLine)];  // a later span's states, then finished values
+  // This holds the states of a later span, and afterwards the finished values.
+  CacheLine spare_[kStateBytes / sizeof(CacheLine)];
 
-  // A state that holds a scale holds at least as much again.
+  // A scale is at most half of the state that holds it, so half of kStateBytes is enough.
   union {
     float f32[kStateBytes / 2 / sizeof(float)];
     double f64[kStateBytes / 2 / sizeof(double)];
@@ -155,7 +158,7 @@ void traverse_whole_lines(const Walk& walk, const ThreadPool& pool) {
   });
 }
 
-// A task takes one part of one group. The parts' states are merged in order, on this thread.
+// Each task takes one part of one group. The calling thread then merges the parts' states in order.
 void traverse_parts(const Walk& walk, const ThreadPool& pool) {
   const Plan& plan = walk.plan;
   const Kernels& kernels = plan.kernels;

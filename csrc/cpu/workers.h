@@ -1,4 +1,4 @@
-// Tasks that need scratch memory, which each worker has its own of.
+// Runs tasks that need scratch memory, and gives each worker its own.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,7 @@
 
 namespace jmo::cpu {
 
-// Equal stretches of memory, which start on cache lines and are not cleared.
+// Equal stretches of memory, each of which starts on a cache line. They are not cleared.
 class Slots {
  public:
   Slots(uint64_t count, size_t bytes)
@@ -26,11 +26,13 @@ class Slots {
   std::unique_ptr<char[]> memory_;
 };
 
-// Calls visit(task, worker) for each task. They start in order, and no two at once share a worker.
+// Calls visit(task, worker) for each task. The tasks are handed out in order, and no two that run
+// at once have the same worker.
 template <class Visit>
 void share_tasks(const ThreadPool& pool, uint64_t workers, uint64_t tasks, Visit visit) {
   constexpr uint64_t kRunsPerWorker = 64;
-  const uint64_t run = tasks / (workers * kRunsPerWorker) + 1;  // neighbours share cache lines
+  // A worker takes a run of tasks, because neighbouring tasks share cache lines.
+  const uint64_t run = tasks / (workers * kRunsPerWorker) + 1;
   std::atomic<uint64_t> next{0};
   parallel_for(pool, std::min(workers, tasks), [&](uint64_t worker) {
     for (uint64_t first; (first = next.fetch_add(run)) < tasks;) {

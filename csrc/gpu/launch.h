@@ -1,4 +1,5 @@
-// All that a planner and a runtime know of each other.
+// The interface between the GPU planners, which turn a problem into launches, and the Metal and
+// CUDA runtimes, which run them. Neither side knows anything else about the other.
 #pragma once
 
 #include <cstdint>
@@ -10,16 +11,22 @@
 
 namespace jmo::gpu {
 
-// An entry point takes its constants as buffer 0, then the call's buffers in order, and may leave
-// out the last of those. Then come threadgroup memory, the group, the SIMD group and the lane.
+// One specialisation of an entry point. Every entry point takes its constants as buffer 0, and then
+// the call's buffers in order, of which it may leave out the last. Its remaining arguments are the
+// threadgroup memory, and the indices of the threadgroup, the SIMD group and the lane.
 struct Kernel {
-  const char* file;            // that has the entry point, named KERNEL_NAME
-  std::string name;            // which profilers show
-  std::string specialization;  // the text that the file includes as "specialization.h"
-  uint32_t threads;            // in a group, which Metal's text has as KERNEL_THREADS
-  uint32_t groups_at_once;     // that a multiprocessor's registers should hold; 0 for any number
+  // This file defines the entry point, under the name KERNEL_NAME.
+  const char* file;
+  // Profilers show this name.
+  std::string name;
+  // The file includes this text as "specialization.h".
+  std::string specialization;
+  // A threadgroup has this many threads. Metal's text sees the number as KERNEL_THREADS.
+  uint32_t threads;
+  // A multiprocessor's registers should hold this many groups, or any number if it is 0.
+  uint32_t groups_at_once;
 
-  // Differs whenever the compiled code does.
+  // Returns a cache key, which differs whenever the compiled code does.
   std::string key() const { return file + name + specialization + std::to_string(threads); }
 };
 
@@ -27,19 +34,25 @@ struct Launch {
   Kernel kernel;
   std::vector<unsigned char> constants;
   uint32_t groups;
-  uint32_t shared_bytes;  // a multiple of 16, and never zero
+  uint32_t shared_bytes;  // This size of threadgroup memory is a multiple of 16, and never zero.
 };
 
-inline constexpr size_t kMaxBuffers = 30;          // Metal has 31 indices
-inline constexpr size_t kMaxConstantBytes = 3584;  // beside those, CUDA's arguments fit 4 KiB
+// Metal has 31 buffer indices, and the constants take one.
+inline constexpr size_t kMaxBuffers = 30;
+// With the buffers' pointers, this much still fits in CUDA's 4 KiB of arguments.
+inline constexpr size_t kMaxConstantBytes = 3584;
 
 struct Plan {
   std::string_view strategy;
-  std::vector<Launch> launches;  // each sees what the ones before it wrote
+  // Each launch sees what the launches before it wrote.
+  std::vector<Launch> launches;
   uint64_t workspace_bytes = 0;
-  std::optional<uint8_t> byte;  // if set, the device's own fill writes it to every result
-  bool uses_matrices = false;   // it relies on the layout in kernels/prelude/matrix.h
-  bool is_long = false;         // a watchdog might end its launches, were they submitted together
+  // If this is set, a blit or a memset writes this byte to every result.
+  std::optional<uint8_t> byte;
+  // This is set if the kernels rely on the layout in kernels/prelude/matrix.h.
+  bool uses_matrices = false;
+  // This is set if a watchdog might end the launches, were they submitted together.
+  bool is_long = false;
 };
 
 struct Buffer {
@@ -47,18 +60,19 @@ struct Buffer {
 
   Use use;
   void* data;
-  size_t bytes;  // zero if the call has none
+  size_t bytes;  // The size is zero if the call does not have this buffer.
 };
 
 using Buffers = std::vector<Buffer>;
 
-// What the device allows a group.
+// The most threads and threadgroup memory that the device allows one threadgroup.
 struct Limits {
   uint64_t threads = 1024;
   uint64_t shared_bytes = UINT64_MAX;
 };
 
-// A runtime may ask again, once it has learnt a kernel's own limits.
+// Makes a plan within the limits. A runtime may call the planner again, with lower limits, once it
+// has compiled a kernel and learnt that kernel's own limits.
 using Planner = std::function<Plan(const Limits&)>;
 
 }  // namespace jmo::gpu

@@ -1,3 +1,4 @@
+// Assembles a kernel's source text from the files of kernels/, which the build embeds.
 #include "csrc/gpu/source.h"
 
 #include <set>
@@ -11,7 +12,8 @@ namespace {
 
 constexpr const char* kMatrices = "kernels/prelude/matrix.h";
 
-// Metal cannot include local files from a source string, so each is pasted in, once.
+// Metal cannot include local files from a source string, so this class pastes in each included
+// file, once.
 class Flattener {
  public:
   Flattener(const Kernel& kernel, const char* matrices) : kernel_(kernel), matrices_(matrices) {}
@@ -49,8 +51,9 @@ class Flattener {
   std::set<std::string> seen_;
 };
 
-// Apple's compiler leaves a bare `#pragma unroll` to the driver, which may keep the loop, and with
-// it the arrays that it indexes on the stack. NVRTC does not know the spelling that insists.
+// Apple's compiler leaves a bare `#pragma unroll` to the driver, which may keep the loop, and then
+// puts the arrays that the loop indexes on the stack. The kernels cannot use Clang's pragma for
+// full unrolling themselves, because NVRTC does not know it.
 std::string with_full_unrolling(std::string text) {
   constexpr std::string_view kBare = "#pragma unroll\n";
   for (size_t at = 0; (at = text.find(kBare, at)) != text.npos;) {
@@ -59,7 +62,7 @@ std::string with_full_unrolling(std::string text) {
   return text;
 }
 
-// MSL's attributes mean nothing to NVRTC.
+// Removes MSL's attributes, which mean nothing to NVRTC.
 std::string without_attributes(std::string text) {
   for (size_t at = 0; (at = text.find("[[", at)) != text.npos;) {
     text.erase(at, text.find("]]", at) + 2 - at);

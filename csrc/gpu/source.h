@@ -1,4 +1,5 @@
-// The whole text of a kernel for each compiler. Its one entry point has the kernel's name.
+// Builds the complete source text of a kernel, for Apple's compiler or for NVRTC. The text has one
+// entry point, which has the kernel's name.
 #pragma once
 
 #include <string>

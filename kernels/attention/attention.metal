@@ -1,5 +1,6 @@
+// The entry point for the forward pass of attention.
 #include "kernels/attention/forward.h"
-#include "specialization.h"  // from the planner: jmo::Kernel
+#include "specialization.h"  // The planner writes this file, which defines jmo::Kernel.
 
 [[kernel, max_total_threads_per_threadgroup(KERNEL_THREADS)]] void KERNEL_NAME(
     constant AttentionParams& params [[buffer(0)]], const device uchar* query [[buffer(1)]],

@@ -1,5 +1,6 @@
-// What the gradient's kernels share. Each recomputes the scores and owns the sums that it writes,
-// so there are no atomics, and the bits repeat.
+// The code that the kernels of attention's backward pass share. Each kernel recomputes the scores,
+// and each sum belongs to one threadgroup. So the pass needs no atomics, and gives the same bits on
+// every run.
 #pragma once
 
 #include "kernels/attention/entry.h"
@@ -19,26 +20,31 @@ struct Gradients {
   device uchar* bias;
 };
 
-// What turns a query's scores into weights, and those into the scores' gradient.
+// The values for one query that turn its scores into softmax weights, and those weights into the
+// gradient of the scores.
 struct alignas(16) Normalizer {
-  float peak;
-  float shift;  // the total's negative logarithm to base 2, which a large peak would absorb
-  float mean;   // of cotangent . value under the weights, less the residual's cotangent
+  float row_max;
+  // This is -log2(total). It is kept apart from the max, because a large max would absorb it.
+  float shift;
+  // This is the weighted mean of dot(cotangent, value), minus the cotangent of the residual.
+  float mean;
 
-  static inline Normalizer of(float peak, float total, float mean) {
+  static inline Normalizer of(float row_max, float total, float mean) {
     if (total == 0) return {0.0f, -INFINITY, mean};
-    return {peak, -kLog2E * metal::precise::log(total), mean};
+    return {row_max, -kLog2E * metal::precise::log(total), mean};
   }
 
   inline float weight(float score) const {
-    return metal::precise::exp2(metal::fma(score - peak, kLog2E, shift));
+    return metal::precise::exp2(metal::fma(score - row_max, kLog2E, shift));
   }
 
-  inline float slope(float weight, float product) const { return weight * (product - mean); }
+  inline float score_gradient(float weight, float product) const {
+    return weight * (product - mean);
+  }
 };
 
-// Adds the parts of a split, in order. A thread takes each element of a part, which holds
-// one or two of the gradients.
+// The kernel that adds up the parts of a split gradient, in order. Each thread takes one element. A
+// part holds one or two of the results.
 template <typename C>
 struct AddParts {
   static inline void run(Inputs inputs, Gradients gradients, constant AttentionParams& params,

@@ -1,13 +1,15 @@
+// The kernel for the gradient of attention's bias.
 #pragma once
 
 #include "kernels/attention/backward.h"
-#include "kernels/attention/leg.h"
+#include "kernels/attention/chunk.h"
 #include "kernels/attention/scores.h"
 
 namespace jmo {
 
-// A unit is a matrix of the bias's gradient. Each of its tiles is a sum of terms: one for each
-// batch entry, head and, if it has a single row, tile of queries that shares it.
+// Here a unit is one matrix of the bias's gradient. Each tile of that matrix is a sum of terms,
+// with one term for every batch entry and head that shares it. If the matrix has a single row,
+// there is also a term for every tile of queries.
 template <typename C>
 struct BiasGradient {
   using T = Tiling<C>;
@@ -20,7 +22,8 @@ struct BiasGradient {
                     4 * T::rows * pitch <= C::shared_bytes,
                 "the planner must allow for every tile");
 
-  // Takes indices along axes, innermost first, from a unit's number or a term's.
+  // Decodes an index along each axis, innermost first. An axis that the gradient keeps takes its
+  // index from the unit's number, and an axis that is summed takes it from the term's number.
   struct Counter {
     ulong unit;
     ulong term;
@@ -47,11 +50,11 @@ struct BiasGradient {
 
     BiasGradient state = {inputs, gradients, worker};
     resume<C>(state, inputs, params, worker);
-    const Leg<C> leg = Leg<C>::of(params);
-    ulong step = leg.first;
+    const Chunk<C> chunk = Chunk<C>::of(params);
+    ulong step = chunk.first;
     for (ulong term = ulong(place.part) + step * ulong(params.parts); term < params.terms;
          term += ulong(params.parts)) {
-      if (leg.ends_before(step++)) break;
+      if (chunk.ends_before(step++)) break;
       Counter counter = {place.unit, term};
       if (C::one_row) {
         first_query =
@@ -124,9 +127,9 @@ struct BiasGradient {
 #pragma unroll
       for (int e = 0; e < Scores::rows * Scores::columns; ++e) {
         const int i = e / Scores::columns, j = e % Scores::columns;
-        const float slope =
-            normalizers[i].slope(normalizers[i].weight(scores(i, j)), products(i, j));
-        sums(i, j) += scores(i, j) == -INFINITY ? 0.0f : slope;
+        const float score_gradient =
+            normalizers[i].score_gradient(normalizers[i].weight(scores(i, j)), products(i, j));
+        sums(i, j) += scores(i, j) == -INFINITY ? 0.0f : score_gradient;
       }
     }
     synchronize();

@@ -1,4 +1,5 @@
-// What a group works on: its place in the launch, and its batch entry's operands.
+// Finds what a threadgroup works on in attention: its place in the launch, the operands of its
+// batch entry, and the pairs of a query and a key that are live.
 #pragma once
 
 #include "kernels/attention/params.h"
@@ -6,7 +7,7 @@
 
 namespace jmo {
 
-// The operands that both targets take.
+// The operands that both the forward and the backward pass take.
 struct Inputs {
   const device uchar* query;
   const device uchar* key;
@@ -26,7 +27,8 @@ struct Worker {
   uint simdgroup;
   uint lane;
 
-  // The shuffle tells the compiler that a SIMD group's branches do not diverge.
+  // The shuffle changes no value. It tells the compiler that branches on `simdgroup` do not diverge
+  // within a SIMD group.
   static inline Worker of(threadgroup uchar* shared, ulong group, uint simdgroup, uint lane) {
     return {shared, group, metal::simd_shuffle(simdgroup, ushort(0)), lane};
   }
@@ -36,7 +38,7 @@ struct Worker {
 
 inline void synchronize() { metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup); }
 
-// Empty unless first < end.
+// A half-open range, which is empty unless first < end.
 struct Range {
   int first;
   int end;
@@ -49,12 +51,13 @@ struct Range {
   }
 };
 
-// The pairs that the lengths and the window leave: query i sees the keys from i + low to i + high.
+// The band is the set of pairs that the lengths and the window leave live. Query i sees the keys
+// from i + low to i + high, inclusive.
 struct Band {
   int low;
   int high;
-  Range queries;  // that see any key
-  Range keys;     // that any query sees
+  Range queries;  // These queries see at least one key.
+  Range keys;     // At least one query sees each of these keys.
 
   inline Range keys_of(Range some) const {
     some = some.within(queries);
@@ -65,7 +68,7 @@ struct Band {
     return queries.has(query) ? keys.within({query + low, query + high + 1}) : Range{};
   }
 
-  // With keys counted from this one.
+  // Returns the same band, with the keys counted from `key`.
   inline Band from(int key) const {
     return {low - key, high - key, queries, {keys.first - key, keys.end - key}};
   }
@@ -81,7 +84,7 @@ struct Band {
   }
 };
 
-// Where a batch entry starts in an operand that may broadcast.
+// Returns the offset at which a batch entry starts in an operand that may be broadcast.
 inline ulong start_in(constant AttentionShape& shape, ulong entry, BatchOperand operand) {
   ulong start = 0;
 #pragma unroll 1
@@ -98,7 +101,8 @@ inline int read_or(int otherwise, const device int* values, constant AttentionPa
   return present ? values[start_in(params.shape, entry, operand)] : otherwise;
 }
 
-// Lengths and offsets may have any value.
+// Returns the band of a batch entry. The lengths and the offset may have any value, so they are
+// clamped.
 inline Band band_of(Inputs inputs, constant AttentionParams& params, ulong entry) {
   const int queries = params.shape.queries, keys = params.shape.keys;
   const int query_length = read_or(queries, inputs.query_lengths, params, entry, kQueryLengths);
@@ -115,7 +119,8 @@ inline Band band_of(Inputs inputs, constant AttentionParams& params, ulong entry
   return band;
 }
 
-// A group's work. Among the units of a cohort, all the first tiles start before any second one.
+// Identifies a threadgroup's work. Within a cohort of units (see params.h), the first tiles of all
+// the units start before any second tile.
 struct Place {
   ulong unit;
   int tile;
@@ -130,11 +135,11 @@ inline Place place_of(ulong group, constant AttentionParams& params, bool split)
   return {first_unit + rest % units, int(rest / units), int(group % parts)};
 }
 
-// The dtype in which a kernel writes a result of the dtype E.
+// The dtype in which a kernel writes a result of the dtype E. The parts of a split stay in f32.
 template <typename C, typename E>
 using Saved = typename Choose<C::split, F32, E>::Type;
 
-// One part's sums, in the workspace.
+// Returns the place of one part's sums in the workspace.
 inline device uchar* partials(Inputs inputs, constant AttentionParams& params, int part) {
   return inputs.workspace + params.partials + 4 * params.part_size * ulong(part);
 }

@@ -1,4 +1,5 @@
-// Attention in one pass over the keys, with sums that follow a running peak.
+// The forward pass of attention. It goes over the keys once, and keeps its sums relative to each
+// query's running max score.
 #pragma once
 
 #include "kernels/attention/queries.h"
@@ -11,17 +12,17 @@ struct Outputs {
   device float* statistics;
 };
 
-// Drops NaN, which still reaches the total, through its exponential.
-struct Peak {
+// This max ignores NaN. A NaN score still reaches the total, through its exponential.
+struct MaxIgnoringNan {
   static inline float combine(float a, float b) { return metal::fmax(a, b); }
 };
 
-// Undoes the division of a total's weights by 2^headroom.
+// Multiplies a total by 2^headroom, which its weights were divided by (see params.h).
 inline float without_headroom(float total, constant AttentionShape& shape) {
   return total * float(1 << shape.headroom);
 }
 
-// A split kernel saves sums shaped like the output, and then statistics.
+// Each part of a split saves sums that are shaped like the output, and its statistics after them.
 inline device float* saved_statistics(device uchar* saved, constant AttentionParams& params) {
   return reinterpret_cast<device float*>(saved) + params.first_size;
 }
@@ -34,11 +35,13 @@ struct Attend {
 
   QueryTile<C, 1> tile;
   typename T::template Share<C::group> queries;
-  bool scales_early;  // otherwise the scale is part of the exponential's rate, and so free
+  // If this is false, the scale is folded into `rate`, where it costs nothing.
+  bool scales_early;
   float rate;
   typename T::Vectors sums;
-  float peaks[Scores::rows];
-  float totals[Scores::rows];  // of the lane's own columns
+  float row_maxima[Scores::rows];
+  // These totals cover only the lane's own columns.
+  float totals[Scores::rows];
 
   static inline void run(Inputs inputs, Outputs outputs, constant AttentionParams& params,
                          Worker worker) {
@@ -56,7 +59,7 @@ struct Attend {
     rate = scales_early ? kLog2E : scale * kLog2E;
     queries.fetch(tile.own(tile.inputs.query), tile.worker.shared, tile.worker);
 #pragma unroll
-    for (int i = 0; i < Scores::rows; ++i) peaks[i] = -INFINITY;
+    for (int i = 0; i < Scores::rows; ++i) row_maxima[i] = -INFINITY;
   }
 
   inline void fetch(Step step, int stage) const { tile.fetch(step, stage); }
@@ -72,12 +75,13 @@ struct Attend {
     const float headroom = float(tile.scoring.shape->headroom);
 #pragma unroll
     for (int i = 0; i < Scores::rows; ++i) {
-      float peak = peaks[i];
+      float row_max = row_maxima[i];
 #pragma unroll
-      for (int j = 0; j < Scores::columns; ++j) peak = Peak::combine(peak, scores(i, j));
-      peak = along_row<Peak>(peak);
-      const float base = finite_floor(peak), shrink = decay(peaks[i], base, rate);
-      peaks[i] = peak;
+      for (int j = 0; j < Scores::columns; ++j)
+        row_max = MaxIgnoringNan::combine(row_max, scores(i, j));
+      row_max = combine_row<MaxIgnoringNan>(row_max);
+      const float base = finite_floor(row_max), shrink = shifted_exp(row_maxima[i], base, rate);
+      row_maxima[i] = row_max;
       totals[i] *= shrink;
 #pragma unroll
       for (int j = 0; j < T::Vectors::columns; ++j) sums(i, j) *= shrink;
@@ -90,13 +94,14 @@ struct Attend {
     T::add_weighted(sums, scores, tile.passing(step, stage, 1), lane);
   }
 
-  // The peaks and totals take fewer words than the scores, which need not be carried.
+  // The planner allows room to carry the scores, which need not be carried. The maxima and totals
+  // take fewer words than that.
   template <typename Carrier>
   inline void carry(Carrier carrier) {
     carrier.carry_grid(sums);
 #pragma unroll
     for (int i = 0; i < Scores::rows; ++i) {
-      carrier.carry(peaks[i]);
+      carrier.carry(row_maxima[i]);
       carrier.carry(totals[i]);
     }
   }
@@ -107,9 +112,9 @@ struct Attend {
       outputs.statistics = saved_statistics(outputs.output, params);
     }
     const int column = lane_column(tile.worker.lane);
-    // All the shuffles come first, since lanes part ways at the stores.
+    // All the shuffles come first, because the lanes diverge at the stores.
 #pragma unroll
-    for (int i = 0; i < Scores::rows; ++i) totals[i] = along_row<Plus<F32>>(totals[i]);
+    for (int i = 0; i < Scores::rows; ++i) totals[i] = combine_row<Plus<F32>>(totals[i]);
 #pragma unroll
     for (int i = 0; i < Scores::rows; ++i) {
       const float total = totals[i];
@@ -119,13 +124,14 @@ struct Attend {
           C::split ? 1.0f : 1.0f / total, total != 0);
       if (column != 0) continue;
       device float* statistics = outputs.statistics + 2 * tile.index(i);
-      statistics[0] = scales_early ? peaks[i] : peaks[i] * tile.scoring.scale;
+      statistics[0] = scales_early ? row_maxima[i] : row_maxima[i] * tile.scoring.scale;
       statistics[1] = C::split ? total : without_headroom(total, params.shape);
     }
   }
 };
 
-// Joins the parts of a split, in a fixed order. A team of lanes takes each pack of the output.
+// The kernel that merges the parts of a split, in a fixed order. A team of lanes takes each pack of
+// the output.
 template <typename C>
 struct Merge {
   static inline void run(Inputs inputs, Outputs outputs, constant AttentionParams& params,
@@ -140,19 +146,19 @@ struct Merge {
         (position / queries * heads + vector % heads) * queries + position % queries;
     const int member = int(worker.lane % C::team);
 
-    float peak = -INFINITY;
+    float row_max = -INFINITY;
     for (int part = member; part < params.parts; part += C::team) {
       const device float* statistics = saved_statistics(partials(inputs, params, part), params);
-      peak = Peak::combine(peak, statistics[2 * index]);
+      row_max = MaxIgnoringNan::combine(row_max, statistics[2 * index]);
     }
-    peak = combine_lanes<1, C::team, Peak>(peak);
+    row_max = combine_lanes<1, C::team, MaxIgnoringNan>(row_max);
 
     float total = 0;
     Array<float, C::width> sums = {};
     for (int part = member; part < params.parts; part += C::team) {
       device uchar* saved = partials(inputs, params, part);
       const device float* statistics = saved_statistics(saved, params) + 2 * index;
-      const float weight = decay(statistics[0], finite_floor(peak), kLog2E);
+      const float weight = shifted_exp(statistics[0], finite_floor(row_max), kLog2E);
       const Pack<F32, C::width> pack = load_pack<F32, C::width>(saved, offset);
       total += weight * statistics[1];
 #pragma unroll
@@ -168,7 +174,7 @@ struct Merge {
     if (!exists || member != 0) return;
     store_pack(outputs.output, offset, encode(sums, typename C::Element()));
     if (offset % C::head_size != 0) return;
-    outputs.statistics[2 * index] = peak;
+    outputs.statistics[2 * index] = row_max;
     outputs.statistics[2 * index + 1] = without_headroom(total, shape);
   }
 };

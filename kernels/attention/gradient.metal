@@ -1,7 +1,8 @@
+// The entry point for the backward pass of attention.
 #include "kernels/attention/bias_gradient.h"
 #include "kernels/attention/key_gradient.h"
 #include "kernels/attention/query_gradient.h"
-#include "specialization.h"  // from the planner: jmo::Kernel
+#include "specialization.h"  // The planner writes this file, which defines jmo::Kernel.
 
 [[kernel, max_total_threads_per_threadgroup(KERNEL_THREADS)]] void KERNEL_NAME(
     constant AttentionParams& params [[buffer(0)]], const device uchar* query [[buffer(1)]],

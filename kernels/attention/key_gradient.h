@@ -1,3 +1,4 @@
+// The kernel for the gradients of attention's keys and values.
 #pragma once
 
 #include "kernels/attention/backward.h"
@@ -6,8 +7,9 @@
 
 namespace jmo {
 
-// The gradients of a tile of keys and values, which queries and their cotangents pass. A unit is a
-// slice of a head of keys: registers cannot hold both sums for the whole of a wide one.
+// A threadgroup owns a tile of keys and values, and the queries and their cotangents pass it. Here
+// a unit is a slice of one key head, because the registers cannot hold both gradients for the whole
+// of a wide head.
 template <typename C>
 struct KeyGradient {
   using T = Tiling<C>;
@@ -25,7 +27,7 @@ struct KeyGradient {
   Gradients gradients;
   Worker worker;
   ulong entry;
-  int first_key;  // of the SIMD group's share
+  int first_key;  // The SIMD group's share of the tile starts at this key.
   int first_column;
   Score scoring;
   Heads<C, 1> heads;
@@ -62,12 +64,12 @@ struct KeyGradient {
             scoring.band.queries_of(own),
             place.part,
             C::split ? int(params.parts) : 1,
-            Leg<C>::of(params)};
+            Chunk<C>::of(params)};
     keys.fetch({inputs.key, heads, first, 0}, worker.shared, worker);
     values.fetch({inputs.value, heads, first, 0}, worker.shared + T::Own::bytes, worker);
   }
 
-  // The queries if `which` is 0, and their cotangents if it is 1.
+  // Returns the passing queries if `which` is 0, and their cotangents if it is 1.
   inline DirectView<C, 1> source(Step step, int which) const {
     constant AttentionShape& shape = *scoring.shape;
     return {which == 0 ? inputs.query : gradients.cotangent,
@@ -75,7 +77,7 @@ struct KeyGradient {
             0};
   }
 
-  // The biases come third, and then the normalizers.
+  // A stage holds the queries, the cotangents, the biases and the normalizers, in that order.
   inline threadgroup uchar* memory(int stage, int which) const {
     return worker.shared + 2 * T::Own::bytes + stage * stage_bytes + which * T::Passing::bytes;
   }
@@ -109,13 +111,14 @@ struct KeyGradient {
     return reinterpret_cast<threadgroup Normalizer*>(memory(stage, 2) + Score::bias_bytes);
   }
 
-  // What was copied has the total in place of the shift. A thread sees its own copies before the
-  // barrier, and they are floats, so no compiler may take them for something else.
+  // Finishes the normalizers that fetch() copied, which hold the total in place of the shift. A
+  // thread can read its own copies before the barrier. They were copied as floats, so no compiler
+  // may assume that they do not alias these fields.
   inline void ready(int stage) const {
 #pragma unroll 1
     for (int i = worker.number(); i < C::columns; i += 32 * C::simdgroups) {
       threadgroup Normalizer& raw = normalizers(stage)[i];
-      raw = Normalizer::of(raw.peak, raw.shift, raw.mean);
+      raw = Normalizer::of(raw.row_max, raw.shift, raw.mean);
     }
   }
 
@@ -128,18 +131,18 @@ struct KeyGradient {
     if (!scoring.has_any(pairs)) return;
     const View queries = passing(step, stage, 0), cotangents = passing(step, stage, 1);
     Scores weights = scoring.from_products(keys.dot(queries, worker.lane), pairs, worker);
-    Scores slopes = values.dot(cotangents, worker.lane);
+    Scores score_gradients = values.dot(cotangents, worker.lane);
 #pragma unroll
     for (int j = 0; j < Scores::columns; ++j) {
       const Normalizer normalizer = normalizers(stage)[lane_column(worker.lane) + column_offset(j)];
 #pragma unroll
       for (int i = 0; i < Scores::rows; ++i) {
         weights(i, j) = normalizer.weight(weights(i, j));
-        slopes(i, j) = normalizer.slope(weights(i, j), slopes(i, j));
+        score_gradients(i, j) = normalizer.score_gradient(weights(i, j), score_gradients(i, j));
       }
     }
     T::add_weighted(value_sums, weights, cotangents.from(0, first_column), worker.lane);
-    T::add_weighted(key_sums, slopes, queries.from(0, first_column), worker.lane);
+    T::add_weighted(key_sums, score_gradients, queries.from(0, first_column), worker.lane);
   }
 
   template <typename Carrier>

@@ -1,4 +1,5 @@
-// A group's tile of queries, and the keys and values that pass it.
+// A threadgroup's own tile of queries, and the tiles of keys and values that pass it. The forward
+// pass and the gradient of the queries share this code.
 #pragma once
 
 #include "kernels/attention/scores.h"
@@ -6,8 +7,8 @@
 
 namespace jmo {
 
-// A unit is a head of keys in a batch entry. The group has `Owned` tiles of its own, ahead of the
-// stages in threadgroup memory.
+// Here a unit is one key head of one batch entry. Threadgroup memory holds the group's `Owned`
+// tiles first, and then the stages for the passing tiles.
 template <typename C, int Owned>
 struct QueryTile {
   using T = Tiling<C>;
@@ -19,7 +20,7 @@ struct QueryTile {
 
   Inputs inputs;
   Worker worker;
-  ulong first_head;  // counted over the whole batch
+  ulong first_head;  // This counts heads over the whole batch.
   int first_row;
   Score scoring;
   Heads<C, C::group> queries;
@@ -45,19 +46,19 @@ struct QueryTile {
             Heads<C, C::group>::at(entry, shape.queries, shape.heads, head, own),
             Heads<C, 1>::at(entry, shape.keys, shape.key_heads, key_head, passing),
             {Summary<C>::of(inputs, params, entry), head, own, passing, place.part,
-             C::split ? int(params.parts) : 1, Leg<C>::of(params)}};
+             C::split ? int(params.parts) : 1, Chunk<C>::of(params)}};
   }
 
   inline DirectView<C, C::group> own(const device uchar* array) const {
     return {array, queries, first_row, 0};
   }
 
-  // The keys if `which` is 0, and the values if it is 1.
+  // Returns the passing keys if `which` is 0, and the values if it is 1.
   inline DirectView<C, 1> source(Step step, int which) const {
     return {which == 0 ? inputs.key : inputs.value, keys, step.first, 0};
   }
 
-  // The biases come third.
+  // A stage holds the keys, the values and the biases, in that order.
   inline threadgroup uchar* memory(int stage, int which) const {
     return worker.shared + Owned * T::Own::bytes + stage * stage_bytes + which * T::Passing::bytes;
   }
@@ -82,7 +83,8 @@ struct QueryTile {
             memory(stage, 2)};
   }
 
-  // The lane's i-th row, whether the array has it, and its place in an array like the statistics.
+  // These three functions give the lane's i-th row, whether the array has that row, and its index
+  // in an array that is shaped like the statistics.
   inline int row(int i) const { return first_of_share() + lane_row(worker.lane) + row_offset(i); }
   inline bool exists(int i) const { return row(i) < scoring.shape->queries * C::group; }
 

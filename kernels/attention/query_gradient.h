@@ -1,3 +1,4 @@
+// The kernel for the gradient of attention's queries.
 #pragma once
 
 #include "kernels/attention/backward.h"
@@ -5,7 +6,8 @@
 
 namespace jmo {
 
-// The queries' gradient, and the sums for each query, which the other kernels then read.
+// Besides the gradient, this kernel writes `query_sums`, which the other gradient kernels then
+// read.
 template <typename C>
 struct QueryGradient {
   using T = Tiling<C>;
@@ -28,7 +30,7 @@ struct QueryGradient {
     state.finish(gradients, params);
   }
 
-  // The lane's elements of one of its rows, two at a time.
+  // Loads two adjacent elements that the lane holds of one of its rows.
   inline Array<float, 2> pair(const device uchar* array, int row, int column) const {
     return tile.own(array).pair(tile.row(row) - tile.first_row,
                                 lane_column(tile.worker.lane) + column_offset(column));
@@ -41,7 +43,7 @@ struct QueryGradient {
 #pragma unroll
     for (int i = 0; i < Scores::rows; ++i) {
       const bool live = tile.queries.live.has(tile.row(i));
-      const float peak = live ? gradients.statistics[2 * tile.index(i)] : 0.0f;
+      const float row_max = live ? gradients.statistics[2 * tile.index(i)] : 0.0f;
       const float total = live ? gradients.statistics[2 * tile.index(i) + 1] : 0.0f;
       float mean = 0;
 #pragma unroll
@@ -49,11 +51,11 @@ struct QueryGradient {
         const Array<float, 2> a = pair(gradients.output, i, j), b = pair(gradients.cotangent, i, j);
         mean = metal::fma(a.at[0], b.at[0], metal::fma(a.at[1], b.at[1], mean));
       }
-      mean = along_row<Plus<F32>>(mean);
+      mean = combine_row<Plus<F32>>(mean);
       if (total != 0 && tile.scoring.shape->has_residual_cotangent != 0) {
         mean -= gradients.residual_cotangent[tile.index(i)];
       }
-      normalizers[i] = Normalizer::of(peak, total, mean);
+      normalizers[i] = Normalizer::of(row_max, total, mean);
     }
   }
 
@@ -71,7 +73,8 @@ struct QueryGradient {
     for (int i = 0; i < Scores::rows; ++i) {
 #pragma unroll
       for (int j = 0; j < Scores::columns; ++j) {
-        scores(i, j) = normalizers[i].slope(normalizers[i].weight(scores(i, j)), products(i, j));
+        scores(i, j) =
+            normalizers[i].score_gradient(normalizers[i].weight(scores(i, j)), products(i, j));
       }
     }
     T::add_weighted(sums, scores, tile.passing(step, stage, 0), lane);
@@ -97,7 +100,7 @@ struct QueryGradient {
         of_scale =
             metal::fma(query.at[0], sums(i, j), metal::fma(query.at[1], sums(i, j + 1), of_scale));
       }
-      of_scale = along_row<Plus<F32>>(of_scale);
+      of_scale = combine_row<Plus<F32>>(of_scale);
       if (!tile.exists(i)) continue;
       const bool live = tile.queries.live.has(tile.row(i));
       T::template store<Saved<C, typename C::Element>>(gradients.query,

@@ -1,4 +1,5 @@
-// Turns products of queries and keys into scores: scaled, biased, and -inf unless they are live.
+// Turns products of queries and keys into scores. A score is the product times the scale, plus the
+// bias, or -inf if the pair is not live.
 #pragma once
 
 #include "kernels/attention/summary.h"
@@ -6,16 +7,18 @@
 
 namespace jmo {
 
-// A SIMD group's pairs. Queries count rows of Heads<C, Group>, from `head` on.
+// The pairs of a query and a key that one SIMD group takes in a step. `queries` counts rows of
+// Heads<C, Group>, starting at the head `head`.
 struct Pairs {
   int head;
   Range queries;
   Range keys;
   uint mask_effect;
-  const threadgroup uchar* biases;  // the whole group's, if they are staged
+  // If the biases are staged, this points to those of the whole threadgroup.
+  const threadgroup uchar* biases;
 };
 
-// The scores' rows are queries, or keys if Transposed.
+// The rows of the scores are queries, or keys if `Transposed` is set.
 template <typename C, int Group, bool Transposed>
 struct Scoring {
   using T = Tiling<C>;
@@ -23,7 +26,7 @@ struct Scoring {
   using Bias = typename C::Bias;
   using Bits = typename Bias::Bits;
 
-  // In a lane, and in a group.
+  // The first two constants count one lane's queries and keys, and the next two a threadgroup's.
   static constant constexpr int queries = Transposed ? Scores::columns : Scores::rows;
   static constant constexpr int keys = Transposed ? Scores::rows : Scores::columns;
   static constant constexpr int all_queries = Transposed ? C::columns : T::rows;
@@ -33,7 +36,7 @@ struct Scoring {
   static constant constexpr int bias_bytes =
       C::stages_bias ? all_queries * bias_pitch * sizeof(Bits) : 0;
 
-  // A lane's own, which are zeros if the call has no bias.
+  // One lane's biases, which are zeros if the call has no bias.
   struct Biases {
     Bits at[queries][keys];
   };
@@ -56,7 +59,8 @@ struct Scoring {
     return {rows.first / Group, (rows.end + Group - 1) / Group};
   }
 
-  // How far a lane's i-th query and j-th key lie from the first of its SIMD group.
+  // A lane's i-th query lies query_at(lane, i) after the first query of its SIMD group, and its
+  // j-th key lies key_at(lane) + key_step(j) after the first key.
   static inline int query_at(uint lane, int i) {
     return Transposed ? lane_column(lane) + column_offset(i) : lane_row(lane) + row_offset(i);
   }
@@ -72,7 +76,8 @@ struct Scoring {
     return !band.keys_of(positions(pairs.queries)).within(pairs.keys).is_empty();
   }
 
-  // The planner asks for this only if the bias's rows are whole packs.
+  // Starts to copy a tile of biases to threadgroup memory. The planner asks for this only if each
+  // row of the bias is a whole number of packs.
   inline void fetch_biases(threadgroup uchar* memory, int head, int first_row, int first_key,
                            Worker worker) const {
     if (!C::stages_bias) return;
@@ -91,8 +96,9 @@ struct Scoring {
     }
   }
 
-  // The paths that load the biases join before any is used. That keeps a compiler from waiting for
-  // some loads before it has issued the rest, which costs up to 12% where they are not staged.
+  // The branches that load the biases join before any bias is used. Otherwise a compiler may wait
+  // for some loads before it has issued the rest, which costs up to 12% if the biases are not
+  // staged.
   inline void scale_and_shift(thread Scores& scores, Pairs pairs, Worker worker) const {
     const bool inside =
         pairs.queries.end <= shape->queries * Group && pairs.keys.end <= shape->keys;
@@ -102,7 +108,8 @@ struct Scoring {
     for (int i = 0; i < queries; ++i) {
 #pragma unroll
       for (int j = 0; j < keys; ++j) {
-        // Even with no bias, so that nothing fuses with it: all kernels must round a score alike.
+        // This is an fma even with no bias, so that the product cannot fuse with anything else. All
+        // the kernels must round a score in the same way.
         thread float& score = Transposed ? scores(j, i) : scores(i, j);
         score = metal::fma(score, scale, Bias::decode(biases.at[i][j]));
       }
@@ -133,7 +140,7 @@ struct Scoring {
     return biases;
   }
 
-  // Sets the dead ones to -inf.
+  // Sets the scores of the pairs that are not live to -inf.
   inline void hide(thread Scores& scores, Pairs pairs, uint lane) const {
     const bool drops = (pairs.mask_effect & kDropsSome) != 0;
     if (!drops && band.has_every_pair(positions(pairs.queries), pairs.keys)) return;

@@ -1,4 +1,5 @@
-// A byte for each square of a mask, by which kernels skip tiles, or skip reading the mask.
+// Summarises a mask with one byte for each square cell of it. The summary lets a kernel skip a tile
+// that the mask hides, and skip reading the mask for a tile that it keeps whole.
 #pragma once
 
 #include "kernels/attention/entry.h"
@@ -9,7 +10,8 @@ constant constexpr uint kKeepsSome = 1, kDropsSome = 2;
 
 inline int cells_along(int size) { return (size + kCell - 1) / kCell; }
 
-// A SIMD group takes each cell. The units are the mask's matrices.
+// The kernel that writes the summary. Each SIMD group takes one cell, and the units are the mask's
+// matrices.
 template <typename C>
 struct Summarize {
   template <typename Results>
@@ -39,7 +41,7 @@ struct Summarize {
   }
 };
 
-// One batch entry's cells.
+// Reads the summary of one batch entry.
 template <typename C>
 struct Summary {
   const device uchar* cells;
@@ -56,7 +58,8 @@ struct Summary {
             params.shape.mask.query ? wide : 0};
   }
 
-  // What the mask may do to these pairs. No range is empty.
+  // Returns what the mask may do to these pairs, as kKeepsSome and kDropsSome. None of the ranges
+  // may be empty.
   inline uint effect(Range heads, Range queries, Range keys) const {
     if (!C::summarized) return kKeepsSome | (C::masked ? kDropsSome : 0);
     if (head_stride == 0) heads = {0, 1};

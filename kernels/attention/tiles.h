@@ -1,4 +1,8 @@
-// Tiles of queries, keys and values, and their products.
+// Tiles of queries, keys and values, and their matrix products.
+//
+// In every attention kernel, a threadgroup keeps one tile, called its own tile, while the tiles of
+// the other side pass it one step at a time. A tile is staged if it is copied to threadgroup memory
+// before it is multiplied.
 #pragma once
 
 #include "kernels/attention/entry.h"
@@ -6,10 +10,11 @@
 
 namespace jmo {
 
-// Blocks of sums that a SIMD group holds. A lane indexes its own elements by row and column.
+// A grid of blocks of sums that a SIMD group holds. A lane indexes its own elements by row and
+// column.
 template <int BlockRows, int Tall, int Wide>
 struct Grid {
-  static constant constexpr int per_block = BlockRows / 8;  // of a lane's rows
+  static constant constexpr int per_block = BlockRows / 8;  // A lane has this many rows of a block.
   static constant constexpr int rows = per_block * Tall, columns = 4 * Wide;
 
   Sums<BlockRows> blocks[Tall][Wide];
@@ -20,27 +25,28 @@ struct Grid {
   }
 };
 
-// How far a lane's row or column lies from its first, in the tile.
+// These two functions give the distance in the tile from a lane's first row or column to another of
+// its rows or columns.
 inline int row_offset(int row) { return row * 8; }
 inline int column_offset(int column) { return column / 2 * 8 + column % 2; }
 
 template <typename Monoid>
-inline float along_row(float x) {
-  x = Monoid::combine(x, across(x, kNearMate));
-  return Monoid::combine(x, across(x, kFarMate));
+inline float combine_row(float x) {
+  x = Monoid::combine(x, shuffle_xor(x, kRowLaneLowBit));
+  return Monoid::combine(x, shuffle_xor(x, kRowLaneHighBit));
 }
 
-// The vectors of Group adjacent heads, in one batch entry. Each position has a row for each head,
-// so the queries that share a head of keys meet it in one tile.
+// Addresses the vectors of `Group` adjacent heads in one batch entry, as the rows of one matrix.
+// Each position has a row for each head, so the queries that share a key head meet it in one tile.
 template <typename C, int Group>
 struct Heads {
-  ulong start;  // in elements
+  ulong start;  // The offsets count elements.
   ulong stride;
-  Range live;  // rows. The others read as zeros
+  Range live;  // Rows outside this range read as zeros.
 
   static inline Heads at(ulong entry, int length, int heads, int head, Range positions) {
     const ulong stride = ulong(heads) * C::head_size;
-    // An empty range may end so far below zero that its rows would overflow.
+    // An empty range may end so far below zero that multiplying it by Group would overflow.
     if (positions.is_empty()) positions = {};
     return {entry * ulong(length) * stride + ulong(head) * C::head_size, stride,
             Range{positions.first * Group, positions.end * Group}};
@@ -51,7 +57,8 @@ struct Heads {
   }
 };
 
-// Rows in threadgroup memory, padded so that eight of them share no bank.
+// A view of rows in threadgroup memory. They are padded so that eight consecutive rows share no
+// memory bank.
 template <typename C>
 struct StagedView {
   using E = typename C::Element;
@@ -77,7 +84,7 @@ struct StagedView {
   }
 };
 
-// Rows where they lie in device memory.
+// A view of rows that reads them straight from device memory.
 template <typename C, int Group>
 struct DirectView {
   using E = typename C::Element;
@@ -116,7 +123,7 @@ inline constexpr int power_of_two_from(int n) {
   return power;
 }
 
-// Count rows, which are copied to threadgroup memory if there is room for them.
+// A tile of `Count` rows. It is staged if threadgroup memory has room for it.
 template <typename C, int Count, bool Staged>
 struct Tile {
   static constant constexpr int bytes = Count * StagedView<C>::pitch;
@@ -143,7 +150,7 @@ struct Tile {
     const int first_row = int(uint(number) / lanes), first_pack = int(uint(number) % lanes);
     const device uchar* from =
         source.array + source.heads.offset(source.first_row + first_row) * size;
-    // Narrow packs are many, and unrolled they would take the compiler seconds.
+    // A tile has many narrow packs, and unrolling their loop would take the compiler seconds.
     constexpr int unrolled = C::width * size == 16 ? Count : 1;
 #pragma unroll unrolled
     for (int i = 0; i < Count; i += together) {
@@ -178,8 +185,8 @@ struct Tile<C, Count, false> {
   static inline void fetch(DirectView<C, Group>, threadgroup uchar*, Worker) {}
 };
 
-// A group keeps its own tile, of which each SIMD group takes some blocks of rows. The rows of
-// passing tiles become the columns of its scores.
+// The shapes of a kernel's tiles. Each SIMD group takes some blocks of rows from the threadgroup's
+// own tile. The rows of a passing tile become the columns of the scores.
 template <typename C>
 struct Tiling {
   using M = Matrices<typename C::Element, C::exact, C::block_rows>;
@@ -190,12 +197,12 @@ struct Tiling {
   using Scores = Grid<C::block_rows, C::blocks, C::columns / 16>;
   using Vectors = Grid<C::block_rows, C::blocks, C::slice / 16>;
 
-  // Whether the planner counted the registers of that many grids of each kind.
+  // Returns whether the planner allowed exactly the registers for this many grids of each kind.
   static inline constexpr bool holds(int vectors, int scores) {
     return vectors * sizeof(Vectors) + scores * sizeof(Scores) == 4 * C::sums;
   }
 
-  // A SIMD group's share of an own tile.
+  // One SIMD group's share of an own tile.
   template <int Group>
   struct Share {
     typename Choose<C::stages_own, StagedView<C>, DirectView<C, Group>>::Type view;
@@ -205,7 +212,7 @@ struct Tiling {
       view = Own::view(source, memory).from(int(worker.simdgroup) * share, 0);
     }
 
-    // Each of its rows times each passing one.
+    // Returns the dot product of each row of the share with each passing row.
     template <typename View>
     inline Scores dot(View passing, uint lane) const {
       Scores scores = {};
@@ -226,7 +233,7 @@ struct Tiling {
     }
   };
 
-  // Adds the passing rows to each sum, with that sum's weights.
+  // Adds the matrix product of the weights and the passing rows to the sums.
   template <typename View>
   static inline void add_weighted(thread Vectors& sums, Scores weights, View passing, uint lane) {
 #pragma unroll
@@ -243,8 +250,8 @@ struct Tiling {
     }
   }
 
-  // Writes a lane's part of a row, which starts at `column` of the vector at `offset`. A row that
-  // is not live gets zeros, whatever its sums hold.
+  // Writes a lane's elements of one row, starting at `column` of the vector at `offset`. A row that
+  // is not live is written as zeros, whatever its sums hold.
   template <typename E>
   static inline void store(device uchar* array, ulong offset, int column, thread Vectors& sums,
                            int row, float factor, bool live) {

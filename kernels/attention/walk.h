@@ -1,7 +1,7 @@
-// The order in which tiles pass a group, and the pipeline that fetches them.
+// The order in which tiles pass a threadgroup, and the pipeline that fetches them.
 #pragma once
 
-#include "kernels/attention/leg.h"
+#include "kernels/attention/chunk.h"
 #include "kernels/attention/summary.h"
 #include "kernels/prelude/matrix.h"
 
@@ -9,35 +9,37 @@ namespace jmo {
 
 struct Step {
   int head;
-  int first;  // position in the passing tile
+  int first;  // The passing tile starts at this position.
   uint mask_effect;
-  int number;  // of the steps that its part took or skipped before it
+  int number;  // The part has taken or skipped this many steps before this one.
 };
 
-// Keys pass the queries of C::group heads at once. If Transposed, each of those heads' queries
-// pass the keys in turn. Parts take tiles in rotation, so they stay even whatever is skipped.
+// Normally the keys pass the queries of C::group heads at once. If `Transposed` is set, the queries
+// of each of those heads pass the keys in turn. The parts of a split take tiles in rotation, so
+// their work stays even whichever tiles are skipped.
 template <typename C, bool Transposed>
 struct Walk {
   Summary<C> summary;
   int first_head;
-  Range own;  // live positions
+  Range own;  // These are the live positions of the own tile.
   Range passing;
   int part;
   int parts;
-  Leg<C> leg;
+  Chunk<C> chunk;
 
   inline bool is_over(Step step) const {
-    if (leg.ends_before(ulong(step.number))) return true;
+    if (chunk.ends_before(ulong(step.number))) return true;
     return Transposed ? step.head == first_head + C::group : step.first >= passing.end;
   }
 
   inline Step start() const {
     if (passing.is_empty()) return {first_head + C::group, passing.end};
-    constexpr int unit = C::stages_bias && !Transposed ? 8 : 1;  // keeps the bias's packs aligned
+    // Starting at a multiple of 8 keys keeps the packs of a staged bias aligned.
+    constexpr int unit = C::stages_bias && !Transposed ? 8 : 1;
     const int first = passing.first / unit * unit;
     if (!C::in_legs) return from({first_head, first + part * C::columns});
-    // A later leg may start many heads in, or after the last.
-    const int number = int(leg.first), tile = part + number * parts;
+    // A later chunk may start many heads in, or even after the last head.
+    const int number = int(chunk.first), tile = part + number * parts;
     const int heads = Transposed ? smaller(tile / tiles(), int(C::group)) : 0;
     return from({first_head + heads, first + (tile - heads * tiles()) * C::columns, 0, number});
   }
@@ -46,10 +48,10 @@ struct Walk {
     return from({step.head, step.first + parts * C::columns, 0, step.number + 1});
   }
 
-  // That pass for each head.
+  // Returns the number of tiles that pass for each head.
   inline int tiles() const { return (passing.end - passing.first + C::columns - 1) / C::columns; }
 
-  // The first step, from this one on, of which the mask keeps something.
+  // Returns the first step, from this one on, in which the mask keeps some pair.
   inline Step from(Step step) const {
     const int span = tiles() * C::columns;
     while (!is_over(step)) {
@@ -67,8 +69,9 @@ struct Walk {
     return step;
   }
 
-  // The body fetches a step's tiles to a stage, readies what it fetched, and then takes them.
-  // With two stages, one is fetched while the other is taken.
+  // Runs the walk. For each step, body.fetch() starts to copy its tiles to a stage in threadgroup
+  // memory, body.ready() prepares what arrived, and body.take() does the arithmetic. With two
+  // stages, the next step is fetched during the arithmetic of this one.
   template <typename Body>
   inline void run(thread Body& body) const {
     constexpr bool ahead = C::stages == 2;
@@ -85,7 +88,7 @@ struct Walk {
       if (!ahead) synchronize();
       step = next;
     }
-    // The own tile's copies, in case no step waited for them.
+    // If the walk had no steps, nothing has waited for the copies of the own tile yet.
     finish_copies();
   }
 };

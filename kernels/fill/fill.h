@@ -1,9 +1,10 @@
-// The kernel that writes each element as a function of its index. An operator has:
+// The kernel for fills, which computes each element from its index. A fill's operator is a struct
+// with two functions:
 //
-//   from(settings)     makes it, for one line
-//   pack(first, input) the pack whose elements have the indices from `first` on
+//   from(settings)      makes the operator for one line
+//   pack(first, input)  gives the pack whose elements have the indices from `first` on
 //
-// A ragged line's first pack starts before the line, so `first` may have wrapped below zero.
+// The first pack of a ragged line starts before the line, so `first` may have wrapped below zero.
 #pragma once
 
 #include "kernels/lib/fields.h"
@@ -14,17 +15,17 @@ namespace jmo {
 
 template <typename Walk, typename Op>
 struct Fill {
-  // Threads exchange nothing, so any may leave early.
-  static inline void run(const device uchar* input, const device uint* sets, device uchar* output,
-                         constant Params& p, ulong group, uint tid) {
+  // The threads exchange nothing, so any of them may return early.
+  static inline void run(const device uchar* input, const device uint* all_settings,
+                         device uchar* output, constant Params& p, ulong group, uint tid) {
     using C = typename Walk::Config;
-    // Adjacent groups take adjacent parts of a line, and so adjacent memory.
+    // Adjacent groups take adjacent parts of a line, so that they write adjacent memory.
     const ulong line_group = quotient(group, p.parts);
     const ulong part = group - line_group * p.parts;
     const Task task = assign_part<Walk>(p, line_group, part, tid);
     if (!task.exists) return;
 
-    const Settings settings = Settings::nth(sets, task.start.line[0], C::fields);
+    const Settings settings = Settings::nth(all_settings, task.start.line[0], C::fields);
     const Op op = Op::from(settings);
     const ulong index_of_offset_zero =
         settings.whole(FullFields::first) - quotient(task.start.input, p.period) * p.period;

@@ -1,8 +1,9 @@
+// The entry point for the fills, and for the gradient of cross-entropy.
 #include "kernels/fill/fill.h"
 #include "kernels/fill/operators.h"
 #include "kernels/fill/random_operators.h"
 #include "kernels/lines/rows.h"
-#include "specialization.h"  // from the planner: jmo::Kernel
+#include "specialization.h"  // The planner writes this file, which defines jmo::Kernel.
 
 [[kernel, max_total_threads_per_threadgroup(KERNEL_THREADS)]] void KERNEL_NAME(
     constant Params& params [[buffer(0)]], const device uchar* input [[buffer(1)]],

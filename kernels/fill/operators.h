@@ -1,4 +1,5 @@
-// The fills that are not random. fill.h says what an operator has.
+// The operators for the fills that draw no random numbers, and for the gradient of cross-entropy.
+// fill.h says what an operator must define.
 #pragma once
 
 #include "kernels/lib/exponentials.h"
@@ -9,7 +10,7 @@
 
 namespace jmo {
 
-// For an operator with a function `at` from an index to a value.
+// Computes the values of a pack, for an operator whose function `at` maps an index to a value.
 template <typename C, typename Op>
 inline Array<typename C::Input::Value, C::width> values_at(Op op, ulong first) {
   Array<typename C::Input::Value, C::width> values;
@@ -18,11 +19,13 @@ inline Array<typename C::Input::Value, C::width> values_at(Op op, ulong first) {
   return values;
 }
 
-// Rounded by itself: a compiler may fuse a plain product into the sum that follows.
-inline float product(float a, float b) { return metal::fma(a, b, 0.0f); }
+// Returns a * b, rounded on its own. A compiler may fuse an ordinary product into the sum that
+// follows it.
+inline float unfused_product(float a, float b) { return metal::fma(a, b, 0.0f); }
 
-// A sum that has an error, as a float that rounds to a half dtype as the true value would.
-inline float made_odd(Total inexact) {
+// Rounds a sum with a nonzero error to the neighbouring float whose last bit is odd. That float
+// rounds to half precision just as the exact sum would.
+inline float round_to_odd(Total inexact) {
   const uint overshoots = (inexact.error < 0.0f) != (inexact.sum < 0.0f);
   return as_type<float>((as_type<uint>(inexact.sum) - overshoots) | 1);
 }
@@ -56,18 +59,19 @@ struct IntegerLine {
   inline typename E::Value at(ulong j) const { return typename E::Value(start + Word(j) * step); }
 };
 
-// Works in pairs of floats, which have twice the digits.
+// Computes start + j * step in pairs of floats, which have twice the precision of one.
 template <typename E>
 struct FloatLine {
   Total start;
   Total step;
-  float unit;  // of both
+  float unit;  // Both `start` and `step` count in this unit.
 
   static inline Total pair(Settings s, int field, float factor) {
     return {s.real(field) * factor, as_type<float>(s.high(field)) * factor};
   }
 
-  // From a large start, the way to a finite term may be longer than the largest float.
+  // From a large start, the distance to a finite term may exceed the largest float. Such a sequence
+  // is therefore computed in units of 4.
   static inline FloatLine from(Settings s) {
     using F = SequenceFields;
     const bool large = metal::fabs(s.real(F::start)) > 1e20f;
@@ -84,15 +88,15 @@ struct FloatLine {
     const Total exact = add(Total{total.sum, 0.0f}, total.error);
     if (!metal::isfinite(total.sum)) return total.sum;
 
-    // What lies below the pairs' precision is noise: -1 + 10 * 0.1 is zero.
+    // Anything below the precision of the pairs is noise, so that -1 + 10 * 0.1 gives zero.
     const float noise = 5.68434189e-14f;  // 2^-44
     if (metal::fabs(exact.sum) < noise * metal::fabs(start.sum)) return 0.0f;
     const bool inexact = metal::fabs(exact.error) > noise * metal::fabs(exact.sum);
-    return sizeof(typename E::Bits) == 4 || !inexact ? exact.sum : made_odd(exact);
+    return sizeof(typename E::Bits) == 4 || !inexact ? exact.sum : round_to_odd(exact);
   }
 
   inline Total times(float n) const {
-    const float rounded = product(n, step.sum);
+    const float rounded = unfused_product(n, step.sum);
     return {rounded, metal::fma(n, step.error, metal::fma(n, step.sum, -rounded))};
   }
 };
@@ -106,7 +110,7 @@ struct Sequence {
 
   static inline Sequence from(Settings s) { return {Line::from(s), s.whole(SequenceFields::last)}; }
 
-  // It counts down from the pack's end, which has not wrapped.
+  // This counts down from the pack's last index, because the first may have wrapped below zero.
   inline PackOf<C> pack(ulong first, PackOf<C>) const {
     ulong j = first + (C::width - 1);
     if (j > last) j -= quotient(j, last + 1) * (last + 1);
@@ -129,16 +133,17 @@ struct Trig {
     return {ulong(s.low(TrigFields::sine)) << 62, s.low(TrigFields::absolute) != 0};
   }
 
-  // The fraction of a turn is found in fixed point, where it is exact however large the index is.
+  // The index is reduced to a fraction of a turn in fixed point, which stays accurate however large
+  // the index is.
   inline float at(ulong i) const {
-    const ulong turns_high = 0x28be60db9391054a;  // with the next word, 2^96 / (2 pi)
+    const ulong turns_high = 0x28be60db9391054a;  // These two words together hold 2^96 / (2 pi).
     const ulong turns_low = 0x7f09d5f4;
     const ulong phase =
         i * turns_high + (i >> 32) * turns_low + (ulong(uint(i)) * turns_low >> 32) - lag;
     const ulong quarter = (phase + (ulong(1) << 61)) >> 62;
     const float angle = float(long(phase - (quarter << 62))) * 3.40612158e-19f;  // 2 pi / 2^64
 
-    // Taylor's series, as the angle is within an eighth of a turn.
+    // The angle is within an eighth of a turn of zero, so a short Taylor series is enough.
     const float square = angle * angle;
     const bool odd = quarter & 1;
     const Array<float, 5> cosine = {{-1.0f / 3628800, 1.0f / 40320, -1.0f / 720, 1.0f / 24, -0.5f}};
@@ -158,7 +163,8 @@ struct Sparsify {
   static inline Sparsify from(Settings) { return {}; }
 
   inline PackOf<C> pack(ulong first, PackOf<C> input) const {
-    // The 40 bits of the cycle, and its start again. Adding a cycle undoes a wrap.
+    // The pattern holds the 40 bits of the cycle, followed by its start again. Adding 40 to the
+    // index corrects one that has wrapped below zero.
     const ulong pattern = 0x3596ac12483596ac;
     const uint kept = uint(pattern >> (first + 40) % 40);
     PackOf<C> output = {};
@@ -173,14 +179,14 @@ struct Sparsify {
 template <typename C>
 struct CrossEntropyGradient {
   ulong label;
-  float peak;
+  float max;
   float scale;
   float miss;
   float hit;
 
   static inline CrossEntropyGradient from(Settings s) {
     using F = GradientFields;
-    return {s.whole(F::label), s.real(F::peak), s.real(F::scale), s.real(F::miss), s.real(F::hit)};
+    return {s.whole(F::label), s.real(F::max), s.real(F::scale), s.real(F::miss), s.real(F::hit)};
   }
 
   inline PackOf<C> pack(ulong first, PackOf<C> input) const {
@@ -189,7 +195,7 @@ struct CrossEntropyGradient {
     Array<float, C::width> values;
 #pragma unroll
     for (int j = 0; j < C::width; ++j) {
-      const float term = decay(C::Input::decode(input.get(j)), peak, kLog2E);
+      const float term = shifted_exp(C::Input::decode(input.get(j)), max, kLog2E);
       values.at[j] = metal::fma(term, scale, place == uint(j) ? -hit : -miss);
     }
     return encode(values, typename C::Input());

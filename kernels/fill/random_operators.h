@@ -1,4 +1,4 @@
-// The random fills. They round wherever JAX does, to give its bits.
+// The operators for the random fills. They round wherever JAX rounds, so that they give its bits.
 #pragma once
 
 #include "kernels/fill/operators.h"
@@ -13,10 +13,11 @@ inline float rounded_to(float x) {
   return E::decode(encode(Array<float, 1>{{x}}, E()).get(0));
 }
 
-// M. Giles, "Approximating the erfinv function". XLA rounds the square, which moves the tails by
-// some 90 ulps.
+// Computes erfinv as in M. Giles, "Approximating the erfinv function". XLA rounds x * x, which
+// moves the tails by about 90 ulps, and this function does the same unless `accurate` is set.
 inline float inverse_erf(float x, bool accurate) {
-  const float w = -metal::precise::log(accurate ? metal::fma(-x, x, 1.0f) : 1.0f - product(x, x));
+  const float w =
+      -metal::precise::log(accurate ? metal::fma(-x, x, 1.0f) : 1.0f - unfused_product(x, x));
   if (w < 5.0f) {
     const Array<float, 9> centre = {{2.81022636e-08f, 3.43273939e-07f, -3.5233877e-06f,
                                      -4.39150654e-06f, 0.00021858087f, -0.00125372503f,
@@ -54,15 +55,16 @@ struct FloatDraw {
     return larger(shift, C::fused ? fused(u) : rounded_to<E>(unsigned_product(u)) * sign() + shift);
   }
 
-  // The sign comes afterwards, since product() would lose that of a zero.
-  inline float unsigned_product(float u) const { return product(u, metal::fabs(scale)); }
+  // The sign is applied afterwards, because unfused_product() would lose the sign of a zero.
+  inline float unsigned_product(float u) const { return unfused_product(u, metal::fabs(scale)); }
   inline float sign() const { return scale < 0.0f ? -1.0f : 1.0f; }
 
-  // u * scale + shift, which is rounded once by the time that it is stored.
+  // Returns u * scale + shift in a form that has been rounded only once when it is stored.
   inline float fused(float u) const {
     if (sizeof(typename E::Bits) == 4) return metal::fma(u, scale, shift);
-    const Total total = add(Total{unsigned_product(u) * sign(), 0.0f}, shift);  // an exact product
-    return metal::fabs(total.error) > 0.0f ? made_odd(total) : total.sum;
+    // In half precision, the product is exact in f32.
+    const Total total = add(Total{unsigned_product(u) * sign(), 0.0f}, shift);
+    return metal::fabs(total.error) > 0.0f ? round_to_odd(total) : total.sum;
   }
 
   inline PackOf<C> pack(ulong first, PackOf<C>) const {
@@ -102,7 +104,7 @@ struct Randint {
 
   inline typename E::Value at(ulong i) const {
     Word offset = reduced(random_bits<Word>(low_key, i) & mask);
-    // The multiplier is zero for powers of two, and for wide spans.
+    // The multiplier is zero if the span is a power of two or is wide, which saves the second draw.
     if (multiplier) {
       offset = reduced(reduced(random_bits<Word>(high_key, i) & mask) * multiplier + offset);
     }
@@ -114,7 +116,7 @@ struct Randint {
   }
 };
 
-// Each byte holds two draws, the earlier in its low half.
+// Draws 4-bit integers. Each byte holds two draws, with the earlier in its low four bits.
 template <typename C>
 struct Randint4 {
   Randint<C> draws;
@@ -124,7 +126,7 @@ struct Randint4 {
     return {Randint<C>::from(s), s.whole(RandintFields::first)};
   }
 
-  // Past the origin, the index has counted bytes.
+  // The index that Fill passes counts bytes from the origin on, and each byte takes two indices.
   inline uint at(ulong byte) const {
     const ulong i = 2 * byte - origin;
     return (draws.at(i) & 15) | draws.at(i + 1) << 4;

@@ -1,4 +1,5 @@
-// The dtypes, and packs of them that move in one memory access.
+// The dtypes that the kernels handle, and packs: runs of adjacent elements that a thread loads or
+// stores in one memory access.
 #pragma once
 
 namespace jmo {
@@ -20,7 +21,7 @@ struct Array {
   T at[N];
 };
 
-// The highest power comes first.
+// Evaluates a polynomial, whose coefficients start with that of the highest power.
 template <int N>
 inline float polynomial(float x, Array<float, N> coefficients) {
   float sum = coefficients.at[0];
@@ -29,7 +30,8 @@ inline float polynomial(float x, Array<float, N> coefficients) {
   return sum;
 }
 
-// A dtype is stored as Bits and computed on as Value, which is at least 32 bits wide.
+// Each dtype is a struct like this one. An element is stored in memory as `Bits`, and arithmetic
+// uses `Value`, which is at least 32 bits wide.
 
 struct F32 {
   using Bits = uint;
@@ -43,18 +45,18 @@ struct F32 {
   static inline float highest() { return INFINITY; }
 };
 
-template <bool Brain>
+template <bool IsBF16>
 struct Float16 {
   using Bits = ushort;
   using Value = float;
   static constant constexpr bool floating = true;
-  static constant constexpr int fraction_bits = Brain ? 7 : 10;
+  static constant constexpr int fraction_bits = IsBF16 ? 7 : 10;
 
   static inline float decode(ushort bits) {
-    return Brain ? as_type<float>(uint(bits) << 16) : widen_f16(bits);
+    return IsBF16 ? as_type<float>(uint(bits) << 16) : widen_f16(bits);
   }
   static inline uint encode(float low, float high) {
-    return Brain ? narrow_bf16(low, high) : narrow_f16(low, high);
+    return IsBF16 ? narrow_bf16(low, high) : narrow_f16(low, high);
   }
   static inline float lowest() { return -INFINITY; }
   static inline float highest() { return INFINITY; }
@@ -84,7 +86,8 @@ using S16 = Integer<ushort, short, int, 0x7fff>;
 using S32 = Integer<uint, int, int, 0x7fffffff>;
 using S64 = Integer<ulong, long, long, 0x7fffffffffffffff>;
 
-// Integer sums and products wrap, which is defined only for unsigned types.
+// The dtype in which sums and products of E are computed. Integers must wrap on overflow, and C++
+// defines that only for unsigned types.
 template <typename E>
 using Wrapping =
     typename Choose<E::floating, F32,
@@ -100,7 +103,8 @@ inline uint convert(V value, Bool) {
   return value != V(0) ? 1u : 0u;
 }
 
-// W adjacent elements. Narrow ones stay packed in words, which costs the fewest registers.
+// A pack holds W adjacent elements. Narrow elements stay packed in 32-bit words, which takes the
+// fewest registers.
 template <typename E, int W>
 struct alignas(sizeof(typename E::Bits) * W < 16 ? sizeof(typename E::Bits) * W : 16) Pack {
   using Bits = typename E::Bits;
@@ -112,7 +116,7 @@ struct alignas(sizeof(typename E::Bits) * W < 16 ? sizeof(typename E::Bits) * W 
   static inline int shift(int i) { return i % per_word * 8 * int(sizeof(Bits)); }
   inline Bits get(int i) const { return Bits(words[i / per_word] >> shift(i)); }
 
-  // The element must have been zero.
+  // Sets element i, which must have been zero.
   inline void set(int i, Bits bits) { words[i / per_word] |= Word(Word(bits) << shift(i)); }
 };
 
@@ -124,19 +128,19 @@ inline Pack<E, W> encode(Array<V, W> values, E) {
   return pack;
 }
 
-template <bool Brain, int W>
-inline Pack<Float16<Brain>, W> encode(Array<float, W> values, Float16<Brain>) {
-  using Halves = Pack<Float16<Brain>, W>;
-  Halves pack;
+template <bool IsBF16, int W>
+inline Pack<Float16<IsBF16>, W> encode(Array<float, W> values, Float16<IsBF16>) {
+  using HalfPack = Pack<Float16<IsBF16>, W>;
+  HalfPack pack;
 #pragma unroll
   for (int i = 0; i < W; i += 2) {
-    const uint word = Float16<Brain>::encode(values.at[i], values.at[(i + 1) % W]);
-    pack.words[i / 2] = typename Halves::Word(word);
+    const uint word = Float16<IsBF16>::encode(values.at[i], values.at[(i + 1) % W]);
+    pack.words[i / 2] = typename HalfPack::Word(word);
   }
   return pack;
 }
 
-// `offset` counts elements, and is a multiple of W.
+// Loads the pack at `offset`, which counts elements and must be a multiple of W.
 template <typename E, int W>
 inline Pack<E, W> load_pack(const device uchar* base, ulong offset) {
   return *reinterpret_cast<const device Pack<E, W>*>(base + offset * sizeof(typename E::Bits));

@@ -1,4 +1,5 @@
-// Sums of exponentials from a running peak, on which softmax and the loss build.
+// Sums of exponentials that are kept relative to a running max, so that they cannot overflow.
+// Softmax, logsumexp and cross-entropy are built on them.
 #pragma once
 
 #include "kernels/lib/collectives.h"
@@ -8,41 +9,43 @@ namespace jmo {
 
 constant constexpr float kLog2E = 1.44269504f;
 
-// The largest value, and the sum of 2^(rate * (value - peak)).
+// The state of an online softmax: the largest value so far, and the sum of 2^(rate * (value - max))
+// over the values so far.
 struct alignas(8) Exponentials {
-  float peak;
+  float max;
   float sum;
 };
 
-// Stands in for a peak of -inf, from which -inf could not be subtracted.
-inline float finite_floor(float peak) { return metal::fmax(peak, -kLargest); }
+// Replaces a max of -inf with the lowest finite float, because -inf - -inf would be NaN.
+inline float finite_floor(float max) { return metal::fmax(max, -kLargest); }
 
-inline float decay(float value, float peak, float rate) {
-  return metal::precise::exp2((value - peak) * rate);
+inline float shifted_exp(float value, float max, float rate) {
+  return metal::precise::exp2((value - max) * rate);
 }
 
 inline Exponentials add(Exponentials a, Exponentials b, float rate) {
-  const float peak = larger(a.peak, b.peak);
-  const bool first = a.peak > b.peak;
-  const float lesser = decay(first ? b.peak : a.peak, finite_floor(peak), rate);
-  return {peak, metal::fma(first ? b.sum : a.sum, lesser, first ? a.sum : b.sum)};
+  const float max = larger(a.max, b.max);
+  const bool first = a.max > b.max;
+  const float lesser = shifted_exp(first ? b.max : a.max, finite_floor(max), rate);
+  return {max, metal::fma(first ? b.sum : a.sum, lesser, first ? a.sum : b.sum)};
 }
 
 template <int N>
 inline Exponentials add(Exponentials seen, Array<float, N> values, float rate) {
-  const float peak = larger(seen.peak, pairwise<Greatest<F32>>(values));
-  const float base = finite_floor(peak);
+  const float max = larger(seen.max, pairwise<Greatest<F32>>(values));
+  const float base = finite_floor(max);
 #pragma unroll
-  for (int i = 0; i < N; ++i) values.at[i] = decay(values.at[i], base, rate);
-  return {peak, metal::fma(seen.sum, decay(seen.peak, base, rate), pairwise<Plus<F32>>(values))};
+  for (int i = 0; i < N; ++i) values.at[i] = shifted_exp(values.at[i], base, rate);
+  return {max,
+          metal::fma(seen.sum, shifted_exp(seen.max, base, rate), pairwise<Plus<F32>>(values))};
 }
 
 template <int First, int End, typename Op>
 inline Exponentials merge_lanes(Op op, Exponentials e) {
   if (First >= End) return e;
-  const float peak = combine_lanes<First, End, Greatest<F32>>(e.peak);
-  const float sum = e.sum * decay(e.peak, finite_floor(peak), op.rate());
-  return {peak, combine_lanes<First, End, Plus<F32>>(sum)};
+  const float max = combine_lanes<First, End, Greatest<F32>>(e.max);
+  const float sum = e.sum * shifted_exp(e.max, finite_floor(max), op.rate());
+  return {max, combine_lanes<First, End, Plus<F32>>(sum)};
 }
 
 }  // namespace jmo

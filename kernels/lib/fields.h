@@ -1,5 +1,6 @@
-// The order of the 64-bit fields in each op's settings. docs/ffi.md says what they hold. Host code
-// includes this file too.
+// The order of the 64-bit fields in each op's settings, which are the operand that holds the
+// parameters of a fill or of sampling. docs/ffi.md says what each field holds. Host code includes
+// this file too.
 #pragma once
 
 namespace jmo {
@@ -20,7 +21,7 @@ struct SparsifyFields {
   enum { first, count };
 };
 
-// Uniform has all but the last.
+// The op `normal` has all of these fields, and `uniform` has all but `accurate`.
 struct FloatDrawFields {
   enum { first, key, shift, scale, whole, accurate, count };
 };
@@ -30,10 +31,10 @@ struct RandintFields {
 };
 
 struct GradientFields {
-  enum { first, label, peak, scale, miss, hit, count };
+  enum { first, label, max, scale, miss, hit, count };
 };
 
-// The op named "sample" has all but the last.
+// The op `sample_with_min_p` has all of these fields, and `sample` has all but `min_p`.
 struct SampleFields {
   enum { first, key, temperature, top_k, top_p, min_p, count };
 };

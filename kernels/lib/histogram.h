@@ -1,12 +1,13 @@
-// A group's histogram of weights, in threadgroup memory. Integer sums do not depend on their order,
-// so atomics give the same bits on every run.
+// The histogram that a threadgroup builds in threadgroup memory during a radix selection (see
+// search.h). Its weights are integers, whose sums do not depend on their order, so atomic additions
+// give the same bits on every run.
 #pragma once
 
 #include "kernels/lib/collectives.h"
 
 namespace jmo {
 
-// Each gives the word as it was.
+// These two functions add to a word atomically, and return its previous value.
 inline uint fetch_add(volatile threadgroup uint* word, uint value) {
   return metal::atomic_fetch_add_explicit(
       reinterpret_cast<volatile threadgroup metal::atomic_uint*>(word), value,
@@ -19,23 +20,25 @@ inline uint fetch_add(device uint* word, uint value) {
       metal::memory_order_relaxed);
 }
 
-// Where a running total, taken from the first bin on, reaches its target.
+// The bin in which a running total, taken from the first bin on, reaches its target.
 template <typename Weight>
 struct Crossing {
-  Weight remaining;  // of the target, at the start of the bin
-  Weight weight;     // of the bin
+  Weight remaining;  // This much of the target is left at the start of the bin.
+  Weight weight;     // This is the weight of the bin itself.
   uint bin;
 };
 
-// The weight of all the bins, and of those that belong to earlier threads.
+// A thread's result from a prefix sum: the weight of the bins that belong to earlier threads, and
+// the weight of all the bins.
 template <typename Weight>
 struct Prefix {
   Weight before;
   Weight total;
 };
 
-// A round is clear(), any number of additions, scan() and find(). Every thread must call all but
-// the additions. E is U32 or U64, the dtype of a weight.
+// One round of a search calls clear(), then count() or add() any number of times, then scan() and
+// find(). Every thread of the group must call clear(), scan() and find(). E is the dtype of a
+// weight, U32 or U64.
 template <typename C, typename E>
 struct Histogram {
   using Weight = typename E::Value;
@@ -46,11 +49,12 @@ struct Histogram {
   struct Storage {
     Weight simdgroup_totals[32];
     Crossing<Weight> crossing;
-    uint bins[words * pitch];  // the low words come first
+    uint bins[words * pitch];  // All the low words come before the high words.
   };
   static_assert(sizeof(Storage) <= C::histogram_bytes, "the planner left too little memory");
 
-  // Volatile, because wgpu reports that an M1 can move reads of such an argument over a barrier.
+  // The storage is volatile because wgpu reports that an M1 can move reads of a threadgroup
+  // argument across a barrier.
   volatile threadgroup Storage* storage;
   uint tid;
 
@@ -58,7 +62,8 @@ struct Histogram {
     return {reinterpret_cast<threadgroup Storage*>(shared), tid};
   }
 
-  // The padding puts the threads' own bins in different banks.
+  // Returns word w of a bin. A word of padding after every 32 bins puts the threads' own bins in
+  // different memory banks.
   inline volatile threadgroup uint* word(uint bin, int w) const {
     return storage->bins + (w * pitch + bin + bin / 32);
   }
@@ -73,20 +78,21 @@ struct Histogram {
     metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
   }
 
-  // No row has 2^32 entries, so this never carries.
+  // Adds one to a bin. No row has 2^32 entries, so the low word never overflows.
   inline void count(uint bin) const { fetch_add(word(bin, 0), 1); }
 
-  // Metal has no 64-bit atomic sum, so whoever overflows the low word carries.
+  // Adds a 64-bit weight to a bin. Metal has no 64-bit atomic addition, so the thread that
+  // overflows the low word carries into the high word.
   inline void add(uint bin, ulong weight) const {
     const uint low = uint(weight);
     const uint high = uint(weight >> 32) + uint(fetch_add(word(bin, 0), low) > ~low);
     if (high) fetch_add(word(bin, 1), high);
   }
 
-  // Adds it to one in device memory, whose low words come first too.
+  // Adds this histogram to one in device memory, which also has all its low words first.
   inline void add_to(device uint* sums) const {
     metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-    // Start all the low words before waiting for a carry.
+    // All the additions of low words are issued before the thread waits for any carry.
     uint before[own_bins];
 #pragma unroll
     for (int i = 0; i < own_bins; ++i) {
@@ -101,7 +107,7 @@ struct Histogram {
     }
   }
 
-  // Stands in for clear() and the additions.
+  // Loads a histogram from device memory, in place of clear() and the additions.
   inline void load(const device uint* sums) const {
     uint loaded[own_bins * words];
 #pragma unroll
@@ -121,13 +127,14 @@ struct Histogram {
     if (C::threads == 32) return lanes;
     if (tid % 32 == 0) storage->simdgroup_totals[tid / 32] = lanes.total;
     metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-    // Each lane stands for one SIMD group.
+    // Here lane i takes the total of SIMD group i.
     const Weight other = tid % 32 < uint(C::threads / 32) ? storage->simdgroup_totals[tid % 32] : 0;
     const Weight earlier = combine_lanes<1, 32, Plus<E>>(tid % 32 < tid / 32 ? other : Weight(0));
     return {earlier + lanes.before, combine_lanes<1, 32, Plus<E>>(other)};
   }
 
-  // The target must be from 1 to the total, so that exactly one bin crosses it.
+  // Finds the bin that crosses the target. The target must be from 1 to the total weight, so that
+  // exactly one bin does.
   inline Crossing<Weight> find(Prefix<Weight> prefix, Weight target) const {
     Weight before = prefix.before;
 #pragma unroll
@@ -148,7 +155,7 @@ struct Histogram {
     Prefix<Weight> prefix = {0, weight};
 #pragma unroll
     for (uint distance = 1; distance < 32; distance *= 2) {
-      const Weight other = across(prefix.total, ushort(distance));
+      const Weight other = shuffle_xor(prefix.total, ushort(distance));
       prefix = {prefix.before + (tid & distance ? other : 0), prefix.total + other};
     }
     return prefix;

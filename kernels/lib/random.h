@@ -1,11 +1,12 @@
-// The random numbers that follow from a key.
+// JAX's random bits and uniform draws, computed from a key and the index of an element.
 #pragma once
 
 #include "kernels/lib/settings.h"
 
 namespace jmo {
 
-// Threefry-2x32 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3"), as JAX uses it.
+// A key or a block of Threefry-2x32, which is JAX's default generator (Salmon et al., "Parallel
+// random numbers: as easy as 1, 2, 3").
 struct Key {
   uint first;
   uint second;
@@ -37,7 +38,8 @@ inline Word random_bits(Key key, ulong index) {
   return Word(sizeof(Word) == 8 ? ulong(x.first) << 32 | x.second : ulong(x.first ^ x.second));
 }
 
-// From [0, 1), with as many bits as the dtype's fraction. JAX takes them from a byte if they fit.
+// Returns a uniform draw from [0, 1), with as many random bits as the fraction of the dtype E has.
+// JAX takes those bits from a single byte if they fit in one.
 template <typename E>
 inline float random_unit(Key key, ulong index) {
   constexpr int used = E::fraction_bits < 8 ? 8 : 8 * int(sizeof(typename E::Bits));

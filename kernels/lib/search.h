@@ -1,9 +1,10 @@
-// Radix selection, by which top-k and sampling find a threshold without a sort.
+// Radix selection, which top-k and sampling use to find a threshold without sorting.
 //
-// Entries have integer ranks. A search looks for the highest rank such that the entries from there
-// to the top of its range weigh a target. Each round sums their weights in a histogram of the
-// range, and narrows the range to the bin that crosses the target. Sums can be made in parts, so
-// several groups can share a round.
+// Each entry has an integer rank, which follows its value, and a weight. A search looks for the
+// highest rank such that the entries from there to the top of the range weigh at least a target.
+// Each round sums the weights in a histogram of the range, and then narrows the range to the bin
+// that crosses the target. A histogram can be summed in parts, so several threadgroups can share a
+// round.
 #pragma once
 
 #include "kernels/lib/histogram.h"
@@ -15,18 +16,19 @@ inline uint bit_width(ulong n) {
   return n >> 32 ? 32 + bit_width(uint(n >> 32)) : bit_width(uint(n));
 }
 
-// Ranks wrap, so a range of signed ones serves as well.
+// The range and the target of a search. The arithmetic on ranks wraps, so the range may also hold
+// signed ranks that were cast to unsigned.
 template <typename C, typename Rank, typename Weight>
 struct Search {
   Rank high;
-  Rank span;  // how far the range reaches below that
+  Rank span;  // The range reaches this far below `high`.
   Weight target;
 
   inline Rank low() const { return high - span; }
   inline bool holds(Rank rank) const { return high - rank <= span; }
   inline uint shift() const { return bit_width(span / C::bins); }
 
-  // The highest ranks go to the first bin.
+  // Returns the bin of a rank. The highest ranks go to the first bin.
   inline uint bin(Rank rank) const { return uint((high - rank) >> shift()); }
 
   inline Search narrowed(Crossing<Weight> crossing) const {

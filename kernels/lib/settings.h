@@ -1,14 +1,16 @@
-// One line's settings, whose fields are numbered in fields.h.
+// Reads the settings of one line, which are the parameters of a fill or of sampling. fields.h
+// numbers their fields.
 #pragma once
 
 namespace jmo {
 
-// The fields are read as words, since nothing promises to align them further.
+// The 64-bit fields are read as 32-bit words, because the buffer is not promised any wider
+// alignment.
 struct Settings {
   const device uint* words;
 
-  static inline Settings nth(const device uint* sets, ulong n, int fields) {
-    return {sets + n * (2 * fields)};
+  static inline Settings nth(const device uint* all_settings, ulong n, int fields) {
+    return {all_settings + n * (2 * fields)};
   }
 
   inline uint low(int field) const { return words[2 * field]; }

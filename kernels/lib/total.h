@@ -1,11 +1,11 @@
-// Compensated sums.
+// Compensated summation, which keeps a long sum of floats accurate.
 #pragma once
 
 #include "kernels/lib/collectives.h"
 
 namespace jmo {
 
-// A sum, and the rounding error that it has shed.
+// A rounded sum, and the rounding error that it has lost so far.
 struct alignas(8) Total {
   float sum;
   float error;
@@ -21,6 +21,8 @@ inline Total add(Total a, float b) {
 
 inline Total add(Total a, Total b) { return add(Total{a.sum, a.error + b.error}, b.sum); }
 
-inline Total across(Total t, ushort d) { return {across(t.sum, d), across(t.error, d)}; }
+inline Total shuffle_xor(Total t, ushort d) {
+  return {shuffle_xor(t.sum, d), shuffle_xor(t.error, d)};
+}
 
 }  // namespace jmo

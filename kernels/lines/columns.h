@@ -1,9 +1,10 @@
-// The walk for lines that are strided. A line is a pack of adjacent columns, each with a result of
-// its own. Adjacent threads belong to different teams, so that they read adjacent memory.
+// The walk over lines that are strided in memory, as when the first axis of a matrix is reduced.
+// Here a team's line is a pack of adjacent columns, and each column has a result of its own.
+// Adjacent threads belong to different teams, so that they read adjacent memory.
 //
-// Where the array's rows do not start on aligned addresses, a bundle of C::bundle of them may
-// be walked as one row that does. Each true column is then spread over that many, which a later
-// launch merges.
+// If the array's rows do not start on aligned addresses, the planner may treat each C::bundle
+// consecutive rows as one long row that does, called a bundle. Each column of the array is then
+// spread over C::bundle columns of the walk, and a later launch merges their states.
 #pragma once
 
 #include "kernels/lib/collectives.h"
@@ -30,28 +31,28 @@ struct Columns {
   }
 
   static inline Footprint<C> footprint(constant Params& p, Task task, ulong tile) {
-    const Dim along = p.along;
+    const Dim inner_dim = p.inner_dim;
     Footprint<C> at = {};
     at.first_slot = first_slot<C>(task, tile);
-    // Were this linear in `tile`, compilers would carry every pack's offset from tile to tile, and
-    // run out of registers.
+    // The clamp also keeps the offsets from being linear in `tile`. If they were, compilers would
+    // carry every pack's offset from one tile to the next, and run out of registers.
     const ulong first = smaller(at.first_slot, ulong(p.slots));
-    Offsets here = advance(task.start, along, first);
+    Offsets here = advance(task.start, inner_dim, first);
 #pragma unroll
     for (int k = 0; k < C::depth; ++k) {
       if (C::nested) {
         const SegmentSlot found = find_segment(p, task, at.first_slot + k * C::lanes);
-        here = advance(found.start, along, found.slot);
+        here = advance(found.start, inner_dim, found.slot);
       }
       at.offset[k] = here.input;
       at.mask_offset[k] = here.mask;
-      here = advance(here, along, C::lanes);
+      here = advance(here, inner_dim, C::lanes);
     }
     const uint room =
         task.exists ? uint(smaller(ulong(p.slots - first), ulong(C::depth * C::lanes))) : 0;
     at.inside = at.visible = low_bits((room + C::lanes - 1) / C::lanes * C::width);
     if (C::bundle > 1 && at.offset[C::depth - 1] + C::width > p.elements) {
-      // The last bundle may be short.
+      // The last bundle may have fewer rows than the others, so it can end inside a pack.
       at.near_end = true;
 #pragma unroll
       for (int k = 0; k < C::depth; ++k) {
@@ -66,14 +67,16 @@ struct Columns {
   static inline ulong ordinal(ulong first_slot, uint i) { return first_slot + i * C::lanes; }
   static inline ulong position(constant Params&, Task, ulong ordinal) { return ordinal; }
 
-  // Gives every lane its team's states. Every thread of the group must call it, once at most.
+  // Merges the states of a team's lanes, and gives every lane the result. Every thread of the group
+  // must call this function, and at most once.
   template <typename Op, typename State>
   static inline Array<State, C::width> combine(Op op, Array<State, C::width> states, Memory m,
                                                uint tid) {
 #pragma unroll
     for (int c = 0; c < C::width; ++c) states.at[c] = merge_lanes<teams, 32>(op, states.at[c]);
 
-    // Each layer of threads now holds one state for each of the group's columns.
+    // The shuffles have merged the lanes within each SIMD group. The group now consists of layers
+    // of threads, and each layer holds one state for each of the group's columns.
     constexpr int layer_threads = teams < 32 ? 32 : teams;
     constexpr int layers = C::threads / layer_threads;
     constexpr int columns = teams * C::width;

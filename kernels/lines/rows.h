@@ -1,7 +1,9 @@
-// The walk for lines that are contiguous. Adjacent threads form a team and take adjacent packs.
+// The walk over lines that are contiguous in memory, as when the last axis is reduced. Adjacent
+// threads form a team, and take adjacent packs.
 //
-// Slots count from a multiple of C::frame elements in the array, not from the start of the row. So
-// a ragged row, whose length is no such multiple, starts partway into its first packs.
+// Packs are aligned in the array, not in the row: a row's slots count from the multiple of C::frame
+// elements at or before its start. If the row length is not a multiple of C::frame, the rows are
+// called ragged, and a row may start partway into its first packs.
 #pragma once
 
 #include "kernels/lib/collectives.h"
@@ -25,9 +27,13 @@ struct Rows {
   static inline uint team(uint tid) { return tid / C::lanes; }
   static inline uint run_bits(uint set, int) { return set; }
 
-  static inline uint lead(Offsets start) { return C::ragged ? uint(start.input % C::frame) : 0; }
+  // Returns how many elements of the row's first frame come before the row.
+  static inline uint front_padding(Offsets start) {
+    return C::ragged ? uint(start.input % C::frame) : 0;
+  }
 
-  // The elements in [0, end) among `Count` packs, C::lanes slots apart, that begin at `first`.
+  // Returns a bit for each element that lies in [0, end), among `Count` packs that are C::lanes
+  // slots apart and begin at position `first`.
   template <int Count, bool Whole>
   static inline uint within(long first, ulong end) {
     const int step = C::lanes * C::width;
@@ -52,18 +58,18 @@ struct Rows {
       for (int k = 0; k < C::depth; ++k) {
         const ulong slot = at.first_slot + k * C::lanes;
         const SegmentSlot found = find_segment(p, task, slot);
-        const long first = long(found.slot * C::width) - lead(found.start);
+        const long first = long(found.slot * C::width) - front_padding(found.start);
         place(at, k, p, found.start, first);
-        const ulong end = task.exists && slot < p.slots ? p.along.size : 0;
+        const ulong end = task.exists && slot < p.slots ? p.inner_dim.size : 0;
         at.inside |= within<1, !C::ragged>(first, end) << (k * C::width);
       }
       at.visible = at.inside;
       return at;
     }
-    const long first = long(at.first_slot * C::width) - lead(task.start);
+    const long first = long(at.first_slot * C::width) - front_padding(task.start);
 #pragma unroll
     for (int k = 0; k < C::depth; ++k) place(at, k, p, task.start, first + k * C::lanes * C::width);
-    at.inside = within<C::depth, !C::ragged>(first, task.exists ? p.along.size : 0);
+    at.inside = within<C::depth, !C::ragged>(first, task.exists ? p.inner_dim.size : 0);
     at.visible = C::limited ? within<C::depth, false>(first, task.visible) : at.inside;
     return at;
   }
@@ -71,7 +77,7 @@ struct Rows {
   static inline void place(thread Footprint<C>& at, int k, constant Params& p, Offsets start,
                            long first) {
     at.offset[k] = start.input + ulong(first);
-    // Offsets ascend, so the last pack decides.
+    // The offsets ascend, so only the last pack need be tested.
     if (k == C::depth - 1) at.near_end = at.offset[k] + C::width > p.elements;
     at.mask_offset[k] = start.mask + (p.mask_step ? ulong(first) : 0);
   }
@@ -81,16 +87,17 @@ struct Rows {
   }
 
   static inline ulong position(constant Params& p, Task task, ulong ordinal) {
-    if (!C::nested) return ordinal - lead(task.start);
+    if (!C::nested) return ordinal - front_padding(task.start);
     const SegmentSlot found = find_segment(p, task, ordinal / C::width);
-    return found.segment * p.along.size + found.slot * C::width + ordinal % C::width -
-           lead(found.start);
+    return found.segment * p.inner_dim.size + found.slot * C::width + ordinal % C::width -
+           front_padding(found.start);
   }
 
-  // Gives every lane its team's state. Every thread of the group must call it, once at most.
+  // Merges the states of a team's lanes, and gives every lane the result. Every thread of the group
+  // must call this function, and at most once.
   template <typename Op, typename State>
   static inline Array<State, 1> combine(Op op, Array<State, 1> states, Memory m, uint tid) {
-    constexpr int simdgroups = (C::lanes + 31) / 32;  // in a team
+    constexpr int simdgroups = (C::lanes + 31) / 32;  // A team spans this many SIMD groups.
     static_assert(simdgroups == 1 || C::threads / 32 * sizeof(State) <= C::scratch_bytes,
                   "the planner left too little scratch");
     State state = merge_lanes<1, C::lanes / simdgroups>(op, states.at[0]);

@@ -1,14 +1,17 @@
-// The first pass over a line of any length, which reductions and softmax share.
+// The first pass over a line of any length, which folds its tiles into an operator's state.
+// Reductions and softmax share it.
 //
-// Groups cannot wait for each other, so a split line takes several launches. One that suspends
-// saves each part's states in the workspace. One that resumes starts from those.
+// Threadgroups cannot wait for each other, so a line that is split into parts takes several
+// launches. A launch with C::suspends saves the states of each part in the workspace, and a launch
+// with C::resumes starts from the saved states.
 #pragma once
 
 #include "kernels/lines/tile.h"
 
 namespace jmo {
 
-// Each thread stashes only its own packs, so this memory needs no barrier.
+// Returns a pack's place in the stash, which is the threadgroup memory where softmax keeps tiles
+// for its second pass. Each thread reads only the packs that it stashed, so no barrier is needed.
 template <typename C>
 inline threadgroup PackOf<C>* stash_slot(Memory m, Task task, ulong tile, int input, int k) {
   const uint row = (uint(tile) * C::inputs + input) * C::depth + k;
@@ -49,8 +52,8 @@ inline device States<Walk, Op>* saved_states(Memory m, constant Params& p, Task 
   return reinterpret_cast<device States<Walk, Op>*>(m.workspace) + task.line * p.parts;
 }
 
-// The states of the true column that a bundled one belongs to, laid out for a walk of single
-// columns.
+// Returns the saved states of the array's column that the column `bundled` belongs to. They are
+// laid out for a later walk over single columns.
 template <typename Walk, typename Op>
 inline device typename Op::State* unbundled_states(Memory m, constant Params& p, ulong bundled) {
   const ulong column = bundled - quotient(bundled, p.columns) * p.columns;
@@ -58,7 +61,8 @@ inline device typename Op::State* unbundled_states(Memory m, constant Params& p,
          column * p.parts * Walk::Config::bundle;
 }
 
-// A state that holds a position has an overload.
+// Converts the state of a bundled column to that of the array's column. Only a state that holds a
+// position changes, and it has an overload of its own.
 template <typename State>
 inline State unbundled(State state, uint, uint) {
   return state;
@@ -82,14 +86,14 @@ inline void suspend(Memory m, constant Params& p, Task task, States<Walk, Op> st
 }
 
 template <typename Walk, typename Op, typename C>
-inline States<Walk, Op> take_in(Op op, States<Walk, Op> states, Memory m, constant Params& p,
-                                Task task, ulong t, Footprint<C> at) {
+inline States<Walk, Op> load_and_fold(Op op, States<Walk, Op> states, Memory m, constant Params& p,
+                                      Task task, ulong t, Footprint<C> at) {
   const Tile<C> tile = load_tile<C>(m, p, at);
   if (is_stashed<C>(p, t)) stash<C>(m, task, t, tile);
   return fold_tile<Walk>(op, states, tile);
 }
 
-// The thread's own states over its tiles before `end`. Every lane must call it.
+// Returns the thread's own states over its tiles before `end`. Every lane must call this function.
 template <typename Walk, typename Op>
 inline States<Walk, Op> fold_tiles(Op op, Memory m, constant Params& p, Task task, ulong end) {
   using C = typename Walk::Config;
@@ -98,9 +102,9 @@ inline States<Walk, Op> fold_tiles(Op op, Memory m, constant Params& p, Task tas
   for (ulong t = task.first_tile; t < end; ++t) {
     const Footprint<C> at = Walk::footprint(p, task, t);
     if (is_interior<C>(at)) {
-      states = take_in<Walk>(op, states, m, p, task, t, as_interior<C>(at));
+      states = load_and_fold<Walk>(op, states, m, p, task, t, as_interior<C>(at));
     } else if (at.inside) {
-      states = take_in<Walk>(op, states, m, p, task, t, at);
+      states = load_and_fold<Walk>(op, states, m, p, task, t, at);
     }
   }
   return states;
@@ -111,7 +115,7 @@ inline States<Walk, Op> resume(Op op, Memory m, constant Params& p, Task task) {
   States<Walk, Op> states = identities<Walk>(op);
   const uint partials = task.exists ? p.partials : 0;
   if (Walk::Config::bundle > 1) {
-    // Each true column's states have been merged into its first.
+    // An earlier launch has merged all the states of each column into its first saved state.
 #pragma unroll
     for (int r = 0; r < Walk::results; ++r) {
       if (task.lane >= partials) continue;
@@ -128,7 +132,8 @@ inline States<Walk, Op> resume(Op op, Memory m, constant Params& p, Task task) {
   return states;
 }
 
-// The states of the team's line, or of its part of the line. Every thread must call it.
+// Returns the states of the team's line, or of its part of the line. Every thread must call this
+// function.
 template <typename Walk, typename Op>
 inline States<Walk, Op> accumulate(Op op, Memory m, constant Params& p, Task task) {
   const States<Walk, Op> own = Walk::Config::resumes

@@ -1,8 +1,13 @@
-// Which part of the problem a thread works on.
+// Assigns each thread its share of the work, and defines the terms that kernels/lines/ uses.
 //
-// A team of C::lanes threads shares a line. It walks the line in tiles: in each, every lane takes
-// C::depth packs of C::width elements. A pack's place in its line is its slot. C is the Config
-// struct that the planner writes (csrc/gpu/plan/layout.cc).
+// A line is the set of elements that give one result, such as a row. A team of C::lanes threads,
+// called its lanes, shares a line and walks along it one tile at a time. In each tile, every lane
+// takes C::depth packs of C::width adjacent elements. The index of a pack within its line is its
+// slot. An element is live if it is in the line and no mask or length excludes it, and otherwise
+// dead.
+//
+// C is the struct of compile-time constants, Config, that the planner writes (see
+// csrc/gpu/plan/layout.cc).
 #pragma once
 
 #include "kernels/lib/collectives.h"
@@ -10,7 +15,8 @@
 
 namespace jmo {
 
-// What a walk reads, and where it keeps its states. A family that lacks one leaves it null.
+// The buffers that a walk reads, and the memory in which it keeps its states. A family leaves null
+// the pointers that it does not use.
 struct Memory {
   const device uchar* input;
   const device uchar* tangent;
@@ -19,7 +25,7 @@ struct Memory {
   threadgroup uchar* shared;
 };
 
-// GPUs emulate 64-bit division slowly, and it is rarely needed.
+// Divides in 32 bits if it can. GPUs emulate 64-bit division slowly, and it is rarely needed.
 inline ulong quotient(ulong a, ulong b) { return (a | b) >> 32 ? a / b : ulong(uint(a) / uint(b)); }
 
 struct Offsets {
@@ -36,7 +42,8 @@ inline Offsets advance(Offsets from, Dim dim, ulong steps) {
   return from;
 }
 
-// Moves to the C-order `index` within `rank` dimensions, at least one, from p.dims[first] on.
+// Advances `from` to `index`, which counts in C order over `rank` dimensions from p.dims[first] on.
+// The rank must be at least 1.
 inline Offsets locate(Offsets from, constant Params& p, uint first, uint rank, ulong index) {
   const uint last = first + rank - 1;
 #pragma unroll 1
@@ -50,18 +57,20 @@ inline Offsets locate(Offsets from, constant Params& p, uint first, uint rank, u
   return advance(from, outermost, index);
 }
 
-// Metal does not promise how thread indices fall into SIMD groups, so we number threads ourselves.
+// Metal does not promise how thread indices fall into SIMD groups, so we number the threads
+// ourselves.
 inline uint thread_number(uint simdgroup, uint simd_lane) { return simdgroup * 32 + simd_lane; }
 
-// A thread whose line does not exist touches no buffer, but still runs every loop, shuffle and
-// barrier: first_tile and end_tile are the same for the whole group.
+// One thread's share of the work. A thread whose line does not exist touches no buffer, but it must
+// still reach every shuffle and barrier. So first_tile and end_tile are the same for the whole
+// group.
 struct Task {
   uint tid;
   uint lane;
   ulong line;
   bool exists;
   Offsets start;
-  ulong visible;  // with C::limited, the leading elements of the row that count
+  ulong visible;  // With C::limited, only this many leading elements of the row are live.
   ulong part;
   ulong first_tile;
   ulong end_tile;
@@ -94,10 +103,10 @@ inline ulong first_slot(Task task, ulong tile) {
   return tile * (C::depth * C::lanes) + task.lane;
 }
 
-// A slot of a line that has several reduced dimensions.
+// The place of a slot in a line that spans several reduced dimensions.
 struct SegmentSlot {
   ulong segment;
-  ulong slot;  // within the segment
+  ulong slot;  // This counts from the start of the segment.
   Offsets start;
 };
 

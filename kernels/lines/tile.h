@@ -1,4 +1,4 @@
-// One thread's share of a tile: reading it, handing it to an operator, and writing it.
+// Reads one thread's share of a tile, hands it to an operator, and writes it back.
 #pragma once
 
 #include "kernels/lib/elements.h"
@@ -8,7 +8,8 @@ namespace jmo {
 
 inline constexpr uint low_bits(int count) { return count < 32 ? (1u << count) - 1 : ~0u; }
 
-// Where the packs lie. Bit k * width + j of each set stands for element j of pack k.
+// Says where a thread's packs lie in one tile. In the bit sets, bit k * C::width + j stands for
+// element j of pack k.
 template <typename C>
 struct Footprint {
   static_assert(C::depth * C::width <= 32, "a tile's elements must fit one bit set");
@@ -16,18 +17,20 @@ struct Footprint {
   ulong offset[C::depth];
   ulong mask_offset[C::depth];
   ulong first_slot;
-  uint inside;    // belongs to the line
-  uint visible;   // and comes before the row's length
-  bool near_end;  // a pack may run past the end of the array
+  uint inside;    // These elements belong to the line.
+  uint visible;   // These elements also come before the row's length, if it has one.
+  bool near_end;  // A pack may run past the end of the array.
 };
 
-// Whether the whole SIMD group is clear of the line's ends. Every lane must call it.
+// Returns whether every element that the SIMD group takes from this tile is visible. Every lane
+// must call this function.
 template <typename C>
 inline bool is_interior(Footprint<C> at) {
   return metal::simd_all(at.visible == low_bits(C::depth * C::width));
 }
 
-// The same footprint, with constants that let the compiler drop its test of each element.
+// Returns an interior footprint with its bit sets replaced by constants, so that the compiler can
+// drop the test of each element.
 template <typename C>
 inline Footprint<C> as_interior(Footprint<C> at) {
   at.inside = at.visible = low_bits(C::depth * C::width);
@@ -57,9 +60,10 @@ struct Tile {
   Packs<C> input;
   Packs<C> tangent;
   ulong first_slot;
-  uint live;  // visible, and kept by the mask
+  uint live;  // These elements are visible, and the mask keeps them.
 
-  // Without a mask or a ragged edge, a pack is all live or all dead, and one test serves for it.
+  // Returns whether element e is live. With no mask, length or ragged edge, a pack is either all
+  // live or all dead, so one test serves all its elements.
   inline bool has(int e) const {
     return live >> (C::masked || C::limited || C::ragged ? e : e / C::width * C::width) & 1;
   }
@@ -70,8 +74,8 @@ struct Tile {
   }
 };
 
-// A pack at the edge of a ragged row is read whole, neighbours and all, except at the very end of
-// the array.
+// Loads a thread's packs. A pack at the edge of a ragged row is read whole, with elements of the
+// neighbouring row. Only the pack at the very end of the array is read element by element.
 template <typename C>
 inline Packs<C> load_packs(const device uchar* base, constant Params& p, Footprint<C> at) {
   using E = typename C::Input;
@@ -101,7 +105,7 @@ inline Packs<C> load_packs(const device uchar* base, constant Params& p, Footpri
 template <typename C>
 inline uint load_live(Memory m, constant Params& p, Footprint<C> at) {
   if (!C::masked) return at.visible;
-  // Start all the wide loads before any is needed.
+  // All the wide loads of the mask are issued before any of their results is needed.
   Array<Pack<U8, C::width>, C::depth> flags = {};
   bool wide[C::depth];
 #pragma unroll
@@ -151,7 +155,7 @@ inline void store_partial(device uchar* output, ulong offset, PackOf<C> pack, ui
   }
 }
 
-// Writes the elements that are `inside`.
+// Writes the elements that belong to the line, which are those in `at.inside`.
 template <typename C>
 inline void store_packs(device uchar* output, Footprint<C> at, Packs<C> packs) {
   uint left = at.inside;
@@ -169,8 +173,9 @@ inline void store_packs(device uchar* output, Footprint<C> at, Packs<C> packs) {
   }
 }
 
-// The elements of a tile that go to one result, in order. Dead ones hold the operator's neutral
-// value. An element's ordinal grows with its position in the line, and is cheaper to find.
+// A run holds a thread's elements of one tile that contribute to one result, in order. A dead
+// element holds the operator's neutral value. An element's ordinal is a number that grows with its
+// position in the line, and is cheaper to compute than the position.
 template <typename Walk, typename V>
 struct Run {
   static constant constexpr int size = Walk::run_size;

@@ -1,6 +1,8 @@
-// As much of MSL as the kernels use, for NVRTC, and the names that metal.h defines.
+// The prelude for NVIDIA GPUs. The kernels are written in the Metal Shading Language (MSL), and
+// this file defines as much of MSL as they use, so that NVRTC can compile the same text. It also
+// defines the functions that metal.h defines for Apple's compiler.
 
-// Code that a specialisation cannot reach is expected.
+// A specialisation leaves some code unreachable on purpose, so the warnings about that are off.
 #pragma nv_diag_suppress 111, 128
 
 using uchar = unsigned char;
@@ -21,7 +23,7 @@ inline To as_type(From from) {
 
 namespace metal {
 
-// The barrier fences both.
+// CUDA's barrier fences both kinds of memory, so it ignores these flags.
 enum class mem_flags { mem_device, mem_threadgroup };
 inline mem_flags operator|(mem_flags flags, mem_flags) { return flags; }
 
@@ -63,7 +65,7 @@ namespace precise {
 inline float log(float x) { return logf(x); }
 inline float sqrt(float x) { return sqrtf(x); }
 
-// Within 2 ulp, where MSL allows 4.
+// CUDA's exp2f is accurate to 2 ulp, and MSL allows 4.
 inline float exp2(float x) { return exp2f(x); }
 
 }  // namespace precise
@@ -83,8 +85,9 @@ inline float smaller(float a, float b) {
   return y;
 }
 
-// Grids have one dimension, which the compiler cannot know. So this is a multiply-add, and leaves
-// the integer unit to the shifts and logic that keep it busy.
+// Returns a + b. Our grids have one dimension, so gridDim.y is 1, but the compiler cannot know that
+// and emits a multiply-add. That frees the integer unit for Threefry's shifts and logic, which keep
+// it busy.
 inline uint add_words(uint a, uint b) { return a * gridDim.y + b; }
 
 inline float widen_f16(ushort bits) {
@@ -110,11 +113,11 @@ inline uint narrow_bf16(float low, float high) {
 #define INFINITY __uint_as_float(0x7f800000)
 #define NAN __uint_as_float(0x7fc00000)
 
-// CUDA infers address spaces.
+// CUDA infers address spaces, so MSL's qualifiers for them are defined away.
 #define device
 #define thread
 #define threadgroup
 #define constant const
 
-// A tile stays in registers only if no call takes its address.
+// A tile stays in registers only if no call takes its address, so every function is inlined.
 #define inline __forceinline__

@@ -1,5 +1,6 @@
-// Gives any family's entry point what Metal gives it through attributes: see csrc/gpu/launch.h. The
-// host defines CUDA_KERNEL_NAME, kMaxBuffers, kThreads and kGroupsAtOnce.
+// The __global__ function that wraps any family's MSL entry point under CUDA. It passes the
+// arguments that Metal supplies through attributes, in the order that csrc/gpu/launch.h describes.
+// The host defines CUDA_KERNEL_NAME, kMaxBuffers, kThreads and kGroupsAtOnce.
 
 namespace cuda_entry {
 
@@ -27,7 +28,8 @@ struct Signature<void(const First&, Rest...)> {
 
 using Entry = Signature<decltype(KERNEL_NAME)>;
 
-// Takes one more buffer each time, until it has all that the entry point declares.
+// Calls the entry point. Each level of the recursion adds one buffer to the arguments, until they
+// are all that the entry point declares.
 template <typename... Taken>
 inline void call(const Entry::Constants& constants, const Buffers& buffers, Taken... taken) {
   extern __shared__ __align__(16) uchar shared[];
@@ -40,7 +42,7 @@ inline void call(const Entry::Constants& constants, const Buffers& buffers, Take
 
 }  // namespace cuda_entry
 
-// No buffer is restricted, since a result may overwrite an operand.
+// No buffer is marked __restrict__, because a result may overwrite an operand.
 extern "C" __global__ void __launch_bounds__(kThreads, kGroupsAtOnce)
     CUDA_KERNEL_NAME(const __grid_constant__ cuda_entry::Entry::Constants constants,
                      const __grid_constant__ cuda_entry::Buffers buffers) {

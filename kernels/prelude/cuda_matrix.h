@@ -1,4 +1,5 @@
-// The names that matrix.h defines, on NVIDIA's matrix units.
+// Attention's matrix products on NVIDIA's tensor cores. This file defines the same names as
+// matrix.h, which documents them, and NVRTC is given it in that file's place.
 #pragma once
 
 namespace jmo {
@@ -11,11 +12,12 @@ struct Sums {
 inline int lane_row(uint lane) { return lane / 4; }
 inline int lane_column(uint lane) { return lane % 4 * 2; }
 
-constexpr int kNearMate = 1, kFarMate = 2;
+constexpr int kRowLaneLowBit = 1, kRowLaneHighBit = 2;
 
 inline uint shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Reads four blocks of 8 rows by 16 bytes, a word of each for a lane. Lane i points to row i.
+// Loads four blocks of 8 rows by 16 bytes from shared memory. Lane i passes the address of row i,
+// and each lane receives one word of each block.
 template <bool Transposed>
 inline void load_blocks(uint* words, const void* row) {
   if constexpr (Transposed) {
@@ -29,7 +31,7 @@ inline void load_blocks(uint* words, const void* row) {
   }
 }
 
-// Adds a product of 16 rows by 8 columns, whose inner axis is 32 bytes long.
+// Adds to `c` a product of 16 rows by 8 columns, whose inner axis is 32 bytes long.
 template <int FractionBits>
 inline void add_product(float* c, const uint* a, uint b0, uint b1) {
   if constexpr (FractionBits == 7) {
@@ -50,15 +52,17 @@ inline void add_product(float* c, const uint* a, uint b0, uint b1) {
   }
 }
 
-// The units multiply 16 rows at once. Blocks of 8 rows, which let Apple's tiles be tested here,
-// give them each row twice and drop the second half of the product.
+// The tensor cores multiply 16 rows at once. Blocks of 8 rows exist here only so that Apple's tile
+// sizes can be tested. Such a block passes each row twice, and drops the second half of the
+// product.
 template <typename E, bool Exact, int Rows>
 struct Matrices {
   static constexpr bool wide = E::fraction_bits == 23;
-  static constexpr int steps = wide ? 2 : 1;  // along the inner axis
+  static constexpr int steps = wide ? 2 : 1;  // The inner axis takes this many instructions.
   static constexpr int per_word = wide ? 1 : 2;
 
-  // A step's words go down a left factor's two halves first, and along a right one's inner axis.
+  // One lane's share of a factor. Within a step, the words of a left factor first go down its two
+  // halves of 8 rows, and the words of a right factor first go along its inner axis.
   struct Factor {
     uint words[steps][4];
   };
@@ -76,10 +80,11 @@ struct Matrices {
     return by_rows<1, 16>(view, lane);
   }
 
-  // That bit of a word's number tells the half of the rows, and the other the half of the step.
+  // Loads a factor from Count rows of a view. A word's number within a step has two bits: bit `Bit`
+  // selects the half of the rows, and the other bit selects the half of the step.
   template <int Bit, int Count, typename View>
   static inline Factor by_rows(View view, uint lane) {
-    constexpr int second_half = Count - 8;  // its first row
+    constexpr int second_half = Count - 8;  // The second half starts at this row.
     Factor factor;
 #pragma unroll
     for (int step = 0; step < steps; ++step) {
@@ -104,7 +109,8 @@ struct Matrices {
     return factor;
   }
 
-  // For f32, the inner axis takes the order in which lanes hold their sums, which saves shuffles.
+  // Turns sums into a left factor. For f32, the inner axis is permuted into the order in which the
+  // lanes already hold their sums, which saves shuffles.
   static inline Factor weights(Sums<16> sums) {
     Factor factor;
 #pragma unroll
@@ -152,8 +158,10 @@ struct Matrices {
     } else if constexpr (!Exact) {
       add(sums, each(a, rounded), each(b, rounded));
     } else {
-      // Three TF32 products are as good as one in f32. The units truncate their sums, so they are
-      // given short ones. An infinite factor has no remainder.
+      // Each factor is split into a leading part and a remainder, and three TF32 products of those
+      // are as accurate as one product in f32. The tensor cores truncate their sums, so these sums
+      // start from zero and stay short. An infinite factor has no meaningful remainder, so a
+      // correction that is not finite is dropped.
       Sums<16> most = {}, rest = {};
       add(most, each(a, leading), each(b, leading));
       add(rest, each(a, leading), each(b, remainder));
@@ -182,8 +190,8 @@ struct Matrices {
     }
   }
 
-  // The units drop the last 13 bits. Adding half a step on average undoes that bias, in one
-  // instruction where rounding takes several.
+  // The tensor cores drop the last 13 bits of an f32. This product adds half a TF32 ulp on average,
+  // which removes that bias in one instruction. True rounding would take several.
   static inline float rounded(float x) { return x * 1.00035f; }
   static inline float leading(float x) { return as_type<float>(as_type<uint>(x) & 0xffffe000u); }
   static inline float remainder(float x) { return rounded(x - leading(x)); }

@@ -1,29 +1,34 @@
-// Blocks of 8 or 16 rows by 16 columns that a SIMD group holds, as simdgroup matrices of 8 x 8.
-// NVRTC is given cuda_matrix.h in place of this file.
+// Attention's matrix products on Apple's GPUs. A SIMD group holds blocks of 8 or 16 rows by 16
+// columns, and multiplies them as simdgroup matrices of 8 x 8. NVRTC is given cuda_matrix.h in
+// place of this file.
 #pragma once
 
 namespace jmo {
 
-// A lane has two adjacent elements of each 8 x 8 square, in row lane_row and from column
-// lane_column. The squares go down the block first, and then across it.
+// One lane's share of a block. The lane has two adjacent elements of each 8 x 8 square, in row
+// lane_row and starting at column lane_column. The squares are ordered down the block first, and
+// then across it.
 template <int Rows>
 struct Sums {
   float at[Rows / 2];
 };
 
-// The specification leaves these open, so the host probes them.
+// The MSL specification does not say which lane holds which element. The host therefore checks
+// these two formulas with matrix_probe.metal before it runs attention.
 inline int lane_row(uint lane) { return int(lane / 16 * 4 + lane / 2 % 4); }
 inline int lane_column(uint lane) { return int(lane / 8 % 2 * 4 + lane % 2 * 2); }
 
-// The lanes that share a row differ in these two bits.
-constant constexpr int kNearMate = 1, kFarMate = 8;
+// The numbers of the four lanes that share a row differ in these two bits.
+constant constexpr int kRowLaneLowBit = 1, kRowLaneHighBit = 8;
 
-// Products of elements of the dtype E, summed in f32. Here all are exact: M1 and M2 have no bf16
-// arithmetic, so every factor is widened. A left factor has Rows rows, and a right one 16.
+// Multiplies blocks of the dtype E, and sums in f32. Every product here is exact, whatever `Exact`
+// says: the M1 and M2 have no bf16 arithmetic, so every factor is widened to f32. A left factor has
+// `Rows` rows, and a right factor has 16.
 //
-// A view gives the elements of a block as floats, through `at(row, column)` and, for an even
-// column, `pair(row, column)`. Multiply `left` by `transposed`, and `weights` by `right`: each
-// couple may order its inner axis in its own way.
+// Factors are loaded from a view, which gives the elements of a block as floats through `at(row,
+// column)` and, for an even column, `pair(row, column)`. Multiply `left` only by `transposed`, and
+// `weights` only by `right`, because each of those two pairs may order its inner axis in its own
+// way.
 template <typename E, bool Exact, int Rows>
 struct Matrices {
   using Left = Sums<Rows>;
@@ -89,11 +94,12 @@ struct Matrices {
   }
 };
 
-// Copies a pack to threadgroup memory, or zeros if it is not wanted, when `from` is not read. It
-// has arrived after finish_copies and a barrier.
+// Starts to copy a pack to threadgroup memory. If the pack is not wanted, this writes zeros and
+// does not read `from`. Other threads may read the copy after finish_copies() and a barrier.
 template <typename Pack>
 inline void start_copy(threadgroup uchar* to, const device uchar* from, bool wanted) {
-  // LLVM would keep a local pack that is only copied whole on the stack.
+  // Each branch has its own store, because LLVM would put a local pack on the stack if it were only
+  // ever copied whole.
   if (wanted) {
     *reinterpret_cast<threadgroup Pack*>(to) = *reinterpret_cast<const device Pack*>(from);
   } else {

@@ -1,11 +1,14 @@
-// One SIMD group does what matrix.h relies on, so that the host can see whether it holds here.
+// A kernel that checks the layout of simdgroup matrices. One SIMD group does what matrix.h relies
+// on, and the host (csrc/gpu/metal/matrices.cc) then checks the results.
 #include "kernels/prelude/matrix.h"
 
-// The same as in csrc/gpu/metal/matrices.cc.
+// This struct must match the one in csrc/gpu/metal/matrices.cc.
 struct Probe {
   float known[16 * 16];
-  float loaded[8 * 8];     // the start of `known`, if each lane holds the elements that it should
-  float product[16 * 16];  // known * known + known
+  // This equals the start of `known` if each lane holds the elements that we expect.
+  float loaded[8 * 8];
+  // This should be known * known + known, as matrices.
+  float product[16 * 16];
 };
 
 [[kernel, max_total_threads_per_threadgroup(32)]] void KERNEL_NAME(device Probe& probe

@@ -1,4 +1,5 @@
-// The reductions that sum exponentials. operators.h says what an operator has.
+// The reductions that sum exponentials: logsumexp, and the statistics behind cross-entropy.
+// operators.h says what an operator must define.
 #pragma once
 
 #include "kernels/lib/exponentials.h"
@@ -6,7 +7,7 @@
 
 namespace jmo {
 
-// `Form` turns the final state into the result.
+// Sums exponentials. `Form` turns the final state into the result.
 template <typename C, typename Form>
 struct Exponential {
   using Value = float;
@@ -31,14 +32,14 @@ struct AsLogarithm {
   using Result = float;
 
   static inline float of(Exponentials e) {
-    return metal::isfinite(e.peak) ? e.peak + metal::precise::log(e.sum) : e.peak;
+    return metal::isfinite(e.max) ? e.max + metal::precise::log(e.sum) : e.max;
   }
 };
 
 struct AsPair {
   using Result = Array<float, 2>;
 
-  static inline Result of(Exponentials e) { return {{e.peak, e.sum}}; }
+  static inline Result of(Exponentials e) { return {{e.max, e.sum}}; }
 };
 
 template <typename C>
@@ -49,15 +50,18 @@ using Statistics = Exponential<C, AsPair>;
 
 struct alignas(16) Gaps {
   Exponentials seen;
-  float sum;  // of the distances below the peak, shrunk so that it cannot overflow
+  float sum;  // This sums the distances below the max, scaled down so that it cannot overflow.
   float count;
 };
 
-inline Gaps across(Gaps g, ushort d) {
-  return {{across(g.seen.peak, d), across(g.seen.sum, d)}, across(g.sum, d), across(g.count, d)};
+inline Gaps shuffle_xor(Gaps g, ushort d) {
+  return {{shuffle_xor(g.seen.max, d), shuffle_xor(g.seen.sum, d)},
+          shuffle_xor(g.sum, d),
+          shuffle_xor(g.count, d)};
 }
 
-// Label smoothing needs the mean. Measured from the peak, it keeps its digits far from zero.
+// Label smoothing also needs the mean of the logits. This operator measures the mean as a gap below
+// the max, which stays precise when the logits are far from zero.
 template <typename C>
 struct StatisticsWithGap {
   using Value = float;
@@ -65,13 +69,13 @@ struct StatisticsWithGap {
   using Result = Array<float, 3>;
   static constant constexpr float shrink = 9.09494702e-13f;  // 2^-40
 
-  static inline float gap(float x, float peak) {
-    return metal::fma(x, -shrink, finite_floor(peak) * shrink);
+  static inline float gap(float x, float max) {
+    return metal::fma(x, -shrink, finite_floor(max) * shrink);
   }
 
-  // The sum, relative to a peak that is no lower.
-  static inline float carried(State s, float peak) {
-    return s.count > 0.0f ? metal::fma(s.count, gap(s.seen.peak, peak), s.sum) : 0.0f;
+  // Returns the state's sum relative to a new max, which must be no lower than its own.
+  static inline float rescaled(State s, float max) {
+    return s.count > 0.0f ? metal::fma(s.count, gap(s.seen.max, max), s.sum) : 0.0f;
   }
 
   inline float lift(Element<C> e) const { return e.x; }
@@ -83,19 +87,19 @@ struct StatisticsWithGap {
     const Exponentials seen = Statistics<C>().fold(state.seen, run);
 #pragma unroll
     for (int i = 0; i < R::size; ++i) {
-      run.values.at[i] = run.has(i) ? gap(run.values.at[i], seen.peak) : 0.0f;
+      run.values.at[i] = run.has(i) ? gap(run.values.at[i], seen.max) : 0.0f;
     }
-    return {seen, carried(state, seen.peak) + pairwise<Plus<F32>>(run.values),
+    return {seen, rescaled(state, seen.max) + pairwise<Plus<F32>>(run.values),
             state.count + float(metal::popcount(run.live))};
   }
 
   inline State merge(State a, State b) const {
     const Exponentials seen = Statistics<C>().merge(a.seen, b.seen);
-    return {seen, carried(a, seen.peak) + carried(b, seen.peak), a.count + b.count};
+    return {seen, rescaled(a, seen.max) + rescaled(b, seen.max), a.count + b.count};
   }
 
   inline Result finish(State s) const {
-    return {{s.seen.peak, s.seen.sum, s.sum / s.count / shrink}};
+    return {{s.seen.max, s.seen.sum, s.sum / s.count / shrink}};
   }
 };
 

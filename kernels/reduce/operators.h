@@ -1,11 +1,13 @@
-// The reductions. An operator is a struct that has:
+// The operators for sums, products, extrema, means, variances and argmax. An operator holds the
+// arithmetic of a reduction. It is a struct with the types Value, State and Result, and these
+// functions:
 //
-//   lift(element)     the Value that an element contributes
-//   neutral()         the Value of a dead element
-//   identity()        the State of no elements
+//   lift(element)     gives the Value that an element contributes
+//   neutral()         gives the Value of a dead element
+//   identity()        gives the State of no elements
 //   fold(state, run)  takes in a run of values that come after those seen so far
-//   merge(a, b)       joins two states, in either order
-//   finish(state)     the Result
+//   merge(a, b)       joins two states, which may come in either order
+//   finish(state)     gives the Result
 #pragma once
 
 #include "kernels/lib/collectives.h"
@@ -15,7 +17,7 @@
 namespace jmo {
 
 template <typename C, typename E, typename Monoid>
-struct Plain {
+struct MonoidReduction {
   using Value = typename E::Value;
   using State = Value;
   using Result = typename C::Output::Value;
@@ -52,34 +54,39 @@ struct FloatSum {
   inline float finish(Total total) const { return total.value(); }
 };
 
-struct Tally {
+struct SumAndCount {
   Total total;
   float count;
 };
 
-inline Tally across(Tally t, ushort d) { return {across(t.total, d), across(t.count, d)}; }
+inline SumAndCount shuffle_xor(SumAndCount t, ushort d) {
+  return {shuffle_xor(t.total, d), shuffle_xor(t.count, d)};
+}
 
 template <typename C>
 struct Mean {
   using Value = float;
-  using State = Tally;
+  using State = SumAndCount;
   using Result = float;
 
   inline float lift(Element<C> e) const { return float(e.x); }
   inline float neutral() const { return 0.0f; }
-  inline Tally identity() const { return {{0.0f, 0.0f}, 0.0f}; }
+  inline SumAndCount identity() const { return {{0.0f, 0.0f}, 0.0f}; }
 
   template <typename R>
-  inline Tally fold(Tally tally, R run) const {
+  inline SumAndCount fold(SumAndCount tally, R run) const {
     return {add(tally.total, pairwise<Plus<F32>>(run.values)),
             tally.count + float(metal::popcount(run.live))};
   }
 
-  inline Tally merge(Tally a, Tally b) const { return {add(a.total, b.total), a.count + b.count}; }
-  inline float finish(Tally tally) const { return tally.total.value() / tally.count; }
+  inline SumAndCount merge(SumAndCount a, SumAndCount b) const {
+    return {add(a.total, b.total), a.count + b.count};
+  }
+  inline float finish(SumAndCount tally) const { return tally.total.value() / tally.count; }
 };
 
-// Sums of deviations from a pivot that follows the mean, so that no digits are lost far from zero.
+// The state of a variance. It sums deviations, and their squares, from a pivot that follows the
+// mean, so that no precision is lost when the mean is far from zero.
 struct alignas(16) Moments {
   float count;
   float pivot;
@@ -87,22 +94,23 @@ struct alignas(16) Moments {
   float squares;
 };
 
-inline Moments moved(Moments m, float pivot) {
+// Returns the same moments, measured from another pivot.
+inline Moments recentred(Moments m, float pivot) {
   const float step = pivot - m.pivot;
   const float sum = metal::fma(-m.count, step, m.sum);
-  // If the squares have overflowed they must stay infinite, not turn into NaN.
+  // If the squares have overflowed they must stay infinite, and not turn into NaN.
   return {m.count, pivot, sum, m.squares - metal::fmin(step * (m.sum + sum), kLargest)};
 }
 
 template <int First, int End, typename Op>
 inline Moments merge_lanes(Op, Moments m) {
   if (First >= End) return m;
-  // Any lane's pivot is near enough to measure the mean from.
+  // The mean is measured from one lane's pivot. Any lane's is near enough.
   const float near = combine_lanes<First, End, Greatest<F32>>(m.count > 0.0f ? m.pivot : -kLargest);
   const float count = combine_lanes<First, End, Plus<F32>>(m.count);
   const float lead = m.count > 0.0f ? metal::fast::divide(m.count, count) * (m.pivot - near) : 0.0f;
   const float pivot = near + combine_lanes<First, End, Plus<F32>>(lead);
-  if (m.count > 0.0f) m = moved(m, pivot);
+  if (m.count > 0.0f) m = recentred(m, pivot);
   return {count, pivot, combine_lanes<First, End, Plus<F32>>(m.sum),
           combine_lanes<First, End, Plus<F32>>(m.squares)};
 }
@@ -134,7 +142,7 @@ struct Var {
     }
     m.squares += squares;
     m.count += float(metal::popcount(run.live));
-    return moved(m, m.pivot + metal::fast::divide(m.sum, m.count));
+    return recentred(m, m.pivot + metal::fast::divide(m.sum, m.count));
   }
 
   inline Moments merge(Moments a, Moments b) const {
@@ -142,8 +150,8 @@ struct Var {
     if (b.count == 0.0f) return a;
     const float count = a.count + b.count;
     const float pivot = a.pivot + (b.pivot - a.pivot) * metal::fast::divide(b.count, count);
-    a = moved(a, pivot);
-    b = moved(b, pivot);
+    a = recentred(a, pivot);
+    b = recentred(b, pivot);
     return {count, pivot, a.sum + b.sum, a.squares + b.squares};
   }
 
@@ -154,7 +162,8 @@ struct Var {
   }
 };
 
-// The largest ordinal stands for none, and so loses every tie.
+// The best value so far, and its ordinal. The largest ordinal means that nothing was found, so such
+// a state loses every tie.
 template <typename V, typename Ordinal>
 struct alignas(8) Best {
   V value;
@@ -186,7 +195,8 @@ struct ArgBest {
 
   static inline bool is_nan(Value v) { return C::Input::floating && metal::isnan(float(v)); }
 
-  // Both tests come first, here and in fold(): short-circuiting would cost a branch each.
+  // Here and in fold(), both tests are evaluated first, because short-circuiting would cost a
+  // branch for each.
   static inline bool beats(Value a, Value b) {
     const bool holds = Order::reaches(b, a);
     const bool unbeatable = is_nan(b);
@@ -197,7 +207,8 @@ struct ArgBest {
   inline Value neutral() const { return Order::identity(); }
   inline State identity() const { return {Order::identity(), ~Ordinal(0)}; }
 
-  // Finding the run's best value is cheap, and it seldom beats what came before.
+  // The run's best value is cheap to find and seldom beats the best so far, so the search for its
+  // position is usually skipped.
   template <typename R>
   inline State fold(State best, R run) const {
     const Value top = pairwise<Order>(run.values);
@@ -209,7 +220,7 @@ struct ArgBest {
 #pragma unroll
       for (int i = R::size - 1; i >= 0; --i) first = run.values.at[i] == top ? uint(i) : first;
     } else {
-      // The top is NaN, or else ties with the dead values.
+      // The best value is NaN, or else it ties with the neutral value of the dead elements.
 #pragma unroll
       for (int i = R::size - 1; i >= 0; --i) {
         first = run.has(i) && is_nan(run.values.at[i]) == is_nan(top) ? uint(i) : first;
@@ -229,22 +240,22 @@ struct ArgBest {
 template <typename C>
 using Sum = typename Choose<
     C::Output::floating, FloatSum<C>,
-    Plain<C, Wrapping<typename C::Output>, Plus<Wrapping<typename C::Output>>>>::Type;
+    MonoidReduction<C, Wrapping<typename C::Output>, Plus<Wrapping<typename C::Output>>>>::Type;
 
 template <typename C>
-using Prod = Plain<C, Wrapping<typename C::Output>, Times<Wrapping<typename C::Output>>>;
+using Prod = MonoidReduction<C, Wrapping<typename C::Output>, Times<Wrapping<typename C::Output>>>;
 
 template <typename C>
-using Max = Plain<C, typename C::Input, Greatest<typename C::Input>>;
+using Max = MonoidReduction<C, typename C::Input, Greatest<typename C::Input>>;
 
 template <typename C>
-using Min = Plain<C, typename C::Input, Least<typename C::Input>>;
+using Min = MonoidReduction<C, typename C::Input, Least<typename C::Input>>;
 
 template <typename C>
-using Any = Plain<C, Bool, Greatest<Bool>>;
+using Any = MonoidReduction<C, Bool, Greatest<Bool>>;
 
 template <typename C>
-using All = Plain<C, Bool, Least<Bool>>;
+using All = MonoidReduction<C, Bool, Least<Bool>>;
 
 template <typename C>
 using ArgMax = ArgBest<C, Greatest<typename C::Input>>;

@@ -1,4 +1,4 @@
-// The kernel that gives one result for each row or column.
+// The kernel that reduces each row or column to one result.
 #pragma once
 
 #include "kernels/lines/stream.h"
@@ -16,7 +16,7 @@ inline void write_results(Outputs out, constant Params&, Task task, Array<V, N> 
   store_pack(out.values, task.line * N, encode(values, typename Walk::Config::Output()));
 }
 
-// A line's several values, which need not fill a pack.
+// Writes a line's several values one at a time, because they need not fill a pack.
 template <int Count>
 inline void write_values(Outputs out, ulong line, Array<float, Count> values) {
 #pragma unroll
@@ -49,7 +49,7 @@ inline void write_results(Outputs out, constant Params& p, Task task,
   store_pack(out.positions, task.line * N, encode(positions, typename C::Index()));
 }
 
-// Every thread must call it.
+// Reduces the team's line, or its part of one. Every thread must call this function.
 template <typename Walk, typename Op>
 inline void reduce(Op op, Memory m, Outputs out, constant Params& p, Task task) {
   const States<Walk, Op> states = accumulate<Walk>(op, m, p, task);

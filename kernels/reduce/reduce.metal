@@ -1,9 +1,10 @@
+// The entry point for the reductions.
 #include "kernels/lines/columns.h"
 #include "kernels/lines/rows.h"
 #include "kernels/reduce/exponential_operators.h"
 #include "kernels/reduce/operators.h"
 #include "kernels/reduce/reduce.h"
-#include "specialization.h"  // from the planner: jmo::Kernel
+#include "specialization.h"  // The planner writes this file, which defines jmo::Kernel.
 
 [[kernel, max_total_threads_per_threadgroup(KERNEL_THREADS)]] void KERNEL_NAME(
     constant Params& params [[buffer(0)]], const device uchar* input [[buffer(1)]],

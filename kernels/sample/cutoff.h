@@ -1,4 +1,5 @@
-// Sampling's first step: finding each row's cutoff, by a search for top-k and then one for top-p.
+// The first step of sampling, which finds each row's cutoff: the least value that may be drawn. It
+// runs one radix selection for top-k, and then one for top-p.
 #pragma once
 
 #include "kernels/lib/search.h"
@@ -8,7 +9,8 @@
 
 namespace jmo {
 
-// Integers in the order of a dtype's values, with none between neighbours. NaN is above all.
+// Maps the values of a float dtype to integers in the same order, so that neighbouring values get
+// consecutive integers. NaN ranks above everything else.
 template <typename E>
 struct Ranks {
   static constant constexpr int unused_bits = 23 - E::fraction_bits;
@@ -29,9 +31,11 @@ struct alignas(8) RankRange {
   int high;
 };
 
-inline RankRange across(RankRange r, ushort d) { return {across(r.low, d), across(r.high, d)}; }
+inline RankRange shuffle_xor(RankRange r, ushort d) {
+  return {shuffle_xor(r.low, d), shuffle_xor(r.high, d)};
+}
 
-// The range of the entries above -inf.
+// The operator that finds the lowest and highest rank among the entries above -inf.
 template <typename C>
 struct Extent {
   using Value = float;
@@ -57,7 +61,7 @@ struct Extent {
   }
 };
 
-// What an entry weighs in each search.
+// ByCount and ByMass give an entry its weight in the searches for top-k and for top-p.
 
 struct ByCount {
   template <typename H>
@@ -68,7 +72,7 @@ struct ByCount {
 
 struct ByMass {
   Scorer scorer;
-  float unit;  // the peak's weight
+  float unit;  // The row max has this weight.
 
   template <typename H>
   inline void add(H histogram, uint bin, float x) const {
@@ -76,25 +80,27 @@ struct ByMass {
   }
 };
 
-// How far a row's searches have come. It is the same in all the threads that share the row, and so
-// is every branch and loop that it decides.
+// Records how far a row's searches have come. It is the same in all the threads that share the row,
+// so they all take the same branches and loops.
 template <typename C>
 struct Progress {
   using Rank = Ranks<typename C::Input>;
   enum { kByCount, kByMass, kDone };
 
-  Search<C, uint, ulong> search;  // its target is zero until the first round has given the total
+  // The search's target is zero until its first round has found the total weight.
+  Search<C, uint, ulong> search;
   RankRange extent;
-  int cutoff;  // so far
+  // This is the cutoff so far, as a rank.
+  int cutoff;
   int stage;
 
   static inline Progress start(RankRange extent, Filters f, ulong length) {
     const Progress fresh = {{}, extent, Rank::of(-INFINITY), kDone};
-    if (!f.can_draw(fresh.peak()) || f.temperature == 0.0f) return fresh;
+    if (!f.can_draw(fresh.row_max()) || f.temperature == 0.0f) return fresh;
     return f.top_k > 0 && f.top_k < length ? fresh.at(kByCount) : fresh.after_top_k(f);
   }
 
-  inline float peak() const { return Rank::value(extent.high); }
+  inline float row_max() const { return Rank::value(extent.high); }
   inline bool is_done() const { return stage == kDone; }
 
   inline Progress at(int next) const {
@@ -104,7 +110,7 @@ struct Progress {
 
   inline Progress after_top_k(Filters f) const { return at(f.top_p < 1.0f ? kByMass : kDone); }
 
-  // Every thread must call it.
+  // Narrows the search by a finished histogram. Every thread must call this function.
   inline Progress after_round(Histogram<C, U64> histogram, Filters f) const {
     const Prefix<ulong> prefix = histogram.scan();
     const ulong target = search.target      ? search.target
@@ -118,13 +124,13 @@ struct Progress {
   }
 
   inline float result(Filters f) const {
-    if (!f.can_draw(peak())) return NAN;
-    if (f.temperature == 0.0f) return peak();
-    return larger(Rank::value(cutoff), f.min_p_cutoff(peak()));
+    if (!f.can_draw(row_max())) return NAN;
+    if (f.temperature == 0.0f) return row_max();
+    return larger(Rank::value(cutoff), f.min_p_cutoff(row_max()));
   }
 };
 
-// A group's share of a round.
+// One threadgroup's share of a round, which adds the weights of its tiles to the histogram.
 template <typename Walk>
 struct Round {
   using C = typename Walk::Config;
@@ -135,14 +141,15 @@ struct Round {
 
   template <typename Weigher>
   inline void add_tile(Weigher weigher, Tile<C> tile) const {
-    // After the first round few entries are in range, and floats tell so in the fewest steps.
+    // After the first round few entries are in range, and comparing floats is the quickest way to
+    // rule out the rest.
     const float low = Rank::value(int(search.low()));
     const float high = Rank::value(int(search.high));
 #pragma unroll
     for (int e = 0; e < Walk::run_size; ++e) {
       const float x = tile.element(e).x;
       if (!(tile.has(e) && x >= low && x <= high)) continue;
-      // Those comparisons may have taken a subnormal for zero.
+      // Those comparisons may have treated a subnormal as zero, so the rank is tested too.
       const uint rank = uint(Rank::of(x));
       if (search.holds(rank)) weigher.add(histogram, search.bin(rank), x);
     }
@@ -161,20 +168,21 @@ struct Round {
     }
   }
 
-  // Every thread must call it.
+  // Every thread must call this function.
   static inline void run(Histogram<C, U64> histogram, Progress<C> progress, Filters f, Memory m,
                          constant Params& p, Task task) {
     const Round round = {histogram, progress.search};
     histogram.clear();
     if (progress.stage == Progress<C>::kByCount) return round.add_tiles(ByCount(), m, p, task);
-    // As fine as lets the whole row's weight fit 63 bits.
-    const float unit = float(ulong(1) << (63 - bit_width(p.along.size)));
-    round.add_tiles(ByMass{Scorer::of(progress.peak(), f.temperature), unit}, m, p, task);
+    // The unit is as large as it can be while the weight of a whole row still fits in 63 bits.
+    const float unit = float(ulong(1) << (63 - bit_width(p.inner_dim.size)));
+    round.add_tiles(ByMass{Scorer::of(progress.row_max(), f.temperature), unit}, m, p, task);
   }
 };
 
-// What the launches of a split search pass on, for one row. Step s reads what step s - 1 left, adds
-// to a histogram of its own, and clears the one for step s + 1.
+// The workspace through which the launches of a split search pass on one row's progress. Step s
+// reads what step s - 1 left, adds to a histogram of its own, and clears the histogram for step s +
+// 1.
 template <typename C>
 struct Handover {
   struct Storage {
@@ -185,7 +193,7 @@ struct Handover {
 
   device Storage* storage;
 
-  // The rows' follow all their parts' extents.
+  // In the workspace, the rows' handovers come after the saved extents of all their parts.
   static inline Handover of(Memory m, constant Params& p, Task task) {
     const ulong offset = p.lines * p.parts * C::state_bytes + task.line * C::handover_bytes;
     return {reinterpret_cast<device Storage*>(m.workspace + offset)};
@@ -200,9 +208,10 @@ struct Handover {
   }
 };
 
-// A group has one row, or a part of one. With few long rows there are several launches. The first
-// suspends, to find the parts' extents. Each of the next shares one round among the parts. The last
-// has whole rows, and takes any rounds that are left.
+// The kernel that finds the cutoffs. A threadgroup usually takes a whole row. With few long rows it
+// takes a part of one, and there are several launches. The first finds the extent of each part.
+// Each of the next runs one round, which the parts share. The last takes whole rows, and runs any
+// rounds that are left.
 template <typename Walk>
 struct Cutoff {
   using C = typename Walk::Config;
@@ -210,7 +219,8 @@ struct Cutoff {
   static inline Progress<C> so_far(Histogram<C, U64> histogram, Filters f, Memory m,
                                    constant Params& p, Task task) {
     if (!C::resumes || p.step == 0) {
-      return Progress<C>::start(accumulate<Walk>(Extent<C>(), m, p, task).at[0], f, p.along.size);
+      return Progress<C>::start(accumulate<Walk>(Extent<C>(), m, p, task).at[0], f,
+                                p.inner_dim.size);
     }
     const Handover<C> handover = Handover<C>::of(m, p, task);
     const Progress<C> saved = *handover.progress(p.step - 1);
@@ -219,7 +229,7 @@ struct Cutoff {
     return saved.after_round(histogram, f);
   }
 
-  static inline void run(Memory m, const device uint* sets, Outputs out, constant Params& p,
+  static inline void run(Memory m, const device uint* all_settings, Outputs out, constant Params& p,
                          ulong group, uint tid) {
     static_assert(C::lanes == C::threads, "a group has one row");
     const Task task = assign<Walk>(p, group, tid);
@@ -227,7 +237,7 @@ struct Cutoff {
       suspend<Walk, Extent<C>>(m, p, task, accumulate<Walk>(Extent<C>(), m, p, task));
       return Handover<C>::of(m, p, task).clear(0, task);
     }
-    const Filters f = Filters::nth<C>(sets, task.start.line[0]);
+    const Filters f = Filters::nth<C>(all_settings, task.start.line[0]);
     const Histogram<C, U64> histogram = Histogram<C, U64>::in(m.shared + C::scratch_bytes, tid);
     Progress<C> progress = so_far(histogram, f, m, p, task);
 
@@ -243,7 +253,7 @@ struct Cutoff {
       Round<Walk>::run(histogram, progress, f, m, p, task);
       progress = progress.after_round(histogram, f);
     }
-    const Array<float, 2> values = {{progress.peak(), progress.result(f)}};
+    const Array<float, 2> values = {{progress.row_max(), progress.result(f)}};
     if (tid == 0) write_values(out, task.line, values);
   }
 };

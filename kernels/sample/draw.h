@@ -1,5 +1,5 @@
-// Sampling's second step: a reduction that draws from the entries at or above the cutoff, as the
-// argmax of their scores plus Gumbel noise.
+// The second step of sampling, which draws from the entries at or above the cutoff. It uses the
+// Gumbel-max trick, so it is a reduction: the argmax of the scores plus Gumbel noise.
 #pragma once
 
 #include "kernels/lib/fields.h"
@@ -23,7 +23,7 @@ struct Draw {
   float cutoff;
   bool greedy;
   Key key;
-  ulong first;  // the index of ordinal zero
+  ulong first;  // This is the random index of the element whose ordinal is zero.
 
   static inline bool is_nan(float) { return false; }
 
@@ -36,7 +36,8 @@ struct Draw {
     return greedy ? 0.0f : -metal::precise::log(-metal::precise::log(u));
   }
 
-  // The noise lies between -4.5 and 16, so a score below -20.5 cannot beat the peak's.
+  // The noise lies between -4.5 and 16, and the row max scores 0. So an entry whose score is below
+  // -20.5 cannot win, and needs no noise.
   template <typename R>
   inline State fold(State best, R run) const {
     run.live = 0;
@@ -58,21 +59,22 @@ template <typename Walk, typename Op>
 struct Sample {
   using C = typename Walk::Config;
 
-  // The cutoff's launch has written the values.
-  static inline Op prepare(const device uint* sets, Outputs out, Task task) {
+  // Makes the operator for a row, from the max and the cutoff that the Cutoff kernel has written.
+  static inline Op prepare(const device uint* all_settings, Outputs out, Task task) {
     if (!task.exists || C::resumes) return {};
-    const Settings s = Settings::nth(sets, task.start.line[0], C::fields);
+    const Settings s = Settings::nth(all_settings, task.start.line[0], C::fields);
     const float temperature = s.real(SampleFields::temperature);
-    const float peak = F32::decode(load_pack<F32, 1>(out.values, 2 * task.line).get(0));
+    const float row_max = F32::decode(load_pack<F32, 1>(out.values, 2 * task.line).get(0));
     const float cutoff = F32::decode(load_pack<F32, 1>(out.values, 2 * task.line + 1).get(0));
-    return {Scorer::of(peak, temperature), cutoff, temperature == 0.0f,
-            key_in(s, SampleFields::key), s.whole(SampleFields::first) - Walk::lead(task.start)};
+    return {Scorer::of(row_max, temperature), cutoff, temperature == 0.0f,
+            key_in(s, SampleFields::key),
+            s.whole(SampleFields::first) - Walk::front_padding(task.start)};
   }
 
-  static inline void run(Memory m, const device uint* sets, Outputs out, constant Params& p,
+  static inline void run(Memory m, const device uint* all_settings, Outputs out, constant Params& p,
                          ulong group, uint tid) {
     const Task task = assign<Walk>(p, group, tid);
-    reduce<Walk>(prepare(sets, out, task), m, out, p, task);
+    reduce<Walk>(prepare(all_settings, out, task), m, out, p, task);
   }
 };
 

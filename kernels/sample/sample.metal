@@ -1,7 +1,8 @@
+// The entry point for sampling.
 #include "kernels/lines/rows.h"
 #include "kernels/sample/cutoff.h"
 #include "kernels/sample/draw.h"
-#include "specialization.h"  // from the planner: jmo::Kernel
+#include "specialization.h"  // The planner writes this file, which defines jmo::Kernel.
 
 [[kernel, max_total_threads_per_threadgroup(KERNEL_THREADS)]] void KERNEL_NAME(
     constant Params& params [[buffer(0)]], const device uchar* input [[buffer(1)]],

@@ -1,9 +1,10 @@
-// Softmax and its derivatives. Each is a reduction, as in reduce/operators.h, that holds its
-// line's scale and ends otherwise:
+// The operators for softmax, log_softmax and their derivatives. Each is a reduction, as
+// reduce/operators.h describes, that holds its line's scale. It has its own form of finish(), and
+// two more functions for the pass that writes the output:
 //
-//   finish(total, own)              the Result for elements that the state `own` has seen
-//   apply(result, value, element)   the output for a live element, whose lifted value is given
-//   dead()                          the output for a dead one
+//   finish(total, own)              gives the Result for the elements that `own` has folded
+//   apply(result, value, element)   gives the output for a live element, from its lifted value
+//   dead()                          gives the output for a dead element
 #pragma once
 
 #include "kernels/lib/exponentials.h"
@@ -11,9 +12,9 @@
 
 namespace jmo {
 
-// The scale is split into a signed power of two, and a mantissa in [1, 2) that is applied after the
-// peak is subtracted. The first product is exact, so it makes no difference whether the compiler
-// fuses it into the subtraction, and the peak always maps to exactly zero.
+// The scale is split into a signed power of two, which is applied first, and a mantissa in [1, 2),
+// which is applied after the max is subtracted. The first product is exact, so it does not matter
+// whether the compiler fuses it into the subtraction, and the max always maps to exactly zero.
 inline float mantissa(float scale) {
   return as_type<float>((as_type<uint>(scale) & 0x007fffff) | 0x3f800000);
 }
@@ -28,10 +29,11 @@ struct Normalizer {
   float norm;
 };
 
-// Turns exponentials taken from the thread's own peak into probabilities. For the tile in
-// registers, fold() has computed those already, and the compiler reuses them.
+// Returns the factor that turns exponentials relative to the thread's own max into probabilities.
+// For the tile in registers, fold() has already computed those exponentials, and the compiler
+// reuses them.
 inline Normalizer normalizer(Exponentials total, Exponentials own, float rate) {
-  return {finite_floor(own.peak), decay(own.peak, total.peak, rate) / total.sum};
+  return {finite_floor(own.max), shifted_exp(own.max, total.max, rate) / total.sum};
 }
 
 template <typename C, bool Log>
@@ -54,19 +56,19 @@ struct Normalize {
   inline State merge(State a, State b) const { return add(a, b, rate()); }
 
   inline Result finish(State total, State own) const {
-    if (Log) return {total.peak, metal::precise::log(total.sum)};
+    if (Log) return {total.max, metal::precise::log(total.sum)};
     return normalizer(total, own, rate());
   }
 
   inline float apply(Result r, float value, Element<C>) const {
     return Log ? metal::fma(value - r.base, mantissa(scale), -r.norm)
-               : decay(value, r.base, rate()) * r.norm;
+               : shifted_exp(value, r.base, rate()) * r.norm;
   }
 
   inline float dead() const { return Log ? -INFINITY : 0.0f; }
 };
 
-// The derivative at the result y along g: scale * y * (g - the sum of y * g).
+// The derivative of softmax at its result y, along the tangent g, is scale * y * (g - sum(y * g)).
 template <typename C>
 struct SoftmaxTangent {
   using Value = float;
@@ -98,19 +100,19 @@ struct Dual {
 
 struct alignas(16) Weighted {
   Exponentials seen;
-  float sum;  // of the tangents
+  float sum;  // This is the sum of the tangents, which forward mode weights.
 };
 
 template <int First, int End, typename Op>
 inline Weighted merge_lanes(Op op, Weighted w) {
   if (First >= End) return w;
   const Exponentials seen = merge_lanes<First, End>(op, w.seen);
-  return {seen, combine_lanes<First, End, Plus<F32>>(op.carried(w, seen.peak))};
+  return {seen, combine_lanes<First, End, Plus<F32>>(op.rescaled(w, seen.max))};
 }
 
-// The derivative of log_softmax. It starts from the logits: a result rounded to a half dtype is too
-// coarse to take the exponential of. Forward mode weighs each tangent by its probability before
-// summing, and reverse mode weighs the sum.
+// The derivative of log_softmax. It starts from the logits, because a result that was rounded to
+// half precision is too coarse to exponentiate. Forward mode weights each tangent by its
+// probability before summing, and reverse mode weights the sum.
 template <typename C, bool Reverse>
 struct LogSoftmaxTangent {
   using Value = Dual;
@@ -123,9 +125,9 @@ struct LogSoftmaxTangent {
   inline Dual neutral() const { return {-INFINITY, 0.0f}; }
   inline State identity() const { return {{-INFINITY, 0.0f}, 0.0f}; }
 
-  // The sum, relative to a peak that is no lower.
-  inline float carried(State w, float peak) const {
-    return Reverse ? w.sum : w.sum * decay(w.seen.peak, finite_floor(peak), rate());
+  // Returns the state's sum relative to a new max, which must be no lower than its own.
+  inline float rescaled(State w, float max) const {
+    return Reverse ? w.sum : w.sum * shifted_exp(w.seen.max, finite_floor(max), rate());
   }
 
   template <typename R>
@@ -136,15 +138,16 @@ struct LogSoftmaxTangent {
     const Exponentials seen = add(state.seen, terms, rate());
 #pragma unroll
     for (int i = 0; i < R::size; ++i) {
-      const float weight = Reverse ? 1.0f : decay(terms.at[i], finite_floor(seen.peak), rate());
+      const float weight =
+          Reverse ? 1.0f : shifted_exp(terms.at[i], finite_floor(seen.max), rate());
       terms.at[i] = weight * run.values.at[i].tangent;
     }
-    return {seen, carried(state, seen.peak) + pairwise<Plus<F32>>(terms)};
+    return {seen, rescaled(state, seen.max) + pairwise<Plus<F32>>(terms)};
   }
 
   inline State merge(State a, State b) const {
     const Exponentials seen = add(a.seen, b.seen, rate());
-    return {seen, carried(a, seen.peak) + carried(b, seen.peak)};
+    return {seen, rescaled(a, seen.max) + rescaled(b, seen.max)};
   }
 
   inline Result finish(State total, State own) const {
@@ -154,7 +157,7 @@ struct LogSoftmaxTangent {
   }
 
   inline float apply(Result r, Dual value, Element<C>) const {
-    const float weight = Reverse ? decay(value.logit, r.base, rate()) : 1.0f;
+    const float weight = Reverse ? shifted_exp(value.logit, r.base, rate()) : 1.0f;
     return metal::fma(-weight, r.norm, value.tangent) * scale;
   }
 

@@ -1,11 +1,12 @@
-// The kernels that reduce each line, then rewrite its elements with the result.
+// The kernels for softmax and its derivatives. Each reduces a line, and then uses the result to
+// write an output for every element of that line.
 #pragma once
 
 #include "kernels/lines/stream.h"
 
 namespace jmo {
 
-// What the two softmax families have besides their Memory.
+// The operands that softmax and its tangents take besides those in Memory.
 struct SoftmaxOperands {
   const device float* scale;
   const device int* lengths;
@@ -16,7 +17,8 @@ template <typename Walk>
 inline Task assign_visible(SoftmaxOperands o, constant Params& p, ulong group, uint tid) {
   Task task = assign<Walk>(p, group, tid);
   if (Walk::Config::limited && task.exists) {
-    task.visible = smaller(ulong(larger(o.lengths[task.start.line[1]], 0)), ulong(p.along.size));
+    task.visible =
+        smaller(ulong(larger(o.lengths[task.start.line[1]], 0)), ulong(p.inner_dim.size));
   }
   return task;
 }
@@ -56,9 +58,10 @@ inline Packs<C> apply_tile(Op op, Results<Walk, Op> results, Tile<C> tile) {
   return packs;
 }
 
-// Two ragged rows share the pack where they meet, and writing it piecemeal costs more than all the
-// rest of a short row. So where both are in one SIMD group, the earlier row takes over the later
-// one's head. Every lane must call this.
+// Two adjacent ragged rows share the pack where they meet, and writing that pack element by element
+// costs more than all the rest of a short row. So if both rows are in one SIMD group, the earlier
+// row takes the first elements of the later one, and writes the pack whole. Every lane must call
+// this function.
 template <typename C>
 inline void join_rows(constant Params& p, Task task, thread Footprint<C>& at,
                       thread Packs<C>& packs) {
@@ -66,16 +69,16 @@ inline void join_rows(constant Params& p, Task task, thread Footprint<C>& at,
   const uint leader = task.tid % 32 - task.lane;
   const uint next = leader + C::lanes;
   const bool joins_next = next < 32 && task.line + 1 < p.lines;
-  const int tail = int((task.start.input + p.along.size) % C::width);
+  const int tail = int((task.start.input + p.inner_dim.size) % C::width);
   if (leader > 0 && !(at.inside & 1)) at.inside &= ~low_bits(C::width);
 
   P head;
-  P keep;
+  P tail_mask;
 #pragma unroll
   for (int w = 0; w < C::width / P::per_word; ++w) {
     head.words[w] = metal::simd_shuffle(uint(packs.at[0].words[w]), ushort(next % 32));
     const int elements = up_to(tail - w * P::per_word, P::per_word);
-    keep.words[w] = low_bits(elements * 32 / P::per_word);
+    tail_mask.words[w] = low_bits(elements * 32 / P::per_word);
   }
 #pragma unroll
   for (int k = 0; k < C::depth; ++k) {
@@ -83,7 +86,7 @@ inline void join_rows(constant Params& p, Task task, thread Footprint<C>& at,
 #pragma unroll
     for (int w = 0; w < C::width / P::per_word; ++w) {
       packs.at[k].words[w] =
-          (packs.at[k].words[w] & keep.words[w]) | (head.words[w] & ~keep.words[w]);
+          (packs.at[k].words[w] & tail_mask.words[w]) | (head.words[w] & ~tail_mask.words[w]);
     }
     at.inside |= low_bits(C::width) << (k * C::width);
   }
@@ -96,8 +99,9 @@ inline void rewrite_tile(Op op, Results<Walk, Op> results, Memory m, device ucha
   store_packs<C>(output, at, apply_tile<Walk>(op, results, tile));
 }
 
-// The second pass, over the tiles before `end`. It runs backwards: the latest are likely to be in
-// the cache still, and the earliest wait in the stash. Every lane must call it.
+// The second pass, over the tiles before `end`. It runs backwards, because the latest tiles are
+// likely to be in the cache still, and the earliest are in the stash. Every lane must call this
+// function.
 template <typename Walk, typename Op>
 inline void rewrite_tiles(Op op, Results<Walk, Op> results, Memory m, device uchar* output,
                           constant Params& p, Task task, ulong end) {
@@ -113,7 +117,8 @@ inline void rewrite_tiles(Op op, Results<Walk, Op> results, Memory m, device uch
   }
 }
 
-// A team has a whole line. Its last tile stays in registers, and a resident line has no other.
+// The kernel in which a team takes a whole line. The last tile stays in registers between the two
+// passes. With C::resident it is the only tile, so the line is read just once.
 template <typename Walk, typename Op>
 struct Whole {
   static inline void run(Memory m, SoftmaxOperands o, constant Params& p, ulong group, uint tid) {
@@ -135,7 +140,7 @@ struct Whole {
   }
 };
 
-// A team has part of a line, and each pass is a launch.
+// The kernel in which a team takes one part of a line. Each of the two passes is a launch.
 template <typename Walk, typename Op>
 struct Split {
   static inline void run(Memory m, SoftmaxOperands o, constant Params& p, ulong group, uint tid) {

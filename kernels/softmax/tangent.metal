@@ -1,8 +1,9 @@
+// The entry point for the derivatives of softmax and log_softmax.
 #include "kernels/lines/columns.h"
 #include "kernels/lines/rows.h"
 #include "kernels/softmax/operators.h"
 #include "kernels/softmax/softmax.h"
-#include "specialization.h"  // from the planner: jmo::Kernel
+#include "specialization.h"  // The planner writes this file, which defines jmo::Kernel.
 
 [[kernel, max_total_threads_per_threadgroup(KERNEL_THREADS)]] void KERNEL_NAME(
     constant Params& params [[buffer(0)]], const device uchar* input [[buffer(1)]],

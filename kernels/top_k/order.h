@@ -1,11 +1,12 @@
-// The order of top-k: IEEE's total order for floats, and of equal entries the first.
+// The order in which top-k ranks entries. Floats follow IEEE's total order, and of two equal
+// entries the earlier ranks higher.
 #pragma once
 
 #include "kernels/lib/search.h"
 
 namespace jmo {
 
-// An unsigned integer for each of a dtype's values, in their order.
+// Maps the values of a dtype to unsigned integers, called keys, that have the same order.
 template <typename E>
 struct Keys {
   using Bits = typename E::Bits;
@@ -20,10 +21,11 @@ struct Keys {
   static inline Bits value(uint key) { return Bits(key ^ flip((key & sign) == 0)); }
 };
 
-// Joins a key and a position in one integer, so that no two entries tie. Zero ranks below them all.
+// Joins a key and a position into one integer, the rank, so that no two entries tie. The rank zero
+// is below that of every entry.
 template <typename Rank>
 struct Ranking {
-  uint length;  // which every position is under
+  uint length;  // Every position is less than this.
   uint shift;
 
   static inline Ranking over(uint length) { return {length, bit_width(length)}; }

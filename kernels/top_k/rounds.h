@@ -1,4 +1,5 @@
-// Top-k of short rows: k rounds of argmax in registers. A row is one tile, within a SIMD group.
+// Top-k of short rows, as k rounds of argmax in registers. A row must fit in one tile, and its team
+// in one SIMD group.
 #pragma once
 
 #include "kernels/lines/tile.h"
@@ -14,8 +15,9 @@ struct Rounds {
   using Rank = typename Word::Value;
   using Ranks = Array<Rank, Walk::run_size>;
 
-  // The team's highest rank under `last`, or of all if that is zero. Less `last`, the ranks under
-  // it wrap to the top, so none has to be struck out. Every lane must call it.
+  // Returns the team's highest rank below `last`, or the highest of all if `last` is zero.
+  // Subtracting `last` makes the ranks below it wrap around to the top, so the entries already
+  // taken need not be removed. Every lane must call this function.
   static inline Rank next(Ranks ranks, Rank last) {
 #pragma unroll
     for (int e = 0; e < Walk::run_size; ++e) ranks.at[e] -= last;
@@ -34,7 +36,7 @@ struct Rounds {
       ranks.at[e] = tile.has(e) ? ranking.of(key, uint(Walk::ordinal(tile.first_slot, e))) : 0;
     }
 
-    // Each lane keeps one of the next few results, so that they are written together.
+    // Each lane keeps one of the next few results, so that the team writes them together.
     Rank last = 0;
 #pragma unroll 1
     for (uint done = 0; done < p.selected; done += C::lanes) {
@@ -47,7 +49,7 @@ struct Rounds {
       }
       if (task.exists && task.lane < count) {
         out.write<E>(task.line * p.selected + done + task.lane, ranking.key(own),
-                     ranking.position(own) - Walk::lead(task.start));
+                     ranking.position(own) - Walk::front_padding(task.start));
       }
     }
   }

@@ -1,4 +1,5 @@
-// Top-k by a search for the threshold. It then gathers the entries from there up, and sorts those.
+// Top-k by radix selection. The kernel searches for the k-th highest rank, gathers the entries from
+// there up, and sorts only those.
 #pragma once
 
 #include "kernels/lib/search.h"
@@ -7,37 +8,39 @@
 
 namespace jmo {
 
-// What a selection chooses from. Each gives the rank of its i-th, or zero if there is none such.
+// Blocks and Entries are the two sources that a selection can choose from. In each, rank(i) gives
+// the rank of item i, or zero if there is no such item.
 
 struct Blocks {
-  const device uint* peaks;
+  const device uint* maxima;
   Ranking<ulong> ranking;
   uint size;
 
-  inline ulong rank(uint i) const { return i < size ? ranking.of(peaks[i], i) : 0; }
+  inline ulong rank(uint i) const { return i < size ? ranking.of(maxima[i], i) : 0; }
 };
 
-// A row's entries. With C::block, they are only those in the listed blocks.
+// The entries of a row. If C::block is not zero, only the entries in the listed blocks count.
 template <typename C>
 struct Entries {
   using E = typename C::Input;
 
   const device uchar* row;
   const device uint* list;
-  uint lead;  // by which the first block is short
+  uint front_padding;  // The first block starts this many elements before the row.
   Ranking<ulong> ranking;
   uint size;
 
   inline ulong rank(uint i) const {
     constexpr uint block = C::block ? C::block : 1;
     if (i >= size) return 0;
-    const uint position = C::block ? list[i / block] * block + i % block - lead : i;
+    const uint position = C::block ? list[i / block] * block + i % block - front_padding : i;
     if (position >= ranking.length) return 0;
     return ranking.of(Keys<E>::of(load_pack<E, 1>(row, position).get(0)), position);
   }
 };
 
-// A group has one row. Whatever decides a loop with a barrier is the same in all its threads.
+// A threadgroup takes one row. Every value that controls a loop with a barrier in it is the same in
+// all the group's threads.
 template <typename Walk>
 struct Select {
   using C = typename Walk::Config;
@@ -50,12 +53,12 @@ struct Select {
   };
   static_assert(sizeof(Storage) <= C::batch_bytes, "the planner left too little memory");
 
-  // Volatile for the reason that the histogram's is.
+  // The storage is volatile for the same reason as in lib/histogram.h.
   volatile threadgroup Storage* storage;
   Histogram<C, U32> histogram;
   uint tid;
 
-  // What becomes of the ranks in a range.
+  // Count, List and Gather are the three things that visit() can do with the ranks in a range.
 
   struct Count {
     Histogram<C, U32> histogram;
@@ -94,8 +97,8 @@ struct Select {
     }
   }
 
-  // Hands over the `count` highest ranks from `low` to `high`, in any order. Returns a threshold
-  // that they reach and the others do not. Every thread must call it.
+  // Passes the `count` highest ranks between `low` and `high` to the taker, in any order. Returns a
+  // threshold that those ranks reach and the others do not. Every thread must call this function.
   template <typename Source, typename Taker>
   inline ulong take_top(Source source, ulong low, ulong high, uint count, Taker taker) const {
     if (tid == 0) storage->gathered = 0;
@@ -112,7 +115,8 @@ struct Select {
     return range.low();
   }
 
-  // Bitonic, with the highest first. Every thread must call it.
+  // Sorts the batch with a bitonic network, highest rank first. Every thread must call this
+  // function.
   inline void sort_batch() const {
 #pragma unroll 1
     for (uint run = 2; run <= uint(C::batch); run *= 2) {
@@ -133,27 +137,28 @@ struct Select {
   static inline void run(Memory m, Selected out, constant Params& p, ulong line, uint tid) {
     const Select self = {reinterpret_cast<threadgroup Storage*>(m.shared),
                          Histogram<C, U32>::in(m.shared + C::batch_bytes, tid), tid};
-    const uint length = uint(p.along.size), k = p.selected;
+    const uint length = uint(p.inner_dim.size), k = p.selected;
     const Offsets start = {line * length};
     const Ranking<ulong> ranking = Ranking<ulong>::over(length);
     Entries<C> entries = {m.input + start.input * sizeof(typename E::Bits), nullptr,
-                          Walk::lead(start), ranking, length};
+                          Walk::front_padding(start), ranking, length};
 
     ulong low = 1;
     if (C::block) {
-      // The rows' lists follow all their peaks.
-      device uint* peaks = reinterpret_cast<device uint*>(m.workspace);
-      device uint* list = peaks + (p.lines * p.tiles + line * k);
-      const Ranking<ulong> by_peak = Ranking<ulong>::over(uint(p.tiles));
+      // The workspace holds the block maxima of all the rows, and then each row's list of blocks.
+      device uint* maxima = reinterpret_cast<device uint*>(m.workspace);
+      device uint* list = maxima + (p.lines * p.tiles + line * k);
+      const Ranking<ulong> by_max = Ranking<ulong>::over(uint(p.tiles));
       const ulong least =
-          self.take_top(Blocks{peaks + line * p.tiles, by_peak, uint(p.tiles)}, 1,
-                        by_peak.of(Keys<E>::highest, 0), k, List{self.storage, list, by_peak});
-      low = ranking.of(by_peak.key(least), length - 1);
+          self.take_top(Blocks{maxima + line * p.tiles, by_max, uint(p.tiles)}, 1,
+                        by_max.of(Keys<E>::highest, 0), k, List{self.storage, list, by_max});
+      low = ranking.of(by_max.key(least), length - 1);
       entries.list = list;
       entries.size = k * C::block;
     }
 
-    // A k too large to sort at once is taken in batches, each from under the one before.
+    // If k is too large to sort at once, the results are taken in batches, each from below the
+    // batch before.
     ulong high = ranking.of(Keys<E>::highest, 0);
 #pragma unroll 1
     for (uint done = 0; done < k; done += C::batch) {

@@ -1,8 +1,9 @@
+// The entry point for top-k.
 #include "kernels/lines/rows.h"
-#include "kernels/top_k/peaks.h"
+#include "kernels/top_k/block_maxima.h"
 #include "kernels/top_k/rounds.h"
 #include "kernels/top_k/select.h"
-#include "specialization.h"  // from the planner: jmo::Kernel
+#include "specialization.h"  // The planner writes this file, which defines jmo::Kernel.
 
 [[kernel, max_total_threads_per_threadgroup(KERNEL_THREADS)]] void KERNEL_NAME(
     constant Params& params [[buffer(0)]], const device uchar* input [[buffer(1)]],

@@ -1,5 +1,6 @@
-// The backward pass. Two products recompute a tile's weights and their gradient, and three more
-// take those to the queries, the keys and the values.
+// The backward pass of attention on the CPU. Two matrix products recompute a tile's weights and the
+// gradient of its scores. Three more turn those into the gradients of the queries, the keys and the
+// values.
 #include "csrc/cpu/attention/passes.h"
 #include "csrc/cpu/attention/rows.h"
 #include "csrc/cpu/simd/elements.h"
@@ -9,7 +10,7 @@ namespace jmo::cpu::JMO_ISA::attention {
 namespace {
 
 constexpr int kBands = kGradientRows / kBandRows;
-constexpr int kStripKeys = 32;  // keys that skip hidden bands together
+constexpr int kStripKeys = 32;  // A strip of this many keys skips the bands that do not see it.
 
 struct Buffers {
   Buffers(const Attention& call, Arena& arena)
@@ -18,14 +19,14 @@ struct Buffers {
     queries = arena.matrix(call.most_rows, head_size);
     cotangents = arena.matrix(call.most_rows, head_size);
     weights = arena.matrix(call.most_rows, tile);
-    slopes = arena.matrix(call.most_rows, tile);
+    score_gradients = arena.matrix(call.most_rows, tile);
     keys = arena.matrix(tile, head_size);
   }
 
   QueryRows rows;
   KeyTile key_tile, value_tile;
   Matrix queries, cotangents;
-  Matrix weights, slopes;  // the softmax, and the gradient of the scores
+  Matrix weights, score_gradients;  // These hold the softmax, and the gradient of the scores.
   Matrix keys;
 };
 
@@ -37,14 +38,14 @@ class Backward : Buffers {
   void start_queries() {
     describe(block_);
     for (int i = 0; i < rows.all().end; ++i) {
-      rows.foresee(call_.output, i);
-      rows.foresee(call_.cotangent, i);
-      float& mean_slope = call_.query_sums[rows[i].pair] = 0;
+      rows.prefetch_ahead(call_.output, i);
+      rows.prefetch_ahead(call_.cotangent, i);
+      float& mean_product = call_.query_sums[rows[i].pair] = 0;
       if (is_empty(rows[i].keys)) continue;
       read_row(call_.output, rows[i].elements, columns_, queries[0]);
       read_row(call_.cotangent, rows[i].elements, columns_, cotangents[0]);
-      mean_slope = dot(queries[0], cotangents[0], columns_);
-      if (call_.residual_cotangent) mean_slope -= call_.residual_cotangent[rows[i].pair / 2];
+      mean_product = dot(queries[0], cotangents[0], columns_);
+      if (call_.residual_cotangent) mean_product -= call_.residual_cotangent[rows[i].pair / 2];
     }
   }
 
@@ -69,12 +70,13 @@ class Backward : Buffers {
     }
   }
 
-  // The sums lack the scale, so their product with the query is its term of the scale's gradient.
+  // The sums have not been multiplied by the scale. So a row's dot product with its query is that
+  // query's term of the scale's gradient.
   void write_queries(Matrix sums) {
     describe(block_);
     for (int i = 0; i < rows.all().end; ++i) {
-      rows.foresee(call_.query, i);
-      rows.foresee(call_.query_gradient, i);
+      rows.prefetch_ahead(call_.query, i);
+      rows.prefetch_ahead(call_.query_gradient, i);
       float& scale_term = call_.query_sums[rows[i].pair + 1] = 0;
       if (is_empty(rows[i].keys)) {
         write_zeros(columns_, call_.query_gradient, rows[i].elements);
@@ -96,7 +98,7 @@ class Backward : Buffers {
     }
     for (int i = 0; i < rows.all().end; ++i) {
       float* __restrict target = sums[i];
-      const float* __restrict terms = slopes[i];
+      const float* __restrict terms = score_gradients[i];
       const auto [begin, end] = rows[i].live;
       for (int j = begin; j < end; ++j) target[j] += terms[j];
     }
@@ -107,7 +109,7 @@ class Backward : Buffers {
     return head_rows(call_, array, block_.entry, block_.head, tile.begin);
   }
 
-  // A total of zero marks a row with no live key.
+  // Takes a block's rows. A row whose total is zero has no live key, so its keys are emptied.
   void describe(const Block& block) {
     rows.describe(block);
     for (int i = 0; i < rows.all().end; ++i) {
@@ -115,16 +117,18 @@ class Backward : Buffers {
     }
   }
 
-  // Reads a block's rows, if any has a live key in the tile. Returns the hull of those keys.
+  // Reads a block's rows, if any of them has a live key in the tile. Returns the smallest range
+  // that holds those keys.
   Range enter(const Block& block, Range tile) {
     if (is_empty(overlap(tile, keys_seen(block)))) return {};
     describe(block);
     const Range live = rows.enter(tile);
     if (is_empty(live)) return {};
     for (int i = 0; i < rows.all().end; ++i) {
-      rows.foresee(call_.query, i);
-      rows.foresee(call_.cotangent, i);
-      if (is_empty(rows[i].live)) {  // it may hold anything
+      rows.prefetch_ahead(call_.query, i);
+      rows.prefetch_ahead(call_.cotangent, i);
+      if (is_empty(rows[i].live)) {
+        // A row with no live key may hold anything, even NaN.
         queries.from(i).clear(1);
         cotangents.from(i).clear(1);
       } else {
@@ -142,60 +146,63 @@ class Backward : Buffers {
       const Range band = piece(rows.all(), kBandRows, i);
       const Range own = seen[i] = recompute(band, live);
       if (is_empty(own)) continue;
-      add(query_sums.from(band.begin), {plain(slopes.from(band.begin, own.begin)),
+      add(query_sums.from(band.begin), {untransposed(score_gradients.from(band.begin, own.begin)),
                                         keys.from(own.begin), length(band), length(own), columns_});
     }
-    const auto watchers_of = [&](int key) {
-      Range watchers = {};
+    const auto rows_seeing_strip = [&](int key) {
+      Range rows_seeing = {};
       for (int i = 0; i < bands; ++i) {
         if (is_empty(overlap(seen[i], {key, key + kStripKeys}))) continue;
-        watchers = hull(watchers, piece(rows.all(), kBandRows, i));
+        rows_seeing = hull(rows_seeing, piece(rows.all(), kBandRows, i));
       }
-      return watchers;
+      return rows_seeing;
     };
-    // Adjacent strips that the same rows see make one product.
+    // Adjacent strips of keys that the same rows see are joined into one product.
     for (int begin = live.begin, end; begin < live.end; begin = end) {
-      const Range watchers = watchers_of(begin);
+      const Range rows_seeing = rows_seeing_strip(begin);
       for (end = begin + kStripKeys; end < live.end; end += kStripKeys) {
-        const Range next = watchers_of(end);
-        if (next.begin != watchers.begin || next.end != watchers.end) break;
+        const Range next = rows_seeing_strip(end);
+        if (next.begin != rows_seeing.begin || next.end != rows_seeing.end) break;
       }
-      if (is_empty(watchers)) continue;
+      if (is_empty(rows_seeing)) continue;
       const auto add_to = [&](Matrix sums, Matrix left, Matrix right) {
         add(sums.from(begin),
-            {transposed(left.from(watchers.begin, begin)), right.from(watchers.begin),
-             smaller(end, live.end) - begin, length(watchers), columns_});
+            {transposed(left.from(rows_seeing.begin, begin)), right.from(rows_seeing.begin),
+             smaller(end, live.end) - begin, length(rows_seeing), columns_});
       };
       add_to(value_sums, weights, cotangents);
-      add_to(key_sums, slopes, queries);
+      add_to(key_sums, score_gradients, queries);
     }
   }
 
-  // Fills in a band's weights and slopes for the keys in `wanted`. Returns its own live keys.
+  // Fills in a band's weights and score gradients for the keys in `wanted`. Returns the range of
+  // the band's own live keys.
   Range recompute(Range band, Range wanted) {
     const Range live = rows.live(band);
     if (!is_empty(live)) {
       key_tile.multiply(weights.from(band.begin), queries.from(band.begin), length(band), live);
-      value_tile.multiply(slopes.from(band.begin), cotangents.from(band.begin), length(band), live);
+      value_tile.multiply(score_gradients.from(band.begin), cotangents.from(band.begin),
+                          length(band), live);
     }
     for (int i = band.begin; i < band.end; ++i) {
       const QueryRow& row = rows[i];
-      float *const p = weights[i], *const dz = slopes[i];
+      float *const p = weights[i], *const dz = score_gradients[i];
       clear_around(p, row.live, wanted);
       clear_around(dz, row.live, wanted);
       if (is_empty(row.live)) continue;
       rows.score(row, p);
-      const float peak = call_.statistics[row.pair], share = 1 / call_.statistics[row.pair + 1];
-      const float mean_slope = call_.query_sums[row.pair];
+      const float row_max = call_.statistics[row.pair], share = 1 / call_.statistics[row.pair + 1];
+      const float mean_product = call_.query_sums[row.pair];
       const auto [begin, end] = whole_vectors(row.live);
 #pragma GCC unroll 2
       for (int j = begin; j < end; j += kWidth) {
-        const Floats weight = exp(load<float>(p + j) - peak) * share;
+        const Floats weight = exp(load<float>(p + j) - row_max) * share;
         store(p + j, weight);
-        store(dz + j, weight * (load<float>(dz + j) - mean_slope));
+        store(dz + j, weight * (load<float>(dz + j) - mean_product));
       }
-      if (__builtin_isfinite(peak * 0 + share + mean_slope)) continue;
-      for (int j = begin; j < end; ++j) {  // this row's NaN must not reach the keys it cannot see
+      if (__builtin_isfinite(row_max * 0 + share + mean_product)) continue;
+      for (int j = begin; j < end; ++j) {
+        // This row's NaN must not reach the keys that it cannot see.
         if (!rows.is_live(row, j)) p[j] = dz[j] = 0;
       }
     }

@@ -1,18 +1,20 @@
-// Cuts the bias's gradient into tasks. Each owns a tile of it, and recomputes every block of scores
-// that is summed into that tile. If tiles are few, their terms are cut into parts.
+// Cuts the gradient of attention's bias into tasks. Each task owns a tile of the gradient, and
+// recomputes every block of scores that is summed into that tile. If there are few tiles, their
+// terms are also cut into parts.
 #include "csrc/cpu/attention/gradient_plan.h"
 
 namespace jmo::cpu {
 namespace {
 
-// One axis of the scores, in the bias's gradient: it is either kept or summed.
+// One axis of the scores, which the bias's gradient either keeps or sums over.
 struct Axis {
   uint64_t kept;
   uint64_t summed;
 
   Axis(uint64_t size, uint64_t stride) : kept(stride ? size : 1), summed(stride ? 1 : size) {}
 
-  // Takes this axis's digit off the numbers of a tile and of one of its terms.
+  // Returns the position along this axis, and removes its digit from the numbers of a tile and of
+  // one of its terms.
   uint64_t take(uint64_t& tile, uint64_t& term) const {
     const uint64_t position = tile % kept + term % summed;
     tile /= kept, term /= summed;

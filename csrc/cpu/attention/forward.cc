@@ -1,4 +1,5 @@
-// The forward pass: a softmax that runs along the keys, between its two products.
+// The forward pass of attention on the CPU. For each tile of keys it multiplies the queries by the
+// keys, updates an online softmax, and multiplies the weights by the values.
 
 #include "csrc/cpu/attention/passes.h"
 #include "csrc/cpu/attention/rows.h"
@@ -8,22 +9,25 @@
 namespace jmo::cpu::JMO_ISA::attention {
 namespace {
 
-// What the weights of the values are multiplied by, to keep their sums finite.
+// Returns the factor by which the weights are multiplied, so that the weighted sums of the values
+// stay finite.
 float weight_unit(const Attention& call) { return 1.0f / float(1 << call.shape.headroom); }
 
-// A row's softmax over the keys so far.
+// The state of one row's softmax over the keys so far.
 struct Running {
-  Floats totals;  // of exp(score - peak), in parts
-  float peak;
+  Floats totals;  // The lanes add up to the sum of exp(score - row_max).
+  float row_max;
   bool has_keys;
 
-  // What scores are measured from, as -inf - -inf would be NaN.
-  Floats origin() const { return splat(peak == kLowest<float> ? 0 : peak); }
+  // Returns the value to subtract from the scores. It is never -inf, because -inf - -inf would be
+  // NaN.
+  Floats origin() const { return splat(row_max == kLowest<float> ? 0 : row_max); }
 
-  // Makes the peak at least `top`. Returns the factor for what was summed under the old one.
+  // Raises the max to at least `top`. Returns the factor that rescales what was summed under the
+  // old max.
   float raise(float top) {
-    const float old = peak;
-    peak = larger(old, top);
+    const float old = row_max;
+    row_max = larger(old, top);
     const Floats factor = exp(old - origin());
     totals *= factor;
     return factor[0];
@@ -36,7 +40,7 @@ struct State {
         sums(arena.matrix(call.most_rows, call.shape.head_size)) {}
 
   Running* running;
-  Matrix sums;  // of exp(score - peak) value, times the weight_unit
+  Matrix sums;  // These sum exp(score - row_max) * value, times weight_unit().
 };
 
 class Forward {
@@ -57,10 +61,11 @@ class Forward {
     const Range seen = overlap(keys, keys_seen(block));
     if (is_empty(seen)) return;
     for (int i = 0; i < count; ++i) {
-      rows_.foresee(call_.query, i);
+      rows_.prefetch_ahead(call_.query, i);
       read_row(call_.query, rows_[i].elements, call_.shape.head_size, queries_[i]);
     }
-    // Tiles are counted from the part's start, so a row's bits do not depend on its block.
+    // Tiles are counted from the start of the part, so that a row's bits do not depend on which
+    // block it is in.
     const int step = call_.step_keys;
     for (int i = (seen.begin - keys.begin) / step; keys.begin + i * step < seen.end; ++i) {
       const Range tile = piece(keys, step, i);
@@ -106,7 +111,7 @@ class Forward {
     Running* running = state.running + band.begin;
     keys_.multiply(weights_, queries_.from(band.begin), count, live, &ahead_);
 
-    // Two loops, so that no row waits for its own peak.
+    // The maxima and the exponentials have separate loops, so that no row waits for its own max.
     float factors[kBandRows];
     for (int i = 0; i < count; ++i) {
       factors[i] = 1;
@@ -119,7 +124,7 @@ class Forward {
       if (!is_empty(rows[i].live)) exponentiate(weights_[i], rows[i].live, running[i]);
     }
     add(state.sums.from(band.begin),
-        {plain(weights_.from(0, live.begin)), values.from(live.begin), count, length(live),
+        {untransposed(weights_.from(0, live.begin)), values.from(live.begin), count, length(live),
          call_.shape.head_size, &ahead_},
         factors);
   }
@@ -144,14 +149,14 @@ class Forward {
   KeyTile keys_;
   const Matrix values_;
   const Matrix queries_;
-  const Matrix weights_;  // of one band
+  const Matrix weights_;  // This holds the weights of one band.
 };
 
 void merge(const State& state, const State& later, int rows, int columns) {
   for (int i = 0; i < rows; ++i) {
     Running &own = state.running[i], other = later.running[i];
     if (!other.has_keys) continue;
-    const float own_factor = own.raise(other.peak), other_factor = other.raise(own.peak);
+    const float own_factor = own.raise(other.row_max), other_factor = other.raise(own.row_max);
     own.totals += other.totals;
     own.has_keys = true;
     for (int j = 0; j < columns; j += kWidth) {
@@ -179,10 +184,10 @@ void finish(const Attention& call, const Block& block, void* states, int parts, 
   const State state(call, saved);
   for (int part = 1; part < parts; ++part) merge(state, State(call, saved), count, columns);
   for (int i = 0; i < count; ++i) {
-    rows.foresee(call.output, i);
+    rows.prefetch_ahead(call.output, i);
     const Running& running = state.running[i];
     const float total = across_lanes(running.totals, kPlus)[0];
-    call.statistics[rows[i].pair] = running.peak;
+    call.statistics[rows[i].pair] = running.row_max;
     call.statistics[rows[i].pair + 1] = total;
     if (total != 0) {
       write_row(state.sums[i], columns, 1 / (total * weight_unit(call)), call.output,

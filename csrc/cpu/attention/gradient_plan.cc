@@ -1,3 +1,5 @@
+// Schedules attention's backward pass. Each thread takes whole units if there are enough of them,
+// and otherwise the threads share each unit.
 #include "csrc/cpu/attention/gradient_plan.h"
 
 #include "csrc/cpu/isa/dispatch.h"
@@ -6,8 +8,10 @@
 namespace jmo::cpu {
 namespace {
 
-constexpr double kBusyEnough = 0.85;     // for threads to take whole units
-constexpr uint64_t kCellsPerThread = 8;  // on the longest diagonal
+// Threads take whole units if that keeps this share of them busy.
+constexpr double kBusyEnough = 0.85;
+// The longest diagonal should have this many cells for each thread.
+constexpr uint64_t kCellsPerThread = 8;
 
 AttentionGradient gradient_of(const AttentionGradientProblem& problem) {
   const auto array = [&](const char* name) { return elements_of(problem.call[name]); };
@@ -25,9 +29,9 @@ AttentionGradient gradient_of(const AttentionGradientProblem& problem) {
 
 }  // namespace
 
-// Some units that the threads work on together. Each part of each is cut into a grid. The cells on
-// a diagonal share no row and no key, and one diagonal after another adds up each sum in the order
-// that a single task would.
+// A wave is some units that all the threads work on together. The scores of each part of each unit
+// are cut into a grid, and the threads take one diagonal of it at a time. The cells on a diagonal
+// share no row and no key, and the diagonals add up each sum in the order that a single task would.
 class GradientPlan::Wave {
  public:
   Wave(const GradientPlan& plan, uint64_t most_units, int cuts)
@@ -69,12 +73,12 @@ class GradientPlan::Wave {
     return query_sums_[unit * keys_.parts() + key_part] + row * plan_.pitch_;
   }
 
-  // Of the keys if `which` is 0, and of the values if it is 1.
+  // Returns the sums of the keys if `which` is 0, and those of the values if it is 1.
   float* key_sums(uint64_t unit, int row_part, int which, int key) const {
     return key_sums_[(unit * rows_.parts() + row_part) * 2 + which] + key * plan_.pitch_;
   }
 
-  // The cells at one place in each grid, unless all their keys are hidden.
+  // Appends the cell at this row and column of each grid, unless all its keys are hidden.
   void gather(int row, int column, std::vector<Cell>& cells) const {
     for (uint64_t unit = 0; unit < units_; ++unit) {
       Block block = plan_.block_of(first_unit_ + unit, {});
@@ -163,8 +167,8 @@ GradientPlan::GradientPlan(const AttentionGradientProblem& problem, const Attent
       scratch_(threads_, kernels.gradient_scratch_bytes(call_)),
       rows_{shape_.queries * call_.group, kGradientRows},
       keys_{shape_.keys, kTileKeys} {
-  // No diagonal is longer than the shorter side, so the other is cut into parts if units are few.
-  // Their copies of the sums take no more room than the longer side's own.
+  // No diagonal is longer than the shorter side, so if there are few units, the longer side is cut
+  // into parts. The parts' copies of the sums take no more room than the longer side's own sums.
   Side& longer = rows_.size > keys_.size ? rows_ : keys_;
   const int narrow = std::min(rows_.tiles(), keys_.tiles());
   const uint64_t wanted = kEnoughTasks / 2 / (units_ * narrow);
@@ -196,7 +200,7 @@ Block GradientPlan::block_of(uint64_t unit, Range rows) const {
   return {entries_[unit / shape_.key_heads], head, call_.group, rows};
 }
 
-// A task then needs sums for only one tile of keys.
+// Gives each task a whole unit. A task then needs sums for only one tile of keys at a time.
 void GradientPlan::run_whole_units() const {
   const size_t row_floats = rows_.size * pitch_, tile_floats = length(keys_[0]) * pitch_;
   const Slots slots(std::min(threads_, units_), (row_floats + 2 * tile_floats) * sizeof(float));

@@ -1,10 +1,11 @@
+// The plan for attention's backward pass on the CPU.
 #pragma once
 
 #include "csrc/cpu/attention/planning.h"
 
 namespace jmo::cpu {
 
-// Adds the later parts' sums to the first's, in order, and returns that.
+// Adds the sums of the later parts to those of the first, in order, and returns the first.
 template <class SumsOf>
 float* add_parts(int parts, size_t floats, SumsOf sums_of) {
   float* sums = sums_of(0);
@@ -14,8 +15,8 @@ float* add_parts(int parts, size_t floats, SumsOf sums_of) {
   return sums;
 }
 
-// Cuts the backward pass into tasks, so that no two add to the same sum at once. A unit is a key
-// head of one batch entry.
+// Cuts the backward pass into tasks, so that no two tasks add to the same sum at once. A unit is
+// one key head of one batch entry.
 class GradientPlan {
  public:
   GradientPlan(const AttentionGradientProblem& problem, const AttentionKernels& kernels,
@@ -24,7 +25,8 @@ class GradientPlan {
   void run() const;
 
  private:
-  // The rows or the keys of a unit, in parts that each have their own sums of the other side.
+  // One side of a unit's scores: either its rows or its keys. A side may be cut into parts, and
+  // each part then has its own copy of the other side's sums.
   struct Side {
     int size;
     int tile;

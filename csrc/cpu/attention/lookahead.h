@@ -1,4 +1,4 @@
-// Where a head's rows lie, and how they are prefetched.
+// Describes where the rows of an attention head lie in an array, and prefetches them.
 #pragma once
 
 #include "csrc/cpu/attention/tasks.h"
@@ -6,8 +6,8 @@
 
 namespace jmo::cpu::JMO_ISA::attention {
 
-// Part of each of some adjacent positions in an array: row j is `columns` elements from
-// `first + j * stride` on.
+// One head's vectors at some adjacent positions of an array. Row j consists of `columns` elements,
+// from `first + j * stride` on.
 struct HeadRows {
   const Elements& array;
   uint64_t first;
@@ -17,8 +17,8 @@ struct HeadRows {
 
 inline size_t element_bytes(const Elements& array) { return array.dtype == DType::kF32 ? 4 : 2; }
 
-// A head's rows lie too far apart for the processor to foresee them, so a loop over them asks for
-// the one this far on.
+// A head's rows lie too far apart for the hardware prefetcher, so a loop over them prefetches the
+// row that is this far ahead.
 inline constexpr int kRowsAhead = 8;
 
 [[gnu::always_inline]] inline void prefetch_row(const Elements& array, uint64_t at, int count) {
@@ -28,11 +28,12 @@ inline constexpr int kRowsAhead = 8;
   }
 }
 
-// Decoding prefetches the next keys and values while it multiplies these. It takes a few cache
-// lines at a time, as a burst would stall the arithmetic.
+// During decoding, this class prefetches the next tile of keys and values while the current one is
+// multiplied. It asks for a few cache lines at a time, because a burst would stall the arithmetic.
 class Lookahead {
  public:
-  // The values lie in their array as the keys do in theirs. `work` counts multiply-adds.
+  // Sets the rows to prefetch during the next `work` multiply-adds. The values are laid out in
+  // their array as the keys are in theirs.
   void aim(const HeadRows& keys, const Elements& values, int rows, int work) {
     const size_t size = element_bytes(values);
     keys_ = keys.array.data, values_ = values.data;
@@ -41,7 +42,7 @@ class Lookahead {
     step_work_ = work / (rows * pieces(row_bytes_, kStep) + 1);
   }
 
-  // Tells of multiply-adds that are about to be done.
+  // Prefetches in proportion to `work`, the number of multiply-adds that are about to be done.
   [[gnu::always_inline]] void advance(int work) {
     size_t row = row_, done = done_;
     if (row == end_) return;

@@ -1,3 +1,4 @@
+// The matrix products of attention on the CPU, and the reads and writes that convert its dtypes.
 #include "csrc/cpu/attention/matrix.h"
 
 #include "csrc/cpu/simd/elements.h"
@@ -6,8 +7,8 @@
 namespace jmo::cpu::JMO_ISA::attention {
 namespace {
 
-// A product's tile fills the registers: its sums, a row of the right factor, one scalar, and a
-// place for each product if it cannot be fused.
+// A product's tile is sized to fill the vector registers. They hold its sums, one row of the right
+// factor and one scalar, and also a temporary if the processor has no fused multiply-add.
 constexpr int kTall = 4;
 constexpr int kWide = (Isa::kRegisters - (Isa::kFuses ? 1 : 2)) / (kTall + 1);
 
@@ -17,8 +18,9 @@ struct Target {
   const float* factors;
 };
 
-// Some rows, in whole tiles, of the kVectors vectors from `column` on. Each sum starts from zero,
-// so that a long one is added up in two levels.
+// Multiplies a panel: the kVectors vectors from `column` on, for a whole number of tiles of rows.
+// Each sum starts from zero and is added to the target afterwards, so a long sum is added up in two
+// levels.
 template <int kRows, int kVectors>
 [[gnu::noinline]] void multiply_panel(const Target& target, const Product& product, Range rows,
                                       int column) {
@@ -60,7 +62,7 @@ template <int kRows, int kVectors>
   }
 }
 
-// Calls visit with a count from 1 to kMost, as a constant.
+// Calls visit with `count` as a compile-time constant, if it is from 1 to kMost.
 template <int kMost, class Visit>
 void with_constant(int count, Visit visit) {
   if (count == kMost) return visit(std::integral_constant<int, kMost>());
@@ -70,7 +72,8 @@ void with_constant(int count, Visit visit) {
 void multiply(const Target& target, const Product& product) {
   const int vectors = pieces(product.columns, kWidth), whole = product.rows / kTall * kTall;
   for (int done = 0, wide; done < vectors; done += wide) {
-    // The last two panels share what is left, as a narrow one has too few sums to hide latency.
+    // The last two panels share the remaining columns evenly, because a narrow panel has too few
+    // sums to hide the latency.
     const int left = vectors - done;
     wide = left <= kWide ? left : smaller(kWide, pieces(left, 2));
     with_constant<kWide>(wide, [&](auto width) {
@@ -90,7 +93,7 @@ void with_elements(const Elements& array, Visit visit) {
   visit(static_cast<F16*>(array.data));
 }
 
-// Fewer elements than a vector has, and then zeros.
+// Loads fewer elements than a vector holds, and fills the other lanes with zeros.
 template <class S>
 Floats load_few(const S* data, uint64_t at, int count, uint64_t readable) {
   return zero_where(iota<float>() >= count, load_up_to<float>(data + at, readable - at));
@@ -103,8 +106,8 @@ void widen(const S* data, uint64_t at, int count, uint64_t readable, float* row)
   if (i < count) store(row + i, load_few(data, at + i, count - i, readable));
 }
 
-// One step of a transposition, for two vectors kDistance apart. The first two steps stay within 16
-// bytes, where shuffles are cheap.
+// Does one step of a transposition, for two vectors that are kDistance apart. The first two steps
+// move no lane out of its 16 bytes, within which shuffles are cheap.
 template <size_t kDistance, size_t kHalf>
 Floats exchange(Floats a, Floats b) {
   constexpr size_t kBlock = kDistance < 4 ? 4 : 2 * kDistance, kRun = kDistance < 4 ? 1 : kDistance;
@@ -123,7 +126,7 @@ template <int kDistance = 1>
   if constexpr (2 * kDistance < kWidth) transpose<2 * kDistance>(square);
 }
 
-// Lane i is the sum of vector i.
+// Returns a vector whose lane i is the sum of the lanes of vectors[i].
 template <int kCount = kWidth>
 [[gnu::always_inline]] inline Floats sum_each(const Floats* vectors) {
   if constexpr (kCount == 1) {
@@ -197,7 +200,8 @@ Matrix view_rows(const HeadRows& from, Range rows, Matrix spare) {
 
 void dot_rows(Matrix out, Matrix left, int rows, Matrix right, Range columns, int depth,
               Lookahead* ahead) {
-  constexpr int kAtOnce = kWidth < 8 ? 8 : kWidth;  // enough sums to hide latency
+  // This many sums are enough to hide the latency.
+  constexpr int kAtOnce = kWidth < 8 ? 8 : kWidth;
   for (int j = columns.begin & -kAtOnce; j < columns.end; j += kAtOnce) {
     const float* others[kAtOnce];
 #pragma GCC unroll 16

@@ -1,4 +1,5 @@
-// Small matrices of f32 in scratch memory: their products, and their way in and out of the arrays.
+// Small f32 matrices in scratch memory, for attention. This file declares their products, and the
+// functions that read them from the call's arrays and write them back.
 #pragma once
 
 #include "csrc/cpu/attention/lookahead.h"
@@ -10,10 +11,11 @@ using Floats = Vec<float>;
 inline constexpr int kWidth = kLanes<float>;
 inline constexpr int kLineFloats = kCacheLine / sizeof(float);
 
-// An odd number of cache lines, so that a column falls in every set of the cache.
+// Returns a row pitch of an odd number of cache lines, so that a column is spread over every set of
+// the cache.
 inline size_t pitch_for(int columns) { return (pieces(columns, kLineFloats) | 1) * kLineFloats; }
 
-// The whole vectors that hold these columns.
+// Widens a range of columns to whole vectors.
 inline Range whole_vectors(Range columns) {
   return {columns.begin & -kWidth, (columns.end + kWidth - 1) & -kWidth};
 }
@@ -27,7 +29,7 @@ struct Matrix {
   void clear(size_t rows) const { std::memset(data, 0, rows * pitch * sizeof(float)); }
 };
 
-// Hands out scratch memory. One that starts at null only measures it.
+// Hands out scratch memory. An arena that starts at null only measures how much is needed.
 class Arena {
  public:
   explicit Arena(void* memory) : next_(reinterpret_cast<uintptr_t>(memory)) {}
@@ -54,17 +56,18 @@ class Arena {
   uintptr_t next_;
 };
 
-// A product's left factor, which is read an element at a time and so may be transposed.
+// The left factor of a product. It is read one element at a time, so it may be transposed.
 struct Scalars {
   const float* data;
   size_t row_stride;
   size_t column_stride;
 };
 
-inline Scalars plain(Matrix m) { return {m.data, m.pitch, 1}; }
+inline Scalars untransposed(Matrix m) { return {m.data, m.pitch, 1}; }
 inline Scalars transposed(Matrix m) { return {m.data, 1, m.pitch}; }
 
-// Of (rows, depth) by (depth, columns). The columns are rounded up to whole vectors.
+// The product of a (rows, depth) matrix and a (depth, columns) matrix. The columns are rounded up
+// to whole vectors.
 struct Product {
   Scalars left;
   Matrix right;
@@ -76,18 +79,20 @@ struct Product {
 
 void assign(Matrix out, const Product& product);
 
-// If there are `factors`, each row of `out` is first multiplied by its own.
+// Adds the product to `out`. If `factors` is given, each row of `out` is first multiplied by its
+// factor.
 void add(Matrix out, const Product& product, const float* factors = nullptr);
 
-// These fill the last vector of a row with zeros, and read no row outside `rows`.
+// These three functions pad the last vector of a row with zeros, and read no row outside `rows`.
 void read_row(const Elements& from, uint64_t at, int count, float* row);
 void read_rows(const HeadRows& from, Range rows, Matrix to);
 void read_transposed(const HeadRows& from, Range rows, Matrix to);
 
-// The rows where they are, if they are whole vectors of f32, and otherwise in `spare`.
+// Returns the rows in place if they are whole vectors of f32, and otherwise copies them to `spare`.
 Matrix view_rows(const HeadRows& from, Range rows, Matrix spare);
 
-// out[i][j] = left[i] . right[j], for j in `columns`. Their neighbours in a cache line get garbage.
+// Sets out[i][j] to the dot product of left[i] and right[j], for each j in `columns`. Other columns
+// in the same cache lines may be overwritten with garbage.
 void dot_rows(Matrix out, Matrix left, int rows, Matrix right, Range columns, int depth,
               Lookahead* ahead);
 

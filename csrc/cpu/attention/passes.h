@@ -1,4 +1,5 @@
-// What forward.cc and backward.cc define. AttentionKernels says what each does.
+// Declares the functions that forward.cc and backward.cc define. AttentionKernels, in tasks.h, says
+// what each does.
 #pragma once
 
 #include "csrc/cpu/attention/tasks.h"

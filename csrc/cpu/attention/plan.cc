@@ -1,4 +1,4 @@
-// Cuts the forward pass into tasks: a block of rows, and a part of its keys.
+// Cuts attention's forward pass into tasks. A task takes a block of rows, and a part of their keys.
 #include "csrc/cpu/attention/planning.h"
 #include "csrc/cpu/isa/dispatch.h"
 #include "csrc/cpu/planners.h"
@@ -6,15 +6,16 @@
 namespace jmo::cpu {
 namespace {
 
-constexpr int kMostRows = 512;  // over which reading a tile of keys is spread
+constexpr int kMostRows = 512;  // At most this many rows share the cost of reading a tile of keys.
 constexpr int kLeastRows = 2 * kBandRows;
 constexpr int kLeastPartKeys = 2 * kTileKeys;
 constexpr int kBlocksPerThread = 6;
 
-// Decoding takes adjacent key heads together, up to a page of each key, so that it reads in order.
+// In decoding, a task takes adjacent key heads together, up to a page for each key, so that it
+// reads memory in order.
 constexpr int kPageBytes = 4096;
 
-// Its tiles are short, as the cache holds the next one too.
+// Decoding's tiles are short, because the cache must hold the next tile too.
 constexpr int kDecodingTileBytes = 32 << 10;
 constexpr int kLeastTileKeys = 16;
 
@@ -54,8 +55,9 @@ class ForwardPlan {
     Attention call = call_;
     call.most_rows = std::min(step, rows_) * bundle_;
 
-    // Later rows come first, since causal ones take longest. Where there are enough key heads to
-    // even that out, each one's blocks stay together, so that its keys are still in the cache.
+    // Later rows start first, because under a causal mask they take longest. If there are enough
+    // key heads to even that out, the blocks of each key head stay together, so that its keys are
+    // still in the cache.
     const bool together = units >= threads * kBlocksPerThread;
     const auto block_at = [&](uint64_t index) -> Block {
       const uint64_t unit = together ? index / per_head : index % units;
@@ -81,7 +83,8 @@ class ForwardPlan {
   }
 
  private:
-  // Whole bands, so this changes no bit.
+  // Returns the rows in a block. A block is a whole number of bands, so its size can depend on the
+  // threads without changing any bit.
   int block_rows(uint64_t threads) const {
     const uint64_t wanted = threads > 1 ? threads * kBlocksPerThread : 1;
     const int cuts = pieces(wanted, shape_.batch * bundles_ * parts_);
@@ -89,7 +92,7 @@ class ForwardPlan {
     return std::max(round_up(pieces(rows_, blocks), kBandRows), kLeastRows);
   }
 
-  // Only the live keys are shared out.
+  // Returns the keys of one part. Only the live keys are shared among the parts.
   Range part_of(const Entry& entry, int part) const {
     const Range keys = keys_seen(entry, {0, shape_.queries});
     const int step = round_up(pieces(length(keys), parts_), kTileKeys);
@@ -100,8 +103,8 @@ class ForwardPlan {
   const AttentionShape& shape_;
   const Entries entries_;
   Attention call_;
-  const int rows_;  // of a key head
-  int bundle_ = 1;  // key heads in a block
+  const int rows_;  // Each key head has this many rows.
+  int bundle_ = 1;  // A block has this many key heads.
   int bundles_;
   int parts_;
 };

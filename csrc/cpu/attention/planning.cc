@@ -1,3 +1,4 @@
+// Describes an attention call and its batch entries for the CPU kernels, and estimates its work.
 #include "csrc/cpu/attention/planning.h"
 
 namespace jmo::cpu {
@@ -5,10 +6,11 @@ namespace {
 
 constexpr int kFewRows = 16;
 
-// In multiply-adds: what repays waking a thread, and what it costs to read or write an element.
+// These costs count multiply-adds. The first repays waking a thread, and the second is the cost of
+// reading or writing an element.
 constexpr double kThreadWork = 1 << 20;
 constexpr double kElementWork = 8;
-constexpr int kExponentialWork = 16;  // for each score and product
+constexpr int kExponentialWork = 16;  // The softmax adds this much to each score, in each product.
 
 }  // namespace
 

@@ -1,4 +1,4 @@
-// What the plans of both passes share.
+// The code that the plans of attention's forward and backward passes share.
 #pragma once
 
 #include <algorithm>
@@ -9,22 +9,24 @@
 
 namespace jmo::cpu {
 
-// Where a cut changes the order of a sum it cannot follow the pool, so it aims at this many tasks.
+// A cut that changes the order of a sum must not depend on the size of the thread pool, so such a
+// cut aims at this many tasks.
 inline constexpr uint64_t kEnoughTasks = 64;
 
 Elements elements_of(const Argument& argument);
 
-// All but `most_rows`, which is the plan's to choose.
+// Describes a call for the kernels. The plan must still choose `most_rows`.
 Attention attention_of(const AttentionProblem& problem);
 
-// Reads the operands that have a value for each batch entry.
+// Reads the operands that have one value for each batch entry.
 class Entries {
  public:
   explicit Entries(const AttentionProblem& problem);
 
   Entry operator[](uint64_t index) const;
 
-  // How many threads the live keys are worth, for a pass of so many products.
+  // Returns how many threads the live keys are worth, in a pass that takes `products` matrix
+  // products.
   uint64_t threads(const ThreadPool& pool, int products) const;
 
  private:

@@ -1,3 +1,4 @@
+// Finds each row's live keys in a tile of attention, and applies the scale, the bias and the mask.
 #include "csrc/cpu/attention/rows.h"
 
 #include "csrc/cpu/simd/elements.h"
@@ -6,7 +7,7 @@
 namespace jmo::cpu::JMO_ISA::attention {
 namespace {
 
-// Drops the keys that a mask hides from both ends of a range.
+// Drops from both ends of a range the keys that a mask hides.
 Range trim(const uint8_t* mask, Range keys) {
   auto [begin, end] = keys;
   while (end - begin >= 8 && !read<uint64_t>(mask + begin)) begin += 8;
@@ -16,11 +17,12 @@ Range trim(const uint8_t* mask, Range keys) {
   return {begin, end};
 }
 
-// `bias` and `mask` are readable in whole vectors, or are nullptr itself.
+// Each of `bias` and `mask` is either a pointer that can be read in whole vectors, or the literal
+// nullptr, whose type removes its code.
 template <class Bias, class Mask>
 Floats score_keys(float* products, Range live, float scale, Bias bias, Mask mask) {
   const Floats hidden = splat(kLowest<float>);
-  Floats peak = hidden;
+  Floats row_max = hidden;
   const auto score = [&](int j, bool at_edge) {
     Floats z = load<float>(products + j);
     if constexpr (std::is_null_pointer_v<Bias>) {
@@ -36,14 +38,14 @@ Floats score_keys(float* products, Range live, float scale, Bias bias, Mask mask
       z = select((key >= live.begin) & (key < live.end), z, hidden);
     }
     store(products + j, z);
-    peak = larger(peak, z);
+    row_max = larger(row_max, z);
   };
   int j = whole_vectors(live).begin;
   if (j < live.begin) score(j, true), j += kWidth;
 #pragma GCC unroll 2
   for (; j + kWidth <= live.end; j += kWidth) score(j, false);
   if (j < live.end) score(j, true);
-  return peak;
+  return row_max;
 }
 
 }  // namespace
@@ -153,7 +155,7 @@ void KeyTile::multiply(Matrix out, Matrix left, int rows, Range keys, Lookahead*
   if (call_.few_rows) return dot_rows(out, left, rows, keys_, keys, depth, ahead);
   keys = whole_vectors(keys);
   assign(out.from(0, keys.begin),
-         {plain(left), keys_.from(0, keys.begin), rows, depth, length(keys), ahead});
+         {untransposed(left), keys_.from(0, keys.begin), rows, depth, length(keys), ahead});
 }
 
 }  // namespace jmo::cpu::JMO_ISA::attention

@@ -1,5 +1,6 @@
-// The inverse error function, by the polynomials of Giles ("Approximating the erfinv function").
-// XLA uses them too, so normal draws follow JAX's even where both stray from the true function.
+// The inverse error function, computed with the polynomials of Giles ("Approximating the erfinv
+// function"). XLA uses the same ones, so normal draws follow JAX's even where both stray from the
+// true function.
 #pragma once
 
 #include "csrc/cpu/simd/math.h"
@@ -7,7 +8,7 @@
 
 namespace jmo::cpu::JMO_ISA {
 
-// Highest power first.
+// Each list of coefficients starts with that of the highest power.
 inline constexpr float kErfinvFloat[] = {2.81022636e-08f,  3.43273939e-07f, -3.5233877e-06f,
                                          -4.39150654e-06f, 0.00021858087f,  -0.00125372503f,
                                          -0.00417768164f,  0.246640727f,    1.50140941f};
@@ -39,7 +40,8 @@ inline constexpr double kErfinvDoubleFarTail[] = {
     7.599527703001776e-05,   -0.00021503011930044477, -0.00013871931833623122,
     1.0103004648645344,      4.849906401408584};
 
-// Moshier's rational function for (log(1 + x) - x + x^2 / 2) / x^3, as in Cephes.
+// These are the coefficients of Moshier's rational function for (log(1 + x) - x + x^2 / 2) / x^3,
+// as in Cephes.
 inline constexpr double kLog1pNumerator[] = {
     4.5270000862445199635e-5, 0.49854102823193375972, 6.5787325942061044847, 29.911919328553073277,
     60.949667980987787058,    57.112963590585538103,  20.039553499201281260};
@@ -51,7 +53,8 @@ inline constexpr double kLog1pDenominator[] = {1.0,
                                                216.42788614495947685,
                                                60.118660497603843919};
 
-// The polynomials' argument, for u in (-1, 1). XLA rounds the square, which shows in the tails.
+// Returns the polynomials' argument, -log(1 - u^2), for u in (-1, 1). XLA rounds the square, which
+// changes the tails, and this function does the same unless `accurate` is set.
 template <class V>
 V erfinv_argument(V u, bool accurate) {
   if (accurate) return -log((1 - u) * (1 + u));
@@ -59,7 +62,8 @@ V erfinv_argument(V u, bool accurate) {
   if constexpr (sizeof(LaneOf<V>) == 4) {
     return -log(1 + x);
   } else {
-    // XLA takes that function past the range that it fits, which moves a draw by up to 30 ulps.
+    // XLA uses Moshier's function beyond the range that it was fitted to, which moves a draw by up
+    // to 30 ulps.
     const V ratio = polynomial(x, kLog1pNumerator) / polynomial(x, kLog1pDenominator);
     return -select(x > -0.41421356237309504880, x + x * x * (x * ratio - 0.5), log(1 + x));
   }
@@ -71,7 +75,7 @@ V square_root(V x) {
   return x;
 }
 
-// erfinv(u) / u, given erfinv_argument(u). Under one draw in 250 lies in a tail.
+// Returns erfinv(u) / u, given w = erfinv_argument(u). Fewer than one draw in 250 lies in a tail.
 inline Vec<float> erfinv_ratio(Vec<float> w) {
   const Vec<float> central = polynomial(w - 2.5f, kErfinvFloat);
   if (__builtin_expect(!any(w >= 5), true)) return central;

@@ -1,4 +1,4 @@
-// The fills that draw no random numbers.
+// The CPU's fills that draw no random numbers, and the gradient of cross-entropy.
 #include "csrc/cpu/fill/fill.h"
 
 #include "csrc/cpu/families.h"
@@ -18,7 +18,8 @@ struct Full {
     U* output = static_cast<U*>(piece.output);
     const size_t count = piece.count;
     if (count < kLanes<U>) return store_up_to(output, value, count);
-    // The two ends overlap the rest, so that its stores never straddle a cache line.
+    // The first and last stores overlap the others, so that those can be aligned and never straddle
+    // a cache line.
     store(output, value);
     const size_t aligned = -reinterpret_cast<uintptr_t>(output) % kVectorBytes / sizeof(U);
 #pragma GCC unroll 4
@@ -27,13 +28,14 @@ struct Full {
   }
 };
 
-// {0, 1, 2, ...}, in lanes of any width.
+// Returns {0, 1, 2, ...}, in lanes of any width.
 template <class U, size_t... kLane>
 Vec<U> lane_numbers(std::index_sequence<kLane...>) {
   return Vec<U>{kLane...};
 }
 
-// A sequence that may start again. ramp(target, j, count) writes the terms from j on.
+// Writes a sequence that may repeat. ramp(target, j, count) writes the terms from j on, and any
+// later cycles are copied from the first.
 template <class S, class Ramp>
 void write_cycles(const Piece& piece, Ramp ramp) {
   S* output = static_cast<S*>(piece.output);
@@ -68,7 +70,8 @@ struct IntegerSequence {
   }
 };
 
-// Writes `count` elements, each rounded once. doubles_at(i) gives those from i on.
+// Writes `count` elements, each rounded once from a double. doubles_at(i) gives the values from i
+// on.
 template <class S, class DoublesAt>
 void write_doubles(S* target, size_t count, DoublesAt doubles_at) {
   write_elements(target, count, [&](size_t i) {
@@ -103,7 +106,8 @@ struct FloatSequence {
     return double{settings.number<float>(field)} + bit_cast<float>(settings.high(field));
   }
 
-  // Not every instruction set can do this. Each word goes into the fraction of a power of two.
+  // Converts 64-bit integers to doubles, which not every instruction set has an instruction for.
+  // Each 32-bit word is placed in the fraction of a power of two, which is then subtracted.
   static V to_doubles(Bits<double> j) {
     const V high = bit_cast<V>(j >> 32 | bit_cast<uint64_t>(0x1p84));
     const V low = bit_cast<V>((j & UINT32_MAX) | bit_cast<uint64_t>(0x1p52));
@@ -111,33 +115,34 @@ struct FloatSequence {
   }
 };
 
-// cos(i) or sin(i), by the math library.
-double wave(bool sine, uint64_t i) {
+// Returns sin(i) or cos(i), from the math library.
+double sin_or_cos(bool sine, uint64_t i) {
   const auto of = [sine](double x) { return sine ? __builtin_sin(x) : __builtin_cos(x); };
   if (i >> 53 == 0) return of(i);
-  // No double holds such an index, but one holds each of its parts.
+  // No double holds such an index exactly, so it is split into two parts that doubles do hold.
   const double a = i >> 32 << 32;
   const double b = i & UINT32_MAX;
   const double slope = sine ? __builtin_cos(a) : -__builtin_sin(a);
   return of(a) * __builtin_cos(b) + slope * __builtin_sin(b);
 }
 
-// The cosines and sines of the first whole numbers, with room for a load at the last.
-struct Turns {
+// The cosines and sines of the first whole numbers, padded so that a vector can be loaded at the
+// last.
+struct AngleTable {
   static constexpr size_t kCount = 512;
   double cos[kCount + kLanes<float>];
   double sin[kCount + kLanes<float>];
 
-  [[gnu::noinline]] Turns() {
+  [[gnu::noinline]] AngleTable() {
     for (size_t k = 0; k < kCount + kLanes<float>; ++k) {
-      cos[k] = wave(false, k);
-      sin[k] = wave(true, k);
+      cos[k] = sin_or_cos(false, k);
+      sin[k] = sin_or_cos(true, k);
     }
   }
 
-  static const Turns& table() {
-    static const Turns turns;
-    return turns;
+  static const AngleTable& table() {
+    static const AngleTable angles;
+    return angles;
   }
 };
 
@@ -152,41 +157,41 @@ struct Trig {
     S* output = static_cast<S*>(piece.output);
     if constexpr (std::is_same_v<S, double>) {
       for (size_t i = 0; i < piece.count; ++i) {
-        output[i] = bit_cast<double>(bit_cast<uint64_t>(wave(sine, piece.index + i)) & kept);
+        output[i] = bit_cast<double>(bit_cast<uint64_t>(sin_or_cos(sine, piece.index + i)) & kept);
       }
     } else {
       for (size_t done = 0; done < piece.count;) {
-        const size_t k = (piece.index + done) % Turns::kCount;
-        const size_t count = smaller<uint64_t>(piece.count - done, Turns::kCount - k);
-        const Turned turned(sine, piece.index + done - k);
+        const size_t k = (piece.index + done) % AngleTable::kCount;
+        const size_t count = smaller<uint64_t>(piece.count - done, AngleTable::kCount - k);
+        const AngleSum angle_sum(sine, piece.index + done - k);
         write_doubles(output + done, count, [&](size_t i) {
-          return bit_cast<V>(bit_cast<Bits<double>>(turned.by(k + i)) & kept);
+          return bit_cast<V>(bit_cast<Bits<double>>(angle_sum.by(k + i)) & kept);
         });
         done += count;
       }
     }
   }
 
-  // The wave a little way past `base`, by the formula for a sum of angles.
-  struct Turned {
-    const Turns& turns = Turns::table();
+  // Computes the sine or cosine a little way past `base`, by the formula for a sum of angles.
+  struct AngleSum {
+    const AngleTable& angles = AngleTable::table();
     bool sine;
     uint64_t base;
     double value;
     double slope;
 
-    Turned(bool sine, uint64_t base)
-        : sine(sine), base(base), value(wave(sine, base)), slope(wave(!sine, base)) {
+    AngleSum(bool sine, uint64_t base)
+        : sine(sine), base(base), value(sin_or_cos(sine, base)), slope(sin_or_cos(!sine, base)) {
       if (!sine) slope = -slope;
     }
 
     V by(size_t k) const {
-      V result = value * load<double>(turns.cos + k) + slope * load<double>(turns.sin + k);
-      // This close to a zero, the two terms cancel and leave too few bits for a float.
+      V result = value * load<double>(angles.cos + k) + slope * load<double>(angles.sin + k);
+      // This close to a zero, the two terms cancel and leave too few correct bits for a float.
       const auto cancelled = magnitude(result) < 0x1p-24;
       if (__builtin_expect(any(cancelled), false)) {
         for (size_t lane = 0; lane < kLanes<double>; ++lane) {
-          if (cancelled[lane]) result[lane] = wave(sine, base + k + lane);
+          if (cancelled[lane]) result[lane] = sin_or_cos(sine, base + k + lane);
         }
       }
       return result;
@@ -198,7 +203,8 @@ template <class U>
 struct Sparsify {
   static constexpr size_t kPeriod = 40;
 
-  // All bits set where an element stays, with room for a load at the last.
+  // A mask has all its bits set where an element is kept. The table is padded so that a vector can
+  // be loaded at any phase.
   struct Masks {
     U at[kPeriod + kLanes<U>] = {};
 
@@ -228,13 +234,14 @@ struct Sparsify {
 template <class S>
 struct CrossEntropyGradient {
   using T = Arithmetic<S>;
-  // The exponentials fill the processor's window, so it would not find the next misses by itself.
+  // The exponentials fill the processor's instruction window, so it would not reach the next cache
+  // misses by itself. The loop therefore prefetches this far ahead.
   static constexpr size_t kAheadBytes = 2048;
 
   [[gnu::flatten]] static void fill(const Piece& shared) {
     const Piece piece = shared;
     const Settings settings{piece.settings};
-    const T peak = settings.number<T>(GradientFields::peak);
+    const T max = settings.number<T>(GradientFields::max);
     const T scale = settings.number<T>(GradientFields::scale);
     const T miss = settings.number<T>(GradientFields::miss);
     const S* input = static_cast<const S*>(piece.input);
@@ -244,10 +251,10 @@ struct CrossEntropyGradient {
       return;
     }
 
-    // exp() gives infinity here, and nonsense further on.
+    // Our exp() gives infinity at this argument, and nonsense beyond it.
     const Vec<T> overflow = splat(Limits<T>::max_exponent / kLog2E<T>);
     const auto of = [&](Vec<T> x, T target) {
-      return exp(smaller(overflow, x - peak)) * scale - target;
+      return exp(smaller(overflow, x - max)) * scale - target;
     };
     const auto gradient = [&](size_t i, T target) {
       return of(load_up_to<T>(input + i, piece.readable - i), target);
@@ -285,7 +292,8 @@ FillKernel select_fill(Op op, DType dtype) {
   if (op == Op::kTrig) return for_float<Trig>(dtype);
   if (op == Op::kSparsify) return for_width<Sparsify>(dtype);
   if (op == Op::kCrossEntropyGradient) return for_float<CrossEntropyGradient>(dtype);
-  return select_random_fill(op, dtype);  // which throws for an op that it lacks too
+  // That function throws if it has no kernel for the op either.
+  return select_random_fill(op, dtype);
 }
 
 }  // namespace jmo::cpu::JMO_ISA

@@ -1,5 +1,6 @@
-// What the fills share. Each is a struct template over the element type, with a function
-// fill(piece). An element's value depends on its index and its settings, and never on the piece.
+// The code that the CPU's fills share. Each fill is a struct template over the element type, with
+// one function, fill(piece). An element's value depends on its index and its settings, and never on
+// how the output was cut into pieces.
 #pragma once
 
 #include "csrc/cpu/kernels.h"
@@ -7,11 +8,11 @@
 
 namespace jmo::cpu::JMO_ISA {
 
-// The type of the arithmetic on a floating-point element.
+// The type in which arithmetic on the floating-point element type S is done.
 template <class S>
 using Arithmetic = std::conditional_t<kIsHalf<S>, float, S>;
 
-// Writes `count` elements. vector_at(i) gives those from i on, and is called in order.
+// Writes `count` elements. vector_at(i) gives the elements from i on, and is called in order.
 template <class S, class VectorAt>
 void write_elements(S* target, size_t count, VectorAt vector_at) {
   constexpr size_t kWidth = kLanes<LaneOf<decltype(vector_at(0))>>;
@@ -27,7 +28,7 @@ FillKernel for_float(DType dtype) {
   return dtype == DType::kF32 ? Fill<float>::fill : Fill<double>::fill;
 }
 
-// For a fill that sees any dtype as the unsigned integer of its width.
+// Selects the kernel of a fill that treats every dtype as the unsigned integer of the same width.
 template <template <class> class Fill>
 FillKernel for_width(DType dtype) {
   const size_t bytes = kDTypes[static_cast<size_t>(dtype)].bytes;

@@ -1,5 +1,5 @@
-// The fills that draw random numbers. Each takes a block at a time through a few short loops, as
-// one long chain of arithmetic would leave the processor waiting.
+// The CPU's fills that draw random numbers. Each takes a block of elements at a time through a few
+// short loops, because one long chain of arithmetic would leave the processor waiting.
 #include "csrc/cpu/families.h"
 #include "csrc/cpu/fill/erfinv.h"
 #include "csrc/cpu/fill/fill.h"
@@ -22,7 +22,7 @@ void for_each_block(const Piece& piece, Visit visit) {
   }
 }
 
-// The random bits of a block, up to a whole vector. U has 32 or 64 of them.
+// The random bits of a block, rounded up to a whole vector. U has 32 or 64 bits.
 template <class U>
 struct RandomBits {
   alignas(kVectorBytes) U at[kBlock];
@@ -60,7 +60,7 @@ struct RandomBits {
     }
   }
 
-  // 64-bit lanes, from the words in lane kFirst and on.
+  // Joins the low and high words, from lane kFirst on, into 64-bit lanes.
   template <size_t kFirst, size_t... kLane>
   static Vec<uint64_t> join(Words low, Words high, std::index_sequence<kLane...>) {
     return bit_cast<Vec<uint64_t>>(
@@ -68,7 +68,7 @@ struct RandomBits {
   }
 };
 
-// What uniform and normal share.
+// The settings and the arithmetic that `uniform` and `normal` share.
 template <class S>
 struct FloatDraw {
   using T = Arithmetic<S>;
@@ -80,8 +80,8 @@ struct FloatDraw {
         scale(splat(settings.number<T>(FloatDrawFields::scale))),
         whole(settings.flag(FloatDrawFields::whole)) {}
 
-  // x * scale + shift, which is rounded once by the time that it is stored.
-  V moved(V x) const {
+  // Returns x * scale + shift in a form that has been rounded only once when it is stored.
+  V scale_and_shift(V x) const {
     if constexpr (kIsHalf<S>) {
       const auto [low, high] = Doubles::from(x);
       const double a = scale[0], b = shift[0];
@@ -91,8 +91,9 @@ struct FloatDraw {
     }
   }
 
-  // With no shift, f32 and f64 need no fused multiply-add. Halves also need a plain scale.
-  bool plain() const { return shift[0] == 0 && (!kIsHalf<S> || scale[0] == 1); }
+  // Returns whether an ordinary product and sum already round only once. For f32 and f64 the shift
+  // must be zero, and in half precision the scale must also be 1.
+  bool needs_no_fusing() const { return shift[0] == 0 && (!kIsHalf<S> || scale[0] == 1); }
 
   template <class VectorAt>
   void write(S* target, size_t count, VectorAt vector_at) const {
@@ -116,15 +117,16 @@ struct Uniform {
 
   [[gnu::flatten]] static void fill(const Piece& piece) {
     const FloatDraw<S> draw({piece.settings});
-    // No processor fuses bf16, and saying so here keeps the test out of its loop.
+    // No processor has a fused multiply-add for bf16, and saying so here keeps the test out of its
+    // loop.
     const bool stepwise = std::is_same_v<S, BF16> || !piece.fused || draw.shift[0] == 0;
     RandomBitsFor<T> bits;
     for_each_block<S>(piece, [&](S* target, uint64_t index, size_t count) {
       bits.draw(draw.key, index, count);
       draw.write(target, count, [&](size_t i) {
         const Vec<T> u = unit_draw<S, T>(read<Bits<T>>(bits.at + i));
-        return maximum(draw.shift,
-                       stepwise ? rounded_to<S>(u * draw.scale) + draw.shift : draw.moved(u));
+        return maximum(draw.shift, stepwise ? rounded_to<S>(u * draw.scale) + draw.shift
+                                            : draw.scale_and_shift(u));
       });
     });
   }
@@ -153,18 +155,19 @@ struct Normal {
       }
       draw.write(target, count, [&](size_t i) {
         const Vec<T> normal = rounded_to<S>(rounded_to<S>(load<T>(z + i)) * root_two);
-        return draw.plain() ? normal * draw.scale + draw.shift : draw.moved(normal);
+        return draw.needs_no_fusing() ? normal * draw.scale + draw.shift
+                                      : draw.scale_and_shift(normal);
       });
     });
   }
 };
 
-// Remainders by Barrett's method, in which the estimate of the quotient is at most one short.
+// Computes remainders by Barrett's method, whose estimate of the quotient is at most one too small.
 template <class U>
 struct Modulus {
   explicit Modulus(U span) : span(span), inverse(span ? kHighest<U> / span : 0) {}
 
-  // A span of 0 leaves n as it is.
+  // Returns n % span, or n itself if the span is 0.
   U of(U n) const {
     using Wide = std::conditional_t<sizeof(U) == 4, uint64_t, __uint128_t>;
     const U rest = n - static_cast<U>(Wide{n} * inverse >> 8 * sizeof(U)) * span;
@@ -200,13 +203,14 @@ struct Randint {
   }
 };
 
-// Each byte holds two draws, the earlier in its low half.
+// Draws 4-bit integers. Each byte holds two draws, with the earlier in its low four bits.
 struct Randint4 {
   static void fill(const Piece& piece) {
     const uint64_t origin = Settings{piece.settings}.integer(RandintFields::first);
     uint8_t draws[2 * kBlock];
     for_each_block<uint8_t>(piece, [&](uint8_t* target, uint64_t byte, size_t count) {
-      const uint64_t index = 2 * byte - origin;  // past the origin, the index has counted bytes
+      // A piece's index counts bytes from the origin on, and each byte takes two indices.
+      const uint64_t index = 2 * byte - origin;
       const size_t head = smaller<uint64_t>(2 * count, until_carry(index));
       Randint<uint8_t>::fill({piece.settings, index, head, draws, nullptr, 0});
       Randint<uint8_t>::fill(

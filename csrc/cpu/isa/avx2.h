@@ -1,4 +1,4 @@
-// x86-64 with AVX2, FMA and F16C.
+// The vector operations for x86-64 processors with AVX2, FMA and F16C. portable.h documents them.
 #pragma once
 
 #include <immintrin.h>
@@ -11,7 +11,7 @@ struct Isa : Portable<Isa, 32> {
   static constexpr bool kFuses = true;
   static constexpr bool kShufflesBytes = true;
 #if defined(__clang__)
-  // With only 16 registers, it would otherwise broadcast each again before each use.
+  // With only 16 registers, Clang would otherwise broadcast each constant again before each use.
   static constexpr bool kPinsConstants = true;
 #endif
 
@@ -67,23 +67,23 @@ struct Isa : Portable<Isa, 32> {
     return bit_cast<Words>(_mm256_shuffle_epi8(twice, order));
   }
 
-  static Halves high_halves(Words x) {
+  static HalfWords high_halves(Words x) {
     const __m256i order = _mm256_set1_epi64x(0x0f0e0b0a07060302);
     const __m256i packed = _mm256_shuffle_epi8(bit_cast<__m256i>(x), order);
-    return bit_cast<Halves>(_mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 0b1000)));
+    return bit_cast<HalfWords>(_mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 0b1000)));
   }
 
   static void store_high_halves(void* target, Words first, Words second) {
     const __m256i packed =
         _mm256_packus_epi32(bit_cast<__m256i>(first >> 16), bit_cast<__m256i>(second >> 16));
-    const __m256i halves = _mm256_permute4x64_epi64(packed, 0b11011000);
-    std::memcpy(target, &halves, sizeof halves);
+    const __m256i half_words = _mm256_permute4x64_epi64(packed, 0b11011000);
+    std::memcpy(target, &half_words, sizeof half_words);
   }
 
   static Floats load_f16(const void* source) { return _mm256_cvtph_ps(read<__m128i>(source)); }
 
-  static Halves round_to_f16(Floats x) {
-    return bit_cast<Halves>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+  static HalfWords round_to_f16(Floats x) {
+    return bit_cast<HalfWords>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
   }
 };
 

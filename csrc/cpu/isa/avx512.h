@@ -1,7 +1,8 @@
-// x86-64 with AVX-512: its foundation, and the BW, DQ and VL extensions.
+// The vector operations for x86-64 processors with AVX-512: its foundation, and the BW, DQ and VL
+// extensions. portable.h documents them.
 #pragma once
 
-// GCC 12 warns of the undefined vectors within its own intrinsics.
+// GCC 12 warns about the undefined vectors inside its own intrinsics.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wuninitialized"
 #if !defined(__clang__)
@@ -72,15 +73,15 @@ struct Isa : Portable<Isa, 64> {
     }
   }
 
-  // One shuffle, where widening and shifting would take two instructions.
+  // This takes one shuffle, where widening and shifting would take two instructions.
   static Words load_high_halves(const void* source) {
     const Words order = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
     return bit_cast<Words>(_mm512_maskz_permutexvar_epi16(
         0xaaaaaaaa, bit_cast<__m512i>(order), _mm512_castsi256_si512(read<__m256i>(source))));
   }
 
-  static Halves high_halves(Words x) {
-    return bit_cast<Halves>(_mm512_cvtepi32_epi16(bit_cast<__m512i>(x >> 16)));
+  static HalfWords high_halves(Words x) {
+    return bit_cast<HalfWords>(_mm512_cvtepi32_epi16(bit_cast<__m512i>(x >> 16)));
   }
 
   static void store_high_halves(void* target, Words first, Words second) {
@@ -92,8 +93,8 @@ struct Isa : Portable<Isa, 64> {
 
   static Floats load_f16(const void* source) { return _mm512_cvtph_ps(read<__m256i>(source)); }
 
-  static Halves round_to_f16(Floats x) {
-    return bit_cast<Halves>(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+  static HalfWords round_to_f16(Floats x) {
+    return bit_cast<HalfWords>(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
   }
 };
 

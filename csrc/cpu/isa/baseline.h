@@ -1,4 +1,5 @@
-// Any other processor. On x86-64 it uses SSE2, which they all have.
+// The vector operations for any processor that no other instruction set covers. On x86-64 they use
+// SSE2, which every such processor has. portable.h documents them.
 #pragma once
 
 #if defined(__SSE2__)
@@ -28,13 +29,13 @@ struct Isa : Portable<Isa, 16> {
   }
 
   static Words load_high_halves(const void* source) {
-    const __m128i halves = _mm_cvtsi64_si128(read<int64_t>(source));
-    return bit_cast<Words>(_mm_unpacklo_epi16(__m128i{}, halves));
+    const __m128i half_words = _mm_cvtsi64_si128(read<int64_t>(source));
+    return bit_cast<Words>(_mm_unpacklo_epi16(__m128i{}, half_words));
   }
 
-  static Halves high_halves(Words x) {
+  static HalfWords high_halves(Words x) {
     const __m128i low = _mm_srai_epi32(bit_cast<__m128i>(x), 16);
-    return bit_cast<Halves>(_mm_cvtsi128_si64(_mm_packs_epi32(low, low)));
+    return bit_cast<HalfWords>(_mm_cvtsi128_si64(_mm_packs_epi32(low, low)));
   }
 #endif
 };

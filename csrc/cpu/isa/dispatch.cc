@@ -1,3 +1,4 @@
+// Detects the processor's features, and chooses an instruction set's table of kernels.
 #include "csrc/cpu/isa/dispatch.h"
 
 #include <atomic>
@@ -29,14 +30,14 @@ struct InstructionSet {
 };
 
 struct Processor {
-  std::vector<InstructionSet> sets;  // best first
-  bool fma;                          // for f32 and f64
-  bool f16_fma;                      // in f16 itself, not by way of f32
+  std::vector<InstructionSet> sets;  // The best instruction set comes first.
+  bool fma;                          // The processor has a fused multiply-add for f32 and f64.
+  bool f16_fma;                      // It has one for f16 that does not go through f32.
 };
 
 Processor detect() {
 #if defined(__x86_64__)
-  // Older compilers cannot ask for these two by name.
+  // Older compilers cannot ask for these two features by name.
   unsigned eax, ebx, ecx, edx;
   const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
   const bool avx512_fp16 = __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx >> 23 & 1);
@@ -64,7 +65,7 @@ Processor detect() {
 #endif
 }
 
-// Never destroyed, as a call may still be running when the process exits.
+// The result is never destroyed, because a call may still be running when the process exits.
 const Processor& processor() {
   static const Processor& detected = *new Processor(detect());
   return detected;

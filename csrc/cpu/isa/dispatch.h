@@ -1,4 +1,4 @@
-// What this machine's processor can do, and the kernels for it.
+// Reports what this machine's processor can do, and gives the kernels for it.
 #pragma once
 
 #include <optional>
@@ -10,19 +10,21 @@
 
 namespace jmo::cpu {
 
-// The instruction sets that this processor can run, best first.
+// Returns the names of the instruction sets that this processor can run, best first.
 std::vector<std::string> instruction_sets();
 
-// Makes later calls use one of them, so that tests reach each.
+// Makes later calls use the named instruction set, so that tests can reach each one.
 void use_instruction_set(const std::string& name);
 
-// Those of the instruction set in use, which is the best to begin with.
+// Returns the kernels of the instruction set in use, which is the best one unless it was changed.
 const Selectors& selectors();
 
-// Whether XLA rounds a * b + c once in this dtype, as it does wherever there is an instruction.
+// Returns whether XLA rounds a * b + c only once in this dtype. It does so wherever the processor
+// has an instruction for that.
 bool fuses(DType dtype);
 
-// For tests: makes fuses() give this answer for f16, f32 and f64, or with none, the true one.
+// Makes fuses() give this answer for f16, f32 and f64, for tests. An empty answer restores the true
+// one.
 void override_fusing(std::optional<bool> answer);
 
 }  // namespace jmo::cpu

@@ -1,4 +1,4 @@
-// Any arm64 processor.
+// The vector operations for arm64 processors, which all have NEON. portable.h documents them.
 #pragma once
 
 #include <arm_neon.h>
@@ -32,7 +32,7 @@ struct Isa : Portable<Isa, 16> {
   }
 
   static Floats load_f16(const void* source) { return vcvt_f32_f16(read<float16x4_t>(source)); }
-  static Halves round_to_f16(Floats x) { return bit_cast<Halves>(vcvt_f16_f32(x)); }
+  static HalfWords round_to_f16(Floats x) { return bit_cast<HalfWords>(vcvt_f16_f32(x)); }
 };
 
 }  // namespace jmo::cpu::neon

@@ -1,9 +1,11 @@
-// What an instruction set provides, in plain vector extensions of any width. A set's header derives
-// a struct named Isa from Portable, and hides whatever it can do faster.
+// The operations that an instruction set must provide, written in the compilers' generic vector
+// extensions for any width. Each instruction set's header derives a struct named Isa from Portable,
+// and redefines whichever operations it can do faster.
 //
-// The build compiles simd/ and the families once for each set, with its own flags, into the
-// namespace that JMO_ISA names. Do not call inline functions or templates from outside that
-// namespace: the linker could pick a copy that this processor cannot run for the whole library.
+// The build compiles simd/ and the families once for each instruction set, with that set's flags,
+// into the namespace that JMO_ISA names. Code in that namespace must not call inline functions or
+// templates that are defined outside it. The linker keeps one copy of those for the whole library,
+// and could pick a copy that the processor cannot run.
 #pragma once
 
 #include <cstddef>
@@ -37,17 +39,22 @@ V select(M condition, V yes, V no) {
 template <class Set, size_t kBytes>
 struct Portable {
   static constexpr size_t kVectorBytes = kBytes;
-  static constexpr int kRegisters = 16;          // for vectors
-  static constexpr bool kFuses = false;          // fused() is one instruction
-  static constexpr bool kShufflesBytes = false;  // and so is any shuffle within each word
-  static constexpr bool kKeepsNans = false;      // larger() and smaller() are NaN if either is
-  static constexpr bool kPinsConstants = false;  // loops run faster if their splats are opaque()
+  // The processor has this many vector registers.
+  static constexpr int kRegisters = 16;
+  // If this is set, fused() is one instruction.
+  static constexpr bool kFuses = false;
+  // If this is set, any shuffle of the bytes within each word is one instruction.
+  static constexpr bool kShufflesBytes = false;
+  // If this is set, larger() and smaller() give NaN if either operand is NaN.
+  static constexpr bool kKeepsNans = false;
+  // If this is set, loops run faster when their constants go through opaque().
+  static constexpr bool kPinsConstants = false;
 
   template <class T>
   using Vec = typename VectorOf<T, kBytes / sizeof(T)>::Type;
   using Floats = Vec<float>;
   using Words = Vec<uint32_t>;
-  using Halves = typename VectorOf<uint16_t, kBytes / sizeof(float)>::Type;
+  using HalfWords = typename VectorOf<uint16_t, kBytes / sizeof(float)>::Type;
 
   template <class M>
   static bool any(M condition) {
@@ -57,10 +64,11 @@ struct Portable {
     return bits != 0;
   }
 
-  // A bit for each lane of a comparison's result, whatever their width.
+  // Returns one bit for each lane of a comparison's result, whatever the width of the lanes.
   template <class M>
   static uint64_t lane_bits(M condition) {
-    // A word's lanes each keep the bit of their place, and one product adds them up at the top.
+    // Each lane of a 64-bit word keeps only the bit for its place, and one multiplication adds
+    // those bits up in the top lane.
     constexpr size_t kWidth = 8 * sizeof condition[0], kCount = 64 / kWidth;
     uint64_t places = 0, ones = 0, bits = 0;
     for (size_t i = 0; i < kCount; ++i) {
@@ -73,11 +81,12 @@ struct Portable {
     return bits;
   }
 
-  // With a NaN, these give b.
+  // If either operand is NaN, these two functions return b.
   static Floats larger(Floats a, Floats b) { return a > b ? a : b; }
   static Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
 
-  // Without the instruction, this is a call for each lane.
+  // Returns a * b + c, rounded once. Without an instruction for it, this makes a library call for
+  // each lane.
   template <class V>
   static V fused(V a, V b, V c) {
     for (size_t lane = 0; lane < kBytes / sizeof a[0]; ++lane) {
@@ -95,14 +104,14 @@ struct Portable {
     return x << kBits | x >> (32 - kBits);
   }
 
-  // Hides from the compiler how x was made.
+  // Returns x, but hides from the compiler how it was computed.
   template <class V>
   static V opaque(V x) {
     asm("" : "+m"(x));
     return x;
   }
 
-  // Each four lanes lie `stride` elements after the last four.
+  // Loads groups of four lanes, each of which lies `stride` elements after the one before.
   static Floats load_quads(const float* source, size_t stride) {
     Floats x;
     for (size_t i = 0; i < kBytes / 16; ++i) {
@@ -117,7 +126,8 @@ struct Portable {
     }
   }
 
-  // Conversions of 8-bit and 16-bit lanes. GCC makes scalar code of these spellings.
+  // The next functions convert 8-bit and 16-bit elements to and from wider lanes. GCC compiles
+  // these generic versions to scalar code, so an instruction set should redefine them.
   template <class I>
   static Vec<I> load_bytes(const uint8_t* source) {
     using Bytes = typename VectorOf<uint8_t, kBytes / sizeof(I)>::Type;
@@ -125,18 +135,18 @@ struct Portable {
   }
 
   static Words load_high_halves(const void* source) {
-    return __builtin_convertvector(read<Halves>(source), Words) << 16;
+    return __builtin_convertvector(read<HalfWords>(source), Words) << 16;
   }
 
-  static Halves high_halves(Words x) { return __builtin_convertvector(x >> 16, Halves); }
+  static HalfWords high_halves(Words x) { return __builtin_convertvector(x >> 16, HalfWords); }
 
   static void store_high_halves(void* target, Words first, Words second) {
-    const Halves halves[] = {Set::high_halves(first), Set::high_halves(second)};
-    std::memcpy(target, &halves, sizeof halves);
+    const HalfWords half_words[] = {Set::high_halves(first), Set::high_halves(second)};
+    std::memcpy(target, &half_words, sizeof half_words);
   }
 
-  // Neither direction passes through an f32 subnormal, which XLA's threads would flush. The ulp of
-  // 0.5f is that of an f16 subnormal.
+  // Neither conversion of f16 passes through an f32 subnormal, which XLA's threads would flush to
+  // zero. Both rely on the ulp of 0.5f being the ulp of an f16 subnormal.
   static Floats load_f16(const void* source) {
     using Ints = Vec<int32_t>;
     const Words bits = Set::load_high_halves(source);
@@ -148,7 +158,7 @@ struct Portable {
     return bit_cast<Floats>(bit_cast<Words>(result) | (bits & 0x80000000));
   }
 
-  static Halves round_to_f16(Floats x) {
+  static HalfWords round_to_f16(Floats x) {
     const Words bits = bit_cast<Words>(x) & 0x7fffffff;
     const auto magnitude = bit_cast<Floats>(bits);
     const Words normal = (bits - ((127 - 15) << 23) + 0xfff + ((bits >> 13) & 1)) >> 13;

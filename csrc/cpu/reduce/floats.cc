@@ -1,3 +1,4 @@
+// Selects the CPU kernels for the reductions whose output is a float.
 #include "csrc/cpu/families.h"
 #include "csrc/cpu/reduce/operators.h"
 #include "csrc/cpu/reduce/shortlist.h"
@@ -39,7 +40,7 @@ Kernels select_float_reduction(const Request& request) {
   if (op == Op::kLogSumExp) return floats<LogSumExp>(request);
   if (op == Op::kArgMax || op == Op::kMaxWithIndex) return floats<ArgMax>(request);
   if (op == Op::kArgMin || op == Op::kMinWithIndex) return floats<ArgMin>(request);
-  return select_statistics(request);  // which throws for an op that it lacks too
+  return select_statistics(request);  // That function throws if it has no kernel for the op either.
 }
 
 }  // namespace jmo::cpu::JMO_ISA

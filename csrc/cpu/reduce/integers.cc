@@ -1,3 +1,4 @@
+// Selects the CPU kernels for the reductions whose output is an integer or a bool.
 #include "csrc/cpu/families.h"
 #include "csrc/cpu/reduce/operators.h"
 #include "csrc/cpu/simd/assemble.h"
@@ -5,7 +6,7 @@
 namespace jmo::cpu::JMO_ISA {
 namespace {
 
-// Unsigned lanes wrap to the same bits as signed ones.
+// Sums and products use unsigned lanes, which wrap to the same bits as signed ones.
 template <template <class> class Operator, class... Direct>
 Kernels wrapping(const Request& request) {
   const bool wide = request.output == DType::kS64 || request.output == DType::kU64;
@@ -13,7 +14,7 @@ Kernels wrapping(const Request& request) {
               : reduction<Operator<uint32_t>, Direct...>(request);
 }
 
-// Lanes that keep the order of the elements.
+// Extrema use lanes that keep the order of the elements.
 template <template <class> class Operator, class... Direct>
 Kernels ordered(const Request& request) {
   if (request.output == DType::kS64) return reduction<Operator<int64_t>>(request);
@@ -22,7 +23,7 @@ Kernels ordered(const Request& request) {
   return reduction<Operator<int32_t>, Direct...>(request);
 }
 
-// Lanes that hold 0 for zero, and otherwise 1.
+// The ops `any` and `all` use lanes that hold 0 for a zero element, and 1 for any other.
 template <template <class> class Operator>
 Kernels truths(const Request& request) {
   if (request.input == DType::kBool) return reduction<Operator<int32_t>, uint8_t>(request);
@@ -33,7 +34,8 @@ Kernels truths(const Request& request) {
 
 }  // namespace
 
-// Counting and testing bools is common enough to load bytes directly.
+// Counting and testing bools is common enough that these kernels load bytes without a widening
+// copy.
 Kernels select_integer_reduction(const Request& request) {
   const Op op = request.op;
   if (op == Op::kSum) return wrapping<WrappingSum, uint8_t>(request);

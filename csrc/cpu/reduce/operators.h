@@ -1,11 +1,12 @@
-// The reductions. Each works on every lane separately, and has:
+// The CPU's operators for reductions. An operator holds the arithmetic of a reduction, and works on
+// every lane of a vector separately. It is a struct with these members:
 //
-//   State                      a struct of vectors
-//   start()                    the state of an empty line
-//   fold(state, batch)         takes in elements that come later than all it has seen
+//   State                      is a struct of vectors
+//   start()                    gives the state of an empty line
+//   fold(state, batch)         takes in elements that come after all those seen so far
 //   merge(a, b)                joins two states, whose elements may interleave
-//   finish(state, correction)  the line's value
-//   position(state, lane)      optionally, where in the line that value is
+//   finish(state, correction)  gives the line's value
+//   position(state, lane)      is optional, and gives that value's position in the line
 #pragma once
 
 #include "csrc/cpu/kernels.h"
@@ -14,9 +15,9 @@
 
 namespace jmo::cpu::JMO_ISA {
 
-// A reduction whose state is its value. Monoid has kIdentity and combine(a, b).
+// A reduction whose state is simply its value so far. Monoid defines kIdentity and combine(a, b).
 template <class T, class Monoid>
-struct Plain {
+struct MonoidReduction {
   using Lane = T;
   using State = Vec<T>;
 
@@ -33,26 +34,26 @@ struct Plain {
 };
 
 template <class T>
-struct WrappingSum : Plain<T, WrappingSum<T>> {
+struct WrappingSum : MonoidReduction<T, WrappingSum<T>> {
   static constexpr T kIdentity = 0;
   static Vec<T> combine(Vec<T> a, Vec<T> b) { return a + b; }
 };
 
 template <class T>
-struct Prod : Plain<T, Prod<T>> {
+struct Prod : MonoidReduction<T, Prod<T>> {
   static constexpr T kIdentity = 1;
   static Vec<T> combine(Vec<T> a, Vec<T> b) { return a * b; }
 };
 
 template <class T>
-struct Max : Plain<T, Max<T>> {
+struct Max : MonoidReduction<T, Max<T>> {
   static constexpr T kIdentity = kLowest<T>;
   static Vec<T> combine(Vec<T> a, Vec<T> b) { return maximum(a, b); }
   static auto beats(Vec<T> a, Vec<T> b) { return ~(a <= b) & (b == b); }
 };
 
 template <class T>
-struct Min : Plain<T, Min<T>> {
+struct Min : MonoidReduction<T, Min<T>> {
   static constexpr T kIdentity = kHighest<T>;
   static Vec<T> combine(Vec<T> a, Vec<T> b) { return minimum(a, b); }
   static auto beats(Vec<T> a, Vec<T> b) { return ~(a >= b) & (b == b); }
@@ -87,7 +88,7 @@ struct Mean {
   template <class B>
   static State fold(State state, const B& batch) {
     state.sum = Sum<T>::fold(state.sum, batch);
-    state.count.rounded += batch.live_count();  // exact within a span
+    state.count.rounded += batch.live_count();  // Within one span, the count is exact.
     return state;
   }
 
@@ -98,8 +99,9 @@ struct Mean {
   static Vec<T> finish(const State& state, T) { return state.sum.value() / state.count.value(); }
 };
 
-// Two passes over each batch, joined by the formula of Chan, Golub and LeVeque. Means are measured
-// from one of the line's own elements, so they keep their precision far from zero.
+// The variance takes two passes over each batch, and joins the batches by the formula of Chan,
+// Golub and LeVeque. Means are measured from one of the line's own elements, so they stay precise
+// when the elements are far from zero.
 template <class T>
 struct Var {
   using Lane = T;
@@ -148,7 +150,8 @@ struct Var {
   }
 
  private:
-  // Adds a sample to the count and the mean. Returns the squares due to the gap between the means.
+  // Adds a sample to the count and the mean. Returns the sum of squares that is due to the gap
+  // between the two means.
   static V pool(State& state, V count, V mean) {
     const V gap = select(count > 0, mean - state.mean, V{});
     const V shift = gap * (count / larger(state.count + count, splat(T(1))));
@@ -159,8 +162,9 @@ struct Var {
   }
 };
 
-// The state's `max` may trail the true maximum by kSlack. It then seldom changes, so a batch's
-// exponentials need not wait for its maximum, and the sum is seldom rescaled.
+// Computes logsumexp with a `max` that may trail the true maximum by up to kSlack. The max then
+// seldom changes, so a batch's exponentials need not wait for the batch's maximum, and the sum is
+// seldom rescaled.
 template <class T, int kSlack>
 struct SlackLogSumExp {
   using Lane = T;
@@ -176,12 +180,14 @@ struct SlackLogSumExp {
     }
     state = state.fold(batch, Scale<T>::one());
 
-    // The sum is NaN after +inf as well as after NaN, so then the maximum has to tell them apart.
-    const auto spoiled = state.sum.rounded != state.sum.rounded;
-    if (__builtin_expect(any(spoiled), false)) {
-      asm volatile("" ::: "memory");  // read again, or the usual path keeps all this in registers
+    // Both +inf and NaN make the sum NaN, so in that case the max must tell them apart.
+    const auto sum_is_nan = state.sum.rounded != state.sum.rounded;
+    if (__builtin_expect(any(sum_is_nan), false)) {
+      // This makes the compiler read the batch again. Otherwise the usual path would keep it all in
+      // registers.
+      asm volatile("" ::: "memory");
       const auto term = [&](int i) { return batch.input_or(i, kLowest<T>); };
-      state.max = select(spoiled, maximum(state.max, batch.reduce(kMaximum, term)), state.max);
+      state.max = select(sum_is_nan, maximum(state.max, batch.reduce(kMaximum, term)), state.max);
     }
     return state;
   }
@@ -196,13 +202,13 @@ struct SlackLogSumExp {
 template <class T>
 using LogSumExp = SlackLogSumExp<T, 4>;
 
-// The best element under Order, which is Max or Min, and its first position.
+// Finds the best element under Order, which is Max or Min, and the first position that holds it.
 template <class T, class Order>
 struct Arg {
   using Lane = T;
   struct Best {
     Vec<T> value;
-    Ints<T> offset;  // within its span; -1 if nothing was live
+    Ints<T> offset;  // The offset counts from the start of the span, and is -1 if nothing was live.
   };
   struct State {
     Best best;

@@ -1,8 +1,9 @@
-// max and min of halves, mostly in lanes of 16 bits.
+// Computes max and min of f16 and bf16, mostly in 16-bit lanes.
 //
-// As integers, the floats of one sign are in order of magnitude, with NaN last. So the least and
-// the greatest as unsigned, and the greatest as signed, include the maximum, the minimum and a NaN
-// if there is one. Only those three need be widened.
+// Read as integers, the floats of one sign are in order of magnitude, with NaN last. Take the least
+// and the greatest element as unsigned integers, and the greatest as a signed integer. This
+// shortlist of three includes the maximum, the minimum, and a NaN if there is one, so only those
+// three need to be widened to f32.
 #pragma once
 
 #include "csrc/cpu/simd/sweeps.h"
@@ -22,7 +23,7 @@ struct Shortlist {
     return {bits, bits, bit_cast<Vec<int16_t>>(bits)};
   }
 
-  // Of kCount vectors, `stride` elements apart.
+  // Returns the shortlist of kCount vectors that are `stride` elements apart.
   template <size_t kCount>
   static Shortlist of(const uint16_t* source, size_t stride) {
     if constexpr (kCount == 1) {
@@ -38,7 +39,8 @@ struct Shortlist {
             larger(greatest_signed, other.greatest_signed)};
   }
 
-  // Folds in the candidates of the first half of the lanes, or of the second.
+  // Folds into a state the candidates from the first half of the lanes if `half` is 0, and from the
+  // second half if it is 1.
   template <class Op, class S>
   StateOf<Op> fold(StateOf<Op> state, size_t half) const {
     for (size_t i = 0; i < kCandidates; ++i) {
@@ -49,7 +51,8 @@ struct Shortlist {
   }
 };
 
-// Taking an element twice changes nothing, so the last vector of a row overlaps the one before.
+// Taking an element twice changes no extremum, so the last vector of a row overlaps the one before
+// it.
 template <class Op, class S>
 void shortlist_rows(const Tile& tile, StateOf<Op>* states) {
   constexpr size_t kWidth = Shortlist::kWidth, kVectors = 4;
@@ -65,7 +68,7 @@ void shortlist_rows(const Tile& tile, StateOf<Op>* states) {
   }
 }
 
-// Takes whole vectors of the first columns, and returns how many columns that was.
+// Reduces as many leading columns as fill whole vectors, and returns how many columns that was.
 template <class Op, class S>
 size_t shortlist_columns(const Tile& tile, StateOf<Op>* states) {
   constexpr size_t kWidth = Shortlist::kWidth, kMostVectors = 4096 / kVectorBytes;

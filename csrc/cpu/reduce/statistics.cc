@@ -1,4 +1,4 @@
-// The reductions behind cross-entropy. Each has several values for a line.
+// The CPU's reductions behind cross-entropy. Each yields several values for a line.
 #include "csrc/cpu/families.h"
 #include "csrc/cpu/reduce/operators.h"
 #include "csrc/cpu/simd/assemble.h"
@@ -13,7 +13,7 @@ struct Values {
   Vec<T> at[kCount];
 };
 
-// With no slack the maximum is the peak, whose own term is exactly 1. So no loss is negative.
+// With no slack the max is exact, and its own term is exactly 1. So no loss is negative.
 template <class T>
 struct Statistics : SlackLogSumExp<T, 0> {
   using State = Exponentials<T>;
@@ -22,10 +22,10 @@ struct Statistics : SlackLogSumExp<T, 0> {
     return state.raise(maximum(top, state.max), Scale<T>::one());
   }
 
-  // By NaN or by +inf.
-  static bool spoiled(const State& state) { return any(state.sum.rounded != state.sum.rounded); }
+  // Returns whether a NaN or +inf has made the sum NaN in any lane.
+  static bool sum_is_nan(const State& state) { return any(state.sum.rounded != state.sum.rounded); }
 
-  // fold(), for a state that is already raised to the batch's maximum.
+  // Does what fold() does, for a state whose max has already been raised to the batch's.
   template <class B>
   static State fold_below(const State& state, const B& batch) {
     return state.fold(batch, Scale<T>::one());
@@ -37,14 +37,15 @@ struct Statistics : SlackLogSumExp<T, 0> {
   }
 };
 
-// Label smoothing needs the mean. Measured from the peak, it keeps its digits far from zero.
+// Label smoothing also needs the mean of the logits. This operator measures the mean as a gap below
+// the max, which stays precise when the logits are far from zero.
 template <class T>
 struct StatisticsWithGap {
   using Lane = T;
   using Seen = Statistics<T>;
   struct State {
     StateOf<Seen> seen;
-    StateOf<Mean<T>> gaps;  // shrunk, so that their sum cannot overflow
+    StateOf<Mean<T>> gaps;  // The gaps are scaled down, so that their sum cannot overflow.
   };
   static constexpr T kShrink = 0x1p-40;
 
@@ -53,15 +54,15 @@ struct StatisticsWithGap {
   template <class B>
   static State fold(const State& state, const B& batch) {
     const StateOf<Seen> seen = Seen::fold(state.seen, batch);
-    return {seen, with(carried(state, seen.max), batch, seen.max)};
+    return {seen, with(rescaled(state, seen.max), batch, seen.max)};
   }
 
   static State raise(const State& state, Vec<T> top) {
     const StateOf<Seen> seen = Seen::raise(state.seen, top);
-    return {seen, carried(state, seen.max)};
+    return {seen, rescaled(state, seen.max)};
   }
 
-  static bool spoiled(const State& state) { return Seen::spoiled(state.seen); }
+  static bool sum_is_nan(const State& state) { return Seen::sum_is_nan(state.seen); }
 
   template <class B>
   static State fold_below(const State& state, const B& batch) {
@@ -70,34 +71,35 @@ struct StatisticsWithGap {
 
   static State merge(const State& a, const State& b) {
     const StateOf<Seen> seen = Seen::merge(a.seen, b.seen);
-    return {seen, Mean<T>::merge(carried(a, seen.max), carried(b, seen.max))};
+    return {seen, Mean<T>::merge(rescaled(a, seen.max), rescaled(b, seen.max))};
   }
 
   static Values<T, 3> finish(const State& state) {
-    const auto [peak, sum] = Seen::finish(state.seen).at;
-    return {{peak, sum, Mean<T>::finish(state.gaps, 0) / kShrink}};
+    const auto [max, sum] = Seen::finish(state.seen).at;
+    return {{max, sum, Mean<T>::finish(state.gaps, 0) / kShrink}};
   }
 
  private:
-  static Vec<T> gap(Vec<T> x, Vec<T> peak) { return peak * kShrink - x * kShrink; }
+  static Vec<T> gap(Vec<T> x, Vec<T> max) { return max * kShrink - x * kShrink; }
 
-  // The gaps, relative to a peak that is no lower.
-  static StateOf<Mean<T>> carried(const State& state, Vec<T> peak) {
+  // Returns the state's gaps relative to a new max, which must be no lower than its own.
+  static StateOf<Mean<T>> rescaled(const State& state, Vec<T> max) {
     const auto& [sum, count] = state.gaps;
-    return {sum.plus(count.rounded * gap(state.seen.max, peak)), count};
+    return {sum.plus(count.rounded * gap(state.seen.max, max)), count};
   }
 
   template <class B>
-  static StateOf<Mean<T>> with(StateOf<Mean<T>> gaps, const B& batch, Vec<T> peak) {
-    const auto term = [&](int i) { return batch.if_live(i, gap(batch.input(i), peak), 0); };
+  static StateOf<Mean<T>> with(StateOf<Mean<T>> gaps, const B& batch, Vec<T> max) {
+    const auto term = [&](int i) { return batch.if_live(i, gap(batch.input(i), max), 0); };
     gaps.sum = gaps.sum.plus(batch.reduce(kPlus, term));
     gaps.count.rounded += batch.live_count();
     return gaps;
   }
 };
 
-// Along a row, an exact maximum changes too often to branch on. This finds it first for each
-// stretch that fits the first-level cache, and fetches the next stretch while it exponentiates.
+// Along a row, an exact max changes too often to branch on. So this sweep first finds the max of
+// each stretch that fits in the first-level cache. It then exponentiates that stretch while it
+// prefetches the next.
 template <class Op, class F>
 [[gnu::flatten]] void accumulate_stretches(const Tile& shared, void* states) {
   using T = typename Op::Lane;
@@ -121,13 +123,13 @@ template <class Op, class F>
         batch.prefetch_batch(tile.input, kStretch);
         state = Op::fold_below(state, batch);
       });
-      if (__builtin_expect(Op::spoiled(state), false)) raise(kMaximum);
+      if (__builtin_expect(Op::sum_is_nan(state), false)) raise(kMaximum);
     }
     static_cast<StateOf<Op>*>(states)[row] = state;
   }
 }
 
-// Puts each line's values side by side.
+// Writes the several values of each line side by side.
 template <class Op>
 [[gnu::flatten]] void finish_several(const void* states, size_t lines, const Results& results) {
   using T = typename Op::Lane;

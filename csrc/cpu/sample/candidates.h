@@ -1,4 +1,5 @@
-// Picks out the entries of a row that lie in a range, so that costly arithmetic sees only those.
+// Picks out the entries of a row that lie in a range, so that sampling's costly arithmetic sees
+// only those.
 #pragma once
 
 #include "csrc/cpu/kernels.h"
@@ -6,15 +7,16 @@
 
 namespace jmo::cpu::JMO_ISA {
 
-// Some of a row's entries, in order.
+// Holds some of a row's entries, in order.
 struct Entries {
   static constexpr size_t kCapacity = 2048;
-  static constexpr size_t kGroup = 32;  // are tested together: a word has a bit for each
+  // This many entries are tested together, with a bit of one word for each.
+  static constexpr size_t kGroup = 32;
   static constexpr size_t kPadding = 4 * kLanes<float> > kGroup ? 4 * kLanes<float> : kGroup;
 
   size_t count;
 
-  // After the entries comes padding of -inf, so that they can be read a few vectors at a time.
+  // The entries are followed by padding of -inf, so that they can be read a few vectors at a time.
   float values[kCapacity + kPadding];
   uint32_t positions[kCapacity + kPadding];
 };
@@ -24,35 +26,36 @@ class Candidates {
  public:
   explicit Candidates(const Row& row) : input_(static_cast<const S*>(row.input)), row_(row) {}
 
-  // The largest entry, or NaN if there is one.
-  float peak() const {
-    Group peaks;
-    for (V& peak : peaks) peak = splat(kLowest<float>);
+  // Returns the largest entry, or NaN if the row holds one.
+  float row_max() const {
+    Group maxima;
+    for (V& row_max : maxima) row_max = splat(kLowest<float>);
     for_each_group([&](size_t, const Group& group) {
 #pragma GCC unroll 8
-      for (size_t i = 0; i < kVectors; ++i) peaks[i] = maximum(group[i], peaks[i]);
+      for (size_t i = 0; i < kVectors; ++i) maxima[i] = maximum(group[i], maxima[i]);
     });
-    for (size_t i = 1; i < kVectors; ++i) peaks[0] = maximum(peaks[0], peaks[i]);
-    return across_lanes(peaks[0], kMaximum)[0];
+    for (size_t i = 1; i < kVectors; ++i) maxima[0] = maximum(maxima[0], maxima[i]);
+    return across_lanes(maxima[0], kMaximum)[0];
   }
 
-  // A value that at least `count` entries reach: the least of the peaks of that many stretches.
-  // The row has no NaN.
+  // Returns a value that at least `count` entries reach, which is the least of the maxima of
+  // `count` stretches of the row. The row must hold no NaN.
   float reached_by(size_t count) const {
     const size_t stretch = row_.length / kGroup / count * kGroup;
     if (stretch == 0) return kLowest<float>;
     float least = kHighest<float>;
     for (const S* source = input_; source < input_ + count * stretch; source += stretch) {
-      V peak = splat(kLowest<float>);
+      V row_max = splat(kLowest<float>);
       for (size_t i = 0; i < stretch; i += 2 * kWidth) {
-        peak = larger(peak, larger(load<float>(source + i), load<float>(source + i + kWidth)));
+        row_max =
+            larger(row_max, larger(load<float>(source + i), load<float>(source + i + kWidth)));
       }
-      least = smaller(least, across_lanes(peak, kLarger)[0]);
+      least = smaller(least, across_lanes(row_max, kLarger)[0]);
     }
     return least;
   }
 
-  // Of an entry that the row holds.
+  // Returns the first position of a value that the row holds.
   int32_t first_position(float value) const {
     int32_t position = -1;
     for_each_group([&](size_t first, const Group& group) {
@@ -63,8 +66,9 @@ class Candidates {
     return position;
   }
 
-  // Calls visit(entries) for batches that hold every entry from `least`, which is not -inf, to
-  // `most`. They may hold others too: one batch that held a whole range serves for any part of it.
+  // Calls visit(entries) for batches that together hold every entry from `least` to `most`, where
+  // `least` is not -inf. The batches may hold other entries too, because once a whole range has
+  // fitted in one batch, that batch is reused for any range within it.
   template <class Visit>
   void scan(float least, float most, Visit visit) {
     if (holds(least, most)) return visit(entries_);
@@ -74,18 +78,18 @@ class Candidates {
       const uint32_t chosen = within(group, least, most);
       if (chosen == 0) return;
       if (count + kGroup > Entries::kCapacity) {
-        visit(sealed(count));
+        visit(with_padding(count));
         count = 0;
         whole = false;
       }
       count = append(count, first, group, chosen);
     });
-    visit(sealed(count));
+    visit(with_padding(count));
     least_ = whole ? least : kHighest<float>;
     most_ = whole ? most : kLowest<float>;
   }
 
-  // The most entries that such a scan could visit.
+  // Returns the most entries that a scan of this range could visit.
   size_t bound(float least, float most) const {
     return holds(least, most) ? entries_.count : row_.length;
   }
@@ -99,7 +103,8 @@ class Candidates {
 
   bool holds(float least, float most) const { return least_ <= least && most <= most_; }
 
-  // Calls visit(position, group) along the row. The last group is padded with -inf.
+  // Calls visit(position, group) for each group of entries in the row. The last group is padded
+  // with -inf.
   template <class Visit>
   void for_each_group(Visit visit) const {
     const S* const input = input_;
@@ -119,7 +124,7 @@ class Candidates {
     }
   }
 
-  // A bit for each entry in the range.
+  // Returns a bit for each entry of the group that is in the range.
   static uint32_t within(const Group& group, float least, float most) {
     using B = Bits<float>;
     const B lane_bits = splat(1u) << bit_cast<B>(iota<float>());
@@ -132,7 +137,7 @@ class Candidates {
     return across_lanes(bits, [](B a, B b) { return a | b; })[0];
   }
 
-  // Returns the new count.
+  // Appends the chosen entries of a group, and returns the new count.
   size_t append(size_t count, uint32_t first, const Group& group, uint32_t chosen) {
     float all[kGroup];
     float* values = chosen == UINT32_MAX ? entries_.values + count : all;
@@ -150,7 +155,7 @@ class Candidates {
     return count;
   }
 
-  const Entries& sealed(size_t count) {
+  const Entries& with_padding(size_t count) {
     entries_.count = count;
     for (size_t i = count; i < count + Entries::kPadding; i += kWidth) {
       store(entries_.values + i, splat(kLowest<float>));
@@ -163,7 +168,7 @@ class Candidates {
   const Row& row_;
   Entries entries_;
 
-  // The range that entries_ holds all of.
+  // The batch in entries_ holds every entry of the row that is in this range.
   float least_ = kHighest<float>;
   float most_ = kLowest<float>;
 };

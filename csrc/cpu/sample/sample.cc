@@ -1,4 +1,5 @@
-// Draws from a row with no sort: radix selection finds the cutoff, and Gumbel-max the position.
+// Samples from a row on the CPU, without sorting it. Radix selection finds the cutoff, which is the
+// least value that may be drawn, and the Gumbel-max trick then picks the position.
 #include "csrc/cpu/families.h"
 #include "csrc/cpu/sample/candidates.h"
 #include "csrc/cpu/simd/math.h"
@@ -12,7 +13,7 @@ namespace {
 using V = Vec<float>;
 constexpr size_t kWidth = kLanes<float>;
 
-// Integers in the order of the floats. Adding zero makes the two zeros one.
+// Maps floats to integers in the same order. Adding zero turns -0 into +0, so the two get one key.
 Ints<float> keys_of(V x) {
   const auto bits = bit_cast<Ints<float>>(x + 0.0f);
   return bits ^ (bits >> 31 & INT32_MAX);
@@ -24,31 +25,34 @@ float value_of(int32_t key) { return bit_cast<float>(key < 0 ? key ^ INT32_MAX :
 int bit_width(uint64_t n) { return n ? 64 - __builtin_clzll(n) : 0; }
 
 struct Scores {
-  float peak;
+  float row_max;
   float temperature;
-  // A huge temperature brings gaps into play that overflow.
+  // At a huge temperature, even entries whose distance from the max overflows can be drawn. This
+  // factor scales such distances back into range.
   float shrink = temperature > 1e30f ? 0.125f : 1.0f;
 
   V of(V x) const {
-    return zero_where(x == peak, (x * shrink - peak * shrink) / (temperature * shrink));
+    return zero_where(x == row_max, (x * shrink - row_max * shrink) / (temperature * shrink));
   }
 
-  // The least float with at least this share of the peak's mass.
+  // Returns the least float whose mass is at least this share of the mass of the row max.
   float reaching(float share) const {
     if (share <= 0) return Limits<float>::lowest();
-    if (share >= 1 || peak == kHighest<float>) return peak;
-    // Rounded as a score is, so that an entry with just that share is kept.
+    if (share >= 1 || row_max == kHighest<float>) return row_max;
+    // The gap is rounded as a score is, so that an entry with exactly that share is kept.
     const float gap = temperature * shrink * __builtin_logf(share);
-    const float nearest = larger(peak * shrink + gap, Limits<float>::lowest() * shrink);
-    // Beside a large peak, rounding could let in an entry that is far too unlikely.
-    return (nearest - peak * shrink < gap ? value_of(key_of(nearest) + 1) : nearest) / shrink;
+    const float nearest = larger(row_max * shrink + gap, Limits<float>::lowest() * shrink);
+    // If the max is large, rounding down could let in an entry that is far too unlikely.
+    return (nearest - row_max * shrink < gap ? value_of(key_of(nearest) + 1) : nearest) / shrink;
   }
 };
 
-// The weights of the entries with keys in a range, in bins of equal width from the top down.
+// Sums the weights of the entries whose keys are in a range, in bins of equal width from the top of
+// the range down.
 class Histogram {
  public:
-  // There are about as many bins as entries, so that a short row does not pay for a long one's.
+  // There are about as many bins as entries, so that a short row does not pay for the bins of a
+  // long one.
   Histogram(int32_t least, int32_t most, size_t entries)
       : most_(most), extent_(static_cast<uint32_t>(most) - least) {
     const int bits = smaller(larger(bit_width(entries), kFewestBits), kMostBits);
@@ -62,7 +66,7 @@ class Histogram {
     using B = Bits<float>;
     uint32_t bins[Entries::kCapacity];
     float weights[Entries::kCapacity];
-    // Entries out of range go past the last bin, and each lane has its own place there.
+    // Entries outside the range go past the last bin, where each lane has a place of its own.
     const B spare = bins_ + bit_cast<B>(iota<float>());
     B nearest = nearest_, farthest = farthest_;
     for (size_t i = 0; i < entries.count; i += kWidth) {
@@ -86,8 +90,9 @@ class Histogram {
     return sum;
   }
 
-  // Narrows the range to the bin in which the weight from the top reaches `wanted`, and takes off
-  // the weight above it. If rounding leaves the total short, that is the last bin with any.
+  // Narrows the range to the bin in which the weight, summed from the top, reaches `wanted`, and
+  // subtracts the weight above that bin from `wanted`. If rounding leaves the total short, the
+  // range narrows to the last bin that has any weight.
   void narrow(int32_t& least, int32_t& most, double& wanted) const {
     uint32_t last = bins_ - 1;
     while (last > 0 && weights_[last] == 0) --last;
@@ -111,19 +116,19 @@ class Histogram {
   int shift_;
   uint32_t bins_;
 
-  // The least and greatest distance below the top that an entry had.
+  // These are the least and the greatest distance that an entry has had below the top of the range.
   Bits<float> nearest_ = splat(UINT32_MAX);
   Bits<float> farthest_{};
 
   double weights_[(1 << kMostBits) + kWidth];
 };
 
-// The largest entry such that those at or above it weigh goal(total), where `total` is the weight
-// from `cutoff` up. A goal that is NaN leaves the cutoff as it is.
+// Returns the largest entry such that the entries at or above it weigh goal(total), where `total`
+// is the weight of those from `cutoff` up. If the goal is NaN, the cutoff stays as it is.
 template <class S, class Weigh, class Goal>
-float raise_cutoff(Candidates<S>& candidates, float cutoff, float peak, Weigh weigh, Goal goal) {
+float raise_cutoff(Candidates<S>& candidates, float cutoff, float row_max, Weigh weigh, Goal goal) {
   int32_t least = key_of(cutoff);
-  int32_t most = key_of(peak);
+  int32_t most = key_of(row_max);
   double wanted = 0;
   for (bool first = true; first || least < most; first = false) {
     const float low = value_of(least), high = value_of(most);
@@ -136,13 +141,14 @@ float raise_cutoff(Candidates<S>& candidates, float cutoff, float peak, Weigh we
   return value_of(most);
 }
 
-// The entry with the highest score plus Gumbel noise, among those that it has seen.
-class Race {
+// Tracks which of the entries so far has the highest score plus Gumbel noise.
+class GumbelMax {
  public:
-  // The noise lies between -4.5 and 16, so an entry whose score is under this cannot beat the peak.
+  // The noise lies between -4.5 and 16, and the row max scores 0. So an entry whose score is below
+  // this cannot win.
   static constexpr double kHopeless = -21;
 
-  Race(Settings settings, Scores scores, float cutoff)
+  GumbelMax(Settings settings, Scores scores, float cutoff)
       : first_(settings.integer(SampleFields::first)),
         key_(settings.integer(SampleFields::key)),
         scores_(scores),
@@ -170,19 +176,19 @@ class Race {
   int32_t winner() const { return winner_; }
 
  private:
-  // -log(u) is at least 1 - u, so a new leader needs exp(score - best) > 1 - u. Few entries pass
-  // that test, which leaves room for rounding, and only they need the logarithms.
+  // Since -log(u) is at least 1 - u, an entry can take the lead only if exp(score - best) > 1 - u.
+  // The test here leaves room for rounding. Few entries pass it, and only they need the logarithms.
   void enter(const Entries& entries, size_t i, V u) {
     const V x = load<float>(entries.values + i);
     const V score = scores_.of(x);
-    const auto hopeful = (x >= cutoff_) & (exp(score - (best_ - 0x1p-10f)) > 1 - u);
-    if (__builtin_expect(any(hopeful), false)) settle(hopeful, score, u, entries.positions + i);
+    const auto may_win = (x >= cutoff_) & (exp(score - (best_ - 0x1p-10f)) > 1 - u);
+    if (__builtin_expect(any(may_win), false)) settle(may_win, score, u, entries.positions + i);
   }
 
-  [[gnu::noinline]] void settle(Ints<float> hopeful, V score, V u, const uint32_t* positions) {
+  [[gnu::noinline]] void settle(Ints<float> may_win, V score, V u, const uint32_t* positions) {
     const V totals = score - log(-log(larger(u, splat(Limits<float>::min()))));
     for (size_t lane = 0; lane < kWidth; ++lane) {
-      if (!hopeful[lane] || totals[lane] <= best_) continue;
+      if (!may_win[lane] || totals[lane] <= best_) continue;
       best_ = totals[lane];
       winner_ = positions[lane];
     }
@@ -192,7 +198,7 @@ class Race {
   uint64_t key_;
   Scores scores_;
   float cutoff_;
-  float best_ = -5;  // the peak always does better
+  float best_ = -5;  // The row max always does better than this.
   int32_t winner_ = -1;
 };
 
@@ -206,35 +212,35 @@ template <class S>
   const float min_p = row.has_min_p ? settings.number<float>(SampleFields::min_p) : 0;
 
   Candidates<S> candidates(row);
-  const float peak = candidates.peak() + 0.0f;
+  const float row_max = candidates.row_max() + 0.0f;
   const bool valid =
       temperature >= 0 && temperature < kHighest<float> && top_p == top_p && min_p == min_p;
-  if (!valid || !(peak > kLowest<float>)) return {peak, kNaN, -1};
-  if (temperature == 0) return {peak, peak, candidates.first_position(peak)};
+  if (!valid || !(row_max > kLowest<float>)) return {row_max, kNaN, -1};
+  if (temperature == 0) return {row_max, row_max, candidates.first_position(row_max)};
 
-  const Scores scores{peak, temperature};
+  const Scores scores{row_max, temperature};
   float cutoff = Limits<float>::lowest();
   if (top_k > 0 && top_k < row.length) {
-    // This usually leaves so few candidates that no later pass reads the row.
+    // This first cutoff usually leaves so few candidates that no later pass has to read the row.
     cutoff = larger(cutoff, candidates.reached_by(top_k + 1));
     cutoff = raise_cutoff(
-        candidates, cutoff, peak, [](V) { return splat(1.0f); },
+        candidates, cutoff, row_max, [](V) { return splat(1.0f); },
         [k = static_cast<double>(top_k)](double count) { return k < count ? k : kNaN; });
   }
   if (top_p <= 0) {
-    cutoff = peak;
+    cutoff = row_max;
   } else if (top_p < 1) {
     cutoff = raise_cutoff(
-        candidates, cutoff, peak, [scores](V x) { return exp(scores.of(x)); },
+        candidates, cutoff, row_max, [scores](V x) { return exp(scores.of(x)); },
         [top_p](double mass) { return top_p * mass; });
   }
   cutoff = larger(cutoff, scores.reaching(min_p));
 
-  Race race(settings, scores, cutoff);
+  GumbelMax gumbel_max(settings, scores, cutoff);
   const auto least =
-      static_cast<float>(larger<double>(cutoff, peak + Race::kHopeless * temperature));
-  candidates.scan(least, peak, [&](const Entries& entries) { race.add(entries); });
-  return {peak, cutoff, race.winner()};
+      static_cast<float>(larger<double>(cutoff, row_max + GumbelMax::kHopeless * temperature));
+  candidates.scan(least, row_max, [&](const Entries& entries) { gumbel_max.add(entries); });
+  return {row_max, cutoff, gumbel_max.winner()};
 }
 
 }  // namespace

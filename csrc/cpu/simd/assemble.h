@@ -1,4 +1,4 @@
-// Assembles the Kernels for an operator.
+// Builds the table of functions, Kernels, for an operator and a request.
 #pragma once
 
 #include "csrc/cpu/simd/convert.h"
@@ -12,9 +12,9 @@ Kernels with_direction(const Request& request, Build build) {
                       : build(Format<T, S, kMasked, false>());
 }
 
-// Calls build(format) with the Format of the request's tiles. Lanes of 32 bits load the element
-// types S and Rest straight from the input. Any other is widened to T first, as is every masked
-// input: each one here costs compile time.
+// Calls build(format) with the Format of the request's tiles. With 32-bit lanes, the element types
+// S and Rest are loaded straight from the input. Any other type is first widened to T, and so is
+// every masked input, because each direct format costs compile time.
 template <class T, class S = T, class... Rest, class Build>
 Kernels with_format(const Request& request, Build build) {
   if constexpr (sizeof(S) < sizeof(T) && sizeof(T) == 4) {
@@ -31,7 +31,8 @@ Kernels with_format(const Request& request, Build build) {
   return kernels;
 }
 
-// What every operator needs for its pass over the input, with a sweep of the caller's choice.
+// Returns the functions that every operator needs for its pass over the input. The caller may
+// choose the sweep.
 template <class Op, class F>
 Kernels first_pass(void (*sweep)(const Tile&, void*) = accumulate<Op, F>) {
   Kernels kernels{};
@@ -45,13 +46,13 @@ Kernels first_pass(void (*sweep)(const Tile&, void*) = accumulate<Op, F>) {
   return kernels;
 }
 
-// Whether an operator yields positions too.
+// This is true for an operator that also yields positions.
 template <class Op, class = void>
 inline constexpr bool kIndexed = false;
 template <class Op>
 inline constexpr bool kIndexed<Op, std::void_t<decltype(&Op::template position<int32_t>)>> = true;
 
-// build(format) gives the first pass.
+// Returns the kernels of a reduction, whose first pass comes from build(format).
 template <class Op, class... Direct, class Build>
 Kernels reduction(const Request& request, Build build) {
   Kernels kernels = with_format<typename Op::Lane, Direct...>(request, build);

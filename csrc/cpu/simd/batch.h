@@ -1,4 +1,5 @@
-// How operators see a tile: a few vectors at a time, whatever its element type, mask and direction.
+// Presents a tile to an operator as batches of a few vectors, whatever its element type, its mask
+// and its direction.
 #pragma once
 
 #include "csrc/cpu/kernels.h"
@@ -8,7 +9,7 @@ namespace jmo::cpu::JMO_ISA {
 
 static_assert(kVectorBytes <= kCacheLine, "the traversal aligns states to cache lines");
 
-// A tile that holds elements of type S, for arithmetic in T.
+// Describes a tile whose elements have the type S, and whose arithmetic is done in T.
 template <class T, class S, bool kIsMasked, bool kIsRows>
 struct Format {
   using Lane = T;
@@ -17,11 +18,11 @@ struct Format {
   static constexpr bool kRows = kIsRows;
 };
 
-// Vectors at successive steps, from (line, step) on. Along a row, a vector holds adjacent steps of
-// one line. Down columns, it holds one step of adjacent lines.
+// A batch is some vectors at successive steps, from (line, step) on. Along a row, a vector holds
+// adjacent steps of one line. Down columns, a vector holds one step of adjacent lines.
 //
-// A full batch has kBatch vectors and checks nothing. One at an edge stops before step `end`, and
-// keeps its loads and stores in bounds.
+// A full batch has kBatch vectors, and checks no bounds. A batch at an edge stops before the step
+// `end`, and keeps its loads and stores in bounds.
 template <class F, bool kEdge>
 class Batch {
   using T = typename F::Lane;
@@ -40,7 +41,7 @@ class Batch {
   V input(int i) const { return fetch(tile_.input, i); }
   V tangent(int i) const { return fetch(tile_.tangent, i); }
 
-  // `value` where vector i is live, and `dead` elsewhere.
+  // Returns `value` in the lanes where vector i is live, and `dead` in the others.
   template <class U>
   U if_live(int i, U value, LaneOf<U> dead) const {
     if constexpr (F::kMasked) value = select(mask(i) == 0, splat(dead), value);
@@ -52,14 +53,15 @@ class Batch {
 
   V input_or(int i, T dead) const { return if_live(i, input(i), dead); }
 
-  // Positions are span() * kSpan + offset_in_span(i).
+  // The positions of the elements of vector i are span() * kSpan + offset_in_span(i).
   IntLike<T> span() const { return tile_.position >> kSpanBits; }
   Ints<T> offset_in_span(int i) const {
     const auto first = static_cast<IntLike<T>>(tile_.position % kSpan + step_);
     return first + ((F::kRows ? iota<T>() : Ints<T>{}) + static_cast<int>(i * kVectorSteps));
   }
 
-  // Combines term(0), term(1), ... in order. A tree keeps rounding errors and latency low.
+  // Combines term(0), term(1) and so on, in order. A full batch uses a tree, which keeps the
+  // rounding errors and the latency low.
   template <class Combine, class Term>
   auto reduce(Combine combine, Term term) const {
     if constexpr (kEdge) {
@@ -75,14 +77,15 @@ class Batch {
     return reduce(kPlus, [&](int i) { return if_live(i, splat(T(1)), 0); });
   }
 
-  // Prefetches the first vector's place in `data`, `ahead` elements further on.
+  // Prefetches from `data`, `ahead` elements past the place of the batch's first vector.
   [[gnu::always_inline]] void prefetch_vector(const void* data, size_t ahead) const {
     prefetch(data, (offset(0, tile_.stride) + ahead) * sizeof(S));
   }
 
-  // Likewise for as many consecutive bytes as a full batch holds.
+  // Prefetches from the same place, but as many consecutive bytes as a full batch holds.
   [[gnu::always_inline]] void prefetch_batch(const void* data, size_t ahead) const {
-    // From one pointer, or Clang gives each cache line a register of its own.
+    // All the addresses come from one pointer, or Clang would give each cache line a register of
+    // its own.
     const auto* first = reinterpret_cast<const char*>(
         reinterpret_cast<uintptr_t>(data) + (offset(0, tile_.stride) + ahead) * sizeof(S));
 #pragma GCC unroll 8
@@ -145,7 +148,7 @@ inline size_t live_steps(const Tile& tile, size_t row) {
   return tile.live_steps ? tile.live_steps[row] : tile.steps;
 }
 
-// Calls visit(batch) for the batches that cover a row from `step` to `end`.
+// Calls visit(batch) for each of the batches that cover a row from `step` to `end`.
 template <class F, class Visit>
 void for_each_batch(const Tile& tile, size_t row, size_t step, size_t end, Visit visit) {
   constexpr size_t kSteps = FullBatch<F>::kSteps;
@@ -153,20 +156,20 @@ void for_each_batch(const Tile& tile, size_t row, size_t step, size_t end, Visit
   if (step < end) visit(EdgeBatch<F>(tile, row, step, end));
 }
 
-// Likewise for all its live steps.
+// Calls visit(batch) for each of the batches that cover all the live steps of a row.
 template <class F, class Visit>
 void for_each_batch(const Tile& tile, size_t row, Visit visit) {
   for_each_batch<F>(tile, row, 0, live_steps(tile, row), visit);
 }
 
-// Calls visit(batch, vector, step) for the batches that cover a tile of columns. The last vector of
-// a step may run past the tile's lines. Nothing uses those lanes' results.
+// Calls visit(batch, vector, step) for each of the batches that cover a tile of columns. The last
+// vector of a step may run past the tile's lines, but nothing uses the results of those lanes.
 template <class F, class Visit>
 void for_each_column_batch(const Tile& tile, Visit visit) {
   constexpr size_t kWidth = kLanes<typename F::Lane>;
   const size_t vectors = (tile.lines + kWidth - 1) / kWidth;
-  // The hardware follows one stream per page. Where several steps share a page, it helps to request
-  // the next batches in the order of their addresses.
+  // The hardware prefetcher follows one stream in each page. If several steps share a page, it
+  // helps to prefetch the next batches in the order of their addresses.
   const bool interleaved = tile.stride * sizeof(typename F::Element) < 4096;
   for (size_t step = 0; step < tile.steps; step += kBatch) {
     const size_t last = step + kBatch - 1;
@@ -187,7 +190,7 @@ void for_each_column_batch(const Tile& tile, Visit visit) {
   }
 }
 
-// Writes `value` over the steps that follow a row's live ones.
+// Writes `value` to the steps that follow a row's live steps.
 template <class F>
 void fill_dead_steps(const Tile& tile, size_t row, typename F::Lane value) {
   using T = typename F::Lane;

@@ -1,3 +1,4 @@
+// The loops that convert runs of elements between dtypes.
 #include "csrc/cpu/simd/convert.h"
 
 #include "csrc/cpu/simd/elements.h"
@@ -5,7 +6,7 @@
 namespace jmo::cpu::JMO_ISA {
 namespace {
 
-// Calls visit with a value of the type that holds the dtype.
+// Calls visit with a value of the C++ type that holds the dtype.
 template <class Visit>
 Convert with_type(DType dtype, Visit visit) {
   switch (dtype) {

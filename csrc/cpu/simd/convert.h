@@ -1,18 +1,19 @@
-// Conversions for the dtypes that kernels do not load or store themselves.
+// Selects the conversions for the dtypes that the kernels do not load or store themselves.
 #pragma once
 
 #include "csrc/cpu/kernels.h"
 
 namespace jmo::cpu::JMO_ISA {
 
-// From an input to an arithmetic type. Null if the bits stay as they are.
+// Returns the conversion from an input's dtype to an arithmetic type, or null if the bits stay the
+// same.
 Convert widening(DType from, DType to);
 
-// From any input to int32: 0 for zero, and otherwise 1.
+// Returns the conversion from any dtype to int32 that gives 0 for zero, and 1 for anything else.
 Convert truth(DType from);
 
-// From an arithmetic type to an output. Integers saturate, which turns the identity of a maximum or
-// minimum into the narrow type's own. Null if the bits stay as they are.
+// Returns the conversion from an arithmetic type to an output's dtype, or null if the bits stay the
+// same. Integers saturate, which turns the identity of a max or a min into that of the narrow type.
 Convert narrowing(DType to);
 
 }  // namespace jmo::cpu::JMO_ISA

@@ -1,4 +1,5 @@
-// Loads and stores that convert between an element in memory and the type of the arithmetic.
+// Vector loads and stores that convert between an element's type in memory and the type of the
+// arithmetic.
 #pragma once
 
 #include "csrc/core/dtype.h"
@@ -24,9 +25,10 @@ constexpr DType dtype_of() {
   return kSigned ? DType::kS64 : DType::kU64;
 }
 
-inline Isa::Halves round_to_bf16(Vec<float> x) {
+inline Isa::HalfWords round_to_bf16(Vec<float> x) {
   const auto bits = bit_cast<Bits<float>>(x);
-  // Every NaN here is quiet, so its high half is a NaN too. Rounding could carry out of it.
+  // Every NaN here is quiet, so its high 16 bits are a NaN too. A NaN is not rounded, because that
+  // could carry out of those bits.
   return Isa::high_halves(bits + zero_where(x != x, 0x7fff + ((bits >> 16) & 1)));
 }
 
@@ -46,15 +48,16 @@ Vec<T> load(const S* source) {
 template <class S, class V>
 void store(S* target, V x) {
   if constexpr (kIsHalf<S>) {
-    const auto halves = std::is_same_v<S, F16> ? Isa::round_to_f16(x) : round_to_bf16(x);
-    std::memcpy(target, &halves, sizeof halves);
+    const auto half_words = std::is_same_v<S, F16> ? Isa::round_to_f16(x) : round_to_bf16(x);
+    std::memcpy(target, &half_words, sizeof half_words);
   } else {
     static_assert(sizeof(S) == sizeof(LaneOf<V>));
     std::memcpy(target, &x, sizeof x);
   }
 }
 
-// Two vectors with no NaN, in half the instructions that store() takes. Ties round away from zero.
+// Stores two vectors that hold no NaN, in half the instructions that store() would take. Ties round
+// away from zero.
 inline void store_finite_pair(BF16* target, Vec<float> first, Vec<float> second) {
   Isa::store_high_halves(target, bit_cast<Bits<float>>(first) + 0x8000,
                          bit_cast<Bits<float>>(second) + 0x8000);
@@ -76,7 +79,7 @@ template <class T, class S>
   return load<T>(padded);
 }
 
-// A load that touches at most `count` elements.
+// Loads a vector, but touches at most `count` elements.
 template <class T, class S>
 Vec<T> load_up_to(const S* source, size_t count) {
   return count >= kLanes<T> ? load<T>(source) : load_padded<T>(source, count);

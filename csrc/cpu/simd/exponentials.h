@@ -1,17 +1,17 @@
-// The sum of exponentials that softmax and logsumexp share.
+// The sum of exponentials that softmax and logsumexp share on the CPU.
 #pragma once
 
 #include "csrc/cpu/simd/math.h"
 
 namespace jmo::cpu::JMO_ISA {
 
-// A scale as a signed power of two times a mantissa in [1, 2). Products with the power are exact,
-// so x * power - max is zero at the maximum whether or not the compiler fuses it.
+// Holds a scale as a signed power of two times a mantissa in [1, 2). Products with the power are
+// exact, so x * power - max is zero at the maximum, whether or not the compiler fuses it.
 template <class T>
 struct Scale {
   Vec<T> power;
   Vec<T> mantissa;
-  Vec<T> floor;  // below which exp() is zero
+  Vec<T> floor;  // Below this argument, exp() gives zero.
 
   static Scale split(Vec<T> scale) {
     const auto power =
@@ -23,27 +23,28 @@ struct Scale {
 
   static Scale one() { return {splat(T(1)), splat(T(1)), constant(kVanishing<T>)}; }
 
-  // exp(x * mantissa)
+  // Returns exp(x * mantissa).
   Vec<T> exp(Vec<T> x) const { return exp2_of_product(x, mantissa * kLog2E<T>, floor); }
 };
 
-// Stands in for the maximum of a line with nothing above -inf, as -inf - -inf would be NaN.
+// This stands in for the max of a line with nothing above -inf, because -inf - -inf would be NaN.
 template <class T>
 inline constexpr T kNoMaximum = Limits<T>::lowest();
 
-// Vector i of a batch times the scale's power, and -inf where it is dead.
+// Returns vector i of a batch times the scale's power of two, with -inf in the dead lanes.
 template <class B, class T>
 Vec<T> logits(const B& batch, int i, const Scale<T>& scale) {
   return batch.if_live(i, batch.input(i) * scale.power, kLowest<T>);
 }
 
-// The largest of those, or anything if one is NaN.
+// Returns the largest of a batch's logits in each lane. If one of them is NaN, the result may be
+// anything.
 template <class B, class T>
 Vec<T> largest_logit(const B& batch, const Scale<T>& scale) {
   return batch.reduce(kLarger, [&](int i) { return logits(batch, i, scale); });
 }
 
-// A sum of exponentials, each relative to `max`.
+// A sum of exponentials, each of which is taken relative to `max`.
 template <class T>
 struct Exponentials {
   using V = Vec<T>;
@@ -52,7 +53,7 @@ struct Exponentials {
 
   static Exponentials none() { return {splat(kNoMaximum<T>), Total<T>::zero()}; }
 
-  // The same sum, relative to a maximum that is no lower.
+  // Returns the same sum relative to a new max, `top`, which must be no lower than the old one.
   Exponentials raise(V top, const Scale<T>& scale) const {
     return {top, sum.times(scale.exp(max - top))};
   }

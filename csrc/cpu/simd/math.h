@@ -1,4 +1,5 @@
-// Fused products, the exponential, the logarithm and the compensated sum that the operators share.
+// The vector mathematics that the operators share: fused products, the exponential, the logarithm
+// and a compensated sum.
 #pragma once
 
 #include "csrc/cpu/simd/vector.h"
@@ -14,19 +15,21 @@ inline constexpr int kFractionBits = Limits<T>::digits - 1;
 template <class T>
 inline constexpr int kExponentBias = Limits<T>::max_exponent - 1;
 
-// a * b + c, rounded once.
+// Returns a * b + c, rounded once.
 template <class V>
 V fused(V a, V b, V c) {
   return Isa::fused(a, b, c);
 }
 
-// Fused where that is fast. Clang would leave a product unfused if two sums use it.
+// Returns a * b + c, fused if the processor does that fast. Clang would leave an ordinary product
+// unfused if two sums used it.
 template <class V>
 V multiply_add(V a, V b, V c) {
   return Isa::kFuses ? fused(a, b, c) : a * b + c;
 }
 
-// A splat that stays in a register, or in memory that an instruction can name.
+// Returns a splat of the value that stays in a register, or in memory that an instruction can take
+// as an operand.
 template <class T>
 Vec<T> constant(T value) {
   return Isa::kPinsConstants ? Isa::opaque(splat(value)) : splat(value);
@@ -40,8 +43,8 @@ V polynomial(V x, const T (&coefficients)[N]) {
   return result;
 }
 
-// Minimax fits of 2^f on [-1/2, 1/2] that give exactly 1 at 0, highest power first. Their relative
-// errors are 9.2e-8 and 3.4e-18.
+// These polynomials are minimax fits of 2^f on [-1/2, 1/2] that give exactly 1 at 0, with the
+// highest power first. Their relative errors are 9.2e-8 and 3.4e-18.
 inline constexpr float kExp2Float[] = {0.0013264724f, 0.009671513f, 0.055507336f,
                                        0.24022242f,   0.693147f,    1.0f};
 inline constexpr double kExp2Double[] = {
@@ -49,16 +52,17 @@ inline constexpr double kExp2Double[] = {
     1.525273349311844e-05,  0.00015403530457112641, 0.0013333558146774631,  0.009618129107594119,
     0.055504108664820084,   0.2402265069591013,     0.6931471805599453,     1.0};
 
-// The natural logarithm of about 2^-bias, where the biased exponent reaches zero.
+// This is about log(2^-bias), the argument at which the biased exponent of exp() reaches zero.
 template <class T>
 inline constexpr T kVanishing = -kExponentBias<T> / kLog2E<T>;
 
-// 2^(x * rate), for results that do not overflow. Those below the normal range become zero.
-// `floor` is the x for which x * rate is about -bias.
+// Returns 2^(x * rate), which must not overflow. A result below the normal range becomes zero.
+// `floor` is the x for which x * rate is about minus the exponent's bias.
 template <class V>
 V exp2_of_product(V x, V rate, V floor) {
   using T = LaneOf<V>;
-  // Adding this rounds to an integer, and leaves it in the low bits as a biased exponent.
+  // Adding this constant rounds to an integer, and leaves that integer in the low bits as a biased
+  // exponent.
   constexpr T kRound = T(uint64_t{3} << (kFractionBits<T> - 1)) + kExponentBias<T>;
   x = larger(floor, x);
   const V rounded = multiply_add(x, rate, constant(kRound));
@@ -77,19 +81,19 @@ V exp(V x) {
   return exp2_of_product(x, constant(kLog2E<T>), constant(kVanishing<T>));
 }
 
-// For zero, NaN or a positive normal number.
+// Returns the natural logarithm of x, which must be zero, NaN or a positive normal number.
 template <class V>
 V log(V x) {
   using T = LaneOf<V>;
   using B = Bits<T>;
-  // x = m * 2^e with m within a factor of sqrt(2) of 1.
+  // Split x into m * 2^e, where m is within a factor of sqrt(2) of 1.
   const B one = bit_cast<B>(splat(T(1)));
   const B biased = bit_cast<B>(x * T(1.4142135623730951)) >> kFractionBits<T>;
   const V m = bit_cast<V>(bit_cast<B>(x) - (biased << kFractionBits<T>)+one);
   constexpr T kUnitUlp = T(uint64_t{1} << kFractionBits<T>);
   const V e = bit_cast<V>(biased | bit_cast<B>(splat(kUnitUlp))) - (kUnitUlp + kExponentBias<T>);
 
-  // log m = 2 atanh s = 2 (s + s^3 / 3 + s^5 / 5 + ...)
+  // Then log(m) = 2 atanh(s) = 2 (s + s^3 / 3 + s^5 / 5 + ...).
   const V s = (m - 1) / (m + 1);
   V series{};
 #pragma GCC unroll 16
@@ -98,8 +102,8 @@ V log(V x) {
   return select(x > 0, result, x + kLowest<T>);
 }
 
-// A sum that keeps its rounding errors apart, for about twice the precision of T. Only one addition
-// links each step to the next.
+// A compensated sum, which keeps its rounding errors apart and so has about twice the precision of
+// T. Each step depends on the one before through only a single addition.
 template <class T>
 struct Total {
   Vec<T> rounded;
@@ -113,7 +117,8 @@ struct Total {
     return {sum, error + ((rounded - (sum - taken)) + (x - taken))};
   }
 
-  // Also moves what it can from the error to the sum, so the error stays small.
+  // Adds another sum, and moves what it can from the error into the sum, so that the error stays
+  // small.
   Total plus(const Total& other) const {
     const Total sum = Total{rounded, error + other.error}.plus(other.rounded);
     const Vec<T> best = sum.value();
@@ -122,7 +127,7 @@ struct Total {
 
   Total times(Vec<T> factor) const { return {rounded * factor, error * factor}; }
 
-  // The error turns NaN once the sum is infinite.
+  // The error turns into NaN once the sum is infinite, and is then ignored.
   Vec<T> value() const { return rounded + select(is_finite(error), error, Vec<T>{}); }
 };
 

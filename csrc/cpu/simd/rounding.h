@@ -1,5 +1,5 @@
-// For results that must be rounded in exactly the stated places. Elsewhere the compiler is free to
-// fuse a product with a sum.
+// Functions for results that must be rounded in exactly the stated places. Everywhere else, the
+// compiler is free to fuse a product with a sum.
 #pragma once
 
 #include "csrc/cpu/simd/elements.h"
@@ -7,7 +7,8 @@
 
 namespace jmo::cpu::JMO_ISA {
 
-// The nearest value of the element type S. A product that passes through here is never fused.
+// Rounds to the nearest value of the element type S. A product that passes through this function is
+// never fused with a later sum.
 template <class S, class V>
 V rounded_to(V x) {
   if constexpr (kIsHalf<S>) {
@@ -24,7 +25,7 @@ V magnitude(V x) {
   return bit_cast<V>(bit_cast<Bits<LaneOf<V>>>(x) << 1 >> 1);
 }
 
-// The nearest whole number, with ties to even.
+// Rounds to the nearest whole number, with ties to even.
 template <class V>
 V nearest_whole(V x) {
   using T = LaneOf<V>;
@@ -35,7 +36,7 @@ V nearest_whole(V x) {
   return bit_cast<V>(bit_cast<Bits<T>>(whole) | sign);
 }
 
-// As many doubles as a vector has floats.
+// Holds as many doubles as one vector holds floats.
 struct Doubles {
   using Wide = Vec<double, kLanes<float>>;
   Vec<double> low;
@@ -48,7 +49,7 @@ struct Doubles {
     return result;
   }
 
-  // Floats that store() turns into the nearest values of S.
+  // Returns floats that store() will round to the values of S that are nearest to these doubles.
   template <class S>
   Vec<float> for_element() const {
     const Doubles narrow = kIsHalf<S> ? Doubles{to_odd(low), to_odd(high)} : *this;
@@ -58,7 +59,8 @@ struct Doubles {
   }
 
  private:
-  // Cuts to a float's precision, and sets the last bit if any was lost. That makes no false tie.
+  // Rounds to odd: this truncates to a float's precision, and sets the last bit if anything was
+  // lost. A second rounding then meets no false tie.
   static Vec<double> to_odd(Vec<double> x) {
     constexpr uint64_t kLost = (uint64_t{1} << (kFractionBits<double> - kFractionBits<float>)) - 1;
     const auto bits = bit_cast<Bits<double>>(x);

@@ -1,10 +1,11 @@
+// Reads the settings of one line, which are the parameters of a fill or of sampling.
 #pragma once
 
 #include "csrc/cpu/simd/vector.h"
 
 namespace jmo::cpu::JMO_ISA {
 
-// One line's fields, numbered as in kernels/lib/fields.h.
+// The fields are numbered as in kernels/lib/fields.h.
 struct Settings {
   const uint32_t* words;
 

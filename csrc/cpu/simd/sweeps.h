@@ -1,6 +1,6 @@
-// The loops that apply an operator to a tile or to an array of states. Each is flattened, so that
-// the operator and the batch compile to straight-line code, and works on a copy of the tile, which
-// the compiler can tell that no store changes.
+// The sweeps, which are the loops that apply an operator to a tile or to an array of states. Each
+// is flattened, so that the operator and the batch compile to straight-line code. Each also works
+// on a local copy of the Tile struct, so that the compiler can tell that no store changes it.
 #pragma once
 
 #include "csrc/cpu/simd/batch.h"
@@ -49,7 +49,8 @@ template <class Op>
   }
 }
 
-// Packs each two states into one, by merging neighbouring runs of lanes. Returns how many are left.
+// Packs each two states into one, by merging neighbouring runs of lanes. Returns how many states
+// are left.
 template <class Op, size_t kBlock, size_t kRun>
 size_t halve(StateOf<Op>* state, size_t count) {
   using T = typename Op::Lane;
@@ -62,8 +63,9 @@ size_t halve(StateOf<Op>* state, size_t count) {
   return (count + 1) / 2;
 }
 
-// Turns a state per row into a lane per row. That costs a row one merge in all, and no merge waits
-// for the one before. Shuffles are cheapest within 16 bytes, so only the last rounds leave them.
+// Turns one state for each row into one lane for each row. That costs one merge for each row in
+// all, and no merge waits for the one before it. Shuffles are cheapest within 16 bytes, so only the
+// last rounds move lanes further than that.
 template <class Op>
 [[gnu::flatten]] void merge_lanes(void* states, size_t count) {
   constexpr size_t kWidth = kLanes<typename Op::Lane>;
@@ -125,8 +127,9 @@ auto output_vector(const typename Op::Line& line, const B& batch) {
   return batch.if_live(0, Op::output(line, batch), Op::kDead);
 }
 
-// Writes `count` whole vectors. Rounding to a half type gets a loop of its own: appended to an
-// exponential, it makes a chain too long for the processor to overlap with the next.
+// Writes `count` whole vectors. Rounding to half precision gets a loop of its own. Appended to an
+// exponential, it would make a chain of instructions too long for the processor to overlap with the
+// next.
 template <class Op, class F, class LineAt, class BatchAt>
 void write_vectors(size_t count, LineAt line_at, BatchAt batch_at) {
   if constexpr (kIsHalf<typename F::Element>) {

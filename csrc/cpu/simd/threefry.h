@@ -1,4 +1,5 @@
-// Threefry-2x32 with 20 rounds (Salmon and others, 2011), and JAX's draw from [0, 1).
+// JAX's random bits on the CPU: Threefry-2x32 with 20 rounds (Salmon and others, 2011), and JAX's
+// uniform draw from [0, 1).
 #pragma once
 
 #include "csrc/cpu/simd/elements.h"
@@ -8,16 +9,16 @@ namespace jmo::cpu::JMO_ISA {
 
 using Words = Vec<uint32_t>;
 
-// Each round waits for the last, so it takes several vectors to keep a processor busy.
+// Each round waits for the one before, so it takes this many vectors to keep a processor busy.
 inline constexpr size_t kInterleaved = 4;
 
-// Indices going in, and their random bits coming out.
+// The words hold indices before encrypt(), and the random bits for those indices after it.
 template <size_t kVectors>
 struct Threefry {
   Words high[kVectors];
   Words low[kVectors];
 
-  // Clang would otherwise make this a call, with the state in memory.
+  // Clang would otherwise make this a call, and keep the state in memory.
   [[gnu::always_inline]] void encrypt(uint64_t key) {
     const auto a = static_cast<uint32_t>(key);
     const auto b = static_cast<uint32_t>(key >> 32);
@@ -69,14 +70,15 @@ struct Threefry {
   }
 };
 
-// The fraction bits of an element type.
+// A draw has as many random bits as the fraction of its element type.
 template <class S>
 inline constexpr int kDrawnBits = std::is_same_v<S, F16>    ? 10
                                   : std::is_same_v<S, BF16> ? 7
                                   : sizeof(S) == 4          ? 23
                                                             : 52;
 
-// JAX takes them from the top of a word as wide as S, or of a byte for bf16.
+// Turns random bits into a draw from [0, 1). JAX takes the bits from the top of a word as wide as
+// S, or from the top of a byte for bf16.
 template <class S, class T>
 Vec<T> unit_draw(Bits<T> bits) {
   if constexpr (kIsHalf<S>) {

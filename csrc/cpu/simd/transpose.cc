@@ -1,3 +1,4 @@
+// Transposes matrices of 4-byte elements with vector shuffles.
 #include "csrc/cpu/simd/transpose.h"
 
 #include "csrc/cpu/kernels.h"
@@ -9,7 +10,7 @@ namespace {
 using Floats = Vec<float>;
 constexpr size_t kWidth = kLanes<float>;
 
-// Transposes each 4 x 4 square that lies across the vectors. No lane leaves its 16 bytes.
+// Transposes each 4 x 4 square that lies across the four vectors. No lane leaves its 16 bytes.
 void transpose_squares(Floats (&v)[4]) {
   constexpr auto kAll = std::make_index_sequence<kWidth>();
 #pragma GCC unroll 2
@@ -22,8 +23,8 @@ void transpose_squares(Floats (&v)[4]) {
   }
 }
 
-// Calls visit(row, column) for blocks of kWidth short rows and four of their columns, in the order
-// of the rows. The last block in each direction overlaps its neighbour.
+// Calls visit(row, column) for each block of kWidth short rows by four columns, in the order of the
+// rows. The last block in each direction overlaps its neighbour.
 template <class Visit>
 void for_each_block(const float* rows, size_t count, size_t length, Visit visit) {
   for (size_t first = 0; first < count; first += kWidth) {
@@ -37,7 +38,7 @@ void for_each_block(const float* rows, size_t count, size_t length, Visit visit)
   }
 }
 
-// Picks each lane from the vectors in a row, by its number among all of theirs.
+// Picks each lane of the result from two or three vectors, by its number among all their lanes.
 template <size_t kCount, size_t... kSource, size_t... kLane>
 Floats pick(const Floats (&v)[kCount], std::index_sequence<kSource...>,
             std::index_sequence<kLane...>) {
@@ -46,14 +47,14 @@ Floats pick(const Floats (&v)[kCount], std::index_sequence<kSource...>,
   return shuffle<(kSource < 2 * kWidth ? kLane : kSource - kWidth)...>(two, v[kCount - 1]);
 }
 
-// Vector kIndex of the transpose of a kHeight x kLength matrix.
+// Returns vector number kIndex of the transpose of a kHeight x kLength matrix.
 template <size_t kHeight, size_t kLength, size_t kIndex, size_t kCount, size_t... kLane>
 Floats transposed(const Floats (&v)[kCount], std::index_sequence<kLane...> lanes) {
   constexpr auto source = [](size_t at) { return at % kHeight * kLength + at / kHeight; };
   return pick(v, std::index_sequence<source(kIndex * kWidth + kLane)...>(), lanes);
 }
 
-// For `count` short rows of one element for each kIndex, to columns or back.
+// Transposes `count` short rows into columns, or back. A row has one element for each kIndex.
 template <bool kToColumns, size_t... kIndex>
 void transpose_thin(const float* source, float* target, size_t count,
                     std::index_sequence<kIndex...>) {

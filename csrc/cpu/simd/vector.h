@@ -1,4 +1,4 @@
-// Vectors of the instruction set's own width, and what can be done with any of them.
+// Vectors of the instruction set's own width, and the operations that work on any of them.
 #pragma once
 
 #include <cstddef>
@@ -26,7 +26,8 @@ using LaneOf = std::decay_t<decltype(std::declval<V>()[0])>;
 template <class T>
 using IntLike = std::conditional_t<sizeof(T) == 8, int64_t, int32_t>;
 
-// Also the result of a comparison, with all bits set where it holds.
+// This is also the type of a comparison's result, which has all bits set in the lanes where it
+// holds.
 template <class T>
 using Ints = Vec<IntLike<T>>;
 
@@ -44,10 +45,11 @@ inline constexpr T kHighest = Limits<T>::has_infinity ? Limits<T>::infinity() : 
 
 template <class T>
 Vec<T> splat(T value) {
-  return value - Vec<T>{};  // unlike a sum, keeps the sign of zero, so it costs nothing
+  // Unlike adding zero, subtracting it keeps the sign of a zero, so the compiler drops it.
+  return value - Vec<T>{};
 }
 
-// {0, 1, 2, ...}
+// Returns {0, 1, 2, ...}.
 template <class T>
 Ints<T> iota() {
   Ints<T> result{};
@@ -55,12 +57,12 @@ Ints<T> iota() {
   return result;
 }
 
-// Cheaper than a select.
+// Zeros the lanes where the condition holds, which is cheaper than a select.
 template <class M, class V>
 V zero_where(M condition, V x) {
   using I = Ints<LaneOf<V>>;
-  I keep = ~bit_cast<I>(condition);
-  return bit_cast<V>(bit_cast<I>(x) & keep);
+  I mask = ~bit_cast<I>(condition);
+  return bit_cast<V>(bit_cast<I>(x) & mask);
 }
 
 template <class M>
@@ -68,7 +70,8 @@ bool any(M condition) {
   return Isa::any(condition);
 }
 
-// The larger and the smaller of each pair. With a NaN, the result is b or NaN.
+// These functions return the larger and the smaller of each pair of lanes. If either lane is NaN,
+// the result is b or NaN.
 template <class V>
 V larger(V a, V b) {
   return a > b ? a : b;
@@ -82,16 +85,18 @@ V smaller(V a, V b) {
 inline Vec<float> larger(Vec<float> a, Vec<float> b) { return Isa::larger(a, b); }
 inline Vec<float> smaller(Vec<float> a, Vec<float> b) { return Isa::smaller(a, b); }
 
-// Makes the result of larger(a, b) or smaller(a, b) NaN where either operand is.
+// Makes the result of larger(a, b) or smaller(a, b) NaN wherever either operand is NaN.
 template <class V>
 V with_nans(V result, V a) {
   if constexpr (Isa::kKeepsNans && std::is_same_v<V, Vec<float>>) return result;
-  // A failed comparison has already chosen b, and all bits set is a NaN.
+  // If b is NaN, the failed comparison has already chosen it. If a is, setting all bits makes a
+  // NaN.
   using I = Ints<LaneOf<V>>;
   return bit_cast<V>(bit_cast<I>(result) | bit_cast<I>(a != a));
 }
 
-// The larger and the smaller of each pair, or NaN if either is.
+// These two functions return the larger and the smaller of each pair of lanes, or NaN if either is
+// NaN.
 template <class V>
 V maximum(V a, V b) {
   return with_nans(larger(a, b), a);
@@ -107,8 +112,8 @@ auto is_finite(V x) {
   return x * 0 == 0;
 }
 
-// Cuts a and b into blocks of kBlock lanes. Each block of the result has every other run of kRun
-// lanes from that block of a, and then of b, starting with run kFirst.
+// Cuts a and b into blocks of kBlock lanes. Each block of the result takes every other run of kRun
+// lanes, starting with run kFirst, from that block of a and then from that block of b.
 template <size_t kBlock, size_t kRun, size_t kFirst, class V, size_t... kLane>
 V alternate(V a, V b, std::index_sequence<kLane...>) {
   constexpr auto source = [](size_t lane) {
@@ -123,7 +128,7 @@ V swap_lanes(V x, std::index_sequence<kLane...>) {
   return shuffle<(kLane ^ kDistance)...>(x, x);
 }
 
-// Combines all lanes, and leaves the result in each.
+// Combines all the lanes, and leaves the result in every lane.
 template <size_t kDistance = 1, class V, class Combine>
 V across_lanes(V x, Combine combine) {
   constexpr size_t kCount = kLanes<LaneOf<V>>;
@@ -135,7 +140,7 @@ V across_lanes(V x, Combine combine) {
   }
 }
 
-// A struct of vectors, such as an operator's state, seen as an array of them.
+// Views a struct of vectors, such as an operator's state, as an array of vectors.
 template <class T, class Struct>
 struct Fields {
   static constexpr size_t kCount = sizeof(Struct) / kVectorBytes;
@@ -147,7 +152,7 @@ const T* field(const Struct& source, size_t index) {
   return reinterpret_cast<const T*>(&source) + index * kLanes<T>;
 }
 
-// alternate() for each vector in a struct.
+// Applies alternate() to each vector in a struct.
 template <class T, size_t kBlock, size_t kRun, size_t kFirst, class Struct>
 Struct alternate_fields(const Struct& a, const Struct& b) {
   Fields<T, Struct> result;
@@ -160,7 +165,7 @@ Struct alternate_fields(const Struct& a, const Struct& b) {
   return bit_cast<Struct>(result);
 }
 
-// Copies one lane of each vector in a struct to all its lanes.
+// Copies one lane of each vector in a struct to all the lanes of that vector.
 template <class T, class Struct>
 Struct splat_fields(const Struct& source, size_t lane) {
   Fields<T, Struct> result;
@@ -171,7 +176,7 @@ Struct splat_fields(const Struct& source, size_t lane) {
   return bit_cast<Struct>(result);
 }
 
-// The usual ways to combine two vectors, as arguments.
+// These lambdas are the usual ways to combine two vectors, for passing as arguments.
 inline constexpr auto kPlus = [](auto a, auto b) { return a + b; };
 inline constexpr auto kLarger = [](auto a, auto b) { return larger(a, b); };
 inline constexpr auto kMaximum = [](auto a, auto b) { return maximum(a, b); };

@@ -1,5 +1,5 @@
-// Softmax of lines that stay in cache. Three short passes take one exponential per element, where
-// the general two passes take two.
+// Softmax of lines that stay in the cache. Three short passes find the max, exponentiate and
+// normalize. They take one exponential for each element, where the two general passes take two.
 #pragma once
 
 #include "csrc/cpu/simd/batch.h"
@@ -9,7 +9,8 @@
 
 namespace jmo::cpu::JMO_ISA {
 
-// Gives the exponentials of a batch's vector i, and zero where it is dead.
+// Returns a function that gives the exponentials of vector i of a batch, with zero in the dead
+// lanes.
 template <class T>
 auto exponential_of(const Scale<T>& scale, const Vec<T>& max) {
   return [scale, max](const auto& batch, int i) {
@@ -17,15 +18,16 @@ auto exponential_of(const Scale<T>& scale, const Vec<T>& max) {
   };
 }
 
-// Where a row's first `size` exponentials wait to be normalized. The others are computed again, to
-// the same bits. `size` covers the row, or else a whole number of batches.
+// The stash is where a row's first `size` exponentials wait to be normalized. The others are
+// computed again, and get the same bits. `size` either covers the row, or is a whole number of
+// batches.
 template <class T>
 struct Stash {
   T* data;
   size_t size;
 };
 
-// The passes over one row.
+// Runs the three passes over one row.
 template <class F>
 class SoftmaxRow {
   using T = typename F::Lane;
@@ -40,19 +42,22 @@ class SoftmaxRow {
     max_ = across_lanes(max, kLarger);
   }
 
-  // This pass leaves memory idle, so it also fetches the input that lies `ahead` elements on.
+  // This pass leaves the memory bus idle, so it also prefetches the input that lies `ahead`
+  // elements on.
   void exponentiate(const Tile& tile, size_t row, Stash<T> stash, size_t ahead) {
     const auto exponential = exponential_of(scale_, max_);
     const size_t end = live_steps(tile, row);
     T overflow[FullBatch<F>::kSteps];
     auto sum = Total<T>::zero();
     size_t step = 0;
-    // Clang makes tighter loops of bounds that are whole multiples, as it can count their turns.
+    // Clang makes a tighter loop if the bound is a multiple of the step, because it can then count
+    // the iterations.
     for (; step < end - end % FullBatch<F>::kSteps; step += FullBatch<F>::kSteps) {
       const FullBatch<F> batch(tile, row, step);
       batch.prefetch_batch(tile.input, ahead);
       batch.prefetch_batch(tile.output, kOutputAhead);
-      // Only a half type's stash can fall short.
+      // Only in half precision can the stash be too short, since other dtypes use the output as
+      // their stash.
       T* kept = !kIsHalf<typename F::Element> || step < stash.size ? stash.data + step : overflow;
       sum = sum.plus(batch.reduce(kPlus, [&](int i) {
         const V value = exponential(batch, i);
@@ -77,7 +82,8 @@ class SoftmaxRow {
     const size_t end = live_steps(tile, row);
     const size_t kept = end < stash.size ? end : stash.size;
     size_t step = 0;
-    // Rounding to bf16 otherwise costs half as much as the exponential. A finite sum has no NaN.
+    // The general rounding to bf16 costs half as much as the exponential. A row whose sum is finite
+    // holds no NaN, so it can take a cheaper one.
     if constexpr (std::is_same_v<typename F::Element, BF16> && !F::kMasked) {
       BF16* output = static_cast<BF16*>(tile.output) + row * tile.stride;
       const size_t paired = is_finite(inverse)[0] ? kept : 0;
@@ -109,10 +115,12 @@ class SoftmaxRow {
   Scale<T> scale_;
   V max_;
   V sum_;
-  V last_;  // the exponentials of a partial vector at the end, which has no room in the stash
+  // These are the exponentials of a partial vector at the end, for which the stash has no room.
+  V last_;
 };
 
-// Short rows take each pass several at a time, so that one's latency hides behind the next.
+// Several short rows go through each pass together, so that the latency of one hides behind the
+// next.
 template <class F>
 [[gnu::flatten]] void softmax_whole_rows(const Tile& shared, const Workspace& workspace) {
   using T = typename F::Lane;
@@ -147,8 +155,8 @@ template <class F>
   }
 }
 
-// The exponentials of as many steps as fit wait in the scratch. The others are computed again, to
-// the same bits.
+// The scratch holds the exponentials of as many steps as fit. The others are computed again, and
+// get the same bits.
 template <class F>
 [[gnu::flatten]] void softmax_whole_columns(const Tile& shared, const Workspace& workspace) {
   using T = typename F::Lane;
@@ -168,7 +176,8 @@ template <class F>
     return exponential_of(states[v].scale, states[v].seen.max);
   };
   for_each_column_batch<F>(tile, [&](const auto& batch, size_t v, size_t step) {
-    // This pass leaves memory idle, so it fetches the output and the next tile, if they are dense.
+    // This pass leaves the memory bus idle, so it prefetches the output and the next tile, if they
+    // are dense.
     if (tile.stride == tile.lines) {
       const size_t in_order = (kBatch - 1) * v * kLanes<T>;
       batch.prefetch_batch(tile.output, in_order);

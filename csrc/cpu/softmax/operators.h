@@ -1,9 +1,10 @@
-// Softmax and its derivatives. Each is a reduction, as in reduce/operators.h, with these changes:
+// The CPU's operators for softmax, log_softmax and their derivatives. Each is a reduction, as
+// reduce/operators.h describes, with these changes:
 //
 //   start(scale)                 takes each line's scale
-//   finish(state)                gives a Line: a struct of vectors, no larger than the state
-//   output(line, batch)          the result for the batch's first vector
-//   kDead                        the result for a dead element
+//   finish(state)                gives a Line, a struct of vectors no larger than the state
+//   output(line, batch)          gives the output for the batch's first vector
+//   kDead                        is the output for a dead element
 #pragma once
 
 #include "csrc/cpu/simd/exponentials.h"
@@ -11,7 +12,7 @@
 
 namespace jmo::cpu::JMO_ISA {
 
-// The first pass of softmax and log_softmax. Its maximum is exact, so no probability exceeds 1.
+// The first pass of softmax and log_softmax. Its max is exact, so no probability exceeds 1.
 template <class T>
 struct Normalizer {
   using Lane = T;
@@ -72,7 +73,7 @@ struct LogSoftmax : Normalizer<T> {
   }
 };
 
-// The derivative at the result y along g: scale * y * (g - the sum of y * g).
+// The derivative of softmax at its result y, along the tangent g, is scale * y * (g - sum(y * g)).
 template <class T>
 struct SoftmaxTangent {
   using Lane = T;
@@ -104,8 +105,8 @@ struct SoftmaxTangent {
   }
 };
 
-// The derivative of log_softmax at the logits. Forward mode weighs each g by its exponential before
-// summing, and reverse mode weighs the sum.
+// The derivative of log_softmax, computed from the logits. Forward mode weights each tangent by its
+// exponential before summing, and reverse mode weights the sum.
 template <class T, bool kReverse>
 struct LogSoftmaxTangent {
   using Lane = T;
@@ -134,12 +135,12 @@ struct LogSoftmaxTangent {
       const Vec<T> g = batch.if_live(i, batch.tangent(i), 0);
       return kReverse ? g : g * state.scale.exp(logits(batch, i, state.scale) - max);
     };
-    return {scale, seen, carried(state, max).plus(batch.reduce(kPlus, term))};
+    return {scale, seen, rescaled(state, max).plus(batch.reduce(kPlus, term))};
   }
 
   static State merge(const State& a, const State& b) {
     const Exponentials<T> seen = a.seen.merge(b.seen, a.scale);
-    return {a.scale, seen, carried(a, seen.max).plus(carried(b, seen.max))};
+    return {a.scale, seen, rescaled(a, seen.max).plus(rescaled(b, seen.max))};
   }
 
   static Line finish(const State& state) {
@@ -154,8 +155,8 @@ struct LogSoftmaxTangent {
   }
 
  private:
-  // The sum, relative to a maximum that is no lower.
-  static Total<T> carried(const State& state, Vec<T> max) {
+  // Returns the state's sum relative to a new max, which must be no lower than its own.
+  static Total<T> rescaled(const State& state, Vec<T> max) {
     return kReverse ? state.sum : state.sum.times(state.scale.exp(state.seen.max - max));
   }
 };

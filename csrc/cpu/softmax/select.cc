@@ -1,3 +1,4 @@
+// Selects the CPU kernels for softmax, log_softmax and their derivatives.
 #include "csrc/cpu/families.h"
 #include "csrc/cpu/simd/assemble.h"
 #include "csrc/cpu/softmax/in_cache.h"

@@ -1,14 +1,16 @@
-// Searching and sorting the keys of top-k, which are signed integers as wide as the elements.
+// Searches and sorts the keys of top-k. A key is a signed integer that is as wide as its element,
+// and has the same order.
 #pragma once
 
 #include "csrc/cpu/simd/vector.h"
 
 namespace jmo::cpu::JMO_ISA {
 
-// Keys that are tested together: a word has a bit for each.
+// This many keys are tested together, with a bit of one word for each.
 inline constexpr size_t kGroup = 64;
 
-// Turns an element's bits into a key, in IEEE's total order for floats, and a key back into bits.
+// Turns an element's bits into a key, and a key back into the bits. Floats follow IEEE's total
+// order.
 template <class Key>
 struct Order {
   Key negative_flip;
@@ -19,12 +21,13 @@ struct Order {
     return bits ^ (bits >> (8 * sizeof(Key) - 1) & negative_flip) ^ flip;
   }
 
-  // A cheaper way to tell which elements reach one key: `bits ^ result` compares with it as their
-  // own keys would.
+  // Gives a cheaper way to tell which elements reach one key. For any element, `bits ^
+  // flip_near(key)` compares with that key as the element's own key would.
   Key flip_near(Key key) const { return (key < 0 ? negative_flip : 0) ^ flip; }
 };
 
-// A bit for each of up to kGroup keys that passes the test. It reads whole vectors.
+// Returns a bit for each of up to kGroup keys that passes the test. The keys are read in whole
+// vectors.
 template <class Key, class Test>
 uint64_t passing(const Key* keys, size_t count, Test test) {
   uint64_t bits = 0;
@@ -44,11 +47,12 @@ size_t count_passing(const Key* keys, size_t count, Test test) {
   return total + __builtin_popcountll(passing(keys, count, test));
 }
 
-// A key that at least k of these reach, and at most k exceed. It overwrites a vector after them.
+// Returns a threshold that at least k of the keys reach, and at most k exceed. This overwrites one
+// vector after the last key.
 template <class Key>
 Key threshold(Key* keys, size_t count, size_t k) {
   using V = Vec<Key>;
-  using Wide = IntLike<Key>;  // arithmetic in part of a register is slower
+  using Wide = IntLike<Key>;  // Arithmetic in only part of a register is slower.
   using Unsigned = std::make_unsigned_t<Wide>;
   V least = splat(keys[0]), most = least;
   std::memcpy(keys + count, &least, sizeof least);
@@ -61,7 +65,7 @@ Key threshold(Key* keys, size_t count, size_t k) {
     const Wide middle = high - Wide((Unsigned(high) - Unsigned(low)) / 2);
     const size_t reaching = count_passing(keys, count, [middle](V x) { return x >= Key(middle); });
     if (reaching == k) return middle;
-    // By masks, since no predictor could guess these.
+    // The bounds are updated with masks, because no branch predictor could guess this comparison.
     const Wide enough = -Wide(reaching > k);
     low ^= (low ^ middle) & enough;
     high ^= (high ^ (middle - 1)) & ~enough;
@@ -69,7 +73,7 @@ Key threshold(Key* keys, size_t count, size_t k) {
   return low;
 }
 
-// Some of a row's entries.
+// Points to some of a row's entries.
 template <class Key>
 struct Entries {
   Key* keys;
@@ -83,9 +87,10 @@ struct Entries {
   }
 };
 
-// Each sort puts the highest key first, keeps equal ones in order, and returns `from` or `spare`.
+// Both of the sorts below put the highest key first, and keep equal keys in order. Each returns
+// whichever of `from` and `spare` holds the result.
 
-// For up to kGroup entries: each one's place is the number that come before it.
+// Sorts up to kGroup entries, by counting for each how many come before it.
 template <class Key>
 Entries<Key> sort_by_counting(Entries<Key> from, Entries<Key> spare, size_t count) {
   for (size_t i = 0; i < count; ++i) {

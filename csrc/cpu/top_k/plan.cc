@@ -1,3 +1,5 @@
+// Plans and runs top-k on the CPU. Threads take whole rows, or parts of a row if the rows are few
+// and long.
 #include "csrc/cpu/isa/dispatch.h"
 #include "csrc/cpu/planners.h"
 #include "csrc/cpu/workers.h"
@@ -5,15 +7,19 @@
 namespace jmo::cpu {
 namespace {
 
-// In elements.
-constexpr uint64_t kTask = 64 << 10;           // repays handing it to another thread
-constexpr uint64_t kResultCost = 64;           // a row, and each result, takes as long as this many
-constexpr uint64_t kShortestPart = 256 << 10;  // and at least kPartPerResult for each of the k
+// The next four constants count elements.
+
+// This many repay handing a task to another thread.
+constexpr uint64_t kTask = 64 << 10;
+// Starting a row, and each result, takes as long as this many.
+constexpr uint64_t kResultCost = 64;
+// A part has at least this many, and at least kPartPerResult for each of the k results.
+constexpr uint64_t kShortestPart = 256 << 10;
 constexpr uint64_t kPartPerResult = 1024;
 
 constexpr uint64_t kEnoughTasks = 16;
 
-// The given rows, from `first` on.
+// Returns the selection of up to `count` rows, from the row `first` on.
 Selection rows_of(Selection all, uint64_t first, uint64_t count) {
   const size_t bytes = info(all.dtype).bytes;
   all.input = static_cast<const char*>(all.input) + first * all.length * bytes;
@@ -23,7 +29,7 @@ Selection rows_of(Selection all, uint64_t first, uint64_t count) {
   return all;
 }
 
-// Runs the kernel on task(0) to task(count - 1), which are cut from `all`.
+// Runs the kernel on the selections task(0) to task(count - 1), which are cut from `all`.
 template <class Task>
 void run_tasks(const Selection& all, const ThreadPool& pool, uint64_t count, Task task) {
   const auto kernel = selectors().top_k;
@@ -42,7 +48,8 @@ void select_whole(const Selection& all, const ThreadPool& pool) {
             [&](uint64_t task) { return rows_of(all, task * rows, rows); });
 }
 
-// Selects from each part of a row, and then from those results. Ties keep their order throughout.
+// Selects from each part of a row, and then from the parts' results. Equal entries keep their order
+// throughout.
 void select_in_parts(const Selection& all, const ThreadPool& pool, uint64_t parts) {
   const size_t bytes = info(all.dtype).bytes, step = all.length / parts;
   std::vector<char> values(all.rows * parts * all.k * bytes);

@@ -1,11 +1,12 @@
-// Top-k in one walk along a row, which keeps the entries that reach a rising floor.
+// Top-k on the CPU. The kernel walks along a row once, and keeps only the entries that reach a
+// threshold, called the floor, which rises as it goes.
 #include "csrc/cpu/families.h"
 #include "csrc/cpu/top_k/keys.h"
 
 namespace jmo::cpu::JMO_ISA {
 namespace {
 
-// Looking this far ahead leaves the elements in cache for the walk.
+// After a look this far ahead, the elements are still in the cache for the walk.
 constexpr size_t kStretchBytes = 64 << 10;
 
 template <class Key>
@@ -17,11 +18,11 @@ class Selector {
         full_(larger(2 * k_, kGroup)),
         columns_((2 * k_ + kWidth - 1) / kWidth * kWidth),
         kept_{static_cast<Key*>(task.scratch), nullptr},
-        peaks_(kept_.keys + Selection::room(k_)) {
-    kept_.positions = reinterpret_cast<int32_t*>(peaks_ + Selection::room(k_));
+        maxima_(kept_.keys + Selection::room(k_)) {
+    kept_.positions = reinterpret_cast<int32_t*>(maxima_ + Selection::room(k_));
   }
 
-  // A load may touch `readable` elements from the row's start.
+  // Selects from one row. A load may touch `readable` elements from the start of the row.
   void select(const Key* row, size_t length, size_t readable, Entries<Key> results) {
     count_ = 0;
     raise_floor(Limits<Key>::min());
@@ -41,13 +42,13 @@ class Selector {
     size_t seen = look_ahead(row, length);
     for (size_t first = 0; (first = next_group(row, first, length)) < length; first += kGroup) {
       take(row, first, smaller(kGroup, length - first), readable);
-      // Once k entries have reached the floor, a later one has to exceed it.
-      if (count_ >= settled_at_ && !leave_floor()) return;
+      // Once k entries have reached the floor, a later entry has to exceed it.
+      if (count_ >= settled_at_ && !step_above_floor()) return;
       if (count_ < full_) continue;
       const Key reached = keep_best();
       raise_floor(larger(floor_, reached));
-      if (floor_ == reached && !leave_floor()) return;
-      // In a rising row every entry would pass.
+      if (floor_ == reached && !step_above_floor()) return;
+      // Look ahead again, or else every entry of a rising row would pass the floor.
       const size_t next = first + kGroup;
       if (next >= seen && next < length) seen = next + look_ahead(row + next, length - next);
     }
@@ -58,15 +59,16 @@ class Selector {
     settled_at_ = count_ + k_;
   }
 
-  // False if no key is higher.
-  bool leave_floor() {
+  // Raises the floor by one. Returns false if no key is higher than the floor.
+  bool step_above_floor() {
     if (floor_ == Limits<Key>::max()) return false;
     raise_floor(floor_ + 1);
     return true;
   }
 
-  // Raises the floor to a key that k of the next entries reach, and returns how many it covered.
-  // Seen as a matrix of 2k columns, they have that many peaks, of which it takes the k-th.
+  // Raises the floor to a key that k of the next entries reach, and returns how many entries it
+  // looked at. It views them as a matrix of 2k columns, and takes the k-th largest of the columns'
+  // maxima.
   size_t look_ahead(const Key* from, size_t left) {
     constexpr size_t kRowsAtOnce = 4, kFewestRows = 32;
     const size_t stretch =
@@ -75,29 +77,30 @@ class Selector {
     if (last == 0) return stretch;
     for (size_t first = 0; first < last; first += kRowsAtOnce * columns_) {
       for (size_t column = 0; column < columns_; column += kWidth) {
-        V peak = first ? read<V>(peaks_ + column) : splat(Limits<Key>::min());
+        V max = first ? read<V>(maxima_ + column) : splat(Limits<Key>::min());
 #pragma GCC unroll 4
         for (size_t i = 0; i < kRowsAtOnce; ++i) {
           const size_t start = smaller(first + i * columns_, last - columns_);
-          peak = larger(peak, order_(read<V>(from + start + column)));
+          max = larger(max, order_(read<V>(from + start + column)));
         }
-        std::memcpy(peaks_ + column, &peak, sizeof peak);
+        std::memcpy(maxima_ + column, &max, sizeof max);
       }
     }
-    if (const Key reached = threshold(peaks_, columns_, k_); reached > floor_) raise_floor(reached);
+    if (const Key reached = threshold(maxima_, columns_, k_); reached > floor_)
+      raise_floor(reached);
     return stretch;
   }
 
-  // Skips the whole groups that stay under the floor.
+  // Skips the whole groups that stay below the floor, and returns where the next group starts.
   size_t next_group(const Key* row, size_t first, size_t length) const {
     const V flip = splat(order_.flip_near(floor_)), floor = splat(floor_);
     for (; first + kGroup <= length; first += kGroup) {
-      V peak = read<V>(row + first) ^ flip;
+      V max = read<V>(row + first) ^ flip;
 #pragma GCC unroll 32
       for (size_t i = kWidth; i < kGroup; i += kWidth) {
-        peak = larger(peak, read<V>(row + first + i) ^ flip);
+        max = larger(max, read<V>(row + first + i) ^ flip);
       }
-      if (Isa::lane_bits(peak >= floor)) break;
+      if (Isa::lane_bits(max >= floor)) break;
     }
     return first;
   }
@@ -113,7 +116,8 @@ class Selector {
     const auto reaches = [=](V bits) { return (bits ^ flip) >= floor; };
     uint64_t chosen =
         count == kGroup ? passing(group, kGroup, reaches) : passing(group, count, reaches);
-    // Copies, as a store of keys could change any member for all that the compiler knows.
+    // The loop uses local copies, because the compiler must assume that a store of keys could
+    // change any member.
     const Entries<Key> kept = kept_;
     const Order<Key> order = order_;
     const size_t settled_at = settled_at_;
@@ -127,7 +131,7 @@ class Selector {
     count_ = end;
   }
 
-  // Drops all but the best k, and returns a key that they reach.
+  // Drops all but the best k entries, and returns a key that they all reach.
   Key keep_best() {
     const Entries<Key> kept = kept_;
     const size_t count = count_;
@@ -146,14 +150,14 @@ class Selector {
 
   const Order<Key> order_;
   const size_t k_;
-  const size_t full_;     // entries from which the worst are dropped
-  const size_t columns_;  // of a look ahead
-  Entries<Key> kept_;     // in the row's order
-  Key* const peaks_;
+  const size_t full_;     // Once this many entries are kept, the worst are dropped.
+  const size_t columns_;  // A look ahead has this many columns.
+  Entries<Key> kept_;     // These entries are in the order of the row.
+  Key* const maxima_;
 
   size_t count_;
   Key floor_;
-  size_t settled_at_;  // the count at which k entries will have reached the floor
+  size_t settled_at_;  // At this count, k entries will have reached the floor.
 };
 
 template <class Key>

@@ -1,3 +1,4 @@
+// Loads NVRTC at run time, and compiles kernels with it.
 #include "csrc/gpu/cuda/compiler.h"
 
 #include <algorithm>
@@ -70,7 +71,8 @@ std::string compile(const Kernel& kernel, int architecture) {
   const std::unique_ptr<void*, int (*)(void**)> owner(&program, api.destroy);
 
   const std::string target = "--gpu-architecture=sm_" + std::to_string(architecture);
-  // Apple GPUs flush f32 subnormals too, and it makes exp2 one instruction.
+  // Subnormal f32 values are flushed to zero, as on Apple's GPUs. That also makes exp2 a single
+  // instruction.
   const char* options[] = {target.c_str(), "--std=c++17", "--ftz=true",
                            "--device-as-default-execution-space"};
   if (api.compile(program, std::size(options), options) != 0) {

@@ -1,3 +1,4 @@
+// Compiles kernels for NVIDIA GPUs with NVRTC.
 #pragma once
 
 #include <string>
@@ -7,11 +8,12 @@
 
 namespace jmo::gpu::cuda {
 
-// Names the NVRTC library to compile with. Until then, the loader's search path is tried. Returns
-// false, and changes nothing, if it cannot compile for each sm_<architecture>.
+// Chooses the NVRTC library to compile with. Until this is called, the library is looked up on the
+// loader's search path. Returns false, and changes nothing, if the library cannot compile for every
+// sm_<architecture> in the list.
 bool use_nvrtc(const std::string& path, const std::vector<int>& architectures);
 
-// Machine code for sm_<architecture>. It needs no GPU.
+// Returns the kernel's machine code for sm_<architecture>. Compiling needs no GPU.
 std::string compile(const Kernel& kernel, int architecture);
 
 }  // namespace jmo::gpu::cuda

@@ -1,3 +1,4 @@
+// Binds the CUDA driver's library at run time.
 #pragma once
 
 #include <stdexcept>
@@ -7,9 +8,10 @@
 
 namespace jmo::gpu::cuda {
 
-// The calls that we make to libcuda. Contexts, modules, functions and streams are opaque pointers.
+// The functions of libcuda that we call. Contexts, modules, functions and streams are opaque
+// pointers.
 struct Driver {
-  // Values of CUdevice_attribute and CUfunction_attribute.
+  // These constants are values of CUdevice_attribute and CUfunction_attribute.
   static constexpr int kComputeMajor = 75;
   static constexpr int kComputeMinor = 76;
   static constexpr int kSharedBytesOptIn = 97;

@@ -1,3 +1,4 @@
+// Loads a shared library and looks up its functions.
 #pragma once
 
 #include <dlfcn.h>
@@ -7,15 +8,15 @@
 
 namespace jmo::gpu::cuda {
 
-// A shared library, loaded for the life of the process. CUDA is bound this way so that building
-// needs no toolkit, and importing needs no driver.
+// A shared library that stays loaded for the life of the process. CUDA is bound in this way so that
+// building the package needs no toolkit, and importing it needs no driver.
 class Library {
  public:
   explicit Library(const std::string& path) : handle_(dlopen(path.c_str(), RTLD_NOW)) {
     if (!handle_) throw std::runtime_error(dlerror());
   }
 
-  // Converts to the type of the function pointer that it initialises.
+  // A symbol converts to the type of whichever function pointer it initialises.
   struct Symbol {
     void* address;
 

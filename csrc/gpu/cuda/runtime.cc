@@ -1,3 +1,4 @@
+// Keeps the compiled kernels of each NVIDIA GPU, and launches them.
 #include "csrc/gpu/cuda/runtime.h"
 
 #include <array>
@@ -12,7 +13,7 @@
 namespace jmo::gpu::cuda {
 namespace {
 
-// XLA does not promise that a stream's context is current in a handler.
+// Makes a stream's context current. XLA does not promise that it is current inside a handler.
 class ContextScope {
  public:
   explicit ContextScope(void* stream) {
@@ -28,7 +29,7 @@ class ContextScope {
   void* context_ = nullptr;
 };
 
-// One GPU and the kernels loaded on it. Its context must be current.
+// One GPU and the kernels that are loaded on it. The GPU's context must be current.
 class Device {
  public:
   static Device& get(const ContextScope& scope) {
@@ -49,7 +50,8 @@ class Device {
     Loaded& entry = loaded_[kernel.key()];
     table.unlock();
 
-    // Only callers of this one kernel wait for its compiler.
+    // Each kernel has its own lock, so only the callers that need this kernel wait while it
+    // compiles.
     std::lock_guard lock(entry.mutex);
     if (!entry.function) entry.function = load(kernel.name, compile(kernel, architecture_));
     return entry.function;

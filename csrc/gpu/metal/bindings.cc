@@ -1,3 +1,4 @@
+// Wraps the pages of XLA's arrays as Metal buffers, and copies the arrays that cannot be wrapped.
 #include "csrc/gpu/metal/bindings.h"
 
 #include <algorithm>
@@ -8,12 +9,13 @@
 namespace jmo::gpu::metal {
 namespace {
 
-constexpr uintptr_t kPageBytes = 16 * 1024;  // on all Apple silicon
+constexpr uintptr_t kPageBytes = 16 * 1024;  // All Apple silicon has pages of this size.
 constexpr size_t kOffsetAlignment = 16;
 
 uintptr_t address(const Buffer& buffer) { return reinterpret_cast<uintptr_t>(buffer.data); }
 
-// MSL forbids a kernel's buffers to overlap, and XLA passes one array twice for, say, jvp(f, x, x).
+// Returns whether buffer i overlaps an earlier one. MSL forbids a kernel's buffers to overlap, but
+// XLA can pass one array twice, as in jvp(f, x, x).
 bool repeats_an_earlier(const Buffers& buffers, size_t i) {
   const Buffer& a = buffers[i];
   return std::any_of(buffers.begin(), buffers.begin() + i, [&](const Buffer& b) {
@@ -21,15 +23,16 @@ bool repeats_an_earlier(const Buffers& buffers, size_t i) {
   });
 }
 
-// Whole pages, and the buffers that lie in them.
+// A run of whole pages, and the buffers that lie in it.
 struct Span {
   uintptr_t begin;
   uintptr_t end;
   std::vector<size_t> members;
 };
 
-// Buffers that share a page go into one span: Metal does not track hazards between two wrappers of
-// the same memory. A misaligned or repeated buffer is left out, and so is copied.
+// Groups the buffers into spans. Buffers that share a page go into one span, because Metal does not
+// track hazards between two wrappers of the same memory. A misaligned or repeated buffer is left
+// out, and so will be copied.
 std::vector<Span> page_spans(const Buffers& buffers) {
   std::vector<size_t> members;
   for (size_t i = 0; i < buffers.size(); ++i) {
@@ -51,8 +54,8 @@ std::vector<Span> page_spans(const Buffers& buffers) {
   return spans;
 }
 
-// Metal wants every parameter bound, used or not. The unused ones each get a few bytes of their
-// own, ahead of the plan's workspace.
+// Metal requires every parameter to be bound, whether it is used or not. Each unused parameter gets
+// a few bytes of its own, ahead of the plan's workspace.
 size_t unused_bytes(const Buffers& buffers) { return buffers.size() * kOffsetAlignment; }
 
 }  // namespace

@@ -1,3 +1,4 @@
+// Gives a call's arrays to Metal as buffers.
 #pragma once
 
 #include <Metal/Metal.hpp>
@@ -10,8 +11,9 @@
 
 namespace jmo::gpu::metal {
 
-// One call's buffers as Metal sees them. They share XLA's memory where Metal allows it, and are
-// never kept for a later call, since XLA frees and reuses addresses.
+// The buffers of one call, as Metal sees them. They share XLA's memory where Metal allows it, and
+// are copies otherwise. They are never kept for a later call, because XLA frees memory and reuses
+// its addresses.
 class Bindings {
  public:
   Bindings(const Device& device, const Buffers& buffers, size_t workspace_bytes);
@@ -19,7 +21,7 @@ class Bindings {
   void bind(MTL::ComputeCommandEncoder* encoder) const;
   void fill_results(MTL::BlitCommandEncoder* encoder, uint8_t byte) const;
 
-  // Delivers the results that could not be written in place. The GPU must have finished.
+  // Copies back the results that could not be written in place. The GPU must have finished.
   void copy_back() const;
 
  private:

@@ -1,3 +1,4 @@
+// Finds the Mac's GPU, compiles kernels for it, and submits command buffers.
 #include "csrc/gpu/metal/device.h"
 
 #include <unistd.h>
@@ -14,7 +15,8 @@ NS::String* ns_string(const std::string& text) {
   return NS::String::string(text.c_str(), NS::UTF8StringEncoding);
 }
 
-// The default device can be nil without a window server, as over SSH, where the list still works.
+// The default device can be nil if there is no window server, as over SSH. The list of all devices
+// still works there.
 NS::SharedPtr<MTL::Device> find_device() {
   if (MTL::Device* device = MTL::CreateSystemDefaultDevice()) return NS::TransferPtr(device);
   const auto all = NS::TransferPtr(MTL::CopyAllDevices());
@@ -22,7 +24,7 @@ NS::SharedPtr<MTL::Device> find_device() {
   return NS::RetainPtr(all->object<MTL::Device>(0));
 }
 
-// Fast math is the default, and leaves NaN and infinity undefined.
+// Turns off fast math, which is Metal's default and leaves NaN and infinity undefined.
 NS::SharedPtr<MTL::CompileOptions> compile_options() {
   auto options = NS::TransferPtr(MTL::CompileOptions::alloc()->init());
   options->setLanguageVersion(MTL::LanguageVersion3_1);
@@ -67,7 +69,8 @@ Device& Device::get() {
   if (getpid() != owner) {
     throw std::runtime_error("Metal cannot be used after fork(); start workers with \"spawn\"");
   }
-  // Never destroyed: XLA's threads may still run a handler while the process exits.
+  // The device is never destroyed, because XLA's threads may still run a handler while the process
+  // exits.
   static auto* instance = new Device;
   return *instance;
 }
@@ -102,7 +105,7 @@ MTL::ComputePipelineState* Device::pipeline(const Kernel& kernel) {
   Compiled& entry = compiled_[kernel.key()];
   table.unlock();
 
-  // Only callers of this one kernel wait for its compiler.
+  // Each kernel has its own lock, so only the callers that need this kernel wait while it compiles.
   std::lock_guard lock(entry.mutex);
   if (!entry.pipeline && entry.attempts_left > 0) {
     --entry.attempts_left;
@@ -122,7 +125,7 @@ NS::SharedPtr<MTL::ComputePipelineState> Device::compile(const Kernel& kernel) c
     return std::runtime_error("Metal could not compile " + kernel.name + ": " + why);
   };
 
-  // The error is also set for mere warnings, so only the result tells of failure.
+  // Metal also sets the error for mere warnings, so only a null result means failure.
   NS::Error* error = nullptr;
   const auto library = NS::TransferPtr(
       device_->newLibrary(ns_string(metal_source(kernel)), compile_options().get(), &error));

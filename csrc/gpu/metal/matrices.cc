@@ -1,3 +1,4 @@
+// Runs kernels/prelude/matrix_probe.metal, and checks its results.
 #include "csrc/gpu/metal/matrices.h"
 
 #include <algorithm>
@@ -9,7 +10,7 @@
 namespace jmo::gpu::metal {
 namespace {
 
-// The same as in kernels/prelude/matrix_probe.metal.
+// This struct must match the one in kernels/prelude/matrix_probe.metal.
 struct Probe {
   float known[16 * 16];
   float loaded[8 * 8];
@@ -31,7 +32,8 @@ Probe run_probe(Device& device) {
   return probe;
 }
 
-// Null if there is none. The numbers are small integers, so any order of summing is exact.
+// Describes what is wrong with the probe's results, or returns null if they are right. The numbers
+// are small integers, so their sums are exact in any order.
 const char* fault_in(const Probe& probe) {
   if (!std::equal(std::begin(probe.loaded), std::end(probe.loaded), probe.known)) {
     return "this GPU lays them out in a way that the kernels do not know";
@@ -48,7 +50,8 @@ const char* fault_in(const Probe& probe) {
 
 void require_matrices(Device& device) {
   try {
-    // A probe that throws has found nothing out, and the next call tries again.
+    // If the probe itself throws, `fault` stays uninitialised, and the next call runs the probe
+    // again.
     static const char* const fault = fault_in(run_probe(device));
     if (fault) throw std::runtime_error(fault);
   } catch (const std::runtime_error& failure) {

@@ -1,4 +1,4 @@
-// metal-cpp's selectors and classes must be defined in exactly one file.
+// Defines metal-cpp's selectors and classes, which must be done in exactly one file.
 #define NS_PRIVATE_IMPLEMENTATION
 #define MTL_PRIVATE_IMPLEMENTATION
 

@@ -1,3 +1,4 @@
+// Fits a plan to the limits of its compiled kernels, and runs it on Metal.
 #include "csrc/gpu/metal/runtime.h"
 
 #include <algorithm>
@@ -18,11 +19,11 @@ static_assert(kMaxConstantBytes <= 4096, "setBytes takes no more");
 
 struct CompiledPlan {
   Plan plan;
-  std::vector<MTL::ComputePipelineState*> pipelines;  // one for each launch
+  std::vector<MTL::ComputePipelineState*> pipelines;  // There is one pipeline for each launch.
 };
 
-// The threadgroup memory that a launch may ask for, beside a pipeline's own. Shader validation is
-// reported to double it.
+// Returns the threadgroup memory that a launch may ask for, beside the pipeline's static memory.
+// Metal's shader validation is reported to double what a kernel uses.
 uint64_t shared_room(const Device& device, uint64_t static_bytes) {
   static const char* const setting = std::getenv("MTL_SHADER_VALIDATION");
   const bool validates = setting && std::string_view(setting) != "0";
@@ -30,7 +31,8 @@ uint64_t shared_room(const Device& device, uint64_t static_bytes) {
   return (all - std::min(all, static_bytes)) / (validates ? 2 : 1);
 }
 
-// A pipeline's limits are known only once it is compiled, so a plan may need making again.
+// Makes a plan and compiles its kernels. A pipeline's limits are known only once it is compiled, so
+// the plan may have to be made again within them.
 CompiledPlan compile_plan(Device& device, const Planner& planner) {
   Limits limits;
   limits.shared_bytes = shared_room(device, 0);
@@ -45,7 +47,7 @@ CompiledPlan compile_plan(Device& device, const Planner& planner) {
         limits.shared_bytes = room;
         break;
       }
-      // Where the planner knew the room already, only smaller groups can take less of it.
+      // If the planner already knew how much memory there was, only smaller groups can take less.
       if (cramped || launch.kernel.threads > pipeline->maxTotalThreadsPerThreadgroup()) {
         while (limits.threads >= launch.kernel.threads) limits.threads /= 2;
         break;
@@ -57,8 +59,8 @@ CompiledPlan compile_plan(Device& device, const Planner& planner) {
   throw std::runtime_error("this GPU cannot run the kernel in groups of even 32 threads");
 }
 
-// An encoder is serial, so each dispatch sees what the one before wrote. The watchdog times whole
-// command buffers, so a long plan takes one for each launch.
+// An encoder is serial, so each dispatch sees what the one before it wrote. The watchdog of macOS
+// times whole command buffers, so a long plan takes one command buffer for each launch.
 void run_launches(const Device& device, const Bindings& bindings, const CompiledPlan& compiled) {
   const std::vector<Launch>& launches = compiled.plan.launches;
   const size_t together = compiled.plan.is_long ? 1 : launches.size();

@@ -1,3 +1,4 @@
+// The Metal runtime, which runs a plan's launches on arrays in the CPU's memory.
 #pragma once
 
 #include <string>
@@ -6,14 +7,14 @@
 
 namespace jmo::gpu::metal {
 
-// Whether this build has the Metal runtime at all. It does not start Metal.
+// Returns whether this build includes the Metal runtime. This does not start Metal.
 bool is_built();
 
-// Starts Metal if need be, and names the device. Throws if there is none, saying why.
+// Returns the GPU's name, and starts Metal if need be. Throws, with the reason, if there is no GPU.
 std::string device_name();
 
-// Runs the launches and waits for them. Throws on any failure. It aligns every buffer to 16 bytes,
-// and allocates the workspace that the plan asks for.
+// Runs the plan's launches and waits for them, and throws on any failure. The runtime aligns every
+// buffer to 16 bytes, and allocates the workspace that the plan asks for.
 void run(const Planner& planner, const Buffers& buffers);
 
 }  // namespace jmo::gpu::metal

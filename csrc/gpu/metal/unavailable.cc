@@ -1,4 +1,4 @@
-// Stands in for the runtime everywhere but on Apple silicon.
+// Stands in for the Metal runtime on every platform but Apple silicon.
 
 #include <stdexcept>
 

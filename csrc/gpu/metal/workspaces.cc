@@ -1,3 +1,4 @@
+// The pool of private buffers from which workspaces are taken.
 #include "csrc/gpu/metal/workspaces.h"
 
 #include <algorithm>
@@ -11,12 +12,13 @@ constexpr size_t kSmallestBytes = 4096;
 constexpr size_t kMostIdleBytes = 64 << 20;
 constexpr size_t kMostIdleBuffers = 16;
 
-// The buffers that no call is using.
+// Holds the buffers that no call is using.
 class IdleBuffers {
  public:
   using Pointer = NS::SharedPtr<MTL::Buffer>;
 
-  // Removes the smallest buffer that has that many bytes. The result is null if none has.
+  // Removes and returns the smallest buffer that has at least `bytes` bytes, or null if there is
+  // none.
   Pointer take(size_t bytes) {
     std::lock_guard lock(mutex_);
     auto best = buffers_.end();
@@ -27,7 +29,8 @@ class IdleBuffers {
     return best == buffers_.end() ? Pointer() : remove(best);
   }
 
-  // Makes room by releasing the buffers that have been idle for longest.
+  // Keeps a buffer for later. To make room, this releases the buffers that have been idle for
+  // longest.
   void add(const Pointer& buffer) {
     if (buffer->length() > kMostIdleBytes) return;
     std::lock_guard lock(mutex_);
@@ -49,13 +52,15 @@ class IdleBuffers {
   size_t bytes_ = 0;
 };
 
-// Never destroyed: XLA's threads may still run a handler while the process exits.
+// The pool is never destroyed, because XLA's threads may still run a handler while the process
+// exits.
 IdleBuffers& idle_buffers() {
   static auto* instance = new IdleBuffers;
   return *instance;
 }
 
-// A buffer that will be kept is rounded up, so that slowly growing calls seldom need another.
+// Rounds up the size of a buffer that is small enough to be kept, so that calls which grow slowly
+// seldom need another.
 size_t length_for(size_t bytes) {
   size_t length = kSmallestBytes;
   while (length < bytes && length < kMostIdleBytes) length *= 2;

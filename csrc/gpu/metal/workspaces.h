@@ -1,4 +1,5 @@
-// Private buffers that are kept between calls, since Metal takes time to allocate and zero one.
+// Scratch memory for Metal's kernels. Its private buffers are kept between calls, because Metal
+// takes time to allocate and zero a buffer.
 #pragma once
 
 #include <Metal/Metal.hpp>
@@ -7,8 +8,9 @@
 
 namespace jmo::gpu::metal {
 
-// Private memory that one call has to itself. It holds whatever an earlier call left there. The GPU
-// must have finished with it by the time it is destroyed, which frees it for another call.
+// Private GPU memory that one call has to itself. It starts with whatever an earlier call left
+// there. Destroying the Workspace frees the memory for another call, so the GPU must have finished
+// with it by then.
 class Workspace {
  public:
   Workspace(const Device& device, size_t bytes);
@@ -17,8 +19,8 @@ class Workspace {
 
   const NS::SharedPtr<MTL::Buffer>& buffer() const { return buffer_; }
 
-  // Where the memory starts in the buffer, a multiple of 16. The memory lies at the buffer's end,
-  // so that validation still catches a kernel that overruns it.
+  // Returns where the memory starts in the buffer, which is a multiple of 16. The memory lies at
+  // the end of the buffer, so that Metal's validation still catches a kernel that overruns it.
   size_t offset() const { return offset_; }
 
  private:

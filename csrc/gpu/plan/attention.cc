@@ -1,3 +1,4 @@
+// The GPU planner for attention and its gradient.
 #include <algorithm>
 
 #include "csrc/gpu/plan/attention_tiles.h"
@@ -12,7 +13,8 @@ static_assert(sizeof(AttentionParams) <= kMaxConstantBytes);
 // Reading a byte takes about as long as this many multiply-adds.
 constexpr uint64_t kProductsPerByte = 16;
 
-// Builds a plan, one kernel at a time. kernels/attention/params.h explains the terms.
+// Builds a plan, one kernel at a time. params.h and tiles.h in kernels/attention/ explain the
+// terms.
 class Builder {
  public:
   Builder(const AttentionProblem& problem, const Tuning& tuning, const char* file)
@@ -32,7 +34,7 @@ class Builder {
   Plan forward() {
     const Tiles tiles(problem_, tuning_, Needs::of_output(shape_));
     cover(tiles, key_heads(), query_rows(), shape_.keys);
-    // Rounding up keeps the next part's packs aligned.
+    // The statistics are rounded up in size, so that the packs of the next part stay aligned.
     split(tiles, elements("query"), ceil_div(elements("statistics"), 4) * 4);
     launch_tiles("Attend", tiles, steps_in_window(tiles, shape_.keys));
     if (params_.parts == 1) return finish("attention");
@@ -72,8 +74,8 @@ class Builder {
   uint64_t query_rows() const { return shape_.queries * group(); }
   uint64_t key_heads() const { return shape_.batch * shape_.key_heads; }
 
-  // The most tiles of that many positions that can pass an own tile, wherever an offset puts the
-  // window.
+  // Returns the most tiles that can pass one own tile, in a sequence of `positions`, wherever an
+  // offset puts the window.
   uint64_t steps_in_window(const Tiles& tiles, uint64_t positions) const {
     const uint64_t window = std::max<int64_t>(shape_.left + shape_.right, 0);
     return ceil_div(std::min(window + tiles.rows() + tiles.columns, positions), tiles.columns);
@@ -126,7 +128,8 @@ class Builder {
     launch_threads("AddParts", config, params_.part_size, 4 * params_.parts);
   }
 
-  // Gives each unit's rows to groups, a tile to each. Up to `passing_rows` pass a tile.
+  // Cuts the rows of each unit into tiles, with one threadgroup for each. Up to `passing_rows` rows
+  // pass a tile.
   void cover(const Tiles& tiles, uint64_t units, uint64_t rows, uint64_t passing_rows) {
     const uint64_t passing_bytes = 2 * passing_rows * shape_.head_size * info(problem_.dtype).bytes;
     params_.units = units;
@@ -136,7 +139,8 @@ class Builder {
     steps_ = ceil_div(passing_rows, tiles.columns);
   }
 
-  // Splits each tile's work into as many parts as run at once. Each saves two arrays of floats.
+  // Splits each tile's work into as many parts as the GPU can run at once. Each part saves two
+  // arrays of floats, of the given sizes.
   void split(const Tiles& tiles, uint64_t first_size, uint64_t second_size) {
     const uint64_t floats = first_size + second_size;
     const uint64_t room = (tuning_.workspace_bytes - params_.partials) / (4 * floats);
@@ -150,36 +154,37 @@ class Builder {
     reserve(params_.partials + parts * 4 * floats);
   }
 
-  // Cuts a walk of that many steps into even legs, if it is too long for one launch. Returns the
-  // most groups whose sums the workspace can then hold between two legs.
-  uint64_t cut_into_legs(uint64_t steps, uint64_t step_products, uint64_t carried_bytes) {
+  // Cuts a walk of `steps` steps into even chunks, if it is too long for one launch. Returns the
+  // most threadgroups whose sums the workspace can hold between two chunks.
+  uint64_t cut_into_chunks(uint64_t steps, uint64_t step_products, uint64_t carried_bytes) {
     const uint64_t partial_bytes = params_.parts > 1 ? 4 * params_.parts * params_.part_size : 0;
     params_.carried = params_.partials + partial_bytes;
     const uint64_t room = (tuning_.workspace_bytes - params_.carried) / carried_bytes;
     const uint64_t most_steps = std::max<uint64_t>(tuning_.group_products / step_products, 1);
-    params_.legs = room ? ceil_div(steps, most_steps) : 1;
-    params_.leg_steps = ceil_div(steps, params_.legs);
-    return params_.legs > 1 ? room : UINT64_MAX;
+    params_.chunks = room ? ceil_div(steps, most_steps) : 1;
+    params_.chunk_steps = ceil_div(steps, params_.chunks);
+    return params_.chunks > 1 ? room : UINT64_MAX;
   }
 
-  // Counts the work of those groups. Returns how many of them go into each of the fewest even
-  // launches that hold the budget, and have no more groups than `room`.
-  uint64_t groups_in_a_launch(uint64_t groups, uint64_t leg_products, uint64_t room) {
-    work_ += double(groups) * leg_products * params_.legs;
-    const uint64_t affordable = tuning_.launch_products / leg_products;
+  // Adds the work of these threadgroups to the plan's total, and returns how many of them go into
+  // one launch. The launches are even, and as few as possible. Each stays within the budget of
+  // multiply-adds, and has no more groups than `room`.
+  uint64_t groups_in_a_launch(uint64_t groups, uint64_t chunk_products, uint64_t room) {
+    work_ += double(groups) * chunk_products * params_.chunks;
+    const uint64_t affordable = tuning_.launch_products / chunk_products;
     const uint64_t most = std::clamp<uint64_t>(std::min(affordable, room), 1, groups);
     return ceil_div(groups, ceil_div(groups, most));
   }
 
-  // The parts of a tile share up to that many steps.
+  // Launches a kernel that walks over tiles. The parts of a tile share up to `steps` steps.
   void launch_tiles(const char* kernel, const Tiles& tiles, uint64_t steps, Config config = {}) {
     const uint64_t groups = params_.units * params_.tiles * params_.parts;
     const uint64_t step_products = tiles.rows() * tiles.columns * tiles.pair_products();
     const uint64_t carried_bytes = 4 * tiles.sums() * tiles.simdgroups * kSimdWidth;
     const uint64_t room =
-        cut_into_legs(ceil_div(steps, params_.parts), step_products, carried_bytes);
-    const uint64_t most = groups_in_a_launch(groups, params_.leg_steps * step_products, room);
-    if (params_.legs > 1) reserve(params_.carried + most * carried_bytes);
+        cut_into_chunks(ceil_div(steps, params_.parts), step_products, carried_bytes);
+    const uint64_t most = groups_in_a_launch(groups, params_.chunk_steps * step_products, room);
+    if (params_.chunks > 1) reserve(params_.carried + most * carried_bytes);
 
     const Argument &bias = problem_.call["bias"], &mask = problem_.call["mask"];
     config.type("Element", problem_.dtype);
@@ -196,19 +201,20 @@ class Builder {
     config.flag("masked", bool(mask));
     config.flag("summarized", params_.partials > 0);
     config.flag("split", params_.parts > 1);
-    config.flag("in_legs", params_.legs > 1);
+    config.flag("in_legs", params_.chunks > 1);
 
-    // Up to eight SIMD groups have all the registers that they can name, and a bound only misleads.
+    // With eight SIMD groups or fewer on a multiprocessor, each thread can have all the registers
+    // that it can address, and a bound would only mislead the compiler.
     const uint64_t at_once =
         tiles.groups_at_once() * tiles.simdgroups > 8 ? tiles.groups_at_once() : 0;
     launch(kernel, config, tiles.simdgroups, tiles.shared_bytes(), groups, most, at_once);
   }
 
-  // For a kernel whose threads share nothing. Each reads that many bytes.
+  // Launches a kernel whose threads share no memory. Each thread reads `bytes` bytes.
   void launch_threads(const char* kernel, const Config& config, uint64_t threads, uint64_t bytes) {
     const uint64_t size = std::min(tuning_.threads, tuning_.max_threads);
     const uint64_t groups = ceil_div(threads, size);
-    params_.legs = 1;
+    params_.chunks = 1;
     const uint64_t most = groups_in_a_launch(groups, size * bytes * kProductsPerByte, UINT64_MAX);
     launch(kernel, config, size / kSimdWidth, 16, groups, most, 0);
   }
@@ -223,7 +229,7 @@ class Builder {
     const auto* bytes = reinterpret_cast<const unsigned char*>(&params_);
     for (uint64_t& first = params_.first_group = 0; first < groups; first += most) {
       const auto count = static_cast<uint32_t>(std::min(most, groups - first));
-      for (params_.leg = 0; params_.leg < params_.legs; ++params_.leg) {
+      for (params_.chunk = 0; params_.chunk < params_.chunks; ++params_.chunk) {
         plan_.launches.push_back({kernel, {bytes, bytes + sizeof params_}, count, shared_bytes});
       }
     }
@@ -239,9 +245,9 @@ class Builder {
   const AttentionShape& shape_ = problem_.shape;
   const Tuning& tuning_;
   const char* file_;
-  uint64_t width_ = 1;  // of a pack
-  uint64_t steps_ = 0;  // that a tile of the current kernel takes, with no window
-  double work_ = 0;     // the multiply-adds of all launches
+  uint64_t width_ = 1;  // A pack has this many elements.
+  uint64_t steps_ = 0;  // A tile of the current kernel takes this many steps if there is no window.
+  double work_ = 0;     // This counts the multiply-adds of all the launches.
   AttentionParams params_ = {};
   Plan plan_;
 };

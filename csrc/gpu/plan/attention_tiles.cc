@@ -1,3 +1,4 @@
+// Finds the largest tiles for attention that fit a GPU's registers and threadgroup memory.
 #include "csrc/gpu/plan/attention_tiles.h"
 
 #include <algorithm>
@@ -32,7 +33,8 @@ Tiles::Tiles(const AttentionProblem& problem, const Tuning& tuning, const Needs&
   simdgroups = std::min({tuning.tile_simdgroups, tuning.max_threads / kSimdWidth,
                          ceil_pow2(ceil_div(needs.rows, tuning.tile_block_rows))});
 
-  // Where memory is short, the bias stays in device memory, then own tiles, and at last all.
+  // As threadgroup memory runs short, the bias is the first to stay in device memory, then the own
+  // tiles, and finally the passing tiles too.
   stages_own_ = tuning.tile_own_staged;
   const uint64_t bias_bytes = info(problem.call["bias"].dtype).bytes;
   if (problem.shape.bias.query && problem.shape.bias.key && tuning.aligned &&
@@ -47,7 +49,8 @@ Tiles::Tiles(const AttentionProblem& problem, const Tuning& tuning, const Needs&
   blocks = 1, columns = 16, stages_ = 0;
 }
 
-// A larger tile is worth more than a second stage.
+// Tries tiles from the largest down, and returns whether one fits. A larger tile is worth more than
+// a second stage.
 bool Tiles::fit(uint64_t fewest_columns) {
   const bool has_registers = !problem_.call["bias"] && !problem_.call["mask"] && !problem_.exact;
   const uint64_t most_blocks =
@@ -72,7 +75,8 @@ uint64_t Tiles::sums() const {
   return rows_in_share * (needs_.vectors * slice_ + needs_.scores * columns) / kSimdWidth;
 }
 
-// Each own tile is multiplied by a passing one over the whole head, and each sum over its slice.
+// Each own tile is multiplied by a passing tile over the whole head, and each grid of sums takes a
+// product over its slice.
 uint64_t Tiles::pair_products() const {
   return needs_.owned * 16 * ceil_div(problem_.shape.head_size, 16) + needs_.vectors * slice_;
 }
@@ -88,7 +92,8 @@ uint64_t Tiles::shared_bytes() const {
 
 uint64_t Tiles::groups_at_once() const {
   constexpr uint64_t kRegisters = 65536, kReservedBytes = 1024;
-  // Factors in flight and addresses take the rest. Allowing fewer made kernels spill.
+  // Besides the sums, registers hold addresses and the factors in flight. A lower estimate made the
+  // kernels spill.
   const uint64_t registers = sums() + slice_ / 2 + 20 * element_bytes_ * (problem_.exact ? 2 : 1);
   return std::max<uint64_t>(
       1, std::min({kRegisters / (std::min<uint64_t>(registers, 256) * simdgroups * kSimdWidth),

@@ -1,4 +1,5 @@
-// The size of attention's tiles and where they lie: the host's side of kernels/attention/tiles.h.
+// Chooses the sizes of attention's tiles, and which of them are staged in threadgroup memory. This
+// is the host's side of kernels/attention/tiles.h.
 #pragma once
 
 #include "csrc/families/attention.h"
@@ -7,22 +8,23 @@
 
 namespace jmo::gpu {
 
-// What a kernel keeps while tiles pass.
+// Describes what a kernel must keep while tiles pass it.
 struct Needs {
-  uint64_t rows;          // that the groups of one unit share
-  uint64_t passing_rows;  // that pass each
-  uint64_t owned;         // tiles of its own
-  uint64_t scores;        // grids of scores
-  uint64_t vectors;       // sums as wide as a head
+  uint64_t rows;          // The threadgroups of one unit share this many rows.
+  uint64_t passing_rows;  // This many rows pass each threadgroup.
+  uint64_t owned;         // A threadgroup has this many tiles of its own.
+  uint64_t scores;        // It holds this many grids of scores.
+  uint64_t vectors;       // It holds this many grids of sums that are as wide as a head.
 
   static Needs of_output(const AttentionShape& shape);
   static Needs of_query_gradient(const AttentionShape& shape);
   static Needs of_key_gradient(const AttentionShape& shape);
   static Needs of_bias_gradient(const AttentionShape& shape);
 
-  // The keys' gradient may cut a head into slices, and stages a normalizer for each passing row.
+  // The gradient of the keys may cut a head into slices, and stages a normalizer for each passing
+  // row.
   bool is_of_keys() const { return vectors == 2; }
-  // The bias's has one stage, and its sums leave through threadgroup memory.
+  // The gradient of the bias has one stage, and writes its sums through threadgroup memory.
   bool is_of_bias() const { return vectors == 0; }
 };
 
@@ -32,9 +34,12 @@ class Tiles {
 
   uint64_t rows() const { return tuning_.tile_block_rows * blocks * simdgroups; }
   uint64_t shared_bytes() const;
-  uint64_t groups_at_once() const;  // on a multiprocessor
-  uint64_t sums() const;            // that a lane holds
-  uint64_t pair_products() const;   // a group's multiply-adds for an own row and a passing one
+  // A multiprocessor runs this many threadgroups at once.
+  uint64_t groups_at_once() const;
+  // A lane holds this many sums.
+  uint64_t sums() const;
+  // A threadgroup does this many multiply-adds for each pair of an own row and a passing row.
+  uint64_t pair_products() const;
   void describe(Config& config) const;
 
   uint64_t simdgroups;
@@ -52,12 +57,13 @@ class Tiles {
   uint64_t slice_;
   uint64_t stages_ = 0;
   bool stages_own_ = false;
-  uint64_t staged_bias_bytes_ = 0;  // of an element
+  // An element of a staged bias has this size. It is 0 if the bias is not staged.
+  uint64_t staged_bias_bytes_ = 0;
 };
 
-// The multiply-adds that all of a call's kernels do for each pair of a query and a key that it
-// sees. They count what is recomputed for each slice, and the padding of a head and of very few
-// rows.
+// Returns the multiply-adds that all of a call's kernels do for each pair of a query and a key that
+// the query sees. The count includes what is recomputed for each slice, and the padding of a head
+// and of very few rows.
 double products_for_each_pair(const AttentionProblem& problem, const Tuning& tuning);
 
 }  // namespace jmo::gpu

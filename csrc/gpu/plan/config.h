@@ -1,3 +1,4 @@
+// Writes the compile-time constants that specialise a kernel.
 #pragma once
 
 #include <string>
@@ -7,10 +8,11 @@
 
 namespace jmo::gpu {
 
-// Writes the struct of constants that a kernel is compiled for. It holds no array size.
+// Builds the text of the struct `Config`, which a kernel's templates take as C. It holds no array
+// size, so that arrays of many sizes share one compiled kernel.
 struct Config {
   std::string members;
-  std::string label;  // the part of the kernel's name that tells them
+  std::string label;  // This part of the kernel's name shows the constants.
 
   void type(std::string_view name, std::string_view value) { add("using ", name, value); }
   void type(std::string_view name, DType dtype) {
@@ -27,7 +29,7 @@ struct Config {
     if (value) label.append("_").append(name);
   }
 
-  // `kernel` is a type, which may use Config.
+  // Returns the text of "specialization.h". `kernel` names a type, and may refer to Config.
   std::string specialization(const std::string& kernel) const {
     return "namespace jmo {\nstruct Config {\n" + members + "};\nusing Kernel = " + kernel +
            ";\n}  // namespace jmo\n";

@@ -1,3 +1,4 @@
+// The GPU planner for the fills.
 #include "csrc/gpu/plan/layout.h"
 #include "csrc/gpu/plan/planners.h"
 

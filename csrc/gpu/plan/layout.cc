@@ -1,3 +1,4 @@
+// Chooses the packs, teams, tiles and parts of a kernel over lines, and writes its launches.
 #include "csrc/gpu/plan/layout.h"
 
 #include <algorithm>
@@ -9,14 +10,16 @@ namespace {
 constexpr uint64_t kPackBytes = 16;
 constexpr uint64_t kCacheLineBytes = 128;
 constexpr uint64_t kSectorBytes = 32;
-constexpr uint64_t kTileElements = 32;  // a thread tracks them in one word
+// A thread tracks its elements of a tile in the bits of one word.
+constexpr uint64_t kTileElements = 32;
 constexpr uint64_t kMaxScratchBytes = 16 * 1024;
 constexpr uint64_t kLongPartTiles = 32;
-constexpr uint64_t kFewestBundles = 32;  // else merging would be most of the work
+// With fewer bundles in a column, merging would be most of the work.
+constexpr uint64_t kFewestBundles = 32;
 
 static_assert(sizeof(Params) <= kMaxConstantBytes);
 
-// Rounds up to 1, 2, 3, 4, 6, 8, 12 or 16, so that few kernels cover all lengths.
+// Rounds a depth up to 1, 2, 3, 4, 6, 8, 12 or 16, so that a few kernels cover all lengths.
 uint64_t depth_class(uint64_t depth) {
   const uint64_t power = ceil_pow2(depth);
   return depth <= power / 4 * 3 ? power / 4 * 3 : power;
@@ -47,9 +50,11 @@ Layout::Layout(const Problem& problem, const Tuning& tuning, const char* file, u
 uint64_t Layout::choose_bundle() const {
   const Geometry& geometry = problem.geometry;
   if (rows || nested || masked_ || geometry.kept.size() > 1) return 1;
-  // Misaligned reads cost far less than misaligned writes.
+  // Misaligned reads cost far less than misaligned writes, so a reduction must be larger before
+  // bundling pays.
   if (!tuning.aligned || problem.bytes() < tuning.bundle_from * (reduces_ ? 16 : 1)) return 1;
-  // Every column of a bundle needs a state, and should be allowed a few.
+  // Every column of a bundle needs a state in the workspace, and there should be room for a few
+  // parts.
   const uint64_t columns = geometry.lines();
   const uint64_t room = std::min(problem.workspace_allowance() / 4, tuning.workspace_bytes);
   const uint64_t most =
@@ -63,8 +68,9 @@ void Layout::choose_packs() {
   uint64_t full = tuning.aligned ? kPackBytes / element_bytes_ : 1;
   if (!rows) full = std::min(full, tuning.column_width);
   const uint64_t size = problem.geometry.contiguous().size * bundle;
-  // Where SIMD groups write parts of one cache line at different times, each part costs as much as
-  // the whole. Long rows can afford the idle lanes that avoid this.
+  // If SIMD groups write parts of one cache line at different times, each part costs as much as the
+  // whole line. Aligning the tiles to cache lines avoids that, but leaves some lanes idle, which
+  // only long rows can afford.
   const bool long_rows = !reduces_ && full > 1 && size / full >= tuning.framed_from;
   const uint64_t wanted_frame = long_rows ? kCacheLineBytes / element_bytes_ : full;
   ragged = rows && size % wanted_frame != 0 && size / full >= tuning.ragged_from;
@@ -82,7 +88,7 @@ void Layout::describe_lines() {
   p.elements = geometry.elements();
   p.columns = geometry.lines();
   p.lines = geometry.lines() * bundle / results();
-  p.along = geometry.reduced.back();
+  p.inner_dim = geometry.reduced.back();
   p.mask_step = geometry.contiguous().mask_stride;
   p.kept_rank = geometry.kept.size();
   p.outer_rank = geometry.reduced.size() - 1;
@@ -90,11 +96,11 @@ void Layout::describe_lines() {
   std::copy(geometry.reduced.rbegin() + 1, geometry.reduced.rend(), outer);
 
   if (rows) {
-    const uint64_t longest_lead = frame - std::gcd(p.along.size, frame);
-    p.segment_slots = ceil_div(longest_lead + p.along.size, width);
+    const uint64_t longest_padding = frame - std::gcd(p.inner_dim.size, frame);
+    p.segment_slots = ceil_div(longest_padding + p.inner_dim.size, width);
   } else {
-    p.segment_slots = p.along.size = ceil_div(p.along.size, bundle);
-    p.along.stride *= bundle;
+    p.segment_slots = p.inner_dim.size = ceil_div(p.inner_dim.size, bundle);
+    p.inner_dim.stride *= bundle;
     p.dims[0].size = p.dims[0].size * bundle / width;
     p.dims[0].stride *= width;
     p.dims[0].mask_stride *= width;
@@ -127,7 +133,7 @@ void Layout::form_teams(uint64_t tiles, uint64_t most_threads, uint64_t column_b
 
 void Layout::form_groups(uint64_t most_lanes, uint64_t most_threads, uint64_t column_bytes) {
   for (uint64_t limit = std::min(most_threads, tuning.max_threads);; limit /= 2) {
-    // Columns need several teams side by side for their loads to coalesce.
+    // Columns need several teams side by side, so that their loads coalesce.
     const uint64_t fewest_teams =
         rows ? 1 : std::min({column_bytes / pack_bytes(), ceil_pow2(params.dims[0].size), limit});
     lanes = std::min(most_lanes, limit / fewest_teams);
@@ -153,7 +159,8 @@ bool Layout::shares_sectors() const {
 
 uint64_t Layout::parts() const {
   if (params.tiles < tuning.split_from) return 1;
-  // One full wave of groups is best. Failing that, so many that the last wave hardly matters.
+  // One full wave of threadgroups is best. Failing that, there should be so many waves that the
+  // last one hardly matters.
   const uint64_t wave = params.line_groups * threads;
   const uint64_t busy = tuning.busy_threads * (shares_sectors() ? kManyWaves : 1);
   const uint64_t wanted =
@@ -179,7 +186,7 @@ Plan Layout::launch_parts(const char* kernel) {
   return plan;
 }
 
-// Its lanes take partial states instead of packs, so it has teams of its own.
+// The lanes of the merging kernel take saved states instead of packs, so it forms its own teams.
 void Layout::launch_merge(Plan& plan, const char* kernel, bool saves) const {
   Layout merge = *this;
   if (bundle > 1) {
@@ -220,8 +227,8 @@ Kernel Layout::specialize(const std::string& kernel) const {
 
   const std::string walk = rows ? "Rows" : "Columns";
   const std::string with_op = op.empty() ? "" : ", " + std::string(op) + "<Config>";
-  // The tuning counts on 1024 threads a multiprocessor for kernels that loop. Given that bound, the
-  // compiler also spends the registers that it leaves on loads in flight.
+  // For kernels that loop, the tuning counts on 1024 threads on each multiprocessor. Told that
+  // bound, the compiler also uses the registers that are left over to keep more loads in flight.
   return {file_, std::string(info(problem.op).name) + "_" + kernel + walk + all.label,
           all.specialization(kernel + "<" + walk + "<Config>" + with_op + ">"),
           static_cast<uint32_t>(threads), static_cast<uint32_t>(resident ? 0 : 1024 / threads)};

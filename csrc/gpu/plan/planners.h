@@ -1,5 +1,5 @@
-// Each family's planner: from a problem that has a GPU kernel and at least one element, to
-// launches.
+// Declares each family's GPU planner, which turns a problem into launches. The problem must have a
+// GPU kernel, and at least one element.
 #pragma once
 
 #include "csrc/families/all.h"

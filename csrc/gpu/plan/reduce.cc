@@ -1,3 +1,4 @@
+// The GPU planner for the reductions.
 #include "csrc/gpu/plan/reduce.h"
 
 #include "csrc/gpu/plan/planners.h"
@@ -36,13 +37,14 @@ Plan plan(const ReduceProblem& problem, const Tuning& t) {
   p.correction = static_cast<float>(problem.correction);
   if (layout.rows) {
     layout.form_teams(info(problem.op).light ? 1 : t.row_tiles, t.reduce_threads);
-    // A tile with an edge in it is slow, so put more tiles between the edges.
+    // A tile that holds the edge of a row is slow, so such rows get more tiles between their edges.
     if (layout.ragged || p.slots % (layout.lanes * layout.depth) != 0) {
       layout.form_teams(t.edged_row_tiles, t.reduce_threads);
     }
   } else {
     layout.form_teams(t.column_tiles, t.reduce_threads, t.column_bytes);
-    // Longer walks pay if they turn a few waves of groups into one that is nearly full.
+    // Fewer lanes with longer walks pay if they turn a few waves of threadgroups into one that is
+    // nearly full.
     const uint64_t fewer = ceil_pow2(t.busy_threads / p.lines + 1) / 2;
     if (fewer < layout.lanes && fewer * p.lines > t.busy_threads / 4 * 3) {
       layout.form_groups(fewer, t.part_threads, t.column_bytes);

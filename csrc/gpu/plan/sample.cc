@@ -1,3 +1,4 @@
+// The GPU planner for sampling, which finds each row's cutoff and then draws from the row.
 #include <optional>
 
 #include "csrc/gpu/plan/planners.h"
@@ -7,9 +8,9 @@
 namespace jmo::gpu {
 namespace {
 
-constexpr uint64_t kFewestParts = 4;  // that repay a launch for each round
+constexpr uint64_t kFewestParts = 4;  // It takes this many parts to repay a launch for each round.
 
-// A group has one row, or a part of one.
+// Gives each threadgroup one row, or one part of a row.
 void form_searches(Layout& layout, uint64_t most_threads, uint64_t most_depth = 0) {
   layout.form_teams(1, most_threads, 0, most_depth);
   layout.threads = layout.lanes = std::max(layout.lanes, kSimdWidth);
@@ -18,7 +19,7 @@ void form_searches(Layout& layout, uint64_t most_threads, uint64_t most_depth = 
   layout.op = {};
 }
 
-// cutoff.h asserts it.
+// Returns the workspace for one row's Handover. kernels/sample/cutoff.h asserts that it is enough.
 uint64_t handover_bytes(const Histogram& histogram) { return 64 + 3 * 8 * histogram.bins; }
 
 void describe(Layout& layout, const Histogram& histogram) {
@@ -26,13 +27,15 @@ void describe(Layout& layout, const Histogram& histogram) {
   layout.config.number("handover_bytes", handover_bytes(histogram));
 }
 
-// That one search can take. f16 has the ranks of an f32 with 10 bits of fraction.
+// Returns the most rounds that one search can take. An f16 is ranked as an f32 with 10 bits of
+// fraction, so its ranks have 19 bits.
 uint64_t rounds(DType dtype, uint64_t bins) {
   const int bits = dtype == DType::kF32 ? 32 : dtype == DType::kF16 ? 19 : 16;
   return ceil_div(bits, __builtin_ctzll(bins));
 }
 
-// Each round depends on the one before, so where groups share a row, each is a launch.
+// Plans searches in which several threadgroups share a row, if that pays. Each round depends on the
+// one before, so each is a launch.
 std::optional<Plan> find_cutoffs_in_parts(Layout layout, const SampleProblem& problem) {
   const Tuning& t = layout.tuning;
   Params& p = layout.params;
@@ -51,7 +54,7 @@ std::optional<Plan> find_cutoffs_in_parts(Layout layout, const SampleProblem& pr
   };
   while (histogram.bins > layout.threads && (!fits() || needs_fewer())) histogram.bins /= 2;
   const uint64_t steps = problem.searches * rounds(problem.input, histogram.bins);
-  if (!fits() || p.along.size < (steps + 2) * t.split_search_from) return {};
+  if (!fits() || p.inner_dim.size < (steps + 2) * t.split_search_from) return {};
   describe(layout, histogram);
 
   Plan plan = layout.launch_parts("Cutoff");
@@ -84,7 +87,7 @@ Plan plan(const SampleProblem& problem, const Tuning& tuning) {
   Layout layout = reduction_layout(problem, tuning, "kernels/sample/sample.metal", false);
   layout.config.number("fields", info(problem.op).fields);
   const Plan cutoffs = find_cutoffs(layout, problem);
-  // Shallower than a fill, so that a few rows still spread over many groups.
+  // The tiles are shallower than a fill's, so that a few rows still spread over many threadgroups.
   layout.form_teams(1, tuning.part_threads, 0, ceil_div(layout.busy_depth(), 2));
   Plan plan = launch_reduction(layout, "Sample");
   plan.launches.insert(plan.launches.begin(), cutoffs.launches.begin(), cutoffs.launches.end());

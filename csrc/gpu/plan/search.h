@@ -1,4 +1,4 @@
-// The host's side of kernels/lib/search.h.
+// Sizes the histogram of a radix selection. This is the host's side of kernels/lib/search.h.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +7,7 @@
 
 namespace jmo::gpu {
 
-// A group's histogram, with a bin for each of its threads at the least.
+// A threadgroup's histogram, which has at least one bin for each thread.
 struct Histogram {
   uint64_t bins;
   uint64_t weight_bytes;
@@ -17,7 +17,7 @@ struct Histogram {
     return {std::max(most, layout.threads), weight_bytes};
   }
 
-  // histogram.h asserts it.
+  // Returns its threadgroup memory. kernels/lib/histogram.h asserts that this is enough.
   uint64_t bytes() const { return ceil_div((bins + bins / 32 + 35) * weight_bytes, 16) * 16; }
 
   void describe(Config& config) const {

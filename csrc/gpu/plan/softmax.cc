@@ -1,3 +1,4 @@
+// The GPU planner for softmax and its derivatives.
 #include "csrc/gpu/plan/layout.h"
 #include "csrc/gpu/plan/planners.h"
 
@@ -22,7 +23,8 @@ Plan whole(Layout& layout) {
 
 Plan split(Layout& layout) {
   Plan plan = layout.launch_parts("Split");
-  // Every part needs its line's total. If that is long to merge, merge it once.
+  // Every part needs the total of its line. If that takes long to merge, a launch of its own merges
+  // it once for all the parts.
   if (layout.params.parts > layout.lanes || layout.bundle > 1) {
     layout.launch_merge(plan, "Split", true);
     layout.params.partials = 1;
@@ -31,7 +33,8 @@ Plan split(Layout& layout) {
   return plan;
 }
 
-// A resident row pays for its idle lanes, so it drops the SIMD groups that it does not need.
+// A row that stays in registers pays for its idle lanes, so its team drops the SIMD groups that it
+// does not need.
 void trim_team(Layout& layout) {
   if (!layout.rows || layout.lanes < 4 * kSimdWidth || layout.teams() > 2) return;
   const uint64_t depth = layout.full_depth(layout.tuning.depth);
@@ -53,7 +56,8 @@ Plan plan_softmax(const Problem& problem, const Tuning& t, const char* file, uin
     trim_team(layout);
     return whole(layout);
   }
-  // Few groups fit beside a large stash, so each waits for memory as seldom as it can.
+  // Few threadgroups fit on a multiprocessor when each has a large stash. So the tiles are deep,
+  // and each group waits for memory as seldom as it can.
   const uint64_t inputs = info(problem.op).inputs;
   const uint64_t depth = ceil_div(layout.full_depth(t.stream_depth), inputs);
   const uint64_t tiles = ceil_div(t.stream_bytes, inputs * depth * layout.pack_bytes());

@@ -1,3 +1,4 @@
+// The GPU planner for top-k.
 #include <cmath>
 
 #include "csrc/gpu/plan/planners.h"
@@ -6,16 +7,20 @@
 namespace jmo::gpu {
 namespace {
 
-constexpr uint64_t kLoadsInFlight = 4;  // of a thread that searches
-constexpr uint64_t kWideRankCost = 4;   // of a round of argmax, in 64 bits over 32
-constexpr uint64_t kFewestBlocks = 2;   // for each of the k, or their peaks would rule out too few
+// A thread that searches has this many loads in flight.
+constexpr uint64_t kLoadsInFlight = 4;
+// A round of argmax costs this many times more with 64-bit ranks than with 32-bit ranks.
+constexpr uint64_t kWideRankCost = 4;
+// A row needs this many blocks for each of the k results, or the block maxima would rule out too
+// few.
+constexpr uint64_t kFewestBlocks = 2;
 
-// Lays out rounds of argmax, and tells whether they suit the rows.
+// Lays out k rounds of argmax, and returns whether they suit these rows.
 bool form_rounds(Layout& layout, const TopKProblem& problem) {
   const Tuning& t = layout.tuning;
   const Params& p = layout.params;
   const uint64_t cost = info(problem.input).bytes == 4 ? kWideRankCost : 1;
-  if (problem.k * p.along.size * cost > t.argmax_work) return false;
+  if (problem.k * p.inner_dim.size * cost > t.argmax_work) return false;
   uint64_t depth = layout.full_depth(16);
   const auto lanes = [&](uint64_t depth) { return ceil_pow2(ceil_div(p.slots, depth)); };
   // With few rows, more lanes shorten each round.
@@ -29,29 +34,31 @@ bool form_rounds(Layout& layout, const TopKProblem& problem) {
   return lanes(depth) <= kSimdWidth;
 }
 
-// Lays out blocks, and returns the workspace that they take, or 0 if they do not pay. Their size
-// leaves about as many peaks to search as entries.
+// Cuts the rows into blocks, and returns the workspace that they take, or 0 if blocks do not pay.
+// The size of a block is chosen so that there are about as many block maxima to search as there are
+// entries in k blocks.
 uint64_t form_blocks(Layout& layout, const TopKProblem& problem) {
   const Tuning& t = layout.tuning;
   const Params& p = layout.params;
-  const auto even = static_cast<uint64_t>(std::sqrt(p.along.size / problem.k));
+  const auto even = static_cast<uint64_t>(std::sqrt(p.inner_dim.size / problem.k));
   const uint64_t packs =
       std::max(ceil_pow2(even / layout.width), t.block_bytes / layout.pack_bytes());
   const uint64_t depth = std::min(layout.full_depth(t.depth), packs);
   layout.form_groups(std::min(packs / depth, kSimdWidth), t.part_threads, 0);
   layout.cut_tiles(depth);
   const uint64_t bytes = p.lines * (p.tiles + problem.k) * sizeof(uint32_t);
-  // With few rows, the second launch costs more than a group's passes over a short one.
+  // With few rows, the second launch costs more than one threadgroup's passes over a short row.
   const uint64_t shortest = t.blocks_from * (p.lines < t.multiprocessors ? 8 : 1);
-  const bool pays = p.along.size >= shortest && p.tiles >= kFewestBlocks * problem.k;
+  const bool pays = p.inner_dim.size >= shortest && p.tiles >= kFewestBlocks * problem.k;
   return pays && bytes <= std::min(problem.workspace_allowance(), t.workspace_bytes) ? bytes : 0;
 }
 
-// A group for each row. With `block`, the blocks' peaks are in the workspace.
+// Launches the selection, with one threadgroup for each row. If `block` is not zero, the maxima of
+// blocks of that size are already in the workspace.
 void launch_select(Plan& plan, Layout layout, uint64_t k, uint64_t block) {
   const Tuning& t = layout.tuning;
   const Params& p = layout.params;
-  const uint64_t entries = block ? std::max(p.tiles, k * block) : p.along.size;
+  const uint64_t entries = block ? std::max(p.tiles, k * block) : p.inner_dim.size;
   uint64_t threads = ceil_pow2(std::max(entries / t.select_entries, k / 4));
   while (2 * threads * p.lines <= t.busy_threads && threads * kLoadsInFlight < entries)
     threads *= 2;

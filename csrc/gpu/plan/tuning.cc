@@ -1,3 +1,4 @@
+// The tuning for Apple's GPUs, and the means to override any tuning in a running process.
 #include "csrc/gpu/plan/tuning.h"
 
 #include <algorithm>
@@ -8,14 +9,16 @@
 namespace jmo::gpu {
 namespace {
 
-// Not measured. Groups of 256 hold an f32 row of up to 4096, where MLX also starts to loop. Apple
-// GPUs have a tenth of the threads, and a stash would take the memory that keeps them occupied.
+// These values have not been measured. A group of 256 threads holds an f32 row of up to 4096
+// elements, which is also where MLX starts to loop. Apple's GPUs run a tenth as many threads as
+// NVIDIA's, and a stash would take the threadgroup memory that they need to stay occupied.
 constexpr Tuning apple() {
   Tuning t;
   t.max_grid_threads = 0xffffffff;
   t.shared_bytes = 32 * 1024;
   t.byte_fill_unit = 4;
-  t.byte_fill_limit = uint64_t{1} << 31;  // blits have left part of a buffer over 4 GiB unwritten
+  // Blits have been known to leave part of a buffer over 4 GiB unwritten.
+  t.byte_fill_limit = uint64_t{1} << 31;
   t.stream_depth = 4;
   t.threads = t.resident_threads = t.stream_threads = t.reduce_threads = 256;
   t.search_threads = 256;
@@ -25,20 +28,22 @@ constexpr Tuning apple() {
   t.busy_groups = 128;
   t.busy_threads = 1 << 16;
 
-  // A thread has at most 128 registers, and its sums get half. Blocks of 8 rows then leave room for
-  // a whole head. Copies do not overlap arithmetic on these GPUs, so a second stage would not help.
+  // A thread has at most 128 registers, and its sums get half of them. Blocks of 8 rows then leave
+  // room for a whole head. Copies do not overlap arithmetic on these GPUs, so a second stage would
+  // not help.
   t.tile_block_rows = 8;
   t.tile_blocks = 1;
   t.tile_columns = 32;
   t.tile_stages = 1;
   t.tile_bytes = t.shared_bytes;
   t.tile_sums = 64;
-  t.multiprocessors = 40;  // a Max's cores
+  t.multiprocessors = 40;  // A Max chip has up to this many GPU cores.
   t.multiprocessor_bytes = 64 * 1024;
   t.cached_bytes = 4 << 20;
 
-  // While the display is on, macOS is reported to end work of 2^34 to 2^35 multiply-adds. A launch
-  // takes 30 ms on an M1 at a fifth of its peak, and has room for enough groups to fill a Max.
+  // While the display is on, macOS is reported to end GPU work of 2^34 to 2^35 multiply-adds. A
+  // launch of this size would take 30 ms on an M1 at a fifth of its top speed, and has room for
+  // enough threadgroups to fill a Max chip.
   t.launch_products = uint64_t{1} << 33;
   t.group_products = t.launch_products / 256;
   return t;
@@ -119,7 +124,8 @@ struct Tables {
   Tuning nvidia;
 };
 
-// Never destroyed: XLA's threads may still run a handler while the process exits.
+// The tables are never destroyed, because XLA's threads may still run a handler while the process
+// exits.
 Tables& tables() {
   static auto* instance = new Tables;
   return *instance;

@@ -1,3 +1,4 @@
+// The figures by which the GPU planners choose their strategies and sizes.
 #pragma once
 
 #include <cstdint>
@@ -8,99 +9,171 @@
 
 namespace jmo::gpu {
 
-// All that a planner knows besides its problem. Thread counts are powers of two, from 32 to 1024.
-// These figures are NVIDIA's, tuned on an H200 with 132 multiprocessors: see docs/performance.md.
+// Everything that a planner knows besides its problem. Thread counts are powers of two, from 32 to
+// 1024. The values here are for NVIDIA GPUs, and were tuned on an H200 with 132 multiprocessors
+// (see docs/performance.md). tuning.cc has the values that differ for Apple's GPUs.
 struct Tuning {
-  // Where the call's buffers lie.
-  bool aligned = true;                    // all that hold packs start at a multiple of 16 bytes
-  uint64_t workspace_bytes = UINT64_MAX;  // a plan makes do with any amount
+  // The call's buffers.
 
-  // Limits.
-  uint64_t max_threads = 1024;                     // in a group
-  uint64_t max_grid_threads = 0x7fffffffull * 32;  // in a launch
-  uint64_t shared_bytes = 227 * 1024;              // threadgroup memory for one group
-  uint64_t byte_fill_unit = 1;  // the device's own fill takes multiples of this many bytes
-  uint64_t byte_fill_limit = UINT64_MAX;  // and is used up to this many
+  // Every buffer that holds packs starts at a multiple of 16 bytes.
+  bool aligned = true;
+  // The workspace has this size. A plan can make do with any amount.
+  uint64_t workspace_bytes = UINT64_MAX;
 
-  // Packs.
-  uint64_t ragged_from = 4;     // full packs in a row from which they beat narrower, exact ones
-  uint64_t framed_from = 2048;  // and from which a softmax aligns them to cache lines
-  uint64_t column_width = 4;    // most columns in a pack: each needs a state of its own
-  uint64_t bundle_bytes =
-      128;  // the alignment that bundling gives to the rows of a walk down columns
-  uint64_t bundle_from = 8 << 20;  // input bytes from which that pays for a softmax
-  uint64_t depth = 4;              // 16-byte loads that a thread has in flight
-  uint64_t stream_depth = 8;       // the same for a streamed softmax
+  // The device's limits.
 
-  // Threads in a group.
-  uint64_t threads = 128;           // unless a line needs more, up to:
-  uint64_t resident_threads = 512;  // for a softmax that holds its lines in registers
-  uint64_t stream_threads = 1024;   // for one that streams them
-  uint64_t part_threads = 256;      // for one that splits them
-  uint64_t reduce_threads = 512;    // for a reduction
+  // A threadgroup has at most this many threads.
+  uint64_t max_threads = 1024;
+  // A launch has at most this many threads.
+  uint64_t max_grid_threads = 0x7fffffffull * 32;
+  // A threadgroup has at most this much threadgroup memory.
+  uint64_t shared_bytes = 227 * 1024;
+  // A blit or a memset fills a multiple of this many bytes.
+  uint64_t byte_fill_unit = 1;
+  // A blit or a memset is used for up to this many bytes.
+  uint64_t byte_fill_limit = UINT64_MAX;
 
-  // Teams. More lanes shorten a thread's walk, but cost more to combine.
-  uint64_t softmax_lanes = 4;    // the fewest for a row; fewer would fragment its stores
-  uint64_t reduce_lanes = 8;     // the fewest for a row that takes several tiles
-  uint64_t row_tiles = 2;        // a thread's walk in a reduction of rows that fill their tiles
-  uint64_t edged_row_tiles = 8;  // of rows that do not
-  uint64_t column_tiles = 16;    // of columns
-  uint64_t stream_bytes = 256;   // a thread's walk in a streamed softmax
-  uint64_t stash_bytes = 224;    // of those, how many may wait in threadgroup memory
-  uint64_t column_bytes = 256;  // contiguous bytes that a group reads at each step down its columns
-  uint64_t held_bytes = 128;    // the same where a softmax keeps its columns on the chip
+  // The sizes of packs and tiles.
 
-  // Splitting.
-  uint64_t busy_groups = 2 * 132;      // a softmax with fewer groups than this is split
-  uint64_t busy_threads = 1024 * 132;  // as many as the device runs at once
-  uint64_t split_from = 4;             // tiles in a line from which a second launch pays
+  // From this many full packs in a row, ragged full packs beat narrower packs that fit exactly.
+  uint64_t ragged_from = 4;
+  // From this many full packs in a row, a softmax aligns its tiles to cache lines.
+  uint64_t framed_from = 2048;
+  // A pack has at most this many columns, because each needs a state of its own.
+  uint64_t column_width = 4;
+  // Bundling aligns the rows of a walk down columns to this many bytes.
+  uint64_t bundle_bytes = 128;
+  // From this many bytes of input, bundling pays for a softmax.
+  uint64_t bundle_from = 8 << 20;
+  // A thread has this many 16-byte loads in flight.
+  uint64_t depth = 4;
+  // A thread of a streamed softmax has this many 16-byte loads in flight.
+  uint64_t stream_depth = 8;
 
-  // Searches, and top-k.
-  uint64_t search_bins = 2048;        // the most in a histogram: three rounds settle an f32
-  uint64_t search_threads = 512;      // in a group that has a part of a row
-  uint64_t search_depth = 1;          // and the 16-byte loads that each has in flight
-  uint64_t split_search_from = 8192;  // entries in a row, for each launch that a split takes
-  uint64_t argmax_depth = 8;          // 16-byte loads that a thread holds for rounds of argmax
-  uint64_t argmax_work = 1 << 15;     // k times a row's length, up to which those beat a search
-  uint64_t select_entries = 32;       // for each thread of a search, if there are enough rows
-  uint64_t sorted_entries = 4096;     // the most that a group sorts at once
-  uint64_t blocks_from = 2048;        // entries in a row, from which its blocks' peaks come first
-  uint64_t block_bytes = 128;         // the fewest in such a block
+  // The threads in a threadgroup.
 
-  // Fills.
-  uint64_t fill_tiles = 2;      // a thread's walk where memory binds, if there is enough work
-  uint64_t busy_tiles = 16;     // and where arithmetic does
-  uint64_t busy_elements = 16;  // in one of those tiles
+  // A group has this many threads, unless a line needs more. The next four fields limit how many.
+  uint64_t threads = 128;
+  // This is the limit for a softmax that holds its lines in registers.
+  uint64_t resident_threads = 512;
+  // This is the limit for a softmax that streams its lines.
+  uint64_t stream_threads = 1024;
+  // This is the limit for a softmax that splits its lines.
+  uint64_t part_threads = 256;
+  // This is the limit for a reduction.
+  uint64_t reduce_threads = 512;
 
-  // Attention. A tile is the largest that these limits allow.
-  uint64_t tile_simdgroups = 4;      // in a group
-  uint64_t tile_block_rows = 16;     // in a block, which is 8 or 16
-  uint64_t tile_blocks = 2;          // in a SIMD group
-  uint64_t tall_from = 1 << 17;      // elements of a head, from which more than one block pays
-  uint64_t tile_columns = 64;        // rows of a tile that passes
-  uint64_t tile_stages = 2;          // such tiles in threadgroup memory at once
-  uint64_t tile_bytes = 113 * 1024;  // of that memory, for a group
-  uint64_t tile_sums = 192;          // registers for a thread's sums
-  uint64_t tile_own_staged = 1;      // whether an own tile may lie in threadgroup memory
-  uint64_t multiprocessors = 132;    // a kernel that would leave half of them idle is split
-  uint64_t multiprocessor_bytes = 228 * 1024;  // of threadgroup memory
-  uint64_t multiprocessor_simdgroups = 16;     // that keep it busy
-  uint64_t part_steps = 4;                     // the fewest tiles that pass one part of a split
-  uint64_t summary_from = 256;                 // keys from which a mask is summarised
-  uint64_t cached_bytes = 16 << 20;  // that a cohort's passing tiles may take of the last cache
-  uint64_t launch_products = UINT64_MAX;  // multiply-adds in a launch
-  uint64_t group_products = UINT64_MAX;  // and in one of its groups; a longer walk is cut into legs
+  // Teams. More lanes shorten each thread's walk, but cost more to combine.
+
+  // A row of a softmax has at least this many lanes, because fewer would fragment its stores.
+  uint64_t softmax_lanes = 4;
+  // A reduced row that takes several tiles has at least this many lanes.
+  uint64_t reduce_lanes = 8;
+  // A thread walks this many tiles in a reduction of rows that fill their tiles.
+  uint64_t row_tiles = 2;
+  // A thread walks this many tiles in a reduction of rows that do not fill their tiles.
+  uint64_t edged_row_tiles = 8;
+  // A thread walks this many tiles in a reduction of columns.
+  uint64_t column_tiles = 16;
+  // A thread walks this many bytes in a streamed softmax.
+  uint64_t stream_bytes = 256;
+  // Up to this many of those bytes may wait in threadgroup memory for the second pass.
+  uint64_t stash_bytes = 224;
+  // A group reads this many contiguous bytes at each step down its columns.
+  uint64_t column_bytes = 256;
+  // This replaces column_bytes for a softmax that keeps its columns on the chip.
+  uint64_t held_bytes = 128;
+
+  // Splitting lines into parts.
+
+  // A softmax with fewer threadgroups than this is split.
+  uint64_t busy_groups = 2 * 132;
+  // The device runs this many threads at once.
+  uint64_t busy_threads = 1024 * 132;
+  // From this many tiles in a line, a second launch pays.
+  uint64_t split_from = 4;
+
+  // Radix selection and top-k.
+
+  // A histogram has at most this many bins, with which three rounds settle an f32.
+  uint64_t search_bins = 2048;
+  // A group that searches one part of a row has this many threads.
+  uint64_t search_threads = 512;
+  // Each of those threads has this many 16-byte loads in flight.
+  uint64_t search_depth = 1;
+  // A search is split only if a row has this many entries for each launch that the split takes.
+  uint64_t split_search_from = 8192;
+  // A thread holds this many 16-byte loads during rounds of argmax.
+  uint64_t argmax_depth = 8;
+  // Rounds of argmax beat a search while k times the length of a row is at most this.
+  uint64_t argmax_work = 1 << 15;
+  // If there are enough rows, each thread of top-k's search takes this many entries.
+  uint64_t select_entries = 32;
+  // A group sorts at most this many entries at once.
+  uint64_t sorted_entries = 4096;
+  // From this many entries in a row, top-k first finds the max of each block.
+  uint64_t blocks_from = 2048;
+  // Such a block has at least this many bytes.
+  uint64_t block_bytes = 128;
+
+  // The tiles of fills.
+
+  // A thread walks this many tiles in a fill that is bound by memory, if there is enough work.
+  uint64_t fill_tiles = 2;
+  // A thread walks this many tiles in a fill that is bound by arithmetic.
+  uint64_t busy_tiles = 16;
+  // A thread takes this many elements in each tile of such a fill.
+  uint64_t busy_elements = 16;
+
+  // Attention. The planner takes the largest tile that these limits allow.
+
+  // A threadgroup has at most this many SIMD groups.
+  uint64_t tile_simdgroups = 4;
+  // A block has this many rows, which must be 8 or 16.
+  uint64_t tile_block_rows = 16;
+  // A SIMD group takes at most this many blocks of rows.
+  uint64_t tile_blocks = 2;
+  // From this many elements in a head (its rows times its size), more than one block pays.
+  uint64_t tall_from = 1 << 17;
+  // A passing tile has at most this many rows.
+  uint64_t tile_columns = 64;
+  // At most this many passing tiles are in threadgroup memory at once.
+  uint64_t tile_stages = 2;
+  // A group's tiles take at most this much threadgroup memory.
+  uint64_t tile_bytes = 113 * 1024;
+  // A thread's sums take at most this many registers.
+  uint64_t tile_sums = 192;
+  // If this is 1, an own tile may be staged in threadgroup memory.
+  uint64_t tile_own_staged = 1;
+  // The device has this many multiprocessors. A kernel that would leave half of them idle is split.
+  uint64_t multiprocessors = 132;
+  // A multiprocessor has this much threadgroup memory.
+  uint64_t multiprocessor_bytes = 228 * 1024;
+  // This many SIMD groups keep a multiprocessor busy.
+  uint64_t multiprocessor_simdgroups = 16;
+  // At least this many tiles pass each part of a split.
+  uint64_t part_steps = 4;
+  // From this many keys, a mask is summarised.
+  uint64_t summary_from = 256;
+  // The passing tiles of a cohort may take this much of the last-level cache.
+  uint64_t cached_bytes = 16 << 20;
+  // A launch does at most this many multiply-adds.
+  uint64_t launch_products = UINT64_MAX;
+  // A threadgroup does at most this many multiply-adds in a launch. A longer walk is cut into
+  // chunks.
+  uint64_t group_products = UINT64_MAX;
 };
 
 enum class Maker { kApple, kNvidia };
 
 Tuning tuning_for(Maker maker, const Limits& limits);
 
-// The fields that override_tuning() takes, as they now stand.
+// Returns the current values of the fields that override_tuning() accepts.
 std::map<std::string, uint64_t> tuning_fields(Maker maker);
 
-// Replaces fields, by name, in every later tuning_for(). It is how tests reach each strategy with
-// small arrays, and how the tables are tuned. An empty map restores the tables.
+// Replaces the named fields in the result of every later tuning_for(). Tests use this to reach each
+// strategy with small arrays, and it is also how the values are tuned. An empty map restores the
+// built-in values.
 void override_tuning(const std::map<std::string, uint64_t>& fields);
 
 }  // namespace jmo::gpu

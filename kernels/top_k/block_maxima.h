@@ -1,7 +1,8 @@
-// Top-k's first step on long rows, which any number of groups share: the peak of each block.
+// The first step of top-k on long rows, which finds the max of each block of a row. Any number of
+// threadgroups can share this step.
 //
-// A row's top k entries lie in the k blocks with the highest peaks, where the earlier of equal
-// peaks counts as higher. So the next step reads only those, whatever the row holds.
+// A row's top k entries lie in the k blocks with the highest maxima, if the earlier of two equal
+// maxima counts as higher. The next step therefore reads only those blocks, whatever the row holds.
 #pragma once
 
 #include "kernels/lines/tile.h"
@@ -9,12 +10,13 @@
 
 namespace jmo {
 
-// A block is a tile, and each has a team. The workspace gets their keys, row by row.
+// A block is one tile, and has a team to itself. The kernel writes the key of each block's max to
+// the workspace, row by row.
 template <typename Walk>
 struct Peaks {
   using C = typename Walk::Config;
 
-  static inline uint peak(Tile<C> tile) {
+  static inline uint tile_max(Tile<C> tile) {
     Array<uint, Walk::run_size> keys;
 #pragma unroll
     for (int e = 0; e < Walk::run_size; ++e) {
@@ -31,10 +33,10 @@ struct Peaks {
     task.lane = Walk::lane(tid);
     task.line = quotient(block, p.tiles);
     task.exists = task.line < p.lines;
-    task.start.input = task.line * p.along.size;
+    task.start.input = task.line * p.inner_dim.size;
     const Footprint<C> at = Walk::footprint(p, task, block - task.line * p.tiles);
-    const uint own = is_interior<C>(at) ? peak(load_tile<C>(m, p, as_interior<C>(at)))
-                                        : peak(load_tile<C>(m, p, at));
+    const uint own = is_interior<C>(at) ? tile_max(load_tile<C>(m, p, as_interior<C>(at)))
+                                        : tile_max(load_tile<C>(m, p, at));
     const uint key = combine_lanes<1, C::lanes, Greatest<U32>>(own);
     if (task.exists && task.lane == 0) reinterpret_cast<device uint*>(m.workspace)[block] = key;
   }

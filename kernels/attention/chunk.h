@@ -1,29 +1,30 @@
-// A walk that would keep the GPU busy for too long is cut into legs, with a launch for each.
-// Between two legs a thread's sums wait in the workspace, so the cut changes no bit of the result.
+// Cuts a walk that would keep the GPU busy for too long into chunks, with one launch for each.
+// Between two chunks a thread's sums wait in the workspace, so the cuts change no bit of the
+// result. The planner sets C::in_legs if there is more than one chunk.
 #pragma once
 
 #include "kernels/attention/entry.h"
 
 namespace jmo {
 
-// The steps of a group's walk that this launch takes. Those that a mask skips count too.
+// The steps of a threadgroup's walk that this launch takes. Steps that a mask skips count too.
 template <typename C>
-struct Leg {
+struct Chunk {
   ulong first;
   ulong end;
 
-  // The last leg takes whatever is left.
-  static inline Leg of(constant AttentionParams& params) {
+  // The last chunk takes all the steps that are left.
+  static inline Chunk of(constant AttentionParams& params) {
     if (!C::in_legs) return {};
-    const ulong first = params.leg * params.leg_steps;
-    return {first, params.leg + 1 == params.legs ? ~ulong(0) : first + params.leg_steps};
+    const ulong first = params.chunk * params.chunk_steps;
+    return {first, params.chunk + 1 == params.chunks ? ~ulong(0) : first + params.chunk_steps};
   }
 
   inline bool ends_before(ulong step) const { return C::in_legs && step >= end; }
 };
 
-// Saves a thread's floats, or loads them, in the order in which it is given them. The planner
-// allows each thread C::sums of them. Adjacent threads use adjacent words.
+// Saves a thread's floats to the workspace, or loads them, in the order in which they are passed to
+// it. The planner allows each thread C::sums floats. Adjacent threads use adjacent words.
 template <typename C, bool Saves>
 struct Carrier {
   static constant constexpr int threads = 32 * C::simdgroups;
@@ -51,18 +52,19 @@ struct Carrier {
   }
 };
 
-// Loads what the leg before saved. The state's `carry` gives a Carrier all that a step changes.
+// Loads what the previous chunk saved. The state's function `carry` must pass the Carrier
+// everything that a step changes.
 template <typename C, typename State>
 inline void resume(thread State& state, Inputs inputs, constant AttentionParams& params,
                    Worker worker) {
-  if (C::in_legs && params.leg > 0) state.carry(Carrier<C, false>::of(inputs, params, worker));
+  if (C::in_legs && params.chunk > 0) state.carry(Carrier<C, false>::of(inputs, params, worker));
 }
 
-// Saves the state and returns true if another leg follows.
+// If another chunk follows, saves the state and returns true.
 template <typename C, typename State>
 inline bool suspend(thread State& state, Inputs inputs, constant AttentionParams& params,
                     Worker worker) {
-  if (!C::in_legs || params.leg + 1 == params.legs) return false;
+  if (!C::in_legs || params.chunk + 1 == params.chunks) return false;
   state.carry(Carrier<C, true>::of(inputs, params, worker));
   return true;
 }

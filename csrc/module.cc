@@ -6,11 +6,13 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "csrc/core/counters.h"
 #include "csrc/cpu/isa/dispatch.h"
+#include "csrc/families/all.h"
 #include "csrc/ffi/handlers.h"
 #include "csrc/ffi/host.h"
 #include "csrc/gpu/cuda/compiler.h"
@@ -51,7 +53,7 @@ Target target_named(std::string_view name) {
 using Types = std::vector<std::pair<std::string_view, Shape>>;
 using AttributeMap = std::map<std::string, Attribute>;
 
-// The results leave out the workspace.
+// Makes a call that can be checked and planned, but not run. `results` leaves out the workspace.
 Call without_memory(const Target& target, const Types& operands, Types results,
                     AttributeMap attributes) {
   const auto arrays = [](const Types& types) {
@@ -84,38 +86,61 @@ gpu::Plan plan(const std::string& gpu, std::string_view name, const Types& opera
   return to_plan(target, call).planner(maker, aligned, workspace)({});
 }
 
-// What a call on JAX's CPU platform would run, or nothing if it would go to Metal.
-std::optional<std::string> cpu_strategy(std::string_view name, const Types& operands,
-                                        const Types& results, const AttributeMap& attributes) {
+// Names the strategy that the CPU kernels would use.
+std::string cpu_strategy(std::string_view name, const Types& operands, const Types& results,
+                         const AttributeMap& attributes) {
   const Target target = target_named(name);
   const Call call = without_memory(target, operands, results, attributes);
-  const Work work = to_plan(target, call);
-  if (tries_metal(work)) return std::nullopt;
-  return work.plan_for_cpu().strategy;
+  return to_plan(target, call).plan_for_cpu().strategy;
 }
 
-// What Metal's threshold is compared with.
 uint64_t metal_size(std::string_view name, const Types& operands, const Types& results,
                     const AttributeMap& attributes) {
   const Target target = target_named(name);
   return target.check(without_memory(target, operands, results, attributes)).metal_size();
 }
 
+// An axis as the Python package takes it: its label, the label of the axis whose size it divides,
+// whether it is in a group, whether it may broadcast, and whether its size is fixed.
+using AxisFacts = std::tuple<std::string, std::string, bool, bool, bool>;
+
+// Takes each array's pattern and rank, with the main array first. Sizes may still be symbolic.
+std::vector<std::vector<AxisFacts>> axis_facts(
+    const std::vector<std::pair<std::string_view, size_t>>& patterns, const Shape& along) {
+  std::vector<Shape> shapes;
+  std::vector<Patterned> arrays;
+  shapes.reserve(patterns.size());
+  for (const auto& [pattern, rank] : patterns) {
+    arrays.push_back({"array", pattern, shapes.emplace_back(rank, -1)});
+  }
+  std::vector<std::vector<AxisFacts>> facts;
+  for (const Axes& axes : name_axes(arrays, along)) {
+    facts.emplace_back();
+    for (const Axis& axis : axes) {
+      facts.back().emplace_back(axis.label(), axis.divides, axis.place >= 0, axis.broadcasts,
+                                axis.fixed_size >= 0);
+    }
+  }
+  return facts;
+}
+
 void bind_families(nb::module_& m) {
-  // In the order of Role.
-  static constexpr const char* kRoles[] = {
-      "data",        "broadcast",     "per_line",         "per_row",   "fields",
-      "keys",        "scores",        "per_batch",        "per_query", "output",
-      "keys_output", "scores_output", "per_query_output", "reduced",   "positions",
-      "selected",    "workspace"};
+  // These are in the order of Role.
+  static constexpr const char* kRoles[] = {"input", "setting", "result", "workspace"};
   nb::class_<Operand>(m, "Operand")
       .def_ro("name", &Operand::name)
+      .def_ro("axes", &Operand::axes)
       .def_prop_ro("role", [](const Operand& o) { return kRoles[static_cast<size_t>(o.role)]; })
       .def_prop_ro("dtype", [](const Operand& o) { return o.dtype ? info(*o.dtype).name : ""; })
       .def_prop_ro("flagged", [](const Operand& o) {
         return o.present == flagged || o.present == flagged_if_known;
       });
   m.def("operands", [](std::string_view name) { return target_named(name).signature.operands; });
+  m.def("name_axes", axis_facts);
+  m.attr("variadic") = kVariadic;
+  m.attr("most_top_k_on_gpu") = TopKProblem::kMostOnGpu;
+  m.attr("max_head_size") = AttentionProblem::kMaxHeadSize;
+  m.attr("max_attention_length") = AttentionProblem::kMaxLength;
 
   nb::class_<OpInfo>(m, "OpInfo")
       .def_prop_ro("target",
@@ -153,6 +178,9 @@ void bind_planners(nb::module_& m) {
         "aligned"_a = true, "workspace"_a = UINT64_MAX);
   m.def("cpu_strategy", cpu_strategy);
   m.def("metal_size", metal_size);
+  m.def("set_metal_size", [](std::string_view op, uint64_t least) {
+    set_metal_size(named<Op>(kOps, op, "op"), least);
+  });
   m.def("tuning", [](const std::string& gpu) { return gpu::tuning_fields(maker_of(gpu)); });
   m.def("override_tuning", gpu::override_tuning);
 }

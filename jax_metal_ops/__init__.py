@@ -10,6 +10,7 @@ elsewhere. `explain` tells you which of the two a call would use, and why.
 
 from jax_metal_ops import random
 from jax_metal_ops._src.backends import export_checks, implementations
+from jax_metal_ops._src.dispatch import settings as _settings
 from jax_metal_ops._src.tools.explain import explain
 from jax_metal_ops.fill import full, ones, sequence, sparsify, trig, zeros
 from jax_metal_ops.nn import (
@@ -38,6 +39,8 @@ from jax_metal_ops.reductions import (
     top_k,
     var,
 )
+
+_settings.give_metal_sizes_to_handlers()  # It needs every family of ops to be imported.
 
 __all__ = [
     "all",

@@ -11,9 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_metal_ops._src import arguments as _arguments
 from jax_metal_ops._src.backends import Implementation
-from jax_metal_ops._src.ops.fill import full as _full
-from jax_metal_ops._src.ops.fill import patterns as _patterns
-from jax_metal_ops._src.ops.fill import sequence as _sequence
+from jax_metal_ops._src.ops import fill as _fill
 
 __all__ = ["full", "ones", "sequence", "sparsify", "trig", "zeros"]
 
@@ -33,7 +31,7 @@ def full(
     [[7 7]
      [7 7]]
     """
-    return _full.full(shape, fill_value, dtype, device, out_sharding, implementation)
+    return _fill.full(shape, fill_value, dtype, device, out_sharding, implementation)
 
 
 def zeros(
@@ -92,7 +90,7 @@ def sequence(
     >>> print(sequence(7, 3, -1, stop=1))
     [3 2 1 3 2 1 3]
     """
-    return _sequence.SEQUENCE.apply(shape, start, step, stop, dtype, implementation)
+    return _fill.SEQUENCE.apply(shape, start, step, stop, dtype, implementation)
 
 
 def trig(
@@ -110,7 +108,7 @@ def trig(
     >>> print(trig(3, "sin", dtype="float16"))
     [0.     0.8413 0.909 ]
     """
-    return _patterns.TRIG.apply(shape, fn, absolute, dtype, implementation)
+    return _fill.TRIG.apply(shape, fn, absolute, dtype, implementation)
 
 
 def sparsify(
@@ -127,4 +125,4 @@ def sparsify(
      [ 0  6  0  8]
      [ 0 10 11  0]]
     """
-    return _patterns.SPARSIFY.apply(x, start, implementation)
+    return _fill.SPARSIFY.apply(x, start, implementation)

@@ -8,13 +8,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_metal_ops._src.arguments import Axis
 from jax_metal_ops._src.backends import Implementation
-from jax_metal_ops._src.ops.attention import as_in_flax as _as_in_flax
-from jax_metal_ops._src.ops.attention import dot_product as _dot_product
-from jax_metal_ops._src.ops.loss import cross_entropy as _cross_entropy
-from jax_metal_ops._src.ops.loss import linear as _linear
-from jax_metal_ops._src.ops.reduce import normalizers as _normalizers
-from jax_metal_ops._src.ops.sample import sampling as _sampling
-from jax_metal_ops._src.ops.softmax import forward as _forward
+from jax_metal_ops._src.ops import attention as _attention
+from jax_metal_ops._src.ops import loss as _loss
+from jax_metal_ops._src.ops import reduce as _reduce
+from jax_metal_ops._src.ops import sample as _sample
+from jax_metal_ops._src.ops import softmax as _softmax
 
 __all__ = [
     "cross_entropy",
@@ -83,7 +81,7 @@ def dot_product_attention(
     >>> print(dot_product_attention(query, cache, cache, is_causal=True, query_offset=1))
     [[[2.]]]
     """
-    return _dot_product.dot_product_attention(
+    return _attention.dot_product_attention(
         query,
         key,
         value,
@@ -137,7 +135,7 @@ def flax_attention(
     [1. 2.]
     """
     # The signature names every keyword, because Linen passes only those that it finds there.
-    options = _as_in_flax.Options(
+    options = _attention.FlaxOptions(
         broadcast_dropout,
         dropout_rng,
         dropout_rate,
@@ -152,7 +150,7 @@ def flax_attention(
         qk_attn_weights_einsum,
         attn_weights_value_einsum,
     )
-    return _as_in_flax.attention(query, key, value, bias, mask, options, implementation)
+    return _attention.flax_attention(query, key, value, bias, mask, options, implementation)
 
 
 def softmax(
@@ -180,7 +178,7 @@ def softmax(
     [[1.  0. ]
      [0.5 0.5]]
     """
-    return _forward.SOFTMAX.apply(x, axis, where, scale, is_causal, implementation)
+    return _softmax.SOFTMAX.apply(x, axis, where, scale, is_causal, implementation)
 
 
 def log_softmax(
@@ -198,7 +196,7 @@ def log_softmax(
     >>> print(log_softmax(jnp.array([3.0, 5.0]), where=jnp.array([True, False])))
     [  0. -inf]
     """
-    return _forward.LOG_SOFTMAX.apply(x, axis, where, scale, is_causal, implementation)
+    return _softmax.LOG_SOFTMAX.apply(x, axis, where, scale, is_causal, implementation)
 
 
 def logsumexp(
@@ -220,7 +218,7 @@ def logsumexp(
     >>> print(logsumexp(jnp.array([1000.0, -jnp.inf])))
     1000.0
     """
-    return _normalizers.LOGSUMEXP.apply(
+    return _reduce.LOGSUMEXP.apply(
         a, axis, None, keepdims, where, implementation, b, return_sign=bool(return_sign)
     )
 
@@ -256,7 +254,7 @@ def cross_entropy(
     >>> print(cross_entropy(jnp.zeros((3, 2)), jnp.array([1, -100, 2]), ignore_index=-100).round(3))
     [0.693 0.      nan]
     """
-    return _cross_entropy.cross_entropy(
+    return _loss.cross_entropy(
         logits, labels, axis, where, ignore_index, label_smoothing, implementation
     )
 
@@ -293,7 +291,7 @@ def linear_cross_entropy(
     >>> print(f"{linear_cross_entropy(x, w, labels, ignore_index=-100):.3f}")
     0.693
     """
-    return _linear.linear_cross_entropy(
+    return _loss.linear_cross_entropy(
         x, w, labels, ignore_index, label_smoothing, reduction, implementation
     )
 
@@ -329,4 +327,4 @@ def sample(
     >>> print(sample(jax.random.key(0), jnp.log(jnp.array([0.1, 0.6, 0.3])), top_p=0.5))
     1
     """
-    return _sampling.sample(key, logits, implementation, temperature, top_k, top_p, min_p)
+    return _sample.sample(key, logits, implementation, temperature, top_k, top_p, min_p)

@@ -11,9 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_metal_ops._src.backends import Implementation
-from jax_metal_ops._src.ops.random import floats as _floats
-from jax_metal_ops._src.ops.random import integers as _integers
-from jax_metal_ops._src.ops.random import unique as _unique
+from jax_metal_ops._src.ops import random as _random
 
 __all__ = ["normal", "randint", "uniform", "unique"]
 
@@ -37,7 +35,7 @@ def uniform(
     >>> print(uniform(jax.random.key(0), (4,), maxval=100, integer_valued=True))
     [95. 98. 33. 47.]
     """
-    return _floats.UNIFORM.apply(
+    return _random.UNIFORM.apply(
         key, minval, maxval, shape, dtype, integer_valued, implementation, out_sharding
     )
 
@@ -63,7 +61,7 @@ def normal(
     >>> print(normal(jax.random.key(0), (4,), mean=100, stddev=10, integer_valued=True))
     [116. 120.  96.  99.]
     """
-    return _floats.NORMAL.apply(
+    return _random.NORMAL.apply(
         key,
         mean,
         stddev,
@@ -72,7 +70,7 @@ def normal(
         integer_valued,
         implementation,
         out_sharding,
-        _floats.unusual_mode(mode),
+        _random.unusual_mode(mode),
     )
 
 
@@ -92,7 +90,7 @@ def randint(
     >>> print(randint(jax.random.key(0), (4,), -8, 8, "int4"))
     [-3 -8 0 5]
     """
-    return _integers.randint(key, shape, minval, maxval, dtype, implementation, out_sharding)
+    return _random.randint(key, shape, minval, maxval, dtype, implementation, out_sharding)
 
 
 def unique(
@@ -114,4 +112,4 @@ def unique(
     >>> print(unique(jax.random.key(0), (5,), "int8", 10, 15).sort())
     [10 11 12 13 14]
     """
-    return _unique.unique(key, shape, dtype, minval, maxval, implementation)
+    return _random.unique(key, shape, dtype, minval, maxval, implementation)

@@ -12,11 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_metal_ops._src.arguments import Axis
 from jax_metal_ops._src.backends import Implementation
-from jax_metal_ops._src.ops.reduce import accumulations as _accumulations
-from jax_metal_ops._src.ops.reduce import extrema as _extrema
-from jax_metal_ops._src.ops.reduce import moments as _moments
-from jax_metal_ops._src.ops.reduce import positions as _positions
-from jax_metal_ops._src.ops.top_k import selection as _selection
+from jax_metal_ops._src.ops import reduce as _reduce
+from jax_metal_ops._src.ops import top_k as _top_k
 
 __all__ = [
     "all",
@@ -57,7 +54,7 @@ def sum(
     [3. 3.]
     """
     options = {"dtype": dtype, "promote_integers": promote_integers}
-    return _accumulations.SUM.apply_to(
+    return _reduce.SUM.apply_placed(
         out_sharding,
         reduction_order,
         a,
@@ -85,9 +82,7 @@ def prod(
 ) -> Array:
     """Computes `jax.numpy.prod`. f16 and bf16 accumulate in f32, even if `dtype` names them."""
     options = {"dtype": dtype, "promote_integers": promote_integers}
-    return _accumulations.PROD.apply(
-        a, axis, out, keepdims, where, implementation, initial, **options
-    )
+    return _reduce.PROD.apply(a, axis, out, keepdims, where, implementation, initial, **options)
 
 
 def max(
@@ -103,7 +98,7 @@ def max(
     implementation: Implementation | None = None,
 ) -> Array:
     """Computes `jax.numpy.max`. The result is NaN if any of the reduced entries is NaN."""
-    return _extrema.MAX.apply_to(
+    return _reduce.MAX.apply_placed(
         out_sharding, reduction_order, a, axis, out, keepdims, where, implementation, initial
     )
 
@@ -119,7 +114,7 @@ def min(
     implementation: Implementation | None = None,
 ) -> Array:
     """Computes `jax.numpy.min`. The result is NaN if any of the reduced entries is NaN."""
-    return _extrema.MIN.apply(a, axis, out, keepdims, where, implementation, initial)
+    return _reduce.MIN.apply(a, axis, out, keepdims, where, implementation, initial)
 
 
 def any(
@@ -132,7 +127,7 @@ def any(
     implementation: Implementation | None = None,
 ) -> Array:
     """Computes `jax.numpy.any`."""
-    return _extrema.ANY.apply(a, axis, out, keepdims, where, implementation)
+    return _reduce.ANY.apply(a, axis, out, keepdims, where, implementation)
 
 
 def all(
@@ -145,7 +140,7 @@ def all(
     implementation: Implementation | None = None,
 ) -> Array:
     """Computes `jax.numpy.all`."""
-    return _extrema.ALL.apply(a, axis, out, keepdims, where, implementation)
+    return _reduce.ALL.apply(a, axis, out, keepdims, where, implementation)
 
 
 def mean(
@@ -159,7 +154,7 @@ def mean(
     implementation: Implementation | None = None,
 ) -> Array:
     """Computes `jax.numpy.mean`."""
-    return _moments.MEAN.apply(a, axis, out, keepdims, where, implementation, dtype=dtype)
+    return _reduce.MEAN.apply(a, axis, out, keepdims, where, implementation, dtype=dtype)
 
 
 def var(
@@ -183,8 +178,8 @@ def var(
     >>> print(var(jnp.array([1e7, 1e7 + 1])))
     0.25
     """
-    fixed, traced = _moments.choose_correction(ddof, correction)
-    return _moments.VAR.apply(
+    fixed, traced = _reduce.choose_correction(ddof, correction)
+    return _reduce.VAR.apply(
         a, axis, out, keepdims, where, implementation, mean, traced, dtype=dtype, fixed=fixed
     )
 
@@ -203,8 +198,8 @@ def std(
     implementation: Implementation | None = None,
 ) -> Array:
     """Computes `jax.numpy.std`. It takes the square root of `var` before rounding to the dtype."""
-    fixed, traced = _moments.choose_correction(ddof, correction)
-    return _moments.STD.apply(
+    fixed, traced = _reduce.choose_correction(ddof, correction)
+    return _reduce.STD.apply(
         a, axis, out, keepdims, where, implementation, mean, traced, dtype=dtype, fixed=fixed
     )
 
@@ -228,7 +223,7 @@ def argmax(
     >>> print(argmax(jnp.array([5, 1, 1]), where=jnp.array([False, True, True])))
     1
     """
-    return _positions.ARGMAX.apply(a, axis, out, keepdims, where, implementation)
+    return _reduce.ARGMAX.apply(a, axis, out, keepdims, where, implementation)
 
 
 def argmin(
@@ -241,7 +236,7 @@ def argmin(
     implementation: Implementation | None = None,
 ) -> Array:
     """Computes `jax.numpy.argmin`. It treats axes, masks, ties and NaN as `argmax` does."""
-    return _positions.ARGMIN.apply(a, axis, out, keepdims, where, implementation)
+    return _reduce.ARGMIN.apply(a, axis, out, keepdims, where, implementation)
 
 
 def max_with_index(
@@ -261,7 +256,7 @@ def max_with_index(
     >>> print(*max_with_index(jnp.array([1.0, 7.0, 7.0])))
     7.0 1
     """
-    return _positions.MAX_WITH_INDEX.apply(a, axis, None, keepdims, where, implementation)
+    return _reduce.MAX_WITH_INDEX.apply(a, axis, None, keepdims, where, implementation)
 
 
 def min_with_index(
@@ -277,7 +272,7 @@ def min_with_index(
     If `where` masks all of the reduced entries, the index is -1. The value is then inf, or the
     highest value of a dtype that has no infinity.
     """
-    return _positions.MIN_WITH_INDEX.apply(a, axis, None, keepdims, where, implementation)
+    return _reduce.MIN_WITH_INDEX.apply(a, axis, None, keepdims, where, implementation)
 
 
 def top_k(
@@ -298,4 +293,4 @@ def top_k(
     >>> print(*top_k(jnp.array([1.0, 7.0, 3.0, 7.0]), 3))
     [7. 7. 3.] [1 3 2]
     """
-    return _selection.top_k(operand, k, axis, implementation)
+    return _top_k.top_k(operand, k, axis, implementation)

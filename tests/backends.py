@@ -12,7 +12,7 @@ import pytest
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src.compat import enable_x64
-from jax_metal_ops._src.core import choice
+from jax_metal_ops._src.dispatch import Verdict, crossovers
 from jax_metal_ops._src.tools.check import launches_since
 
 # JAX remembers what a function lowered to. Its caches include this value in their keys.
@@ -21,7 +21,7 @@ _CACHE_KEY = jax.make_user_context(False) if hasattr(jax, "make_user_context") e
 
 def _ignoring_crossovers():
     """Replaces the step of the default that weighs a call's size against the crossovers."""
-    return mock.patch.object(choice, "decide", lambda *_: choice.Verdict(True, "this is a test"))
+    return mock.patch.object(crossovers, "judge", lambda *_: Verdict(True, "this is a test"))
 
 
 @contextlib.contextmanager

@@ -8,9 +8,10 @@ OPS = native.ops()
 
 
 def plan(gpu, op, dtype, shape, axes, *, output=None, index="int32", byte=-1, k=1, **options):
-    """A flagged operand is there if the options give its shape. The rest are `native.plan`'s.
+    """Plans a call on lines. It has an optional operand if the options give that operand's shape.
 
-    `settings` is the shape of that operand, less the axis of its words.
+    The option `settings` is the shape of that operand without its last axis, which holds the words.
+    Any other options go to `native.plan`.
     """
     facts = OPS[op]
     kept = [size for axis, size in enumerate(shape) if axis not in axes]
@@ -22,42 +23,46 @@ def plan(gpu, op, dtype, shape, axes, *, output=None, index="int32", byte=-1, k=
             given = options.pop(operand.name, None)
             attributes[f"has_{operand.name}"] = given is not None
             operands += [(operand.dtype or "float32", given)] * (given is not None)
-        elif operand.role == "data" and facts.inputs:
+        elif operand.role == "input" and facts.inputs:
             operands.append((dtype, shape))
-        elif operand.role == "fields":
+        elif operand.name == "settings":
             operands.append((operand.dtype, (*options.pop(operand.name), 2 * facts.fields)))
-        elif operand.role == "output":
+        elif operand.name == "output":
             results.append((output or dtype, shape))
-        elif operand.role == "reduced" and facts.values:
-            results.append((output or dtype, kept + [facts.values] * (facts.values > 1)))
-        elif operand.role == "positions" and facts.indexed:
-            results.append((index, kept))
-        elif operand.role == "selected":
+        elif operand.axes == "*rows k":
             results.append((operand.dtype or output or dtype, [*kept, k]))
+        elif operand.name == "values" and facts.values:
+            results.append((output or dtype, kept + [facts.values] * (facts.values > 1)))
+        elif operand.name == "positions" and facts.indexed:
+            results.append((index, kept))
     return native.plan(gpu, facts.target, operands, results, attributes, **options)
 
 
 def plan_attention(gpu, *problem, aligned=True, workspace=2**64 - 1, **options):
-    """As `plan`, with the arguments of `attention_call`."""
+    """Plans a call of attention, from the arguments of `attention_call`."""
     call = attention_call(gpu, *problem, **options)
     return native.plan(gpu, *call, aligned=aligned, workspace=workspace)
 
 
 def attention_call(gpu, op, dtype, query, key, *, left=2**40, right=2**40, exact=False, **options):
-    """A call as the extension takes it, from the shapes of the query, the key and any flagged
+    """Describes a call to the extension, from the shapes of the query, the key and any optional
     operand. The bias has the query's dtype."""
     *batch, queries, heads, _ = query
-    shapes = dict(data=query, keys=key, per_query=(*batch, heads, queries, 2), output=query)
-    shapes["per_batch"] = (1,) * len(query)
+    shapes = {
+        "*batch queries heads size": query,
+        "*batch keys key_heads/heads size": key,
+        "*batch heads queries 2": (*batch, heads, queries, 2),
+        "*batch? 1 1 1": (1,) * len(query),
+    }
     attributes = dict(op=op, implementation=gpu, left=left, right=right, exact=exact)
     operands, results = [], []
     for operand in native.operands(OPS[op].target):
-        shape = shapes.get(operand.role.removesuffix("_output"))
+        shape = shapes.get(operand.axes)
         if operand.flagged:
             shape = options.pop(operand.name, None)
             attributes[f"has_{operand.name}"] = shape is not None
         if shape is not None:
-            arrays = results if operand.role.endswith("output") else operands
+            arrays = results if operand.role == "result" else operands
             arrays.append((operand.dtype or dtype, shape))
     assert not options, options
     return OPS[op].target, operands, results, attributes

@@ -1,4 +1,5 @@
-// A custom call, decoded by its family's declaration. docs/ffi.md has the format.
+// A custom call, decoded and checked by what its kernel family declares. docs/ffi.md has the
+// format.
 #pragma once
 
 #include <cstdint>
@@ -10,70 +11,59 @@
 #include <variant>
 #include <vector>
 
+#include "csrc/core/axes.h"
 #include "csrc/core/dtype.h"
 #include "csrc/core/error.h"
 
 namespace jmo {
 
-using Shape = std::vector<int64_t>;
-
-// As Python shows it.
-std::string describe(const Shape& shape);
-
 struct Array {
   DType dtype = DType::kU8;
   Shape shape;
-  void* data = nullptr;  // null in a call that is only planned
+  void* data = nullptr;  // This is null in a call that is only planned.
 };
 
-// How an operand or a result relates to the call's main array: its first data, or else its output.
-// Checks, binding, batching and sharding all follow from this.
+// What the kernels do with an array.
 enum class Role {
-  kData,       // has its shape and dtype
-  kBroadcast,  // has its rank, with size 1 wherever it broadcasts
-  kPerLine,    // the same, and size 1 from the first reduced axis on
-  kPerRow,     // the same, and only the last axis may be reduced
-  kFields,     // as kPerLine, but its last axis holds the op's settings
-  // Attention's main array is (batch..., queries, heads, head size). The rest have its rank.
-  kKeys,            // (batch..., keys, key heads, head size)
-  kScores,          // (batch..., heads, queries, keys), with size 1 wherever it broadcasts
-  kPerBatch,        // (batch..., 1, 1, 1), likewise
-  kPerQuery,        // (batch..., heads, queries, 1 or 2)
-  kOutput,          // a result of its shape
-  kKeysOutput,      // a result like kKeys
-  kScoresOutput,    // a result like kScores, summed along each axis of size 1
-  kPerQueryOutput,  // a result like kPerQuery
-  kReduced,         // a result of one value for each line, or several along one more axis
-  kPositions,       // a result of one position in each line
-  kSelected,        // a result of its shape, but for a last axis that may be shorter
-  kWorkspace,       // scratch memory of any size
+  kInput,      // They read it in packs of up to 16 bytes, if it is aligned.
+  kSetting,    // They read a few numbers from it for each line or batch entry.
+  kResult,     // They write it.
+  kWorkspace,  // It is scratch memory of any size.
 };
 
-constexpr bool is_per_line(Role role) { return role >= Role::kPerLine && role <= Role::kFields; }
-constexpr bool is_result(Role role) { return role >= Role::kOutput; }
+constexpr bool is_result(Role role) { return role >= Role::kResult; }
 
 class Call;
 
+// The declaration of an operand or a result.
 struct Operand {
   using Presence = bool (*)(const Call&, const Operand&);
 
   const char* name;
   Role role;
-  std::optional<DType> dtype = {};  // if it is always the same
-  Presence present = nullptr;       // if it is not always there
+  // A pattern, as in axes.h. If it is kVariadic, the declaration stands for any number of operands.
+  // The call's string attribute "<name>_axes" then lists their patterns, with commas between them.
+  std::string_view axes;
+  std::optional<DType> dtype = {};  // It is given if the dtype is always the same.
+  Presence present = nullptr;       // It is given if the operand is optional.
 };
 
-// There if the attribute "has_<name>" is true.
+inline constexpr std::string_view kVariadic = "...";
+inline constexpr Operand kWorkspace = {"workspace", Role::kWorkspace, "*scratch", DType::kU8};
+
+// Says that an operand is present if the attribute "has_<name>" is true.
 bool flagged(const Call& call, const Operand& operand);
 
-// The same, for an operand that programs exported by earlier releases have no attribute for.
+// Says the same, for an operand that programs exported by earlier releases have no attribute for.
 bool flagged_if_known(const Call& call, const Operand& operand);
 
 // What a family of kernels declares. Its GPU entry point takes its buffers in the same order.
-// Never destroy one: XLA's threads may still run a handler while the process exits.
+// Never destroy a Signature: XLA's threads may still run a handler while the process exits.
 struct Signature {
   const char* target;
-  std::vector<Operand> operands;  // then the results
+  // The operands come first, then the results, and then a variadic operand if there is one. The
+  // call's main array is its first input, or its first result if it has no input.
+  std::vector<Operand> operands;
 };
 
 using Attribute = std::variant<bool, int64_t, double, std::string_view, Shape>;
@@ -83,11 +73,13 @@ using Attributes = std::function<bool(std::string_view name, Attribute& value)>;
 
 Attributes attributes_in(std::map<std::string, Attribute> values);
 
-// A declared operand, and the array that the call has for it.
+// A declared operand, with the array that the call has for it. It is false if the call has none.
 struct Argument : Array {
-  const Operand* declared = nullptr;  // null if there is none
+  const Operand* declared = nullptr;
+  bool present = false;
+  Axes axes = {};
 
-  explicit operator bool() const { return declared != nullptr; }
+  explicit operator bool() const { return present; }
   size_t bytes() const;
 
   template <typename T>
@@ -95,11 +87,12 @@ struct Argument : Array {
     return static_cast<T*>(data);
   }
 
+  // Throws InvalidArgument if the array has another dtype.
   void expect(DType wanted) const;
-  void expect(const Shape& wanted) const;
 };
 
-// Anyone can write a custom call by hand, so whatever is amiss throws InvalidArgument.
+// Anyone can write a custom call by hand. So the constructor checks the number of arrays, their
+// declared dtypes and their shapes, and throws InvalidArgument if any is wrong.
 class Call {
  public:
   Call(const Signature& signature, Attributes attributes, std::vector<Array> operands,
@@ -113,23 +106,33 @@ class Call {
                           "' is missing or has a wrong type");
   }
 
-  // For one that older programs lack.
+  // Reads an attribute that a call may lack.
   template <typename T>
   T attribute_or(std::string_view name, T otherwise) const {
     Attribute value = otherwise;
     return attributes_(name, value) ? std::get<T>(std::move(value)) : otherwise;
   }
 
+  // The first throws if the family declares no such operand. The second gives null unless the call
+  // has one.
   const Argument& operator[](std::string_view name) const;
+  const Argument* find(std::string_view name) const;
+
+  const Argument& main() const { return arguments[main_]; }
 
   const Signature& signature;
-  std::vector<Argument> arguments;  // one for each that is declared
+  std::vector<Argument> arguments;  // These are in the order of the declaration, present or not.
 
-  // Whether XLA rounds a * b + c once in a dtype, where this call runs. Null if it never does.
+  // Tells whether XLA rounds a * b + c only once in a dtype, on the device where this call runs. It
+  // is null if XLA never does.
   bool (*fuses)(DType) = nullptr;
 
  private:
+  std::vector<std::string_view> patterns_for(const Operand& declared) const;
+  void check_shapes(const std::vector<std::string_view>& patterns);
+
   Attributes attributes_;
+  size_t main_ = 0;
 };
 
 }  // namespace jmo

@@ -25,17 +25,17 @@ enum class DType {
   kU4
 };
 
-// Kernels see nibbles as the bytes that hold them, two to each.
+// Kernels see 4-bit integers, or nibbles, as the bytes that hold them, two to a byte.
 enum class Kind { kBool, kSigned, kUnsigned, kFloat, kNibbles };
 
 struct DTypeInfo {
-  std::string_view name;  // as NumPy spells it
-  std::string_view msl;   // its struct in kernels/lib/elements.h; empty if GPUs have none
+  std::string_view name;  // This is NumPy's name.
+  std::string_view msl;   // This names its struct in kernels/lib/elements.h, if GPUs have one.
   Kind kind;
   size_t bytes;
 };
 
-// In the order of DType.
+// The rows are in the order of DType.
 inline constexpr DTypeInfo kDTypes[] = {
     {"bool", "Bool", Kind::kBool, 1},      {"int8", "S8", Kind::kSigned, 1},
     {"int16", "S16", Kind::kSigned, 2},    {"int32", "S32", Kind::kSigned, 4},

@@ -6,12 +6,13 @@
 
 namespace jmo {
 
-// The caller's arguments are wrong. Any other exception is a failure of the machine or a driver.
+// This says that the caller's arguments are wrong. Any other exception is a failure of the machine
+// or a driver.
 struct InvalidArgument : std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
 
-// The enumerator whose row of a table has this name.
+// Gives the enumerator whose row of a table has this name.
 template <typename Enum, typename Row, size_t N>
 Enum named(const Row (&table)[N], std::string_view name, const char* what) {
   for (size_t i = 0; i < N; ++i) {

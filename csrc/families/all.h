@@ -14,7 +14,7 @@ struct Tag {
   using Problem = P;
 };
 
-// Calls visit(Tag<P>()) for each family's problem P, in the order of Family. Each is an FFI target.
+// Calls visit(Tag<P>()) with each family's problem type P, in the order of Family.
 template <typename Visit>
 void for_each_family(Visit visit) {
   visit(Tag<SoftmaxProblem>());

@@ -8,22 +8,26 @@
 namespace jmo {
 namespace {
 
-constexpr int64_t kMaxHeadSize = 256;
-constexpr int64_t kMaxLength = int64_t{1} << 29;  // sums of positions then fit an int
 constexpr int64_t kOpen = int64_t{1} << 40;
 
+constexpr const char* kQueries = "*batch queries heads size";
+constexpr const char* kKeys = "*batch keys key_heads/heads size";
+constexpr const char* kScores = "*batch? heads? queries? keys?";
+constexpr const char* kPerBatch = "*batch? 1 1 1";
+constexpr const char* kPairs = "*batch heads queries 2";
+
 const Signature* declare(const char* target, const std::vector<Operand>& own) {
-  std::vector<Operand> all = {{"query", Role::kData},
-                              {"key", Role::kKeys},
-                              {"value", Role::kKeys},
-                              {"scale", Role::kPerBatch, DType::kF32},
-                              {"bias", Role::kScores, {}, flagged},
-                              {"mask", Role::kScores, DType::kBool, flagged},
-                              {"query_lengths", Role::kPerBatch, DType::kS32, flagged},
-                              {"key_lengths", Role::kPerBatch, DType::kS32, flagged},
-                              {"offsets", Role::kPerBatch, DType::kS32, flagged}};
+  std::vector<Operand> all = {{"query", Role::kInput, kQueries},
+                              {"key", Role::kInput, kKeys},
+                              {"value", Role::kInput, kKeys},
+                              {"scale", Role::kSetting, kPerBatch, DType::kF32},
+                              {"bias", Role::kInput, kScores, {}, flagged},
+                              {"mask", Role::kInput, kScores, DType::kBool, flagged},
+                              {"query_lengths", Role::kSetting, kPerBatch, DType::kS32, flagged},
+                              {"key_lengths", Role::kSetting, kPerBatch, DType::kS32, flagged},
+                              {"offsets", Role::kSetting, kPerBatch, DType::kS32, flagged}};
   all.insert(all.end(), own.begin(), own.end());
-  all.push_back({"workspace", Role::kWorkspace, DType::kU8});
+  all.push_back(kWorkspace);
   return new Signature{target, all};
 }
 
@@ -39,51 +43,17 @@ void expect_float(const Argument& argument) {
          "must be float32, bfloat16 or float16, not " + std::string(info(argument.dtype).name));
 }
 
-// The query's batch axes, and then these.
-Shape batched(const Call& call, std::initializer_list<int64_t> sizes) {
-  const Shape& query = call["query"].shape;
-  Shape shape(query.begin(), query.end() - 3);
-  shape.insert(shape.end(), sizes);
-  return shape;
-}
-
-Shape broadcast_strides(const Argument& argument, const Shape& whole) {
-  Shape strides(whole.size());
-  bool fits = argument.shape.size() == whole.size();
-  for (int64_t axis = whole.size() - 1, stride = 1; fits && axis >= 0; --axis) {
-    const int64_t size = argument.shape[axis];
-    fits = size == 1 || size == whole[axis];
-    strides[axis] = size == 1 ? 0 : stride;
-    stride *= size;
-  }
-  if (!fits) refuse(argument, "must have the rank of, and broadcast to, " + describe(whole));
-  return strides;
-}
-
-// Returns the strides along the last three axes.
-ScoreStrides follow(const Argument& argument, const Shape& whole, BatchOperand operand,
-                    BatchAxis* axes) {
-  if (!argument) return {};
-  const Shape strides = broadcast_strides(argument, whole);
-  const size_t rank = whole.size() - 3;
-  for (size_t axis = rank; axis-- > 0;) {
-    if (whole[axis] > 1) axes++->strides[operand] = strides[axis];
-  }
-  return {uint64_t(strides[rank]), uint64_t(strides[rank + 1]), uint64_t(strides[rank + 2])};
-}
-
 AttentionShape sizes_of(const Argument& query, const Argument& key) {
+  constexpr int64_t kMaxLength = AttentionProblem::kMaxLength;
   const size_t rank = query.shape.size();
-  if (rank < 3) refuse(query, "must have at least three axes");
-  if (key.shape.size() != rank) refuse(key, "must have the query's rank");
   for (const Argument* argument : {&query, &key}) {
     if (!argument->bytes()) refuse(*argument, "must not be empty");
   }
   const int64_t *q = &query.shape[rank - 3], *k = &key.shape[rank - 3];
-  if (q[2] > kMaxHeadSize) refuse(query, "must have heads of at most 256 elements");
+  if (q[2] > AttentionProblem::kMaxHeadSize)
+    refuse(query, "must have heads of at most 256 elements");
   if (q[0] * q[1] > kMaxLength) refuse(query, "must have at most 2^29 positions times heads");
   if (k[0] > kMaxLength) refuse(key, "must have at most 2^29 positions");
-  if (q[1] % k[1]) refuse(key, "must have a number of heads that divides the query's");
 
   AttentionShape shape = {};
   shape.queries = q[0], shape.heads = q[1], shape.head_size = q[2];
@@ -99,21 +69,21 @@ AttentionShape sizes_of(const Argument& query, const Argument& key) {
 
 }  // namespace
 
-const Signature& AttentionProblem::kSignature =
-    *declare("jax_metal_ops_attention",
-             {{"output", Role::kOutput}, {"statistics", Role::kPerQueryOutput, DType::kF32}});
+const Signature& AttentionProblem::kSignature = *declare(
+    "jax_metal_ops_attention",
+    {{"output", Role::kResult, kQueries}, {"statistics", Role::kResult, kPairs, DType::kF32}});
 
-const Signature& AttentionGradientProblem::kSignature =
-    *declare("jax_metal_ops_attention_gradient",
-             {{"output", Role::kData},
-              {"statistics", Role::kPerQuery, DType::kF32},
-              {"cotangent", Role::kData},
-              {"residual_cotangent", Role::kPerQuery, DType::kF32, flagged_if_known},
-              {"query_gradient", Role::kOutput},
-              {"key_gradient", Role::kKeysOutput},
-              {"value_gradient", Role::kKeysOutput},
-              {"query_sums", Role::kPerQueryOutput, DType::kF32},
-              {"bias_gradient", Role::kScoresOutput, {}, flagged}});
+const Signature& AttentionGradientProblem::kSignature = *declare(
+    "jax_metal_ops_attention_gradient",
+    {{"output", Role::kInput, kQueries},
+     {"statistics", Role::kInput, kPairs, DType::kF32},
+     {"cotangent", Role::kInput, kQueries},
+     {"residual_cotangent", Role::kInput, "*batch heads queries 1", DType::kF32, flagged_if_known},
+     {"query_gradient", Role::kResult, kQueries},
+     {"key_gradient", Role::kResult, kKeys},
+     {"value_gradient", Role::kResult, kKeys},
+     {"query_sums", Role::kResult, kPairs, DType::kF32},
+     {"bias_gradient", Role::kResult, "*batch? heads? queries? keys", {}, flagged}});
 
 AttentionProblem::AttentionProblem(const Call& call, Family family)
     : call(call),
@@ -128,34 +98,30 @@ AttentionProblem::AttentionProblem(const Call& call, Family family)
   // No sum of f16 values overflows an f32, and weights that are rounded to f16 would vanish.
   while (dtype != DType::kF16 && 1 << shape.headroom < shape.keys) ++shape.headroom;
   for (const Argument& argument : call.arguments) {
-    if (!argument) continue;
-    const Role role = argument.declared->role;
-    if (role == Role::kData || role == Role::kOutput) {
-      argument.expect(dtype);
-      argument.expect(call["query"].shape);
-    } else if (role == Role::kKeys || role == Role::kKeysOutput) {
-      argument.expect(dtype);
-      argument.expect(batched(call, {shape.keys, shape.key_heads, shape.head_size}));
-    } else if (role == Role::kPerQuery || role == Role::kPerQueryOutput) {
-      const bool is_pair = argument.declared->name != std::string_view("residual_cotangent");
-      argument.expect(batched(call, {shape.heads, shape.queries, is_pair ? 2 : 1}));
-    }
+    const std::string_view axes = argument.declared->axes;
+    if (axes == kQueries || axes == kKeys) argument.expect(dtype);
   }
-  shape.bias = follow_scores(call["bias"], kBias);
-  shape.mask = follow_scores(call["mask"], kMask);
-  follow_batch(call["scale"], kScale);
-  follow_batch(call["query_lengths"], kQueryLengths);
-  follow_batch(call["key_lengths"], kKeyLengths);
-  follow_batch(call["offsets"], kOffsets);
+  shape.bias = note_strides(call["bias"], kBias);
+  shape.mask = note_strides(call["mask"], kMask);
+  note_strides(call["scale"], kScale);
+  note_strides(call["query_lengths"], kQueryLengths);
+  note_strides(call["key_lengths"], kKeyLengths);
+  note_strides(call["offsets"], kOffsets);
 }
 
-void AttentionProblem::follow_batch(const Argument& argument, BatchOperand operand) {
-  if (argument) follow(argument, batched(call, {1, 1, 1}), operand, shape.batch_axes);
-}
-
-ScoreStrides AttentionProblem::follow_scores(const Argument& argument, BatchOperand operand) {
-  const Shape scores = batched(call, {shape.heads, shape.queries, shape.keys});
-  return follow(argument, scores, operand, shape.batch_axes);
+ScoreStrides AttentionProblem::note_strides(const Argument& argument, BatchOperand operand) {
+  if (!argument) return {};
+  std::vector<uint64_t> strides(argument.shape.size());
+  uint64_t stride = 1;
+  for (size_t axis = strides.size(); axis-- > 0; stride *= argument.shape[axis]) {
+    strides[axis] = argument.shape[axis] == 1 ? 0 : stride;
+  }
+  const size_t rank = strides.size() - 3;
+  BatchAxis* batch_axis = shape.batch_axes;
+  for (size_t axis = rank; axis-- > 0;) {
+    if (call.main().shape[axis] > 1) batch_axis++->strides[operand] = strides[axis];
+  }
+  return {strides[rank], strides[rank + 1], strides[rank + 2]};
 }
 
 uint64_t AttentionProblem::start(uint64_t entry, BatchOperand operand) const {
@@ -167,7 +133,8 @@ uint64_t AttentionProblem::start(uint64_t entry, BatchOperand operand) const {
 }
 
 double AttentionProblem::multiply_adds() const {
-  // What the middle query sees. With an offset, the last query is taken to stand at the last key.
+  // This counts the keys that the middle query sees. If the call has an offset, it assumes that the
+  // last query stands at the last key.
   const int64_t keys = shape.keys;
   const int64_t middle = call["offsets"] ? keys - (shape.queries + 1) / 2 : shape.queries / 2;
   const int64_t seen = std::clamp<int64_t>(middle + shape.right + 1, 0, keys) -
@@ -180,8 +147,7 @@ AttentionGradientProblem::AttentionGradientProblem(const Call& call)
   shape.has_residual_cotangent = bool(call["residual_cotangent"]);
   const Argument& gradient = call["bias_gradient"];
   expect_float(gradient);
-  shape.bias_gradient = follow_scores(gradient, kBiasGradient);
-  if (gradient && gradient.shape.back() != shape.keys) refuse(gradient, "must have every key");
+  shape.bias_gradient = note_strides(gradient, kBiasGradient);
 }
 
 }  // namespace jmo

@@ -9,10 +9,10 @@ struct FillProblem : Problem {
 
   static inline const Signature& kSignature =
       *new Signature{"jax_metal_ops_fill",
-                     {{"input", Role::kData, {}, has_input},
-                      {"settings", Role::kFields, DType::kU32},
-                      {"output", Role::kOutput},
-                      {"workspace", Role::kWorkspace, DType::kU8}}};
+                     {{"input", Role::kInput, "*rows columns", {}, has_input},
+                      {"settings", Role::kSetting, "*rows? words", DType::kU32},
+                      {"output", Role::kResult, "*rows columns"},
+                      kWorkspace}};
 
   explicit FillProblem(const Call& call) : Problem(call, Family::kFill) {
     for (int64_t axis : axes) period *= main.shape[axis];
@@ -27,9 +27,11 @@ struct FillProblem : Problem {
 
   // An element's index is its line's `first` plus its offset in the array, modulo this.
   uint64_t period = 1;
-  std::optional<uint8_t> byte;  // every byte of the result, if the caller knows that all are alike
 
-  // Uniform does not round its product, where XLA would not.
+  // Every byte of the result has this value, if the caller knows that they are all alike.
+  std::optional<uint8_t> byte;
+
+  // The op `uniform` leaves its product unrounded where XLA would do the same.
   const bool fused = op == Op::kUniform && call.fuses && call.fuses(output);
 
  private:

@@ -12,7 +12,7 @@ uint64_t volume(const std::vector<Dim>& dims) {
   return product;
 }
 
-// No device addresses more, and products of sizes must not wrap.
+// No device can address more elements than this, and products of sizes must not overflow.
 void check_size(const Shape& shape) {
   double elements = 1;
   for (int64_t size : shape) elements *= size;
@@ -20,47 +20,34 @@ void check_size(const Shape& shape) {
   throw InvalidArgument("an array of shape " + describe(shape) + " is too large");
 }
 
-// Sets an operand's stride in each Dim, but where it broadcasts.
+// Sets an operand's stride in each Dim along which it varies. The last axis of a call's settings
+// holds their words, and is no axis of the main array, so it counts as one element.
 template <typename Stride>
-void set_strides(std::vector<Dim>& dims, const Argument& operand, size_t leading,
-                 Stride stride_in) {
-  if (!operand) return;
-  const auto fail = [&](const std::string& why) {
-    throw InvalidArgument(std::string("the ") + operand.declared->name + why);
-  };
-  const Role role = operand.declared->role;
-  if (operand.shape.size() != dims.size()) fail(" must have the input's rank");
+void set_strides(std::vector<Dim>& dims, const Argument& operand, Stride stride_in) {
   uint64_t stride = 1;
-  for (size_t axis = dims.size() - (role == Role::kFields); axis-- > 0;) {
-    const uint64_t size = operand.shape[axis];
-    if (size == 1) continue;
-    if (size != dims[axis].size || (role != Role::kBroadcast && axis >= leading)) {
-      fail(" cannot have size " + std::to_string(size) + " along axis " + std::to_string(axis));
-    }
+  for (size_t axis = operand.axes.size(); axis-- > 0;) {
+    if (!operand.axes[axis].broadcasts || operand.shape[axis] == 1) continue;
     stride_in(dims[axis]) = stride;
-    stride *= size;
+    stride *= operand.shape[axis];
   }
 }
 
-// One Dim for each axis. `leading` of them come before the first reduced one.
-std::vector<Dim> strided(const Shape& shape, size_t leading, const Call& call) {
+// Gives one Dim for each axis of the main array.
+std::vector<Dim> strided(const Shape& shape, const Call& call) {
   std::vector<Dim> dims(shape.size());
   uint64_t stride = 1;
   for (size_t axis = shape.size(); axis-- > 0; stride *= shape[axis]) {
     dims[axis].size = shape[axis];
     dims[axis].stride = stride;
   }
-  size_t masks = 0, line = 0;
-  for (size_t i = 0; i < call.arguments.size(); ++i) {
-    const Role role = call.signature.operands[i].role;
-    if (role == Role::kBroadcast) {
-      if (masks++) throw std::logic_error("a Dim has room for one broadcast operand");
-      set_strides(dims, call.arguments[i], leading, [](Dim& d) -> auto& { return d.mask_stride; });
-    } else if (is_per_line(role)) {
-      if (line == kLineOperands) throw std::logic_error("kLineOperands is too small");
-      set_strides(dims, call.arguments[i], leading,
-                  [n = line++](Dim& d) -> auto& { return d.line_strides[n]; });
-    }
+  if (const Argument* mask = call.find("mask")) {
+    set_strides(dims, *mask, [](Dim& d) -> auto& { return d.mask_stride; });
+  }
+  size_t line = 0;
+  for (const Argument& argument : call.arguments) {
+    if (argument.declared->role != Role::kSetting) continue;
+    if (line == kLineOperands) throw std::logic_error("kLineOperands is too small");
+    set_strides(dims, argument, [n = line++](Dim& d) -> auto& { return d.line_strides[n]; });
   }
   return dims;
 }
@@ -86,7 +73,7 @@ uint64_t Geometry::line_length() const { return volume(reduced); }
 
 Geometry make_geometry(const Shape& shape, const Shape& axes, const Call& call) {
   check_size(shape);
-  const std::vector<Dim> dims = strided(shape, axes.empty() ? shape.size() : axes.front(), call);
+  const std::vector<Dim> dims = strided(shape, call);
   Geometry geometry;
   for (size_t axis = 0; axis < dims.size(); ++axis) {
     if (shape[axis] == 1) continue;

@@ -15,8 +15,8 @@ struct Geometry {
   std::vector<Dim> kept;
   std::vector<Dim> reduced;
 
-  // Whether reduced.back() is the contiguous dimension. If not, kept.back() is, and lines are
-  // columns. Either way that dimension's mask stride is 0 or 1.
+  // This says that reduced.back() is the contiguous dimension. If not, kept.back() is, and lines
+  // are columns. Either way that dimension's mask stride is 0 or 1.
   bool rows = true;
 
   const Dim& contiguous() const { return (rows ? reduced : kept).back(); }
@@ -25,8 +25,8 @@ struct Geometry {
   uint64_t elements() const { return lines() * line_length(); }
 };
 
-// The call's operands give the other strides. Throws InvalidArgument unless they fit the shape as
-// their roles say, and a device could address the array.
+// The call's mask and settings give the other strides. Throws InvalidArgument if the array is too
+// large for any device to address.
 Geometry make_geometry(const Shape& shape, const Shape& ascending_axes, const Call& call);
 
 }  // namespace jmo

@@ -7,7 +7,7 @@
 
 namespace jmo {
 
-// docs/ffi.md defines what each computes.
+// docs/ffi.md defines what each op computes.
 enum class Op {
   kSoftmax,
   kLogSoftmax,
@@ -45,7 +45,7 @@ enum class Op {
   kAttentionGradient,
 };
 
-// One FFI target each.
+// Each family of kernels has one FFI target.
 enum class Family {
   kSoftmax,
   kTangent,
@@ -57,30 +57,30 @@ enum class Family {
   kAttentionGradient
 };
 
-// The dtypes of an op's input, or of a fill's output. Only the last includes nibbles.
+// The dtypes that an op takes as input, or that a fill writes. Only kNibbles includes 4-bit ones.
 enum class Takes { kAny, kNumbers, kIntegers, kFloats, kNibbles };
 
 // How the dtype of an op's values follows from its input's.
 enum class Yields {
   kSame,
-  kTotal,  // floats as kFloat; integers become 32 or 64 bits wide, and never narrower
-  kFloat,  // floats stay, or halves widen to f32; 64-bit integers give f64, and the others f32
-  kWide,   // f64 stays, and the others give f32
+  kTotal,  // Floats are as for kFloat. Integers become 32 or 64 bits wide, and never narrower.
+  kFloat,  // Floats stay or widen to f32. 64-bit integers give f64, and other integers f32.
+  kWide,   // f64 stays, and every other dtype gives f32.
   kBool,
   kNothing,
 };
 
 struct OpInfo {
-  std::string_view name;  // saved programs hold it
-  std::string_view msl;   // its operator in kernels/
+  std::string_view name;  // Exported programs hold this name.
+  std::string_view msl;   // This names the op's operator in kernels/.
   Family family;
   Takes takes;
   Yields yields;
-  size_t inputs = 1;     // arrays of the full shape that it reads
-  size_t values = 1;     // for each line; several lie along one more axis
-  size_t fields = 0;     // in its settings
-  bool indexed = false;  // it also yields positions
-  bool light = false;    // it does so little arithmetic that memory binds
+  size_t inputs = 1;     // It reads this many arrays of the full shape.
+  size_t values = 1;     // It gives this many for each line, along one more axis if several.
+  size_t fields = 0;     // Its settings have this many 64-bit fields.
+  bool indexed = false;  // It also yields positions.
+  bool light = false;    // It does so little arithmetic that memory sets its speed.
 
   constexpr bool reduces() const {
     return family == Family::kReduce || family == Family::kSample || family == Family::kTopK;
@@ -142,7 +142,7 @@ constexpr OpInfo attention(Name name, Family family) {
 
 }  // namespace rows
 
-// In the order of Op.
+// The rows are in the order of Op.
 inline constexpr OpInfo kOps[] = {
     rows::softmax("softmax", "Softmax"),
     rows::softmax("log_softmax", "LogSoftmax"),

@@ -29,7 +29,7 @@ bool yields(Yields rule, DType input, DType output) {
   return false;
 }
 
-// What the rule asks for, or null if the kind meets it.
+// Names what the rule asks for, or gives null if the kind meets it.
 const char* unmet(Takes rule, Kind kind) {
   const bool integer = kind == Kind::kSigned || kind == Kind::kUnsigned;
   switch (rule) {
@@ -47,30 +47,6 @@ const char* unmet(Takes rule, Kind kind) {
   return nullptr;
 }
 
-const Argument* find(const Call& call, Role role) {
-  for (const Argument& argument : call.arguments) {
-    if (argument && argument.declared->role == role) return &argument;
-  }
-  return nullptr;
-}
-
-void check_axes(const Shape& axes, int64_t rank) {
-  int64_t previous = -1;
-  for (int64_t axis : axes) {
-    if (axis <= previous || axis >= rank) {
-      throw InvalidArgument("axes must ascend without repeats and lie within the input's rank");
-    }
-    previous = axis;
-  }
-}
-
-Shape without(Shape shape, const Shape& ascending_axes) {
-  for (auto axis = ascending_axes.rbegin(); axis != ascending_axes.rend(); ++axis) {
-    shape.erase(shape.begin() + *axis);
-  }
-  return shape;
-}
-
 }  // namespace
 
 Op op_of(const Call& call) { return named<Op>(kOps, call.attribute<std::string_view>("op"), "op"); }
@@ -82,31 +58,22 @@ Op op_in(const Call& call, Family family) {
 }
 
 Problem::Problem(const Call& call, Family family)
-    : call(call),
-      op(op_in(call, family)),
-      main(*find(call, info(op).inputs ? Role::kData : Role::kOutput)),
-      axes(call.attribute<Shape>("axes")) {
+    : call(call), op(op_in(call, family)), main(call.main()), axes(call.attribute<Shape>("axes")) {
   if (const char* kind = unmet(info(op).takes, info(input).kind)) {
     throw InvalidArgument(std::string(info(op).name) + " needs " + kind + " " +
                           main.declared->name + ", not " + std::string(info(input).name));
   }
-  check_axes(axes, main.shape.size());
-  const Argument* per_row = find(call, Role::kPerRow);
-  if (per_row && (axes.empty() || axes.front() + size_t{1} != main.shape.size())) {
-    throw InvalidArgument(std::string("the ") + per_row->declared->name +
-                          " need the last axis to be the only one reduced");
-  }
-  const Argument* settings = find(call, Role::kFields);
+  const Argument* settings = call.find("settings");
   geometry = make_geometry(main.shape, settings ? line_axes(*settings) : axes, call);
   if (info(op).reduces() && geometry.line_length() == 0 && geometry.lines() != 0) {
     throw InvalidArgument("the kernels cannot reduce an empty axis");
   }
   for (const Argument& argument : call.arguments) {
-    if (argument) check(argument);
+    if (argument) check_dtype(argument);
   }
 }
 
-// With settings, the lines are the part of `axes` along which those do not vary.
+// If a call has settings, a line spans the last of `axes`, along which the settings do not vary.
 Shape Problem::line_axes(const Argument& settings) const {
   const size_t rank = main.shape.size();
   if (axes.empty() || axes.front() + axes.size() != rank ||
@@ -115,40 +82,42 @@ Shape Problem::line_axes(const Argument& settings) const {
                           " needs the last axis, and no gap before it");
   }
   const auto words = static_cast<int64_t>(2 * info(op).fields);
-  if (settings.shape.size() != rank || settings.shape.back() != words) {
-    throw InvalidArgument("the settings must have the array's rank, and a last axis of " +
-                          std::to_string(words));
+  if (settings.shape.back() != words) {
+    throw InvalidArgument("the settings must have a last axis of " + std::to_string(words));
   }
   const auto varying = std::find_if(axes.rbegin() + 1, axes.rend(),
                                     [&](int64_t axis) { return settings.shape[axis] != 1; });
   return Shape(varying.base(), axes.end());
 }
 
-// What make_geometry has not.
-void Problem::check(const Argument& argument) {
-  const Role role = argument.declared->role;
-  if (role == Role::kData) {
-    argument.expect(input);
-    argument.expect(main.shape);
-  } else if (role == Role::kPerLine && !argument.declared->dtype) {
-    argument.expect(input == DType::kF64 ? DType::kF64 : DType::kF32);
-  } else if (role == Role::kOutput || role == Role::kReduced) {
-    Shape shape = role == Role::kOutput ? main.shape : without(main.shape, axes);
-    if (info(op).values > 1) shape.push_back(info(op).values);
-    argument.expect(shape);
-    output = argument.dtype;
-    if (yields(info(op).yields, input, output)) return;
-    throw InvalidArgument(std::string(info(op).name) + " of " + std::string(info(input).name) +
-                          " cannot yield " + std::string(info(output).name));
-  } else if (role == Role::kPositions) {
-    argument.expect(without(main.shape, axes));
+void Problem::check_dtype(const Argument& argument) {
+  const Operand& declared = *argument.declared;
+  if (declared.name == std::string_view("positions")) {
     index = argument.dtype;
     if (index == DType::kS64) return;
     if (index != DType::kS32) throw InvalidArgument("positions must be int32 or int64");
     if (geometry.line_length() > uint64_t{1} << 31) {
       throw InvalidArgument("the positions along the reduced axes do not fit int32");
     }
+  } else if (declared.role == Role::kResult) {
+    output = argument.dtype;
+    if (yields(info(op).yields, input, output)) return;
+    throw InvalidArgument(std::string(info(op).name) + " of " + std::string(info(input).name) +
+                          " cannot yield " + std::string(info(output).name));
+  } else if (!declared.dtype) {
+    const DType wide = input == DType::kF64 ? DType::kF64 : DType::kF32;
+    argument.expect(declared.role == Role::kSetting ? wide : input);
   }
+}
+
+void Problem::check_values_for_each_line() const {
+  const Argument* values = call.find("values");
+  if (!values) return;
+  const Shape own(values->shape.begin() + (main.shape.size() - axes.size()), values->shape.end());
+  const auto count = static_cast<int64_t>(info(op).values);
+  if (own == (count > 1 ? Shape{count} : Shape{})) return;
+  throw InvalidArgument(std::string(info(op).name) + " gives " + std::to_string(count) +
+                        " values for each line, not " + describe(own));
 }
 
 }  // namespace jmo

@@ -8,34 +8,39 @@
 
 namespace jmo {
 
-// The op that a call names. Each throws InvalidArgument if there is none such.
+// These give the op that a call names, and throw InvalidArgument if there is no such op.
 Op op_of(const Call& call);
 Op op_in(const Call& call, Family family);
 
-// What a call computes, whichever device runs it: the part that all work on lines has. A family
-// adds its Signature, and what else it takes from the call.
+// What a call computes, on whichever device. This is the part that all the families which work on
+// lines share. Each adds its Signature, and whatever else it reads from the call.
 struct Problem {
-  // Checks all that the kernels rely on, by the operands' roles, and throws InvalidArgument.
+  // Call has checked the shapes. This checks the rest of what the kernels rely on, and throws
+  // InvalidArgument.
   Problem(const Call& call, Family family);
 
   uint64_t bytes() const { return geometry.elements() * info(input).bytes; }
   bool has_gpu_kernel() const { return input != DType::kF64 && output != DType::kF64; }
 
-  // The scratch memory that any device may take.
+  // The most scratch memory that a plan may take, in bytes.
   uint64_t workspace_allowance() const { return std::max<uint64_t>(bytes() / 100, kMiB); }
 
   const Call& call;
   const Op op;
   const Argument& main;
   const Shape axes;
-  const DType input = main.dtype;  // the output's, for a fill
-  DType output = input;            // the input's, for an op that yields only positions
-  DType index = DType::kS32;       // or kS64
+  const DType input = main.dtype;  // For a fill, this is the output's dtype.
+  DType output = input;            // It stays so for an op that yields only positions.
+  DType index = DType::kS32;       // The positions' dtype may also be kS64.
   Geometry geometry;
+
+ protected:
+  // Checks that a reduction's result has the last axis that its op's values need, if any.
+  void check_values_for_each_line() const;
 
  private:
   Shape line_axes(const Argument& settings) const;
-  void check(const Argument& argument);
+  void check_dtype(const Argument& argument);
 };
 
 }  // namespace jmo

@@ -12,13 +12,15 @@ struct ReduceProblem : Problem {
 
   static inline const Signature& kSignature =
       *new Signature{"jax_metal_ops_reduce",
-                     {{"input", Role::kData},
-                      {"mask", Role::kBroadcast, DType::kBool, flagged},
-                      {"values", Role::kReduced, {}, has_values},
-                      {"positions", Role::kPositions, {}, has_positions},
-                      {"workspace", Role::kWorkspace, DType::kU8}}};
+                     {{"input", Role::kInput, "*array"},
+                      {"mask", Role::kInput, "*array?", DType::kBool, flagged},
+                      {"values", Role::kResult, "*kept *values", {}, has_values},
+                      {"positions", Role::kResult, "*kept", {}, has_positions},
+                      kWorkspace}};
 
-  explicit ReduceProblem(const Call& call) : Problem(call, Family::kReduce) {}
+  explicit ReduceProblem(const Call& call) : Problem(call, Family::kReduce) {
+    check_values_for_each_line();
+  }
 
   const double correction = call.attribute<double>("correction");
 };

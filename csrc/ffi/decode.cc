@@ -8,7 +8,7 @@ namespace {
 namespace ffi = xla::ffi;
 using Xla = ffi::DataType;
 
-// In the order of DType. Old headers have no names for the last two.
+// These are in the order of DType. Old FFI headers have no names for the two 4-bit types.
 constexpr Xla kXlaTypes[] = {Xla::PRED, Xla::S8,  Xla::S16, Xla::S32, Xla::S64,
                              Xla::U8,   Xla::U16, Xla::U32, Xla::U64, Xla::F16,
                              Xla::BF16, Xla::F32, Xla::F64, Xla{21},  Xla{22}};

@@ -7,9 +7,10 @@
 
 namespace jmo {
 
+// A kernel family's FFI target, with its handlers for XLA.
 struct Target {
   const Signature& signature;
-  Work (*check)(const Call& call);  // throws InvalidArgument if the call is amiss
+  Work (*check)(const Call& call);  // It throws InvalidArgument if the call is malformed.
   XLA_FFI_Handler* host;
   XLA_FFI_Handler* cuda_initialize;
   XLA_FFI_Handler* cuda_execute;

@@ -2,47 +2,16 @@
 
 #include <array>
 #include <atomic>
-#include <charconv>
 #include <cstdio>
-#include <cstdlib>
-#include <sstream>
-#include <string>
 
 #include "csrc/ffi/backoff.h"
-#include "csrc/ffi/metal_sizes.h"
 #include "csrc/gpu/metal/runtime.h"
 
 namespace jmo {
 namespace {
 
-using Thresholds = std::array<size_t, std::size(kOps)>;
-
-// The setting is a comma-separated list. `bytes` sets every op's threshold, and `op=bytes` one.
-Thresholds read_thresholds() {
-  constexpr const char* kName = "JAX_METAL_OPS_METAL_MIN_BYTES";
-  Thresholds thresholds;
-  for (size_t op = 0; op < thresholds.size(); ++op) thresholds[op] = metal_from(Op(op));
-  const char* setting = std::getenv(kName);
-  std::istringstream entries(setting ? setting : "");
-  for (std::string entry; std::getline(entries, entry, ',');) {
-    const size_t equals = entry.find('=');
-    const bool names_op = equals != std::string::npos;
-    size_t bytes = 0;
-    const auto [end, error] = std::from_chars(entry.data() + (names_op ? equals + 1 : 0),
-                                              entry.data() + entry.size(), bytes);
-    bool known = false;
-    for (size_t op = 0; op < thresholds.size(); ++op) {
-      if (names_op && kOps[op].name != entry.substr(0, equals)) continue;
-      thresholds[op] = bytes;
-      known = true;
-    }
-    if (error != std::errc() || *end || !known) {
-      throw InvalidArgument(std::string(kName) + " takes a number of bytes, or op=bytes, not '" +
-                            entry + "'");
-    }
-  }
-  return thresholds;
-}
+// For each op, the least size that goes to Metal. Each is stored inverted, so that 0 means never.
+std::array<std::atomic<uint64_t>, std::size(kOps)> inverted_metal_sizes;
 
 // A handler cannot take the GIL safely, so this is not a Python warning.
 void warn_once(const std::exception& failure) {
@@ -71,13 +40,18 @@ bool attempt_metal(const Work& work) {
   return true;
 }
 
+// The package emits "auto" only for calls that it has chosen Metal for, but programs exported
+// before 0.3.0 hold it for calls of any size.
+bool tries_metal(const Work& work) {
+  if (work.implementation() != "auto" || !gpu::metal::is_built()) return false;
+  const uint64_t least = ~inverted_metal_sizes[static_cast<size_t>(work.op)];
+  return work.has_gpu_kernel && work.metal_size() >= least;
+}
+
 }  // namespace
 
-bool tries_metal(const Work& work) {
-  if (const auto name = work.implementation(); name != "auto") return name == "metal";
-  if (!gpu::metal::is_built() || !work.has_gpu_kernel) return false;
-  static const Thresholds thresholds = read_thresholds();
-  return work.metal_size() >= thresholds[static_cast<size_t>(work.op)];
+void set_metal_size(Op op, uint64_t least) {
+  inverted_metal_sizes[static_cast<size_t>(op)] = ~least;
 }
 
 void run_on_host(const Work& work, const cpu::ThreadPool& pool) {

@@ -7,11 +7,12 @@
 namespace jmo {
 namespace {
 
-// docs/metal.md works these out.
-constexpr double kCpuToGpuTime = 3;         // of a multiply-add
-constexpr double kMultiplyAddsPerByte = 7;  // that save the time that wrapping a byte takes
+// docs/metal.md works these two out. The first is how many times longer a multiply-add takes on the
+// CPU. The second is how many multiply-adds save the time that it takes to wrap one byte for Metal.
+constexpr double kCpuToGpuTime = 3;
+constexpr double kMultiplyAddsPerByte = 7;
 
-// The matrix products that the CPU kernels compute.
+// Counts the matrix products that the CPU kernels compute.
 int cpu_products(const AttentionProblem& problem) {
   if (problem.op == Op::kAttention) return 2;
   return problem.call["bias_gradient"] ? 7 : 5;

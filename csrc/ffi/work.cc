@@ -17,12 +17,12 @@ gpu::Planner Work::planner(gpu::Maker maker, bool aligned, uint64_t workspace_by
 
 gpu::Buffers Work::buffers() const {
   gpu::Buffers buffers;
-  for (size_t i = 0; i < call.arguments.size(); ++i) {
-    const Role role = call.signature.operands[i].role;
+  for (const Argument& argument : call.arguments) {
+    const Role role = argument.declared->role;
     const auto use = role == Role::kWorkspace ? gpu::Buffer::kWorkspace
                      : is_result(role)        ? gpu::Buffer::kResult
                                               : gpu::Buffer::kOperand;
-    buffers.push_back({use, call.arguments[i].data, call.arguments[i].bytes()});
+    buffers.push_back({use, argument.data, argument.bytes()});
   }
   return buffers;
 }
@@ -31,8 +31,7 @@ gpu::Planner Work::cuda_planner() const {
   bool aligned = true;
   uint64_t workspace_bytes = 0;
   for (const Argument& argument : call.arguments) {
-    if (!argument || is_per_line(argument.declared->role)) continue;
-    if (argument.declared->role == Role::kPerBatch) continue;
+    if (!argument || argument.declared->role == Role::kSetting) continue;
     const bool holds_packs = reinterpret_cast<uintptr_t>(argument.data) % 16 == 0;
     if (argument.declared->role != Role::kWorkspace) {
       aligned &= holds_packs;

@@ -1,24 +1,48 @@
-"""Checks and normalises arguments, with JAX's errors."""
+"""Checks and normalises the public functions' arguments, and raises the errors that JAX would."""
 
+import functools
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any, get_args
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_metal_ops._src import compat, dtypes
 
 Axis = int | Sequence[int] | None
 Axes = tuple[int, ...]
-Shape = tuple[Any, ...]  # a size may be symbolic
+Size = Any  # It is an int, or a symbolic size in a program that is being exported.
+Shape = tuple[Size, ...]
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
-# Asking JAX about these would only slow an eager call down.
+# JAX accepts these dtypes as they are, so asking it about them would only slow an eager call down.
 _PLAIN_DTYPES = {*map(np.dtype, "?bBhHiIef"), np.dtype(jnp.bfloat16)}
+
+
+def allows_scalar_transfers(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Keeps `jax.transfer_guard` from objecting to transfers that the user did not ask for.
+
+    An eager call may then send constants and plain numbers to the device, and read back a setting
+    to check it. A call that is given a NumPy array is guarded as usual.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        if any(isinstance(arg, np.ndarray) for arg in args):
+            return function(*args, **kwargs)
+        with (
+            jax.transfer_guard_host_to_device("allow"),
+            jax.transfer_guard_device_to_host("allow"),
+        ):
+            return function(*args, **kwargs)
+
+    return call
 
 
 def _is_on_a_mesh(x: Array) -> bool:
@@ -26,7 +50,7 @@ def _is_on_a_mesh(x: Array) -> bool:
 
 
 def array(name: str, value: Any) -> Any:
-    """Refuses lists, which jit would take for many arguments."""
+    """Checks that a value is an array or a scalar. jit would take a list for many arguments."""
     if is_traced(value) or (isinstance(value, Array) and _is_on_a_mesh(value)):
         return compat.without_partial_sums(value)
     if isinstance(value, get_args(ArrayLike)):
@@ -36,28 +60,32 @@ def array(name: str, value: Any) -> Any:
     raise TypeError(f"{name} requires ndarray or scalar arguments, got {type(value)}")
 
 
-def optional_array(name: str, value: Any) -> Any:
+def optional_array(name: str, value: object) -> Any:
     return None if value is None else array(name, value)
 
 
-def real(value: Any) -> Any:
-    """For one that becomes a float. jit would refuse a Python integer that int32 cannot hold."""
+def real(value: object) -> object:
+    """Turns a Python integer into a float, since jit would refuse one that int32 cannot hold."""
     return float(value) if type(value) is int else value
 
 
-def logits(name: str, value: Any) -> Array:
-    """Real numbers, as floats."""
+def logits(name: str, value: ArrayLike) -> Array:
+    """Checks that an array holds real numbers, and casts integers to floats."""
     x = jnp.asarray(value)
     if x.dtype == np.bool_ or dtypes.is_complex(x.dtype):
         raise TypeError(f"{name} does not accept logits of dtype {x.dtype}")
     return x.astype(dtypes.inexact(x.dtype))
 
 
-def is_traced(value: Any) -> bool:
+def is_static(shape: Sequence[Size]) -> bool:
+    return all(isinstance(size, int) for size in shape)
+
+
+def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def _is_concrete_array(value: Any) -> bool:
+def _is_concrete_array(value: object) -> bool:
     return isinstance(value, Array) and not is_traced(value)
 
 
@@ -70,8 +98,8 @@ def static_integer(name: str, value: Any) -> int:
         raise TypeError(f"{name} must be one integer; got {value!r}") from None
 
 
-def static_shape(shape: Any) -> tuple[Any, ...]:
-    """`shape` in a form that jit can take as static."""
+def static_shape(shape: Sequence[Size] | Size) -> Shape:
+    """Gives `shape` in a form that jit can take as static."""
     sizes = (shape,) if type(shape) is int else shape
     if not isinstance(sizes, tuple) or not all(type(n) is int and n >= 0 for n in sizes):
         known = jax.tree.map(lambda n: np.asarray(n) if _is_concrete_array(n) else n, shape)
@@ -82,8 +110,8 @@ def static_shape(shape: Any) -> tuple[Any, ...]:
     return sizes
 
 
-def static_dtype(dtype: Any, default: type) -> np.dtype:
-    """As JAX reads `dtype=`, with its errors, and its warning if x64 is off."""
+def static_dtype(dtype: DTypeLike | None, default: type) -> np.dtype:
+    """Reads `dtype=` as JAX does, with JAX's errors, and its warning if x64 is off."""
     if dtype is None:
         return jax.dtypes.canonicalize_dtype(default)
     if isinstance(dtype, np.dtype | type | str) and jnp.dtype(dtype) in _PLAIN_DTYPES:
@@ -91,13 +119,13 @@ def static_dtype(dtype: Any, default: type) -> np.dtype:
     return jax.eval_shape(lambda: jnp.zeros((), dtype)).dtype
 
 
-def broadcasts_to(shape: tuple[Any, ...], target: tuple[Any, ...]) -> bool:
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
 
 
 def static_axis(axis: Axis) -> Axes | None:
-    """`axis` in a form that jit can take as static."""
+    """Gives `axis` in a form that jit can take as static."""
 
     def as_tuple(axis: Any) -> Axes | None:
         if axis is None:
@@ -115,7 +143,7 @@ def static_axis(axis: Axis) -> Axes | None:
 
 
 def resolve_axes(axis: Axes | None, ndim: int, out_of_range: type[Exception] = ValueError) -> Axes:
-    """The axes, non-negative and ascending."""
+    """Checks the axes, and gives them as non-negative numbers in ascending order."""
     if axis is None:
         return tuple(range(ndim))
     for a in axis:
@@ -128,7 +156,7 @@ def resolve_axes(axis: Axes | None, ndim: int, out_of_range: type[Exception] = V
 
 
 def with_mask(name: str, x: Array, where: Array | None) -> tuple[Array, Array | None]:
-    """Gives `x` the common shape, and the mask its rank. The mask is not expanded."""
+    """Broadcasts `x` against the mask. The mask gets the same rank, but is not expanded."""
     if where is None:
         return x, None
     if where.dtype != np.bool_:

@@ -20,14 +20,14 @@ def is_complex(dtype: DTypeLike) -> bool:
 
 
 def inexact(dtype: np.dtype) -> np.dtype:
-    """What JAX promotes to for a mean or a softmax."""
+    """Gives the dtype that JAX promotes to for a mean or a softmax."""
     if is_inexact(dtype):
         return dtype
     return jax.dtypes.canonicalize_dtype(np.float64 if dtype.itemsize == 8 else np.float32)
 
 
 def arithmetic(dtype: np.dtype) -> np.dtype:
-    """What to compute in: never a float narrower than f32."""
+    """Gives the dtype to compute in, which is never a float narrower than f32."""
     return np.dtype(np.float32) if is_float(dtype) and dtype.itemsize < 4 else dtype
 
 
@@ -40,7 +40,7 @@ def bits_of(x: Array) -> Array:
 
 
 def extreme(dtype: np.dtype, *, highest: bool) -> np.ndarray:
-    """The end of the dtype's range, which is the identity of min or max."""
+    """Gives one end of the dtype's range, which is the identity of min or max."""
     if dtype == np.bool_:
         return np.array(highest)
     if not is_inexact(dtype):

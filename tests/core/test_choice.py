@@ -1,4 +1,4 @@
-"""Where a call that names no implementation takes a kernel."""
+"""Tests when a call that names no implementation takes a kernel."""
 
 import jax
 import jax.export
@@ -12,10 +12,9 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src import compat
-from jax_metal_ops._src.core import choice
-from jax_metal_ops._src.core.choice import Work
-from jax_metal_ops._src.core.crossovers import HALVES, NEVER, WINS, Win
+from jax_metal_ops._src import compat, dispatch
+from jax_metal_ops._src.dispatch import Candidate, Crossovers, Verdict, Work, crossovers, settings
+from jax_metal_ops._src.dispatch.crossovers import HALF, KINDS, ROWS, Crossover, at_least, judge
 from jax_metal_ops._src.tools import calls
 from jax_metal_ops._src.tools.bench import programs, rows
 from tests import data, reference
@@ -25,59 +24,72 @@ from tests.meshes import mesh_on_any_jax
 pytestmark = [pytest.mark.real_xla, pytest.mark.usefixtures("on_the_cpu")]
 
 F32, BF16 = np.dtype("float32"), np.dtype(jnp.bfloat16)
-TABLE = {
-    "kind": [
-        Win("rows", 100, lengths=range(8, NEVER), widths=range(1, 2), reread=False),
-        Win("halves", 1000, dtypes=(HALVES,), computed=True),
-        Win("past", 1, computed=True, versions=compat.Versions(end=(0, 1))),
-    ]
-}
+PLATFORMS = "cpu", "cuda"
+TABLE = Crossovers(
+    "any",
+    cpu=[
+        Crossover("rows", 100, lengths=at_least(8), widths=ROWS, reread=False),
+        Crossover("halves", 1000, dtypes=HALF, computed=True),
+        Crossover("past", 1, computed=True, versions=compat.Versions(end=(0, 1))),
+    ],
+)
 
 
 @pytest.fixture
 def only_in_memory(monkeypatch):
-    """A table in which every kernel wins, unless it gives up a fusion."""
-    table = {kind: [Win("any", 1, reread=False)] for kind in WINS["cpu"]}
-    monkeypatch.setattr(choice, "table_for", lambda _: table)
+    """Lets every kernel win, unless it would give up a fusion."""
+
+    def judge_by_one_row(platform, work, is_computed, _):
+        table = Crossovers("any", cpu=[Crossover("any", 1, reread=False)])
+        return judge(platform, work._replace(crossovers=table), is_computed, {})
+
+    monkeypatch.setattr(crossovers, "judge", judge_by_one_row)
+
+
+def test_the_first_candidate_that_accepts_is_taken_with_the_reasons_so_far():
+    verdicts = Verdict(False, "slow"), None, Verdict(True, "fast"), Verdict(True, "last")
+    candidates = [Candidate(str(i), lambda _, v=verdict: v) for i, verdict in enumerate(verdicts)]
+    assert dispatch.decide(candidates, None) == ("2", "slow; fast", None)
 
 
 @pytest.mark.parametrize(
     "work, is_computed, takes_kernel, reason",
     [
-        (Work("kind", F32, 100, 8), False, True, "wins from 100 elements, and this has 100"),
-        (Work("kind", F32, 99, 8), False, False, "XLA wins below 100 elements, and this has 99"),
-        (Work("kind", F32, 100, 8), True, False, "XLA can fuse away"),
-        (Work("kind", F32, 100, 7), False, False, "gains less"),
-        (Work("kind", F32, 100, 8, is_reread=True), False, False, "gains less"),
-        (Work("kind", BF16, 1000, 8, is_reread=True), False, True, "from 1000"),
-        (Work("kind", F32, 100, 8, 2), False, False, "gains less"),
-        (Work("kind", np.dtype("int16"), 1000, 7), False, False, "gains less"),
-        (Work("kind", BF16, 999, 8), True, False, "below 1000"),
-        (Work("kind", BF16, 1000, 7), True, True, "from 1000"),
-        (Work("kind", F32, 2**70, 2**70), False, True, "from 100"),
+        (Work(TABLE, F32, 100, 8), False, True, "wins from 100 elements, and this has 100"),
+        (Work(TABLE, F32, 99, 8), False, False, "XLA wins below 100 elements, and this has 99"),
+        (Work(TABLE, F32, 100, 8), True, False, "XLA can fuse away"),
+        (Work(TABLE, F32, 100, 7), False, False, "gains too little"),
+        (Work(TABLE, F32, 100, 8, is_reread=True), False, False, "with its derivative"),
+        (Work(TABLE, BF16, 1000, 8, is_reread=True), False, True, "from 1000"),
+        (Work(TABLE, F32, 100, 8, 2), False, False, "gains too little"),
+        (Work(TABLE, np.dtype("int16"), 1000, 7), False, False, "gains too little"),
+        (Work(TABLE, BF16, 999, 8), True, False, "below 1000"),
+        (Work(TABLE, BF16, 1000, 7), True, True, "from 1000"),
+        (Work(TABLE, F32, 2**70, 2**70), False, True, "from 100"),
     ],
 )
 def test_the_rule(work, is_computed, takes_kernel, reason):
-    verdict = choice.decide(TABLE, work, is_computed)
-    assert verdict.takes_kernel == takes_kernel and reason in verdict.reason
+    verdict = judge("cpu", work, is_computed, {})
+    assert verdict.accepts == takes_kernel and reason in verdict.reason
 
 
 SIZES = st.integers(0, 30).map(lambda power: 2**power)
+TABLES = st.sampled_from(sorted(KINDS)).map(KINDS.get)
 
 
 @given(
-    platform=st.sampled_from(sorted(WINS)),
-    work=st.builds(
-        Work, st.sampled_from(sorted(WINS["cpu"])), st.sampled_from([F32, BF16]), *[SIZES] * 3
-    ),
+    st.sampled_from(PLATFORMS), st.builds(Work, TABLES, st.sampled_from([F32, BF16]), *[SIZES] * 3)
 )
 def test_more_lines_or_less_fusion_never_give_up_a_kernel(platform, work):
-    """So a whole array that is left to XLA has no shard that would want one."""
-    taken = [
-        choice.decide(WINS[platform], each, is_computed).takes_kernel
-        for each, is_computed in ((work, True), (work, False), (work._replace(size=2**40), False))
-    ]
+    """So if a whole array is left to XLA, none of its shards would want a kernel."""
+    calls = (work, True), (work, False), (work._replace(size=2**40), False)
+    taken = [judge(platform, *each, {}).accepts for each in calls]
     assert taken == sorted(taken)
+
+
+def parsed(monkeypatch, setting):
+    monkeypatch.setenv("SIZES", setting)
+    return settings.parse("SIZES", {"kind.rows": 100, "kind.halves": 1000, "other": 1})
 
 
 @pytest.mark.parametrize(
@@ -85,18 +97,18 @@ def test_more_lines_or_less_fusion_never_give_up_a_kernel(platform, work):
     [
         ("", [100, 1000, 1]),
         ("7", [7, 7, 7]),
-        ("kind=5,kind.halves=6", [5, 6, 5]),
-        ("kind.rows=0,", [0, 1000, 1]),
+        ("kind=5,kind.halves=6", [5, 6, 1]),
+        ("kind.rows=0,other=2,", [0, 1000, 2]),
     ],
 )
-def test_the_setting_replaces_sizes(setting, sizes):
-    assert [win.least for win in choice.with_sizes(TABLE, setting)["kind"]] == sizes
+def test_a_setting_replaces_sizes(monkeypatch, setting, sizes):
+    assert list(parsed(monkeypatch, setting).values()) == sizes
 
 
 @pytest.mark.parametrize("setting", ["8MB", "cosine=1", "kind=-1", "kind.wide=1", "kind=²"])
-def test_a_bad_setting_is_named(setting):
-    with pytest.raises(ValueError, match=f"CPU_MIN_SIZE .* not '{setting}'.* kind.rows, "):
-        choice.with_sizes(TABLE, setting)
+def test_a_bad_setting_is_named(monkeypatch, setting):
+    with pytest.raises(ValueError, match=f"SIZES .* not '{setting}'.* kind.rows, "):
+        parsed(monkeypatch, setting)
 
 
 def summed(x):
@@ -154,10 +166,10 @@ def test_a_small_program_keeps_its_answer(program):
 
 
 def work_of(row):
-    """A row of the benchmark that reduces, or normalises, one array."""
+    """Measures a row of the benchmark that reduces or normalises one array."""
     dtype, shape, axis, *_ = row.case
     axes = range(len(shape)) if axis is None else [axis % len(shape)]
-    return choice.along(row.benchmark.name, jnp.dtype(dtype), shape, axes)
+    return Work.on_lines(KINDS[row.benchmark.name], jnp.dtype(dtype), shape, axes)
 
 
 @pytest.mark.parametrize(
@@ -183,23 +195,23 @@ def test_the_benchmarks_clear_wins_are_the_default(platform, words):
         for row in rows.every_row(platform == "cuda")
         if row.benchmark.name == name and all(word in str(row) for word in rest)
     ]
-    taken = {choice.decide(WINS[platform], work_of(row), False).takes_kernel for row in chosen}
+    taken = {judge(platform, work_of(row), False, {}).accepts for row in chosen}
     assert taken == {True}
 
 
-@pytest.mark.parametrize("platform", WINS)
+@pytest.mark.parametrize("platform", PLATFORMS)
 def test_top_k_is_the_default_in_its_benchmark(platform):
     chosen = [row for row in rows.every_row(platform == "cuda") if row.benchmark.name == "top_k"]
     works = [work_of(row)._replace(selected=row.case.setting.k) for row in chosen]
-    assert {choice.decide(WINS[platform], work, True).takes_kernel for work in works} == {True}
+    assert {judge(platform, work, True, {}).accepts for work in works} == {True}
 
 
 @pytest.mark.parametrize(
     "lines, k, takes_kernel", [(1, 1000, True), (1, 4000, False), (8, 4000, True), (8, 9000, False)]
 )
 def test_on_a_gpu_a_large_k_needs_many_rows(lines, k, takes_kernel):
-    work = choice.along("top_k", F32, (lines, 128256), [1])._replace(selected=k)
-    assert choice.decide(WINS["cuda"], work, False).takes_kernel == takes_kernel
+    work = Work.on_lines(KINDS["top_k"], F32, (lines, 128256), [1])._replace(selected=k)
+    assert judge("cuda", work, False, {}).accepts == takes_kernel
 
 
 @pytest.mark.skipif(not compat.PARTITIONS, reason="this jax cannot shard the kernels")

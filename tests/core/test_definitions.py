@@ -1,10 +1,9 @@
-"""An op is its definition: the core and the tools use what it gives, and refuse what it lacks."""
+"""An op has the rules that its definition gives, and using any other rule is an error."""
 
 import copy
 import pickle
-import re
-from pathlib import Path
 
+import _jax_metal_ops as native
 import jax
 import numpy as np
 import pytest
@@ -12,26 +11,19 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_metal_ops._src import compat
 from jax_metal_ops._src.cases import workloads
-from jax_metal_ops._src.core import op
-from jax_metal_ops._src.core.crossovers import WINS
-from jax_metal_ops._src.ops.fill.family import Fill
+from jax_metal_ops._src.dispatch.crossovers import KINDS
+from jax_metal_ops._src.ops.fill import Fill
 from jax_metal_ops._src.ops.reduce.family import Lines, Reduction
+from jax_metal_ops._src.primitives import DEFINED
 
-ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
+
 X = np.ones((4, 8), np.float32)
 
 
-@pytest.fixture(autouse=True)
-def forget_new_ops():
-    count = len(op.DEFINED)
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
-    del op.DEFINED[count:]
-
-
 def bare_reduction(implementation):
-    """It has the name of a kernel, which must not bring it that op's rules."""
-    bare = Reduction("logsumexp")
+    """This op has the name of a real one, which must not bring it that op's rules."""
+    bare = Reduction("logsumexp", KINDS["any"])
     return lambda x: Lines(x, None, (1,), implementation).reduce(bare, np.float32)
 
 
@@ -42,10 +34,10 @@ def test_a_missing_rule_is_an_error():
         jax.jvp(function, (X,), (X,))
     with pytest.raises(NotImplementedError, match="logsumexp has no transpose"):
         jax.linear_transpose(function, X)(X[:, 0])
-    with pytest.raises(NotImplementedError, match="logsumexp has no portable form"):
+    with pytest.raises(NotImplementedError, match="logsumexp has no XLA form"):
         bare_reduction("xla")(X)
-    with pytest.raises(NotImplementedError, match="full has no portable form"):
-        Fill("full").run((3,), X.dtype, [0, 0], "xla")
+    with pytest.raises(TypeError, match=r"abstract.*element"):
+        Fill("full", KINDS["any"])
 
 
 @pytest.mark.skipif(not compat.PARTITIONS, reason="this jax cannot split the kernels")
@@ -60,26 +52,10 @@ def test_only_split_lines_need_a_merge():
 
 
 def test_a_copy_of_a_definition_is_the_definition():
-    assert pickle.loads(pickle.dumps(op.DEFINED)) == copy.deepcopy(op.DEFINED) == op.DEFINED
+    assert pickle.loads(pickle.dumps(DEFINED)) == copy.deepcopy(DEFINED) == DEFINED
 
 
-def test_a_misspelt_field_is_an_error():
-    with pytest.raises(TypeError, match="Reduction has no field 'merges'"):
-        Reduction("sum", merges=None)
-
-
-def test_each_kernel_has_a_crossover_that_is_timed():
-    with_kernels = {each.name: each.costs_like for each in op.DEFINED if each.costs_like}
+def test_each_kernel_has_a_definition_whose_crossovers_are_timed():
     timed = {kind for _, each in workloads() for kind in (each.kind, each.backward_kind)}
-    assert set(with_kernels.values()) <= WINS["cpu"].keys() == WINS["cuda"].keys() <= timed
-    text = (ROOT / "docs" / "ffi.md").read_text()
-    tables = re.findall(r"^\| (?:Op|Fill) \|.*?\n\n", text, re.MULTILINE | re.DOTALL)
-    first_cells = "".join(re.findall(r"^\|[^|]*", "".join(tables), re.MULTILINE))
-    assert with_kernels.keys() == {
-        "sample",
-        "sample_with_min_p",
-        "top_k",
-        "attention",
-        "attention_gradient",
-        *re.findall(r"`(\w+)`", first_cells),
-    }
+    assert all(DEFINED[name].target == op.target for name, op in native.ops().items())
+    assert {op.crossovers.kind for op in DEFINED.values()} <= KINDS.keys() <= timed

@@ -68,14 +68,14 @@ def program(function, transform):
     return jit(lambda cases: {name: results(name, operands) for name, operands in cases.items()})
 
 
-def cases_of(twin, transform, seed):
-    first, second = twin.operands(seed), twin.operands(seed + 1)
+def cases_of(pair, transform, seed):
+    first, second = pair.operands(seed), pair.operands(seed + 1)
     if transform is unchanged:
         return {name: first for name, x in first.items() if x.ndim and name != "key"}
     return {name: first | {name: np.stack([first[name], second[name]])} for name in first}
 
 
-CASES = paired_with(MODES, where=lambda twin, mode: cases_of(twin, MODES[mode][0], 0))
+CASES = paired_with(MODES, where=lambda pair, mode: cases_of(pair, MODES[mode][0], 0))
 
 
 def split(cases, mesh):
@@ -90,33 +90,33 @@ def error_of(function, transform, cases):
     return None
 
 
-def accepted(twin, transform, cases):
+def accepted(pair, transform, cases):
     """JAX cannot follow an explicit sharding through everything. Ours may fail only there."""
-    if not error_of(twin.ours, transform, cases):
+    if not error_of(pair.ours, transform, cases):
         return cases
-    errors = {name: error_of(twin.ours, transform, {name: cases[name]}) for name in cases}
+    errors = {name: error_of(pair.ours, transform, {name: cases[name]}) for name in cases}
     for name, error in errors.items():
-        if error and not error_of(twin.theirs, transform, {name: cases[name]}):
+        if error and not error_of(pair.theirs, transform, {name: cases[name]}):
             raise error
     return {name: case for name, case in cases.items() if not errors[name]}
 
 
-@pytest.mark.parametrize("twin, mode", CASES, ids=str)
-def test_it_gives_what_jax_does(twin, mode):
+@pytest.mark.parametrize("pair, mode", CASES, ids=str)
+def test_it_gives_what_jax_does(pair, mode):
     transform, kind = MODES[mode]
     mesh = make_mesh(kind, kind)
     with jax.set_mesh(mesh):
-        names = accepted(twin, transform, split(cases_of(twin, transform, 0), mesh)).keys()
+        names = accepted(pair, transform, split(cases_of(pair, transform, 0), mesh)).keys()
     assert names
 
     @settings(max_examples=3)
     @given(st.integers(0, 2**16))
     def holds(seed):
-        cases = {name: cases_of(twin, transform, seed)[name] for name in names}
+        cases = {name: cases_of(pair, transform, seed)[name] for name in names}
         with CPU.selected():
-            plain = program(twin.theirs, mapped if transform is in_shard_map else transform)
+            plain = program(pair.theirs, mapped if transform is in_shard_map else transform)
             expected = plain(cases)
         with jax.set_mesh(mesh), CPU.expecting_kernels():
-            assert_same(program(twin.ours, transform)(split(cases, mesh)), expected)
+            assert_same(program(pair.ours, transform)(split(cases, mesh)), expected)
 
     holds()

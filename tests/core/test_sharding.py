@@ -13,8 +13,8 @@ from jax.sharding import PartitionSpec as P
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
-from jax_metal_ops._src.core import shards
 from jax_metal_ops._src.ops.fill import fields
+from jax_metal_ops._src.sharding import by_shard
 from tests import data, reference
 from tests.backends import enable_x64, reloaded
 from tests.calls import (
@@ -410,7 +410,7 @@ def test_export(mesh):
 
 
 def test_what_the_batch_partitioner_would_gather_is_left_to_xla(monkeypatch):
-    monkeypatch.setattr(shards, "_devices_for_callback", lambda ctx: None)
+    monkeypatch.setattr(by_shard, "_devices_for_callback", lambda ctx: None)
     x = put(X, make_mesh("Auto", "Auto"), "a", None, "b")
     actual, text = run(lambda x: jmo.softmax(x, 1), x)
     assert_close(actual, reference.softmax(X, 1))

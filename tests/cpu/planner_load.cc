@@ -36,26 +36,26 @@ class Problems {
     selected.back() = 1 + below(std::min(selected.back(), int64_t{1} << below(16)));
     std::vector<Array> operands, results;
     for (const Operand& operand : signature.operands) {
-      const Role role = operand.role;
+      const std::string_view name = operand.name;
       const DType type = operand.dtype.value_or(DType::kF32);
       if (operand.present == flagged) {
-        const bool there = coin() && (role != Role::kPerRow || leading == rank - 1);
+        const bool there = coin() && (name != "lengths" || leading == rank - 1);
         attributes[std::string("has_") + operand.name] = there;
-        if (there) operands.push_back({type, side(main.shape, is_per_line(role) ? leading : rank)});
-      } else if (role == Role::kData && op.inputs) {
+        if (there) operands.push_back({type, side(main.shape, name == "mask" ? rank : leading)});
+      } else if (operand.role == Role::kInput && op.inputs) {
         operands.push_back(main);
-      } else if (role == Role::kFields) {
+      } else if (name == "settings") {
         operands.push_back({type, side(main.shape, rank - 1)});
         operands.back().shape.back() = 2 * op.fields;
-      } else if (role == Role::kOutput) {
+      } else if (name == "output") {
         results.push_back(main);
-      } else if (role == Role::kReduced && op.yields != Yields::kNothing) {
+      } else if (operand.axes == "*rows k") {
+        results.push_back({operand.dtype.value_or(main.dtype), selected});
+      } else if (name == "values" && op.yields != Yields::kNothing) {
         results.push_back({coin() ? main.dtype : coin() ? DType::kF32 : dtype(), kept});
         if (op.values > 1) results.back().shape.push_back(op.values);
-      } else if (role == Role::kPositions && op.indexed) {
+      } else if (name == "positions" && op.indexed) {
         results.push_back({coin() ? DType::kS32 : DType::kS64, kept});
-      } else if (role == Role::kSelected) {
-        results.push_back({operand.dtype.value_or(main.dtype), selected});
       }
     }
     results.emplace_back();

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_metal_ops._src.core import choice
+from jax_metal_ops._src.dispatch.crossovers import KINDS, NEVER, Work, judge
 
 # A crossover above this many elements is left out. Only GPUs have crossovers that large.
 MOST_ELEMENTS = 2**25
@@ -58,14 +58,18 @@ COLUMNS = Size((200, 200), axis=0)
 SHORT_ROWS = Size((1000, 20))
 
 
+def _platform():
+    return "cpu" if jax.default_backend() == "cpu" else "cuda"
+
+
 def table():
-    """Returns the crossovers of JAX's default device."""
-    return choice.table_for("cpu" if jax.default_backend() == "cpu" else "cuda")
+    """Returns the rows for each kind of kernel, on JAX's default device."""
+    return {kind: getattr(rows, _platform()) for kind, rows in KINDS.items()}
 
 
 def line_work(kind, size):
     """Measures an op that treats each line of its operand separately."""
-    return choice.along(kind, jnp.dtype(size.dtype), size.shape, [size.axis])
+    return Work.on_lines(KINDS[kind], jnp.dtype(size.dtype), size.shape, [size.axis])
 
 
 def top_k_work(kind, size, k):
@@ -73,41 +77,41 @@ def top_k_work(kind, size, k):
 
 
 def fill_work(kind, size):
-    return choice.along(kind, jnp.dtype(size.dtype), size.shape, range(len(size.shape)))
+    return Work.on_lines(KINDS[kind], jnp.dtype(size.dtype), size.shape, range(len(size.shape)))
 
 
 def attention_work(kind, size, heads):
     tokens, features = size.shape
     each = tokens * tokens * (features // heads)
-    return choice.Work(kind, jnp.dtype(size.dtype), heads * each, each)
+    return Work(KINDS[kind], jnp.dtype(size.dtype), heads * each, each)
 
 
 def _stacked(count, length, width, **fields):
     return Size((count, length, width) if width > 1 else (count, length), **fields)
 
 
-def _crossover(program, kind, win):
-    """Searches for a size that takes a kernel because of `win` alone, next to one that takes none.
+def _crossover(program, kind, row):
+    """Searches for a size that takes a kernel because of `row` alone, next to one that takes none.
 
-    It finds nothing if the program cannot meet the conditions of `win`, or if other rows of the
+    It finds nothing if the program cannot meet the conditions of `row`, or if other rows of the
     table already give a kernel to all those calls.
     """
 
-    def takes_kernel(wins, size):
-        work = program.work(kind, size)
-        return choice.decide({kind: wins}, work, not size.is_stored).takes_kernel
+    def takes_kernel(rows, size):
+        others = {f"{kind}.{each.name}": NEVER for each in table()[kind] if each not in rows}
+        return judge(_platform(), program.work(kind, size), not size.is_stored, others).accepts
 
-    wins = table()[kind]
-    others = [other for other in wins if other is not win]
-    lengths = 100, 20, 6, 4, win.lengths[0]
-    widths = (1, 3, win.widths[0]) if program.takes_columns else (1,)
+    rows = table()[kind]
+    others = [other for other in rows if other is not row]
+    lengths = 100, 20, 6, 4, row.lengths[0]
+    widths = (1, 3, row.widths[0]) if program.takes_columns else (1,)
     for dtype, length, width in itertools.product(program.dtypes, lengths, widths):
-        stacked = functools.partial(_stacked, dtype=dtype, is_stored=not win.computed)
+        stacked = functools.partial(_stacked, dtype=dtype, is_stored=not row.computed)
         counts = range(1, MOST_ELEMENTS // (length * width) + 1)
         first = bisect.bisect(
             counts,
             False,
-            key=lambda n, line=(length, width): takes_kernel([win], stacked(n, *line)),
+            key=lambda n, line=(length, width): takes_kernel([row], stacked(n, *line)),
         )
         if first == len(counts):
             continue
@@ -117,13 +121,13 @@ def _crossover(program, kind, win):
             continue
         shorter, narrower = (count, length - 1, width), (count, length, width - 1)
         for sides in (count - 1, length, width), shorter, narrower:
-            if math.prod(sides) and not takes_kernel(wins, stacked(*sides)):
-                return Crossover(f"{kind}.{win.name}", stacked(*sides), above)
+            if math.prod(sides) and not takes_kernel(rows, stacked(*sides)):
+                return Crossover(f"{kind}.{row.name}", stacked(*sides), above)
     return None
 
 
 @functools.cache
 def crossovers(program, kind):
     """Finds a pair of sizes for each row of the table that decides some call of this program."""
-    found = (_crossover(program, kind, win) for win in table().get(kind, ()))
+    found = (_crossover(program, kind, row) for row in table().get(kind, ()))
     return [crossover for crossover in found if crossover]

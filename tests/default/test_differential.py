@@ -113,8 +113,8 @@ def test_every_kind_of_kernel_has_a_crossover_that_is_tested():
     }
     assert found == {
         kind
-        for kind, wins in sizes.table().items()
-        if any(win.least <= sizes.MOST_ELEMENTS for win in wins)
+        for kind, rows in sizes.table().items()
+        if any(row.least <= sizes.MOST_ELEMENTS for row in rows)
     }
 
 

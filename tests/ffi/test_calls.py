@@ -1,4 +1,4 @@
-"""Direct calls to the FFI targets, which saved programs make too.
+"""Calls the FFI targets directly, as exported programs do.
 
 The well-formed calls here are the format in docs/ffi.md. They must keep working as they are.
 """
@@ -34,7 +34,7 @@ def settings(*fields):
 
 
 KEY, KEY_WORDS = 5 + (6 << 32), (5, 6)
-# Which of the two depends on whether JAX had already dispatched the call.
+# Which of these two a bad call raises depends on whether JAX has already dispatched it.
 CALL_ERRORS = jax.errors.JaxRuntimeError, ValueError
 WORKSPACE = spec((0,), np.uint8)
 CALLS = {
@@ -111,6 +111,14 @@ def attended(*more, **changes):
     return dict(operands=[*(ATTENDED | changes).values(), *more])
 
 
+def resized(keys, size):
+    """Gives a call whose shapes agree with each other, but which no kernel can take."""
+    query, key = np.zeros((2, 6, 4, size), "f"), np.zeros((2, keys, 2, size), "f")
+    one = ATTENDED["scale"]
+    call = attended(query=query, key=key, value=key, bias=one, mask=one > 0)
+    return call | dict(results=[spec(query.shape), PER_QUERY, WORKSPACE])
+
+
 CALLS["attention"] = dict(
     **attended(),
     results=[spec(Q.shape), PER_QUERY, WORKSPACE],
@@ -167,8 +175,8 @@ def test_reduce(call):
 def test_statistics(call):
     results = [spec((3, 3)), WORKSPACE]
     actual, _ = call("reduce", op="softmax_statistics_with_gap", results=results)
-    peak, total, mean = (reference.reduce(op, X, 1, MASK) for op in ("max", "logsumexp", "mean"))
-    assert_close(actual, np.stack([peak, np.exp(total - peak), peak - mean], 1))
+    row_max, total, mean = (reference.reduce(op, X, 1, MASK) for op in ("max", "logsumexp", "mean"))
+    assert_close(actual, np.stack([row_max, np.exp(total - row_max), row_max - mean], 1))
     pairs, _ = call("reduce", op="softmax_statistics", results=[spec((3, 2)), WORKSPACE])
     assert_close(pairs, actual[:, :2])
 
@@ -213,17 +221,19 @@ def test_attention(call):
     assert_close(output, expected, scale=1)
     dead = logsumexp.swapaxes(1, 2) < -1e38
     assert dead.any() and (statistics[dead] == [-np.inf, 0]).all()
-    peak, total = statistics[~dead].T
-    assert_close(peak + np.log(total), logsumexp.swapaxes(1, 2)[~dead], scale=1)
+    row_max, total = statistics[~dead].T
+    assert_close(row_max + np.log(total), logsumexp.swapaxes(1, 2)[~dead], scale=1)
 
 
 def test_attention_gradient(call):
-    """The statistics have a peak of their own, and the bias's gradient a shape of its own."""
+    """The statistics have a max of their own, and the bias's gradient a shape of its own."""
     output, logsumexp = attention.attention(Q, K, V, **MEANT, return_residual=True)
     logsumexp[logsumexp < -1e38] = -np.inf
-    peak = np.ceil(logsumexp.swapaxes(1, 2))
-    total = np.exp(np.nan_to_num(logsumexp.swapaxes(1, 2)) - np.nan_to_num(peak)) * (peak > -np.inf)
-    g, statistics = np.cos(Q), np.float32(np.stack([peak, total], -1))
+    row_max = np.ceil(logsumexp.swapaxes(1, 2))
+    total = np.exp(np.nan_to_num(logsumexp.swapaxes(1, 2)) - np.nan_to_num(row_max)) * (
+        row_max > -np.inf
+    )
+    g, statistics = np.cos(Q), np.float32(np.stack([row_max, total], -1))
     *actual, sums, of_bias, _ = call(
         "attention_gradient", **attended(np.float32(output), statistics, g)
     )
@@ -296,20 +306,30 @@ def test_any_workspace_will_do(call, workspace):
         ("softmax", dict(axes=np.int64([2])), "within the input's rank"),
         ("softmax", dict(axes=np.int64([-1])), "within the input's rank"),
         ("softmax", dict(axes=np.int64([1, 1])), "without repeats"),
-        ("softmax", dict(axes=np.int64([0])), "lengths need the last axis"),
+        ("softmax", dict(axes=np.int64([0])), "the lengths .* rank must be 1"),
+        (
+            "softmax",
+            dict(axes=np.int64([]), operands=[X, MASK, SCALE, LENGTHS[..., None]]),
+            "the last axis",
+        ),
+        ("reduce", dict(op="softmax_statistics", results=[spec((3, 3)), WORKSPACE]), "2 values"),
         ("softmax", dict(operands=[X, MASK, SCALE]), "an operand is missing: the lengths"),
         ("softmax", dict(operands=[X, MASK, SCALE, LENGTHS, X]), "too many operands"),
         ("softmax", dict(operands=[X, X, SCALE, LENGTHS]), "the mask must be bool"),
-        ("softmax", dict(operands=[X, MASK[0], SCALE, LENGTHS]), "the input's rank"),
-        ("softmax", dict(operands=[X, MASK[:, :7], SCALE, LENGTHS]), "size 7 along axis 1"),
-        ("softmax", dict(operands=[X, MASK, X, LENGTHS]), "the scale cannot have size 8"),
+        ("softmax", dict(operands=[X, MASK[0], SCALE, LENGTHS]), "the mask .* rank must be 2"),
+        (
+            "softmax",
+            dict(operands=[X, MASK[:, :7], SCALE, LENGTHS]),
+            "axis 1 must have size 1 or 8",
+        ),
+        ("softmax", dict(operands=[X, MASK, X, LENGTHS]), "the scale .* must have size 1"),
         ("softmax", dict(operands=[X, MASK, SCALE, SCALE]), "lengths must be int32"),
         ("softmax", dict(operands=[X.astype("int32"), MASK, SCALE, LENGTHS]), "floating-point"),
         ("softmax", dict(operands=[X.astype("complex64"), MASK, SCALE, LENGTHS]), "no kernel"),
-        ("softmax", dict(results=[spec((3, 7)), WORKSPACE]), r"must have the shape \(3, 8\)"),
+        ("softmax", dict(results=[spec((3, 7)), WORKSPACE]), "axis 1 must have size 8"),
         ("softmax", dict(results=[spec((3, 8), np.float16), WORKSPACE]), "cannot yield float16"),
         ("softmax", dict(results=[spec((3, 8))]), "a result is missing: the workspace"),
-        ("softmax_tangent", dict(operands=[X, X[:2], MASK]), "the tangent must have the shape"),
+        ("softmax_tangent", dict(operands=[X, X[:2], MASK]), "the tangent .* must have size 3"),
         ("softmax_tangent", dict(operands=[X, X.astype("float16"), MASK]), "must be float32"),
         ("reduce", dict(results=[spec((3,)), spec((3,)), WORKSPACE]), "int32 or int64"),
         ("reduce", dict(results=[spec((3,)), spec((2,), np.int32), WORKSPACE]), "the positions"),
@@ -318,23 +338,23 @@ def test_any_workspace_will_do(call, workspace):
         ("sample", dict(axes=np.int64([0])), "needs the last axis"),
         ("sample", dict(axes=np.int64([0, 1])), "needs the last axis"),
         ("sample", dict(operands=[X, settings(0)]), "a last axis of 10"),
-        ("sample", dict(results=[spec((3,)), spec((3,), np.int32), WORKSPACE]), r"shape \(3, 2\)"),
+        ("sample", dict(results=[spec((3,)), spec((3,), np.int32), WORKSPACE]), "rank must be 2"),
         ("sample", dict(searches=np.int64(3)), "searches must be 0, 1 or 2"),
         ("sample", dict(op="sample_with_min_p"), "a last axis of 12"),
         ("top_k", dict(axes=np.int64([0])), "needs the last axis"),
-        ("top_k", dict(axes=np.int64([]), operands=[X[0, 0]]), "needs the last axis"),
+        ("top_k", dict(axes=np.int64([]), operands=[X[0, 0]]), "rank must be at least 1"),
         ("top_k", dict(operands=[X[:, :1]]), "from one entry of a row to all"),
-        ("top_k", dict(operands=[X[:2]]), r"the values must have the shape \(2, 2\)"),
-        ("top_k", dict(operands=[np.float16(X)]), "the values must be float16"),
+        ("top_k", dict(operands=[X[:2]]), "the values .* must have size 2"),
+        ("top_k", dict(operands=[np.float16(X)]), "cannot yield float32"),
         (
             "top_k",
             dict(results=[spec((3, 2)), spec((3, 1), "i4"), WORKSPACE]),
-            "the positions must",
+            "the positions .* must have size 2",
         ),
         ("fill", dict(axes=np.int64([])), "needs the last axis"),
         ("fill", dict(axes=np.int64([-1, 0, 1])), "within the input's rank"),
-        ("fill", dict(operands=[settings(0, 7)[0]]), "the array's rank"),
-        ("fill", dict(operands=[settings(0, 7)[[0, 0]]]), "size 2 along axis 0"),
+        ("fill", dict(operands=[settings(0, 7)[0]]), "rank must be 2"),
+        ("fill", dict(operands=[settings(0, 7)[[0, 0]]]), "axis 0 must have size 1 or 3"),
         ("fill", dict(operands=[np.int32(settings(0, 7))]), "must be uint32"),
         ("fill", dict(byte=np.int64(256)), "from 0 to 255"),
         ("fill", dict(op="randint", operands=[settings(*range(7))]), "an integer output"),
@@ -343,31 +363,31 @@ def test_any_workspace_will_do(call, workspace):
         ("attention", dict(left=None), "'left' is missing"),
         ("attention", dict(exact="yes"), "'exact' is missing or has a wrong type"),
         ("attention", dict(has_offsets=False), "too many operands"),
-        ("attention", attended(query=Q[0, 0]), "at least three axes"),
+        ("attention", attended(query=Q[0, 0]), "rank must be at least 3"),
         ("attention", attended(query=np.int32(Q)), "the query must be float32, bfloat16 or"),
-        ("attention", attended(query=np.tile(Q, 33)), "at most 256"),
-        ("attention", attended(query=Q[:, :, :3]), "heads that divides"),
-        ("attention", attended(key=K[0]), "the key must have the query's rank"),
-        ("attention", attended(key=K[:, :0]), "the key must not be empty"),
-        ("attention", attended(key=K[:1]), r"the key must have the shape \(2, 10, 2, 8\)"),
-        ("attention", attended(value=V[:, :9]), "the value must have the shape"),
+        ("attention", resized(keys=10, size=264), "at most 256"),
+        ("attention", resized(keys=0, size=8), "the key must not be empty"),
+        ("attention", attended(query=Q[:, :, :3]), "a size that divides 3"),
+        ("attention", attended(key=K[0]), "the key .* rank must be 4"),
+        ("attention", attended(key=K[:1]), "the key .* axis 0 must have size 2"),
+        ("attention", attended(value=V[:, :9]), "the value .* must have size 10"),
         ("attention", attended(value=np.float16(V)), "the value must be float32"),
-        ("attention", attended(scale=np.float32(1)), "the scale must have the rank of"),
+        ("attention", attended(scale=np.float32(1)), "the scale .* rank must be 4"),
         ("attention", attended(bias=np.int32(MEANT["bias"])), "the bias must be float32,"),
-        ("attention", attended(mask=MEANT["mask"][..., :9]), "the mask must have the rank of"),
-        ("attention", attended(offsets=np.zeros((2, 1, 6, 1), "i4")), "the offsets must have"),
-        ("attention", dict(results=[spec(Q.shape)] * 2 + [WORKSPACE]), "the statistics must have"),
-        ("attention_gradient", attended(Q, Q, Q), "the statistics must have the shape"),
+        ("attention", attended(mask=MEANT["mask"][..., :9]), "the mask .* size 1 or 10"),
+        ("attention", attended(offsets=np.zeros((2, 1, 6, 1), "i4")), "the offsets .* size 1"),
+        ("attention", dict(results=[spec(Q.shape)] * 2 + [WORKSPACE]), "the statistics of shape"),
+        ("attention_gradient", attended(Q, Q, Q), "the statistics of shape"),
         ("attention_gradient", dict(has_bias_gradient=False), "the workspace must be uint8"),
         (
             "attention_gradient",
             dict(results=[*GRADIENTS, spec((2, 4, 6, 1)), WORKSPACE]),
-            "every key",
+            "axis 3 must have size 10",
         ),
         (
             "attention_gradient",
             dict(results=[*GRADIENTS, spec((2, 2, 6, 10)), WORKSPACE]),
-            "the bias_gradient must have the rank of",
+            "the bias_gradient .* size 1 or 4",
         ),
     ],
 )

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
+from jax_metal_ops._src import dispatch
 from jax_metal_ops._src.cases import oracles
-from jax_metal_ops._src.core import lowering
 from tests import data, reference
 from tests.backends import only_on, run_jitted
 from tests.meshes import mesh_on_any_jax, put
@@ -21,11 +21,14 @@ pytestmark = [pytest.mark.real_xla, only_on("xla", "cuda")]
 @pytest.fixture
 def run(backend, monkeypatch):
     """Runs an op's XLA form, and fails unless the op chose one of the forms for NVIDIA GPUs."""
-    taken = []
+    taken, xla = [], dispatch.xla
 
-    def form(op, _, *types, **params):
-        taken.append(op.cuda_form(*types, **params))
-        return taken[-1] or op.portable
+    def on_any_platform(form, only_on=None):
+        def noted(*arguments):
+            taken.append(only_on == "cuda")
+            return form(*arguments)
+
+        return xla(noted)
 
     def run(function, *arrays, **options):
         results = run_jitted(lambda *xs: function(*xs, **options, implementation="xla"), *arrays)
@@ -33,7 +36,7 @@ def run(backend, monkeypatch):
         taken.clear()
         return results
 
-    monkeypatch.setattr(lowering, "_portable_form", form)
+    monkeypatch.setattr(dispatch, "xla", on_any_platform)
     return run
 
 

@@ -1,7 +1,9 @@
-"""Imports and includes go one way, as docs/design.md says."""
+"""Imports and includes go in one direction, as docs/design.md says."""
 
 import ast
+import collections
 import graphlib
+import importlib
 import re
 from pathlib import Path
 
@@ -9,17 +11,29 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 SRC = "jax_metal_ops/_src"
-BASE = f"{SRC}/compat", f"{SRC}/dtypes", f"{SRC}/arguments"
+# Each of these may use those before it.
+LAYERS = [
+    f"{SRC}/{name}"
+    for name in [
+        "compat",
+        "dtypes",
+        "arguments",
+        "backends",
+        "sharding",
+        "dispatch",
+        "primitives",
+        "numerics",
+        "ops",
+    ]
+]
 PLAIN_DATA = "kernels/lib/fields.h", "kernels/lines/params.h", "kernels/attention/params.h"
 FAMILIES = "csrc/core", "csrc/families", *PLAIN_DATA
 RUNTIME = "csrc/core/counters.h", "csrc/gpu/launch.h", "csrc/gpu/source.h"
 
 # What each folder may use besides itself. A file takes the first row that holds it.
 MAY_USE = {
-    f"{SRC}/backends": BASE,
-    f"{SRC}/core": (*BASE, f"{SRC}/backends"),
-    f"{SRC}/ops": (*BASE, f"{SRC}/backends", f"{SRC}/core"),
-    f"{SRC}/cases": ("jax_metal_ops",),
+    **{layer: LAYERS[:i] for i, layer in enumerate(LAYERS)},
+    f"{SRC}/cases": (*LAYERS[:2], "jax_metal_ops/__init__"),
     f"{SRC}/tools": ("jax_metal_ops",),
     "jax_metal_ops": (),
     "kernels/prelude": (),
@@ -49,7 +63,8 @@ def used_by(path):
         if isinstance(node, ast.Import | ast.ImportFrom):
             base = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             names = (f"{base}{alias.name}".replace(".", "/") for alias in node.names)
-            yield from (name for name in names if name.split("/")[0] == "jax_metal_ops")
+            ours = (name for name in names if name.split("/")[0] == "jax_metal_ops")
+            yield from (name if "/" in name else f"{name}/__init__" for name in ours)
 
 
 USES = [
@@ -64,12 +79,29 @@ USES = [
 def test_each_folder_uses_only_those_below_it():
     wrong, rows = [], set()
     for user, used in USES:
-        row = next(folder for folder in MAY_USE if user.is_relative_to(folder))
+        row = next(x for x in MAY_USE if user.is_relative_to(x) or user == Path(f"{x}.py"))
         rows.add(row)
         if not any(used.is_relative_to(allowed) for allowed in (row, *MAY_USE[row])):
             wrong.append(f"{user} uses {used}")
     assert wrong == []
-    assert rows >= {f"{SRC}/core", "kernels/lines", "csrc/gpu/metal"}
+    assert rows >= {f"{SRC}/dispatch", "kernels/lines", "csrc/gpu/metal"}
+
+
+def test_other_folders_use_only_what_a_folder_exports():
+    folders = [
+        *map(Path, LAYERS[3:-1]),
+        *(x.relative_to(ROOT) for x in (ROOT / SRC).glob("ops/[a-z]*")),
+    ]
+    for folder in folders:
+        exported = importlib.import_module(".".join(folder.parts)).__all__
+        for user, used in USES:
+            if folder in used.parents and folder not in user.parents:
+                assert used.relative_to(folder).parts[0] in exported, f"{user} uses {used}"
+
+
+def test_no_folder_of_the_package_has_more_than_14_files():
+    counts = collections.Counter(path.parent for path in (ROOT / SRC).rglob("*.py"))
+    assert len(counts) > 10 and max(counts.values()) <= 14
 
 
 @pytest.mark.parametrize("folder", [f"{SRC}/ops", "kernels"])

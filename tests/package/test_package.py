@@ -3,16 +3,20 @@
 import doctest
 import json
 import re
+import runpy
 from pathlib import Path
 
 import _jax_metal_ops as native
 import jax
 import jax.export
 import numpy as np
+import platformdirs
 import pytest
+from jax.interpreters import mlir
 
 import jax_metal_ops as jmo
 from jax_metal_ops import fill, nn, random, reductions
+from jax_metal_ops._src import compat
 from jax_metal_ops._src.backends import registration
 from jax_metal_ops._src.cases import ENTRIES, Case
 from jax_metal_ops._src.tools import check, explain
@@ -89,16 +93,33 @@ native.handlers = lambda: {{name: {{"cpu": jax.ffi.pycapsule(handler)}} for name
 """
 
 
-def test_headers_too_old_for_the_runtime_are_not_registered(monkeypatch, tmp_path):
-    monkeypatch.setattr(registration, "TAKES_OLD_HEADERS_UP_TO", (0, 0, 0))
+def test_a_newer_jaxlib_is_asked_once_whether_it_takes_the_headers(monkeypatch, tmp_path):
+    cache = tmp_path / "cache"
+    monkeypatch.setattr(platformdirs, "user_cache_path", lambda _: cache)
+    monkeypatch.setattr(compat, "NEWEST_TESTED", (0, 0, 0))
     monkeypatch.setattr(native, "ffi_api_version", (0, 0))
     monkeypatch.setattr(native, "handlers", dict)
-    assert registration.register.__wrapped__() is None  # The trial process has the real handlers.
+    register = registration.register.__wrapped__
+    with monkeypatch.context() as patch:
+        patch.setattr(registration, "_TRIAL_SECONDS", 0.01)
+        assert "did not end within" in register() and not cache.exists()
+    assert register() is None  # The trial process has the real handlers.
 
     folder = str(Path(native.__file__).parent)
     (tmp_path / "_jax_metal_ops.py").write_text(TOO_OLD.format(folder=folder))
     monkeypatch.syspath_prepend(tmp_path)
-    assert "XLA FFI (0, 0), which this jaxlib" in registration.register.__wrapped__()
+    assert register() is None  # The verdict was kept, so no trial meets these handlers.
+    [verdict] = cache.iterdir()
+    verdict.unlink()
+    assert re.search(r"XLA FFI \(0, 0\), and a trial .* failed: .*FFI", register())
+    assert "FFI" in verdict.read_text()
+
+
+def test_a_jax_without_uncached_lowering_rules_gets_a_warning(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (9, 0, 0))
+    monkeypatch.setattr(mlir, "register_lowering", lambda primitive, rule: None)
+    with pytest.warns(RuntimeWarning, match="dropped the flag `cacheable`"):
+        runpy.run_path(compat.__file__)
 
 
 def test_check_takes_one_implementation(monkeypatch, capsys):

@@ -1,4 +1,4 @@
-"""explain and info tell what really runs."""
+"""`explain` and `info` tell what really runs."""
 
 import subprocess
 import sys
@@ -71,8 +71,8 @@ def test_it_lists_each_call_with_its_reason():
     first, second = (f"at test_explain.py:{model.__code__.co_firstlineno + i}" for i in (1, 2))
     assert str(told).splitlines() == [
         f"softmax of float32[5, 5] along axis 1, {first}: cpu, since the call names it",
-        f"mean of float32[5, 5] along axis 0, {second}: xla, since the kernel gains less here than "
-        "it could cost in lost fusion",
+        f"mean of float32[5, 5] along axis 0, {second}: xla, since the kernel would need an array "
+        "in memory that XLA can fuse away",
         f"argmax of float32[5, 1001] along axis 1, {second}: cpu, since the kernel wins from 4096 "
         "elements, and this has 5005",
         f"sum of complex64[5, 1001] along axes (0, 1), {second}: xla, since there is no kernel for "
@@ -80,9 +80,7 @@ def test_it_lists_each_call_with_its_reason():
         f"sum of float32[0, 1001] along axes (0, 1), {second}: xla, since an array is empty",
     ]
     assert told.calls[2][:4] == ("argmax", "float32", (5, 1001), "cpu")
-    implementation, strategy, launches = told
-    assert (implementation, strategy, launches) == ("cpu", "rows", ())
-    assert repr(told) == "Explanation(implementation='cpu', strategy='rows', launches=())"
+    assert told[:3] == ("cpu", "rows", ())
 
 
 @pytest.mark.real_xla
@@ -96,7 +94,7 @@ def test_it_tells_when_attention_is_left_to_xla(length, ran):
     gradient(x).block_until_ready()
     assert launches_since(before) == ran
     expected = ("cpu", "attention + attention_gradient", ()) if ran else ("xla", None, ())
-    assert jmo.explain(gradient, x) == expected
+    assert jmo.explain(gradient, x)[:3] == expected
     assert (
         jmo.explain(jmo.dot_product_attention, x, x, x, implementation="cpu").implementation
         == "cpu"
@@ -125,7 +123,7 @@ def attention_with(**options):
 )
 def test_it_names_the_limit(function, x, reason):
     with compat.enable_x64(x.dtype == np.float64):
-        for _ in range(2):  # the second time, JAX has the trace in its cache
+        for _ in range(2):  # The second time, JAX has the trace in its cache.
             [line] = lines_of(function, x)
             assert f"xla, since there is no kernel for {reason}" in line
 
@@ -135,7 +133,7 @@ def test_it_says_when_flax_takes_the_call():
     function = partial(jmo.flax_attention, dropout_rate=0.1, dropout_rng=KEY)
     [line] = lines_of(function, HEADS, HEADS, HEADS)
     assert line.startswith("flax_attention of float32[1, 40, 2, 8]")
-    assert "no kernel for dropout, so Flax's own function takes the call" in line
+    assert "no kernel for dropout, so Flax takes the call" in line
     [line] = lines_of(jax.grad(lambda x: function(x, x, x).sum()), HEADS)
     assert line.startswith("the derivative of flax_attention") and "dropout" in line
 
@@ -182,13 +180,16 @@ def test_it_tells_the_steps_of_one_call_apart():
     assert first.startswith("the max in logsumexp") and second.startswith("the sum in logsumexp")
 
 
-@pytest.mark.usefixtures("kernels_by_default")
-def test_it_names_cudnn():
-    """The call is what JAX's own lowers to on an NVIDIA GPU."""
-    cudnn = jax.ffi.ffi_call("__cudnn$fmhaSoftmax", jax.ShapeDtypeStruct(X.shape, X.dtype))
-    x = jax.device_put(X, jax.devices("cpu")[0])
-    assert jmo.explain(cudnn, x) == ("cudnn", None, ())
-    assert jmo.explain(lambda x: jmo.sum(cudnn(x), 1), x) == ("cudnn + cpu", "rows", ())
+def test_it_names_cudnn(monkeypatch):
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda query, *_, **__: query + 1)
+    told = jmo.explain(attention_with(implementation="cudnn"), HEADS)
+    assert told[:3] == ("cudnn", None, ()) and str(told).endswith("since the call names it")
+
+
+def test_a_call_that_names_xla_gets_that_as_its_reason():
+    for scale in None, np.ones((2, 1, 1)):
+        [line] = lines_of(attention_with(scale=scale, implementation="xla"), HEADS)
+        assert line.endswith("xla, since the call names it")
 
 
 def test_static_arrays_and_a_surrounding_jit():
@@ -205,8 +206,10 @@ def test_a_sharded_call_is_told_whole():
     mesh = mesh_on_any_jax()
     sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(("a", "b")))
     x = jax.device_put(X[:4], sharding)
-    assert jmo.explain(lambda x: jmo.ones(8, device=sharding)[0] * jmo.sum(x), x) == (
-        ("cpu", "fill + rows", ())
+    assert jmo.explain(lambda x: jmo.ones(8, device=sharding)[0] * jmo.sum(x), x)[:3] == (
+        "cpu",
+        "fill + rows",
+        (),
     )
 
 

@@ -1,12 +1,11 @@
-"""tune finds crossovers, and what it prints puts them in force."""
+"""`tune` finds the crossovers, and the setting that it prints puts them into effect."""
 
 import math
 
 import pytest
 
-from jax_metal_ops._src.core import choice, journal
-from jax_metal_ops._src.core.crossovers import NEVER, WINS, Win
-from jax_metal_ops._src.core.op import DEFINED
+from jax_metal_ops._src.dispatch import recording, settings
+from jax_metal_ops._src.dispatch.crossovers import KINDS, NEVER
 from jax_metal_ops._src.tools import tune
 from tests.backends import Backend
 from tests.commands import command, python
@@ -30,29 +29,25 @@ def test_it_finds_the_size_from_which_a_kernel_wins(monkeypatch):
 
 
 @pytest.mark.real_xla
-@pytest.mark.parametrize("kind", [kind for kind, wins in WINS["cpu"].items() if wins])
-def test_each_case_lies_within_the_win_that_it_measures(monkeypatch, kind):
-    for win in (win for win in WINS["cpu"][kind] if win.versions.hold):
-        table = {each: [Win("any", 0, computed=True)] for each in WINS["cpu"]}
-        monkeypatch.setattr(
-            choice, "table_for", {"cpu": table | {kind: [win._replace(least=7)]}}.get
-        )
-        with Backend("cpu").selected(), journal.kept() as entries:
-            tune._trial(kind, win, 2**16).of_ours(None)
-        assert any(entry.reason.startswith("the kernel wins from 7 ") for entry in entries), win
+@pytest.mark.parametrize("kind", [kind for kind, rows in KINDS.items() if rows.cpu])
+def test_each_trial_lies_within_the_crossover_that_it_measures(monkeypatch, kind):
+    others = {name: NEVER * name.startswith(f"{kind}.") for name in settings.cpu_sizes()}
+    for row in (row for row in KINDS[kind].cpu if row.versions.hold):
+        monkeypatch.setattr(settings, "cpu_sizes", (others | {f"{kind}.{row.name}": 7}).copy)
+        with Backend("cpu").selected(), recording() as records:
+            tune._trial(kind, row, 2**16).of_ours(None)
+        assert any("the kernel wins from 7 " in record.reason for record in records), row
 
 
 def test_a_size_for_metal_serves_the_ops_that_cost_alike():
     setting = tune.metal_setting({"sum": 8, "var": NEVER}).split("=", 1)[1]
     assert sorted(setting.split(",")) == ["mean=8", "sum=8", f"var={NEVER}"]
-    assert {op.costs_like for op in DEFINED} - {""} <= WINS["cpu"].keys()
 
 
 def test_the_command_prints_a_setting_that_the_default_follows():
     result = command("tune", "--only", "logsumexp")
     assert "[CPU 1/1] logsumexp.any beats XLA" in result.stderr
     name, value = result.stdout.splitlines()[0].removeprefix("export ").split("=", 1)
-    [win] = choice.with_sizes(WINS["cpu"], value)["logsumexp"]
-    assert win.least in (*tune._CPU_SIZES, NEVER)
+    assert value in [f"logsumexp.any={size}" for size in (*tune._CPU_SIZES, NEVER)]
     environment = {name: "logsumexp.any=16", "JAX_PLATFORMS": "cpu"}
     assert python("-c", PROBE, **environment).stdout.split() == ["xla", "cpu"]

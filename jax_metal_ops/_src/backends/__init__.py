@@ -1,5 +1,6 @@
-"""What this machine can run, and the registration of our handlers with XLA."""
+"""Finds what this machine can run, and registers our handlers with XLA."""
 
+from jax_metal_ops._src.backends import cuda
 from jax_metal_ops._src.backends.availability import (
     KERNEL_DTYPES,
     NAMES,
@@ -8,10 +9,10 @@ from jax_metal_ops._src.backends.availability import (
     Implementation,
     check_implementation,
     implementations,
-    kernel_obstacle,
     refuse_kernels,
     why_unavailable,
 )
+from jax_metal_ops._src.backends.custom_calls import CustomCall
 from jax_metal_ops._src.backends.registration import export_checks, register
 
 __all__ = [
@@ -19,11 +20,12 @@ __all__ = [
     "NAMES",
     "PLATFORMS",
     "Choice",
+    "CustomCall",
     "Implementation",
     "check_implementation",
+    "cuda",
     "export_checks",
     "implementations",
-    "kernel_obstacle",
     "refuse_kernels",
     "register",
     "why_unavailable",

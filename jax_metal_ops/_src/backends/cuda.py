@@ -11,14 +11,16 @@ import jax
 
 
 def load_nvrtc(newest_major: int, architectures: Sequence[int]) -> bool:
-    """Gives the extension the newest NVRTC up to that version that knows those GPUs, from a wheel
-    or the system."""
+    """Loads the newest NVRTC, up to that major version, that can compile for those GPUs.
+
+    It looks in the installed wheels first, and then in the system. It returns whether it found one.
+    """
     for major in range(newest_major, 11, -1):
         name = f"libnvrtc.so.{major}"
         wheels = [path for root in sys.path for path in Path(root).glob(f"nvidia/*/lib/{name}")]
         for path in [*wheels, None]:
             try:
-                # NVRTC opens this by name, and a wheel's folder is not on the search path.
+                # NVRTC opens its builtins by name, and a wheel's folder is not on the search path.
                 for builtins in path.parent.glob("libnvrtc-builtins.so.*") if path else ():
                     ctypes.CDLL(str(builtins))
                 if native.use_nvrtc(str(path or name), architectures):
@@ -29,14 +31,14 @@ def load_nvrtc(newest_major: int, architectures: Sequence[int]) -> bool:
 
 
 def architectures() -> list[int]:
-    """Those of this machine's GPUs, oldest first, such as 90 for compute capability 9.0."""
+    """Lists the GPUs' architectures, oldest first. Compute capability 9.0 is written as 90."""
     devices = jax.local_devices(backend="cuda")
     return sorted({round(10 * float(device.compute_capability)) for device in devices})
 
 
 @functools.cache
 def why_unavailable() -> str | None:
-    """Why the CUDA kernels cannot run here, or None if they can."""
+    """Says why the CUDA kernels cannot run here, or gives None if they can."""
     try:
         devices = jax.local_devices(backend="cuda")
     except RuntimeError:

@@ -1,9 +1,10 @@
 """Registers the extension's handlers with XLA, unless XLA would refuse them.
 
-It does that if their FFI headers are too new or too old, and then fails to start its CPU backend
-for any caller.
+XLA refuses handlers whose FFI headers are too new or too old for it. It then fails to start its CPU
+backend at all, which would break every use of JAX in the process.
 """
 
+import contextlib
 import functools
 import os
 import re
@@ -17,10 +18,7 @@ import jax.export
 
 from jax_metal_ops._src import compat
 
-# Up to this version, jaxlib is known to take all headers that are no newer than its own. A later
-# one may not, and none of its files says which it takes.
-TAKES_OLD_HEADERS_UP_TO = (0, 12, 2)
-
+_TRIAL_SECONDS = 120
 _TRIAL = """
 import _jax_metal_ops as native, jax
 name, handlers = native.handlers().popitem()
@@ -30,29 +28,63 @@ jax.devices("cpu")
 
 
 def runtime_ffi_version() -> tuple[int, ...] | None:
-    """The FFI version of the installed jaxlib, if it ships the header that tells."""
+    """Reads the FFI version of the installed jaxlib from its header, if it ships one."""
     header = Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h")
     if not header.is_file():
         return None
     return tuple(map(int, re.findall(r"#define XLA_FFI_API_M..OR (\d+)", header.read_text())))
 
 
-def _passes_trial() -> bool:
-    """Asks XLA, in a process that its refusal cannot harm."""
+def _run_trial() -> str | None:
+    """Registers a handler in another process, which a refusal cannot harm, and gives its error."""
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
-    trial = subprocess.run([sys.executable, "-c", _TRIAL], env=environment, capture_output=True)
-    return trial.returncode == 0
+    command = [sys.executable, "-c", _TRIAL]
+    try:
+        trial = subprocess.run(
+            command, env=environment, capture_output=True, text=True, timeout=_TRIAL_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return f"it did not end within {_TRIAL_SECONDS} seconds"
+    except OSError as error:
+        return str(error)
+    last_line = trial.stderr.strip().rpartition("\n")[2]
+    return (last_line or f"it exited with {trial.returncode}") if trial.returncode else None
 
 
-def _is_accepted(built: tuple[int, ...], runtime: tuple[int, ...] | None) -> bool:
+def _trial_error(built: tuple[int, ...]) -> str | None:
+    """Runs the trial once for each jaxlib, and keeps XLA's answer in the user's cache folder."""
+    # Most processes run no trial, and need not spend time on these imports.
+    import importlib.metadata
+
+    import platformdirs
+
+    name = f"jaxlib-{importlib.metadata.version('jaxlib')}-ffi-{'.'.join(map(str, built))}"
+    verdict = platformdirs.user_cache_path("jax_metal_ops") / name
+    with contextlib.suppress(OSError):
+        if kept := verdict.read_text():
+            return None if kept == "accepted" else kept
+    error = _run_trial()
+    # An error that is not about the FFI, such as a lack of memory, may not happen again.
+    if error is None or "FFI" in error:
+        with contextlib.suppress(OSError):
+            verdict.parent.mkdir(parents=True, exist_ok=True)
+            verdict.write_text(error or "accepted")
+    return error
+
+
+def _why_refused(built: tuple[int, ...], runtime: tuple[int, ...] | None) -> str | None:
     if runtime and (built[0] != runtime[0] or built > runtime):
-        return False
-    is_known = jax.__version_info__ <= TAKES_OLD_HEADERS_UP_TO
-    return built == runtime or is_known or _passes_trial()
+        return f"this jaxlib has XLA FFI {runtime}"
+    # Every jaxlib that we have tested takes all headers that are no newer than its own. A later one
+    # may not, and none of its files says which it takes.
+    if built == runtime or jax.__version_info__ <= compat.NEWEST_TESTED:
+        return None
+    error = _trial_error(built)
+    return error and f"a trial with this jaxlib failed: {error}"
 
 
 def export_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
-    """The `disabled_checks` that `jax.export.export` needs for a program that names a kernel.
+    """Gives the `disabled_checks` that `jax.export.export` needs for a program that names a kernel.
 
     The process that loads such a program must import this package. A program that names no
     implementation is exported as plain StableHLO, and needs neither.
@@ -68,13 +100,11 @@ def export_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
 
 @functools.cache
 def register() -> str | None:
-    """Registers the targets once. Returns the reason if they cannot be."""
-    built, runtime = native.ffi_api_version, runtime_ffi_version()
-    if not _is_accepted(built, runtime):
+    """Registers the FFI targets, once. It returns the reason if they cannot be registered."""
+    if reason := _why_refused(native.ffi_api_version, runtime_ffi_version()):
         return (
-            f"the extension was built for XLA FFI {built}, which this jaxlib, with {runtime}, does "
-            "not take; upgrade jax_metal_ops, or reinstall it from source with pip's "
-            "--no-build-isolation"
+            f"the extension was built for XLA FFI {native.ffi_api_version}, and {reason}; upgrade "
+            "jax_metal_ops, or reinstall it from source with pip's --no-build-isolation"
         )
     for name, handlers in native.handlers().items():
         for platform, handler in handlers.items():

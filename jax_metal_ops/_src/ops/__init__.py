@@ -1,1 +1,1 @@
-"""A folder for each family of ops. An op is one definition: see core/op.py."""
+"""Each folder here defines one family of ops. primitives/op.py says what an op must give."""

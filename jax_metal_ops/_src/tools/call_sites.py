@@ -11,13 +11,14 @@ _LIBRARIES = _PACKAGE, Path(jax.__file__).parent
 
 class CallSite(NamedTuple):
     function: str | None
-    source: str | None  # "file:line"
+    source: str | None  # It has the form "file:line".
 
 
 def of(traceback: Any) -> CallSite:
-    """The source is the caller's, unless `explain` was given the public function itself."""
+    """The source is the user's line. There is none if `explain` called the public function
+    itself."""
     function = None
-    for frame in traceback.frames if traceback else ():  # innermost first
+    for frame in traceback.frames if traceback else ():  # The innermost comes first.
         path = Path(frame.file_name)
         if path == Path(__file__).with_name("explain.py"):
             break

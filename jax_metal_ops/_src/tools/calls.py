@@ -1,25 +1,19 @@
 """Reads the custom calls of a lowered program, as docs/ffi.md defines them."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from jax.extend.mlir import ir
+from jax.stages import Lowered
+
+from jax_metal_ops._src.backends import CustomCall
 
 _OURS, _CUDNN = "jax_metal_ops_", "__cudnn$fmha"
 _DTYPES = {"i1": "bool", "bf16": "bfloat16"}
 _KINDS = {"i": "int", "ui": "uint", "f": "float"}
 
 
-class CustomCall(NamedTuple):
-    """As the extension takes one. Arrays are given by dtype and shape."""
-
-    target: str
-    operands: list[tuple[str, list[int]]]
-    results: list[tuple[str, list[int]]]  # without the workspace
-    attributes: dict[str, Any]
-
-
-def _array(value: Any) -> tuple[str, list[int]]:
+def _array(value: ir.Value) -> tuple[str, list[int]]:
     tensor = ir.RankedTensorType(value.type)
     element = str(tensor.element_type)
     kind = element.rstrip("0123456789")
@@ -45,13 +39,15 @@ def _within(operation: Any, functions: Any) -> Iterator[tuple[str, Any]]:
             yield from _within(inner, functions)
 
 
-def every(lowered: Any) -> list[tuple[str, Any]]:
-    """Each one's target and operation, once for each place from which its function is called."""
-    functions = ir.SymbolTable(lowered.compiler_ir().operation)
+def every(lowered: Lowered) -> list[tuple[str, Any]]:
+    """Lists each custom call's target and operation, once for each call of the function it is
+    in."""
+    module: Any = lowered.compiler_ir()
+    functions = ir.SymbolTable(module.operation)
     return list(_within(functions["main"], functions))
 
 
-def of(lowered: Any) -> list[CustomCall | None]:
-    """Ours, and None for each of cuDNN's."""
+def of(lowered: Lowered) -> list[CustomCall | None]:
+    """Lists the calls of our kernels, with None for each call of cuDNN's attention."""
     kernels = (each for each in every(lowered) if each[0].startswith((_OURS, _CUDNN)))
     return [_read(call, target) if target.startswith(_OURS) else None for target, call in kernels]

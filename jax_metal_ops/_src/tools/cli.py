@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from jax_metal_ops._src.backends import NAMES, check_implementation, why_unavailable
-from jax_metal_ops._src.core.crossovers import WINS
+from jax_metal_ops._src.dispatch.crossovers import KINDS
 from jax_metal_ops._src.tools import check, machine, tune
 from jax_metal_ops._src.tools.bench import report
 
@@ -56,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
         "tune", help="find where Metal, the CPU kernels and XLA cross, and print the settings"
     )
     tuning.add_argument(
-        "--only", metavar="KIND", nargs="+", choices=WINS["cpu"], help="some of: %(choices)s"
+        "--only", metavar="KIND", nargs="+", choices=sorted(KINDS), help="some of: %(choices)s"
     )
     return parser
 
@@ -84,7 +84,7 @@ def main() -> int:
     if arguments.command == "tune":
         if reason := why_unavailable("cpu"):
             parser.error(f"there are no kernels to tune: {reason}")
-        print(tune.run(report.progress, arguments.only or WINS["cpu"]))
+        print(tune.run(report.progress, arguments.only or sorted(KINDS)))
         return 0
     try:
         report.run(arguments)

@@ -1,28 +1,28 @@
-"""Tells what a call would run, from the program that it lowers to."""
+"""Reports what a program would run, from the decisions that were recorded as it was lowered."""
 
 import collections
 import importlib
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, cast
 
 import _jax_metal_ops as native
 import jax
 import numpy as np
 
-from jax_metal_ops._src.arguments import is_traced, static_shape
-from jax_metal_ops._src.core import journal, partitioning
+from jax_metal_ops._src import dispatch, sharding
+from jax_metal_ops._src.arguments import is_static, is_traced, static_shape
 from jax_metal_ops._src.tools import call_sites, calls
 
 
 class Launch(NamedTuple):
     kernel: str
     groups: int
-    threads: int  # in each group
+    threads: int  # The number in each group.
 
 
-class Call(NamedTuple):
+class ExplainedCall(NamedTuple):
     op: str
     dtype: str
     shape: tuple[int, ...]
@@ -31,7 +31,7 @@ class Call(NamedTuple):
     axes: tuple[int, ...] | None = None
     source: str | None = None
     is_derivative: bool = False
-    step: str | None = None  # which of the call's several ops this is
+    step: str | None = None  # It names the op, if the public function runs several.
     times: int = 1
 
     def __str__(self) -> str:
@@ -49,55 +49,37 @@ class Call(NamedTuple):
         return f"{what}: {self.implementation}, since {self.reason}"
 
 
-class _Kernels(NamedTuple):
+class Explanation(NamedTuple):
     implementation: str
     strategy: str | None
     launches: tuple[Launch, ...]
-
-
-class Explanation(_Kernels):
-    """`calls` is no item of the tuple, which unpacks as three."""
-
-    calls: tuple[Call, ...] = ()
+    calls: tuple[ExplainedCall, ...]
 
     def __str__(self) -> str:
         lines = "\n".join(map(str, self.calls))
         return lines or "No result depends on a function of jax_metal_ops."
 
 
-def _kernels(call: calls.CustomCall | None, on_gpu: bool) -> _Kernels:
-    if call is None:
-        return _Kernels("cudnn", None, ())
-    if not on_gpu and (strategy := native.cpu_strategy(*call)):
-        return _Kernels("cpu", strategy, ())
-    implementation = "cuda" if on_gpu else "metal"
-    plan = native.plan(implementation, *call)
-    launches = tuple(Launch(launch.name, launch.groups, launch.threads) for launch in plan.launches)
-    return _Kernels(implementation, plan.strategy, launches)
+def _plan(record: dispatch.Record) -> tuple[str | None, list[Launch]]:
+    """Asks the extension for the strategy and the launches of a kernel that has been chosen."""
+    if record.custom_call is None:
+        return None, []
+    if record.implementation == "cpu":
+        return native.cpu_strategy(*record.custom_call()), []
+    plan = native.plan(record.implementation, *record.custom_call())
+    return plan.strategy, [Launch(each.name, each.groups, each.threads) for each in plan.launches]
 
 
-def _joined(parts: list[_Kernels]) -> Explanation:
-    if not parts:
-        return Explanation("xla", None, ())
-    implementations, strategies, launches = zip(*parts, strict=True)
-    return Explanation(
-        " + ".join(dict.fromkeys(implementations)),
-        " + ".join(dict.fromkeys(filter(None, strategies))) or None,
-        sum(launches, ()),
-    )
+def _explained(record: dispatch.Record) -> ExplainedCall:
+    function, source = call_sites.of(record.traceback)
+    what = function or record.op, record.main.dtype.name, record.main.shape
+    why = record.implementation, record.reason
+    return ExplainedCall(*what, *why, record.axes, source, record.is_derivative, step=record.op)
 
 
-def _call(entry: journal.Entry) -> Call:
-    function, source = call_sites.of(entry.traceback)
-    what = function or entry.op, entry.main.dtype.name, entry.main.shape
-    why = entry.implementation, entry.reason
-    return Call(*what, *why, entry.axes, source, entry.is_derivative, step=entry.op)
-
-
-def _calls(lowered: Any, entries: list[journal.Entry]) -> tuple[Call, ...]:
-    """Counts the calls that are alike. A step is named only where one call has several."""
-    by_mark = {f"{journal.MARK}{i}": _call(entry) for i, entry in enumerate(entries)}
-    counts = collections.Counter(by_mark[t] for t, _ in calls.every(lowered) if t in by_mark)
+def _counted(records: list[dispatch.Record]) -> tuple[ExplainedCall, ...]:
+    """Counts the calls that are alike. It names the steps only of a call that has several."""
+    counts = collections.Counter(map(_explained, records))
     place = operator.attrgetter("op", "source", "is_derivative")
     steps = collections.Counter(where for where, _ in {(place(c), c.step) for c in counts})
     return tuple(
@@ -106,11 +88,26 @@ def _calls(lowered: Any, entries: list[journal.Entry]) -> tuple[Call, ...]:
     )
 
 
-def _is_array(leaf: Any) -> bool:
+def _joined(names: Iterable[str | None]) -> str | None:
+    return " + ".join(dict.fromkeys(filter(None, names))) or None
+
+
+def _explanation(records: list[dispatch.Record]) -> Explanation:
+    plans = list(map(_plan, records))
+    kernels = (x.implementation for x in records if x.implementation not in ("xla", "mps"))
+    return Explanation(
+        implementation=_joined(kernels) or "xla",
+        strategy=_joined(strategy for strategy, _ in plans),
+        launches=tuple(launch for _, launches in plans for launch in launches),
+        calls=_counted(records),
+    )
+
+
+def _is_array(leaf: object) -> bool:
     return isinstance(leaf, np.ndarray | jax.Array | jax.ShapeDtypeStruct)
 
 
-def _may_be_static(leaf: Any) -> bool:
+def _may_be_static(leaf: object) -> bool:
     """A few known integers may be a shape, axes or a count, which must not be traced."""
     if not isinstance(leaf, np.ndarray | jax.Array) or is_traced(leaf):
         return False
@@ -122,31 +119,39 @@ def _unplaced(x: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, dtype, weak_type=getattr(x, "weak_type", False))
 
 
-def _device(arrays: list[Any]) -> Any:
-    """Where JAX would run a call on these."""
+def _device(arrays: list[Any]) -> jax.Device:
+    """Finds the device on which JAX would run a call with these arrays."""
     for x in (x for x in arrays if not is_traced(x)):
-        sharding = getattr(x, "sharding", None)
-        abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
-        if sharding is not None and not abstract and getattr(x, "committed", True):
+        placement = getattr(x, "sharding", None)
+        abstract = isinstance(getattr(placement, "mesh", None), jax.sharding.AbstractMesh)
+        if placement is not None and not abstract and getattr(x, "committed", True):
             return min(x.sharding.addressable_devices, key=operator.attrgetter("id"))
     with jax.ensure_compile_time_eval():
         return jax.device_put(0).device
 
 
-def explain(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Explanation:
-    """What `op(*args, **kwargs)` would run on one device, and why. The program is not run.
+def explain(op: Callable[..., object] | str, /, *args: object, **kwargs: object) -> Explanation:
+    """Tells what `op(*args, **kwargs)` would run on one device, and why, without running it.
 
-    `op` is one of this package's functions, its name, or any function that calls them. An array may
-    be given as a `jax.ShapeDtypeStruct`.
+    Args:
+      op: One of this package's functions, its name, or any function that calls them.
+      *args, **kwargs: Its arguments. An array may be given as a `jax.ShapeDtypeStruct`.
 
     Returns:
-      A named tuple, which prints as a line for each call. Its `calls` hold each line's `op`,
-      `dtype`, `shape`, `implementation`, `reason`, `axes`, the caller's `source` line, and how many
-      `times` the program makes that call. Its `implementation` and `strategy` are those of the
-      kernels, joined by " + " if they differ, or "xla" and None if there is no kernel. `launches`
-      lists our kernels on a GPU, each with its `kernel` name, its `groups`, and the `threads` in
-      each. The printed lines, strategies and launches are for reading, and may change in any
-      release.
+      A named tuple, which prints as one line for each call of this package. It has four fields.
+
+      `calls` has an entry for each of those lines, with the fields `op`, `dtype`, `shape`,
+      `implementation`, `reason`, `axes`, `source` (the caller's line) and `times` (how often the
+      program makes that call).
+
+      `implementation` and `strategy` describe the kernels that would run. Several are joined by
+      " + ". If no kernel would run, they are "xla" and None.
+
+      `launches` lists the launches of our kernels on a GPU. Each has the `kernel`'s name, the
+      number of `groups`, and the number of `threads` in each group.
+
+      The printed lines, the strategies and the launches are for people to read, and may change in
+      any release.
 
     >>> import jax
     >>> print(explain("softmax", jax.ShapeDtypeStruct((8, 100), "float32"), implementation="xla"))
@@ -158,23 +163,24 @@ def explain(op: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Expla
     except AttributeError:
         raise ValueError(f"explain: jax_metal_ops has no function named {op!r}") from None
     if isinstance(function, jax.stages.Wrapped):
-        # As an inner function, it would hide that its arguments are in memory.
+        # As an inner jit, the function would hide that its arguments are in memory.
         function = cast(Any, function).__wrapped__
     leaves, structure = jax.tree.flatten((args, kwargs))
     device = _device([leaf for leaf in leaves if _is_array(leaf)])
     leaves = [np.asarray(leaf) if _may_be_static(leaf) else leaf for leaf in leaves]
     arrays = {i: x for i, x in enumerate(leaves) if _is_array(x) and not _may_be_static(x)}
-    if not all(partitioning.is_static(x.shape) for x in arrays.values()):
+    if not all(is_static(x.shape) for x in arrays.values()):
         raise ValueError("explain needs known sizes, since the strategy depends on them")
     for x in arrays.values():
-        static_shape(x.shape)  # refuses one that is too large
+        static_shape(x.shape)  # This refuses an array that is too large.
 
-    def call(traced: dict[int, Any]) -> Any:
+    def call(traced: dict[int, object]) -> object:
         args, kwargs = jax.tree.unflatten(structure, [traced.get(*x) for x in enumerate(leaves)])
         return function(*args, **kwargs)
 
-    with jax.default_device(device), partitioning.as_one_device(), journal.kept() as entries:
+    with jax.default_device(device), sharding.as_one_device(), dispatch.recording() as records:
         lowered = jax.jit(call).lower({i: _unplaced(x) for i, x in arrays.items()})
-    told = _joined([_kernels(each, device.platform != "cpu") for each in calls.of(lowered)])
-    told.calls = _calls(lowered, entries)
-    return told
+    by_mark = {f"{dispatch.MARK}{i}": record for i, record in enumerate(records)}
+    return _explanation(
+        [by_mark[target] for target, _ in calls.every(lowered) if target in by_mark]
+    )

@@ -1,4 +1,4 @@
-"""Finds where Metal, the CPU kernels and XLA cross on this machine."""
+"""Measures the sizes from which the CPU kernels beat XLA, and Metal beats both, on this machine."""
 
 import bisect
 import functools
@@ -11,19 +11,26 @@ import jax
 from jax_metal_ops._src.backends import why_unavailable
 from jax_metal_ops._src.cases import Entry, Workload, workloads
 from jax_metal_ops._src.cases.inputs import Layout
-from jax_metal_ops._src.core import choice
-from jax_metal_ops._src.core.crossovers import HALVES, INTEGERS, NEVER, WIDER_FLOATS, WINS, Win
-from jax_metal_ops._src.core.op import DEFINED
+from jax_metal_ops._src.dispatch import settings
+from jax_metal_ops._src.dispatch.crossovers import (
+    HALF_PRECISION,
+    INTEGERS,
+    KINDS,
+    NEVER,
+    WIDE_FLOATS,
+    Crossover,
+    fused_or_not,
+)
+from jax_metal_ops._src.primitives import DEFINED
 from jax_metal_ops._src.tools import calls
 from jax_metal_ops._src.tools.bench import clocks
 from jax_metal_ops._src.tools.bench.trials import Trial
 
-METAL_SETTING = "JAX_METAL_OPS_METAL_MIN_BYTES"
 Progress = Callable[[str], None]
 
 _CPU_SIZES = [4**power for power in range(4, 11)]
 _METAL_SIZES = [2**power for power in range(18, 25)]
-_DTYPES = {WIDER_FLOATS: "float32", HALVES: "bfloat16", INTEGERS: "int32"}
+_DTYPES = {WIDE_FLOATS: "float32", HALF_PRECISION: "bfloat16", INTEGERS: "int32"}
 _TYPICAL_SIDE = 256
 
 
@@ -36,34 +43,35 @@ def _side(allowed: Sequence[int], most: int) -> int:
     return allowed[max(0, bisect.bisect(allowed, min(_TYPICAL_SIDE, most)) - 1)]
 
 
-def _within(win: Win, size: int) -> Layout:
-    length = _side(win.lengths, size // win.widths[0])
-    if win.widths[0] == 1:
+def _within(row: Crossover, size: int) -> Layout:
+    length = _side(row.lengths, size // row.widths[0])
+    if row.widths[0] == 1:
         return (max(1, size // length), length), 1
-    width = _side(win.widths, size // length)
+    width = _side(row.widths, size // length)
     return (max(1, size // (length * width)), length, width), 1
 
 
-def _trial(kind: str, win: Win, size: int) -> Trial:
-    """A case of that win, with the most fusion to lose."""
+def _trial(kind: str, row: Crossover, size: int) -> Trial:
+    """Makes a trial that the row covers, in the context where the kernel gives up the most
+    fusion."""
     entry, workload = _workload_for(kind)
     is_backward = kind == workload.backward_kind
     stored = "alone" if workload.is_fill else "before"
     contexts = ("vjp", "grad between") if is_backward else (stored, "between")
-    dtype = next(name for family, name in _DTYPES.items() if family in win.dtypes)
-    layout = workload.typical(size) if workload.typical else _within(win, size)
-    return Trial(entry, workload, contexts[win.computed], dtype, *layout)
+    dtype = next(name for family, name in _DTYPES.items() if family in row.dtypes)
+    layout = workload.typical(size) if workload.typical else _within(row, size)
+    return Trial(entry, workload, contexts[row.computed], dtype, *layout)
 
 
 def _is_fastest(trial: Trial, first: str, *others: str) -> bool:
     arguments = trial.arguments()
-    ways = {name: partial(trial.of_ours(name).compile(), *arguments) for name in (first, *others)}
-    seconds = clocks.in_pairs(ways, error=0.03, most_seconds=0.1)
+    runs = {name: partial(trial.of_ours(name).compile(), *arguments) for name in (first, *others)}
+    seconds = clocks.in_pairs(runs, error=0.03, most_seconds=0.1)
     return all(seconds[first] < seconds[other] for other in others)
 
 
 def _least(sizes: Sequence[int], wins: Callable[[int], bool]) -> int | None:
-    """By bisection, so it takes a kernel that wins at one size to win at those above."""
+    """Finds the least size that wins. It bisects, so it assumes that all larger sizes win too."""
     index = bisect.bisect_left(sizes, True, key=wins)
     return sizes[index] if index < len(sizes) else None
 
@@ -73,34 +81,39 @@ def _shown(size: int) -> str:
 
 
 def cpu_sizes(progress: Progress, kinds: Collection[str]) -> dict[str, int]:
-    """For each of the table's wins, the size from which the CPU kernel beats XLA."""
-    wins = [(kind, win) for kind in kinds for win in WINS["cpu"][kind] if win.versions.hold]
+    """For each crossover of these kinds, finds the size from which the CPU kernel beats XLA."""
+    rows = [(kind, row) for kind in kinds for row in KINDS[kind].cpu if row.versions.hold]
     beats_xla = functools.cache(lambda trial: _is_fastest(trial, "cpu", "xla"))
 
-    def least(kind: str, win: Win) -> int:
-        return _least(_CPU_SIZES, lambda size: beats_xla(_trial(kind, win, size))) or NEVER
+    def least(kind: str, row: Crossover) -> int:
+        return _least(_CPU_SIZES, lambda size: beats_xla(_trial(kind, row, size))) or NEVER
 
     sizes = {}
-    for number, (kind, win) in enumerate(wins, 1):
-        name = f"{kind}.{win.name}"
-        sizes[name] = least(kind, win)
-        progress(f"[CPU {number}/{len(wins)}] {name} beats XLA {_shown(sizes[name])}")
+    for number, (kind, row) in enumerate(rows, 1):
+        name = KINDS[kind].setting_name(row)
+        sizes[name] = least(kind, row)
+        progress(f"[CPU {number}/{len(rows)}] {name} beats XLA {_shown(sizes[name])}")
     return sizes
 
 
+def _ops_of(kind: str) -> list[str]:
+    """Lists the ops that cost about the same, and so get the same size for Metal."""
+    return [op for op in native.ops() if DEFINED[op].crossovers.kind == kind]
+
+
 def _metal_size(kind: str) -> int:
-    """As the handler counts it. Its choice holds whatever made the operand."""
+    """Metal's size holds whatever made the operand, so it is timed where XLA could fuse that."""
     _, workload = _workload_for(kind)
-    ops = {op.name for op in DEFINED if op.costs_like == kind}
+    ops = _ops_of(kind)
 
     def trial(size: int) -> Trial:
-        return _trial(kind, Win("", 0, computed=True), size * workload.metal_scale)
+        return _trial(kind, fused_or_not("", 0), size * workload.metal_scale)
 
     @functools.cache
     def wins(size: int) -> bool:
         return _is_fastest(trial(size), "metal", "cpu", "xla")
 
-    # Most never win, which the largest size shows at once.
+    # Most kinds never win, which the largest size shows at once.
     size = _least(_METAL_SIZES, wins) if wins(_METAL_SIZES[-1]) else None
     if size is None:
         return NEVER
@@ -109,8 +122,9 @@ def _metal_size(kind: str) -> int:
 
 
 def metal_sizes(progress: Progress, kinds: Collection[str]) -> dict[str, int]:
-    """For each kind of kernel, the size from which Metal beats both the CPU kernel and XLA."""
-    timed = [kind for kind in kinds if any(op.costs_like == kind for op in DEFINED)]
+    """For each kind of kernel, finds the size from which Metal beats both the CPU kernel and
+    XLA."""
+    timed = list(filter(_ops_of, kinds))
     sizes = {}
     for number, kind in enumerate(timed, 1):
         sizes[kind] = _metal_size(kind)
@@ -123,15 +137,15 @@ def _export(setting: str, sizes: dict[str, int]) -> str:
 
 
 def metal_setting(sizes: dict[str, int]) -> str:
-    """Each size is for all the ops that cost about the same."""
-    each = {op.name: sizes[op.costs_like] for op in DEFINED if op.costs_like in sizes}
-    return _export(METAL_SETTING, each)
+    """Turns a size for each kind into the shell's line that sets it for each op."""
+    each = {op: size for kind, size in sizes.items() for op in _ops_of(kind)}
+    return _export(settings.METAL_SETTING, each)
 
 
 def run(progress: Progress, kinds: Collection[str]) -> str:
-    """Gives the lines for a shell that put what it finds in force."""
+    """Measures these kinds, and gives the shell commands that put the results into effect."""
     with jax.default_device(jax.devices("cpu")[0]):
-        lines = [_export(choice.SETTING, cpu_sizes(progress, kinds))]
+        lines = [_export(settings.CPU_SETTING, cpu_sizes(progress, kinds))]
         if reason := why_unavailable("metal"):
             progress(f"Metal is not available: {reason}")
         else:

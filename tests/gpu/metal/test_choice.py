@@ -8,7 +8,7 @@ import pytest
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src.cases import ENTRIES, Case
-from jax_metal_ops._src.core.crossovers import NEVER
+from jax_metal_ops._src.dispatch.crossovers import NEVER
 from jax_metal_ops._src.tools import tune
 from jax_metal_ops._src.tools.bench import report
 from jax_metal_ops._src.tools.bench.rows import Row
@@ -50,8 +50,7 @@ def test_the_setting_decides(setting, expected):
 @pytest.mark.parametrize("setting", ["8MB", "cosine=1", "sum=-1"])
 def test_a_bad_setting_is_named(setting):
     assert (
-        f"METAL_MIN_BYTES takes a number of bytes, or op=bytes, not '{setting}'"
-        in probe(setting).stderr
+        f"METAL_MIN_BYTES takes a number, or name=number, not '{setting}'" in probe(setting).stderr
     )
 
 

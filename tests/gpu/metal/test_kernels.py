@@ -70,12 +70,12 @@ def plans(op, dtype, layout, masked):
     if op == "top_k":
         shape, axes = (math.prod(shape[:-1]), min(shape[-1], 1 << 31)), (1,)
         options = {"k": min(shape[-1], 3000 if masked else 3)}
-    shapes = {"broadcast": shape, "per_line": (1,) * len(shape)}
+    shapes = {"mask": shape, "scale": (1,) * len(shape)}
     if axes == (len(shape) - 1,):
-        shapes["per_row"] = (*shape[:-1], 1)
+        shapes["lengths"] = (*shape[:-1], 1)
     for operand in native.operands(OPS[op].target):
         if masked and operand.flagged:
-            options[operand.name] = shapes.get(operand.role)
+            options[operand.name] = shapes.get(operand.name)
     for output in DTYPES if OPS[op].values and OPS[op].inputs else [dtype]:
         with contextlib.suppress(ValueError):
             yield plan("metal", op, dtype, shape, axes, output=output, **options)

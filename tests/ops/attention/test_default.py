@@ -9,13 +9,16 @@ import pytest
 import jax_metal_ops as jmo
 from jax_metal_ops._src.backends import cuda
 from jax_metal_ops._src.cases.attention import oracle
+from jax_metal_ops._src.compat import typeof
 from jax_metal_ops._src.ops.attention import cudnn, dot_product
-from jax_metal_ops._src.ops.attention.portable import Operands
+from jax_metal_ops._src.ops.attention.operands import AttentionParams, Operands
 from jax_metal_ops._src.ops.attention.window import OPEN
 from tests.backends import only_on
 from tests.calls import custom_calls
 from tests.ops.attention.harness import normal
 from tests.reference import assert_same_bits
+
+params_for = partial(AttentionParams, implementation=None, left=OPEN, right=OPEN, exact=False)
 
 on_cuda = only_on("cuda")
 
@@ -68,7 +71,8 @@ def test_what_cudnn_is_given(monkeypatch, changes, expected):
         for n in ("queries", "keys")
     )
     x = Operands(query, key, key, *map(given.get, Operands._fields[3:]))
-    assert cudnn.is_faster(x, **given) is expected
+    params = params_for(**{name: given[name] for name in ("left", "right", "known_scale")})
+    assert (cudnn._has_our_meaning(x, params) and cudnn._is_faster(x, params)) is expected
 
 
 @on_cuda
@@ -163,11 +167,10 @@ def test_our_kernel_takes_what_cudnn_refuses(backend, monkeypatch):
 def test_cudnn_is_not_taken_where_jax_refuses_it(monkeypatch):
     """The CPU stands in for the GPU, and JAX refuses to call cuDNN there."""
     monkeypatch.setattr(jax, "local_devices", lambda **_: jax.devices("cpu"))
-    x = Operands(*arrays(), np.ones((1, 1, 1, 1), np.float32))
-    options = dict(left=OPEN, right=OPEN, known_scale=0.123)
-    assert not cudnn.accepts(x, **options)
-    monkeypatch.setattr(cudnn, "attention", lambda query, *_, **__: query)
-    assert cudnn.accepts(x, **options | dict(known_scale=0.124))
+    x = Operands(*map(typeof, (*arrays(), np.ones((1, 1, 1, 1), np.float32))))
+    assert not cudnn._compiles(x, params_for(known_scale=0.123))
+    monkeypatch.setattr(cudnn, "attention", lambda x, _: x.query)
+    assert cudnn._compiles(x, params_for(known_scale=0.124))
 
 
 @pytest.mark.parametrize("scale", [0.3, 1.0])

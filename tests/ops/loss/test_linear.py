@@ -28,7 +28,7 @@ def small_chunks(monkeypatch):
 def half_logits(monkeypatch):
     """Keeps the logits in half precision on the CPU, as on a GPU. Its tests need shapes of their
     own too."""
-    monkeypatch.setitem(chunks._FOR_PLATFORM, "cpu", {})
+    monkeypatch.setattr(chunks, "_WIDENS_ON", ())
 
 
 def operands(tokens, width, classes, dtype="float32"):

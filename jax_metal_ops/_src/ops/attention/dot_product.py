@@ -1,6 +1,6 @@
 """Checks attention's arguments, and turns them into the op's operands.
 
-`attend` is the way in for other front ends. It takes any number of batch axes, and `exact`.
+Other front ends, such as the one for Flax, call `attend`, which takes any number of batch axes.
 """
 
 import functools
@@ -13,21 +13,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src import arguments, compat, dtypes
-from jax_metal_ops._src.backends import Choice, check_implementation, refuse_kernels
-from jax_metal_ops._src.core import journal, transfers
-from jax_metal_ops._src.core.numerics import keep
-from jax_metal_ops._src.core.primitive import bind
-from jax_metal_ops._src.ops.attention import portable, window
-from jax_metal_ops._src.ops.attention.family import KERNEL_DTYPES
+from jax_metal_ops._src import arguments, compat, dispatch, dtypes, primitives
+from jax_metal_ops._src.arguments import Shape
+from jax_metal_ops._src.backends import Choice, check_implementation
+from jax_metal_ops._src.numerics import (
+    masked,
+)
+from jax_metal_ops._src.ops.attention import window, xla_form
 from jax_metal_ops._src.ops.attention.forward import ATTENTION
-from jax_metal_ops._src.ops.attention.portable import Operands
+from jax_metal_ops._src.ops.attention.operands import KERNEL_DTYPES, AttentionParams, Operands
+from jax_metal_ops._src.primitives import bind
 
 _NAME = "dot_product_attention"
+Given = Any  # An argument as the user gives it: an array, a number, a list or None.
 
 
-def _array(name: str, value: Any) -> Any:
-    """As in JAX, a list will do."""
+def _array(name: str, value: Given) -> Given:
+    """Checks that an argument is an array. As in JAX's own function, a list will do."""
     if isinstance(value, list | tuple):
         is_traced = any(map(arguments.is_traced, jax.tree.leaves(value)))
         try:
@@ -39,17 +41,17 @@ def _array(name: str, value: Any) -> Any:
     return arguments.array(f"{_NAME}'s {name}", value)
 
 
-def _optional(name: str, value: Any) -> Any:
+def _optional(name: str, value: Given) -> Given:
     return None if value is None else _array(name, value)
 
 
-def _lengths(name: str, value: Any) -> Any:
+def _lengths(name: str, value: Given) -> Given:
     value = _optional(name, value)
     is_long = isinstance(value, np.ndarray) and value.dtype == np.int64
     return window.shifted(value) if is_long else value
 
 
-def _offset(value: Any) -> Any:
+def _offset(value: Given) -> Given:
     value = _optional("query_offset", value)
     if value is None or type(value) is int:
         return value
@@ -58,8 +60,8 @@ def _offset(value: Any) -> Any:
     return value
 
 
-def _side(side: Any) -> Any:
-    """An integer, None if it is open, or a tracer."""
+def _side(side: Given) -> Given:
+    """Gives one side of the window as an integer or a tracer, or as None if it is open."""
     side = _array("local_window_size", side)
     if type(side) is int:
         return side
@@ -71,7 +73,7 @@ def _side(side: Any) -> Any:
     return None if number == math.inf else math.floor(number)
 
 
-def _sides(size: Any) -> tuple[Any, Any]:
+def _sides(size: Given) -> tuple[Given, Given]:
     if size is None:
         return None, None
     try:
@@ -86,15 +88,19 @@ def _sides(size: Any) -> tuple[Any, Any]:
 
 
 def _asks_for_exact_products() -> bool:
-    """A preset that ends in a count of passes makes up for what one pass would round."""
+    """Reads JAX's matmul precision. A preset such as BF16_BF16_F32_X6 counts as exact, since its
+    several passes make up for what one would round."""
     precision = str(jax.default_matmul_precision.value)
     exact = "highest", "float32", "F32_F32_F32", "F64_F64_F64"
     return precision in exact or precision.endswith(("_X3", "_X6", "_X9"))
 
 
-def _known_scale(scale: Any, query: Any) -> float | None:
-    """The scale as a constant, which cuDNN and jax-mps need, or None. Each new constant costs a
-    compilation, so an eager call has one only if its scale is the default or 1."""
+def _known_scale(scale: Given, query: Given) -> float | None:
+    """Gives the scale as a constant, which cuDNN and jax-mps need, or gives None.
+
+    Each new constant costs a compilation, so an eager call gets one only for the default scale or
+    1.
+    """
     size = np.shape(query)[-1] if np.ndim(query) else 1
     if not isinstance(size, int):
         return None
@@ -111,43 +117,46 @@ def _known_scale(scale: Any, query: Any) -> float | None:
 
 
 def dot_product_attention(
-    *arrays: Any, query_offset: Any, implementation: Choice, **options: Any
-) -> Any:
+    *arrays: Given, query_offset: Given, implementation: Choice, **options: Given
+) -> Given:
     if not (isinstance(implementation, str) and implementation == "cudnn"):
         options |= {"query_offset": query_offset, "implementation": implementation}
         return attend(*arrays, **options, batch_rank=1)
     if query_offset is not None:
         raise ValueError(f"{_NAME}: implementation 'cudnn' does not take a query_offset")
     if not options["return_residual"]:
-        del options["return_residual"]  # older versions of JAX lack it
+        del options["return_residual"]  # Older versions of JAX lack this argument.
     results = jax.nn.dot_product_attention(*arrays, **options, implementation="cudnn")
     (output, *rest), tree = jax.tree.flatten(results)
     return jax.tree.unflatten(
-        tree, [journal.noted(output, _NAME, "the call names it", "cudnn"), *rest]
+        tree, [primitives.handed_over(output, _NAME, dispatch.NAMED, "cudnn"), *rest]
     )
 
 
-@transfers.of_numbers_allowed
+@arguments.allows_scalar_transfers
 def attend(
-    query: Any,
-    key: Any,
-    value: Any,
-    bias: Any = None,
-    mask: Any = None,
+    query: Given,
+    key: Given,
+    value: Given,
+    bias: Given = None,
+    mask: Given = None,
     *,
-    scale: Any = None,
+    scale: Given = None,
     is_causal: bool = False,
-    query_seq_lengths: Any = None,
-    key_value_seq_lengths: Any = None,
-    local_window_size: Any = None,
+    query_seq_lengths: Given = None,
+    key_value_seq_lengths: Given = None,
+    local_window_size: Given = None,
     return_residual: bool = False,
-    query_offset: Any = None,
+    query_offset: Given = None,
     implementation: Choice = None,
     exact: bool | None = None,
     batch_rank: int | None = None,
-) -> Any:
-    """`dot_product_attention` with `batch_rank` axes for its B: by default, all the query's but
-    three. `exact` keeps f32 products from TF32, and by default follows JAX's matmul precision."""
+) -> Given:
+    """Computes `dot_product_attention` with `batch_rank` batch axes.
+
+    By default, all but the last three axes of the query are batch axes. `exact` forbids rounding
+    f32 products to TF32, and by default follows JAX's matmul precision.
+    """
     check_implementation(implementation)
     query, key, value = map(_array, Operands._fields, (query, key, value))
     offset, (left, right) = _offset(query_offset), _sides(local_window_size)
@@ -179,11 +188,13 @@ def attend(
     exact = _asks_for_exact_products() if exact is None else bool(exact)
     is_left_to_us = implementation is None and not return_residual
     known_scale = _known_scale(scale, query) if is_left_to_us else None
-    static = left, right, exact, bool(return_residual), known_scale, implementation
-    return _attend(x, edges, rank, *static)
+    params = AttentionParams(
+        implementation=implementation, left=left, right=right, exact=exact, known_scale=known_scale
+    )
+    return _attend(x, edges, rank, bool(return_residual), params)
 
 
-def _with_rank(name: str, x: Any, rank: int) -> Any:
+def _with_rank(name: str, x: Given, rank: int) -> Given:
     if x is not None and np.ndim(x) > rank:
         raise ValueError(f"{_NAME}: {name} must have at most {rank} axes; got shape {x.shape}")
     return None if x is None else lax.broadcast_to_rank(jnp.asarray(x), rank)
@@ -209,7 +220,7 @@ def _check_heads(query: Array, key: Array, value: Array) -> None:
         )
 
 
-def _like_scores(name: str, x: Any, scores: arguments.Shape) -> Any:
+def _like_scores(name: str, x: Given, scores: Shape) -> Given:
     if x is not None and not arguments.broadcasts_to(np.shape(x), scores):
         raise ValueError(
             f"{_NAME}: {name} of shape {x.shape} does not broadcast to the scores, {scores}"
@@ -217,13 +228,13 @@ def _like_scores(name: str, x: Any, scores: arguments.Shape) -> Any:
     return _with_rank(name, x, len(scores))
 
 
-def _mask(mask: Any, scores: arguments.Shape) -> Any:
+def _mask(mask: Given, scores: Shape) -> Given:
     if mask is not None and mask.dtype != np.bool_:
         raise ValueError(f"{_NAME}: mask must be boolean; got dtype {mask.dtype}")
     return _like_scores("mask", mask, scores)
 
 
-def _bias(bias: Any, scores: arguments.Shape, wide: np.dtype) -> Any:
+def _bias(bias: Given, scores: Shape, wide: np.dtype) -> Given:
     if (bias := _like_scores("bias", bias, scores)) is None:
         return None
     if dtypes.is_complex(bias.dtype):
@@ -231,51 +242,56 @@ def _bias(bias: Any, scores: arguments.Shape, wide: np.dtype) -> Any:
     return bias.astype(bias.dtype if bias.dtype in KERNEL_DTYPES else wide)
 
 
-def _scale(scale: Any, query: Array, key: Array, scores: arguments.Shape) -> Array:
+def _scale(scale: Given, query: Array, key: Array, scores: Shape) -> Array:
     wide, size = dtypes.arithmetic(query.dtype), query.shape[-1]
     if scale is None:
         scale = max(size, 1) ** -0.5 if isinstance(size, int) else jnp.asarray(size, wide) ** -0.5
     elif dtypes.is_complex(scale.dtype):
         raise ValueError(f"{_NAME}: scale must be real; got dtype {scale.dtype}")
     elif scale.size != 1:
-        if scale.shape[-3:-2] == key.shape[-2:-1]:  # as in JAX, one for each key head
+        if scale.shape[-3:-2] == key.shape[-2:-1]:  # As in JAX, each key head may have one.
             scores = (*scores[:-3], key.shape[-2], *scores[-2:])
         return _like_scores("scale", scale.astype(wide), scores)
     return jnp.asarray(scale).astype(wide).reshape((1,) * query.ndim)
 
 
-def _per_batch(x: Any, rank: int) -> Any:
+def _per_batch(x: Given, rank: int) -> Given:
     if x is None:
         return None
     return lax.broadcast_to_rank(jnp.expand_dims(x, (-3, -2, -1)).astype(np.int32), rank)
 
 
-def _checked_lengths(name: str, x: Any, batch: arguments.Shape) -> Any:
+def _checked_lengths(name: str, x: Given, batch: Shape) -> Given:
     if x is not None and (x.dtype, x.shape) != (np.int32, batch):
         raise ValueError(f"{_NAME}: {name} must be int32 of shape {batch}; got {x.dtype} {x.shape}")
     return _per_batch(x, len(batch) + 3)
 
 
 def _residual(statistics: Array, shift: Array | None, dtype: np.dtype) -> Array:
-    """Each query's logsumexp. It is never -inf, so a softmax of residuals can merge several calls.
+    """Gives each query's logsumexp, which is never -inf, so that residuals can merge several calls.
     A query with no key gets JAX's very low value, or the dtype's lowest if that is higher.
 
     `shift` is a bias that is the same for all of a query's keys. The statistics include its value
     but not its derivatives, so those are added here.
     """
-    peak, total = statistics[..., 0], statistics[..., 1]
+    row_max, total = statistics[..., 0], statistics[..., 1]
     if shift is not None:
-        shift = keep(jnp.isfinite(shift), shift)[..., 0].astype(peak.dtype)
-        peak += shift - lax.stop_gradient(shift)
+        shift = masked(jnp.isfinite(shift), shift)[..., 0].astype(row_max.dtype)
+        row_max += shift - lax.stop_gradient(shift)
     has_keys, lowest = total != 0, float(jnp.finfo(dtype).min)
-    very_low = -0.7 * float(jnp.finfo(peak.dtype).max)
-    residual = keep(has_keys, peak, very_low) + jnp.log(keep(has_keys, total, 1))
-    return jnp.swapaxes(keep(~(residual < lowest), residual, lowest), -1, -2).astype(dtype)
+    very_low = -0.7 * float(jnp.finfo(row_max.dtype).max)
+    residual = masked(has_keys, row_max, very_low) + jnp.log(masked(has_keys, total, 1))
+    return jnp.swapaxes(masked(~(residual < lowest), residual, lowest), -1, -2).astype(dtype)
 
 
-@functools.partial(jax.jit, static_argnums=range(2, 9), inline=compat.INLINE_EARLY)
-def _attend(x: Operands, edges: Any, rank: int, *static: Any) -> Any:
-    left, right, exact, return_residual, known_scale, implementation = static
+@functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=compat.INLINE_EARLY)
+def _attend(
+    x: Operands[Array],
+    edges: list[Array | None] | None,
+    rank: int,
+    return_residual: bool,
+    params: AttentionParams,
+) -> Array | tuple[Array, Array]:
     x = jax.tree.map(jnp.asarray, x)
     query, key, value = (_with_rank(name, getattr(x, name), rank) for name in x._fields[:3])
     _check_heads(query, key, value)
@@ -283,8 +299,6 @@ def _attend(x: Operands, edges: Any, rank: int, *static: Any) -> Any:
     scale, mask = _scale(x.scale, query, key, scores), _mask(x.mask, scores)
     if edges is not None:
         mask = window.as_mask([_per_batch(edge, rank) for edge in edges], scores, mask)
-    if lacking := ATTENTION.obstacle(False, query, key):
-        refuse_kernels(implementation, lacking)
     bias = _bias(x.bias, scores, scale.dtype)
     # A bias that is the same for all of a query's keys moves its residual, and nothing else.
     shift = bias if bias is not None and bias.shape[-1] == 1 else None
@@ -299,14 +313,12 @@ def _attend(x: Operands, edges: Any, rank: int, *static: Any) -> Any:
         _checked_lengths("key_value_seq_lengths", x.key_lengths, scores[:-3]),
         _per_batch(x.offsets, rank),
     )
-    params = {"left": left, "right": right, "exact": exact}
     if scale.size == 1:
-        params |= {"known_scale": known_scale, "implementation": implementation}
-        output, statistics = bind(ATTENTION, *operands, **params)
+        output, statistics = bind(ATTENTION, operands, params)
     else:
-        refuse_kernels(implementation, "an array of scales")
-        output, statistics = portable.attention(portable.cleaned(operands, **params), **params)
-        output = journal.noted(output, _NAME, "there is no kernel for an array of scales")
+        marked = primitives.without_kernel(_NAME, params.implementation, "an array of scales")
+        output, statistics = xla_form.attention(xla_form.cleaned(operands, params), params)
+        output = marked(output)
     added = tuple(range(rank - x.query.ndim))
     if not return_residual:
         return lax.squeeze(output, added)

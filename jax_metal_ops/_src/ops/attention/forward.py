@@ -1,72 +1,86 @@
-"""The op that gives attention's output, and each query's statistics."""
+"""The op that gives attention's output, and each query's max score and sum of exponentials."""
 
-from collections.abc import Sequence
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad
 
-from jax_metal_ops._src.core import transfers
-from jax_metal_ops._src.core.derivatives import is_zero
-from jax_metal_ops._src.core.primitive import bind
-from jax_metal_ops._src.ops.attention import cudnn, mps, portable
-from jax_metal_ops._src.ops.attention.family import AttentionOp, per_query
+from jax_metal_ops._src import arguments, dispatch
+from jax_metal_ops._src.compat import Aval
+from jax_metal_ops._src.ops.attention import crossovers, cudnn, family, mps, xla_form
 from jax_metal_ops._src.ops.attention.gradient import GRADIENT
-from jax_metal_ops._src.ops.attention.portable import Operands
+from jax_metal_ops._src.ops.attention.operands import (
+    AttentionParams,
+    GradientOperands,
+    GradientParams,
+    Operands,
+    per_query,
+)
 from jax_metal_ops._src.ops.attention.tangent import tangent
+from jax_metal_ops._src.primitives import Candidates, Op, Tangent, bind
 
 
 @jax.jit
-def _with_zero_total(peak: Array) -> Array:
-    return jnp.pad(peak, [(0, 0)] * (peak.ndim - 1) + [(0, 1)])
+def _with_zero_total(row_max: Array) -> Array:
+    return jnp.pad(row_max, [(0, 0)] * (row_max.ndim - 1) + [(0, 1)])
 
 
-class Attention(AttentionOp):
-    """With `is_differentiated`, the gradient's kernel will read the statistics."""
-
+class Attention(Op[Operands[Array], Operands[Aval], AttentionParams]):
     target = "jax_metal_ops_attention"
+    split_axes = ("heads",)
 
-    def result_types(self, query: Any, *_: Any, **__: Any) -> list[Any]:
-        return [query.update(weak_type=False), per_query(query)]
+    def result_types(self, x: Operands[Aval], params: AttentionParams) -> list[Aval]:
+        return [x.query.update(weak_type=False), per_query(x.query)]
 
-    def portable(self, *operands: Any, **params: Any) -> list[Array]:
-        return portable.attention(Operands(*operands), **params)
+    def unsupported(self, x: Operands[Aval], params: AttentionParams, on_gpu: bool) -> str | None:
+        return family.unsupported(x)
 
-    def cudnn_form(self, platform: str | None, *types: Any, **params: Any) -> Any:
-        x = Operands(*types)
-        if (
-            platform != "cuda"
-            or params.get("is_differentiated")
-            or not cudnn.is_faster(x, **params)
-        ):
-            return None
-        return cudnn.attention if cudnn.accepts(x, **params) else None
+    def work(self, x: Operands[Aval], params: AttentionParams) -> dispatch.Work:
+        return family.work(x)
 
-    def mps_form(self, *types: Any, **params: Any) -> Any:
-        return mps.attention if mps.can_take(Operands(*types), **params) else None
+    def candidates(
+        self, x: Operands[Aval], params: AttentionParams
+    ) -> Candidates[Operands[Array], AttentionParams]:
+        usual = super().candidates(x, params)
+        if mps.can_take(x, params):
+            usual = [dispatch.mps(mps.attention), *usual]
+        by_cudnn = functools.partial(cudnn.judge, x, params)
+        return [dispatch.Candidate("cudnn", by_cudnn, cudnn.attention), *usual]
 
-    def jvp(self, operands: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-        """The statistics stand for `peak + log(total)`, however that is shared between the two.
-        So the peak takes the whole tangent of the logsumexp, and the total takes none."""
-        params.pop("is_differentiated", None)
-        results = bind(self, *operands, **params, is_differentiated=True)
-        output_dot, peak_dot = tangent(Operands(*operands), results, Operands(*tangents), **params)
-        return results, [output_dot, _with_zero_total(peak_dot)]
+    def xla_form(self, x: Operands[Array], params: AttentionParams) -> list[Array]:
+        return xla_form.attention(x, params)
 
-    @transfers.of_numbers_allowed
-    def transpose(self, cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
-        """The output is linear in the values alone, and their gradient does not depend on them."""
-        x = Operands(*operands)
-        if any(map(ad.is_undefined_primal, x._replace(value=None))) or not is_zero(cotangents[1]):
-            return super().transpose()
+    def jvp(
+        self, x: Operands[Array], dots: Mapping[str, Array], params: AttentionParams
+    ) -> tuple[list[Array], list[Array]]:
+        """Only `max + log(total)` matters in the statistics, however it is shared between the two.
+        So the max takes the whole tangent of that logsumexp, and the total takes none."""
+        params = dataclasses.replace(params, is_differentiated=True)
+        results = bind(self, x, params)
+        output_dot, max_dot = tangent(x, results, dots, params)
+        return results, [output_dot, _with_zero_total(max_dot)]
+
+    @arguments.allows_scalar_transfers
+    def transpose(
+        self,
+        cotangents: Sequence[Tangent],
+        x: Operands[Array],
+        linear: Mapping[str, Aval],
+        params: AttentionParams,
+    ) -> Mapping[str, Array]:
+        """The output is linear only in the values, and their gradient does not depend on them."""
+        if linear.keys() != {"value"} or not isinstance(cotangents[1], ad.Zero):
+            return super().transpose(cotangents, x, linear, params)
         x = x._replace(value=jnp.zeros_like(x.key))
-        params.pop("is_differentiated", None)
-        results, g = bind(self, *x, **params, is_differentiated=True), cotangents[0]
-        params |= {"has_bias_gradient": False, "summed": ()}
-        gradients = bind(GRADIENT, *x, *results, ad.instantiate_zeros(g), None, **params)
-        return [gradients[2] if name == "value" else None for name in x._fields]
+        output, statistics = bind(self, x, dataclasses.replace(params, is_differentiated=True))
+        operands = GradientOperands(
+            x, output, statistics, ad.instantiate_zeros(cotangents[0]), None
+        )
+        return {"value": bind(GRADIENT, operands, GradientParams.of(params))[2]}
 
 
-ATTENTION = Attention("attention", costs_like="attention")
+ATTENTION = Attention("attention", crossovers.ATTENTION)

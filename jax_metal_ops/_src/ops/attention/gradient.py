@@ -1,91 +1,117 @@
-"""The op that gives all of attention's gradients from its operands and its statistics."""
+"""The op that gives all of attention's gradients, from its operands and its statistics."""
 
 import functools
-import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array
 from jax.interpreters import ad
 
-from jax_metal_ops._src import compat
-from jax_metal_ops._src.core import placement, transfers
-from jax_metal_ops._src.core.derivatives import plain_jvp
-from jax_metal_ops._src.core.primitive import bind
-from jax_metal_ops._src.ops.attention import mps, portable
-from jax_metal_ops._src.ops.attention.family import PARAMETERS, SHARED, AttentionOp, per_query
-from jax_metal_ops._src.ops.attention.portable import Operands
+from jax_metal_ops._src import arguments, compat, dispatch, primitives, sharding
+from jax_metal_ops._src.arguments import Axes
+from jax_metal_ops._src.compat import Aval
+from jax_metal_ops._src.ops.attention import crossovers, family, mps, xla_form
+from jax_metal_ops._src.ops.attention.operands import (
+    GradientOperands,
+    GradientParams,
+    Operands,
+    per_query,
+)
+from jax_metal_ops._src.primitives import Candidates, Op, Tangent, bind
 
 
-def _bias_gradient(x: Operands, summed: Sequence[int]) -> Any:
-    """Its type, which is sharded as the bias is, and as the query is where the bias broadcasts."""
-    shape, own = list(x.scores_shape()), compat.explicit_spec(x.bias)
+def _bias_gradient_type(x: Operands[Aval], bias: Aval, summed: Axes) -> Aval:
+    """The bias's gradient is sharded as the bias is, and as the query is where the bias
+    broadcasts."""
+    shape, own = list(x.scores_shape()), compat.explicit_spec(bias)
     spec, others = list(own), compat.explicit_spec(per_query(x.query))
     for axis in range(-len(shape), 0):
         if axis in summed:
             shape[axis] = 1
-        elif x.bias.shape[axis] != shape[axis] and others[axis] not in own:
+        elif bias.shape[axis] != shape[axis] and others[axis] not in own:
             spec[axis] = others[axis]
-    changes = {"shape": tuple(shape), "dtype": x.bias.dtype, "weak_type": False}
+    changes = {"shape": tuple(shape), "dtype": bias.dtype, "weak_type": False}
     return compat.retyped(x.query, tuple(spec), **changes)
 
 
-@functools.partial(jax.jit, static_argnames=("has_bias_gradient", "summed", *PARAMETERS))
-def _differentiable(*operands: Any, **params: Any) -> list[Array]:
-    x = portable.cleaned(Operands(*operands[:SHARED]), **params)
-    return portable.gradient(x, *operands[-2:], **params)
+@functools.partial(jax.jit, static_argnums=1)
+def _differentiable(x: GradientOperands[Array], params: GradientParams) -> list[Array]:
+    return xla_form.gradient(x._replace(forward=xla_form.cleaned(x.forward, params)), params)
 
 
-class Gradient(AttentionOp):
-    """With `has_bias_gradient`, that is summed along the scores' axes in `summed`. Those count from
-    the end, so that they hold under vmap and on a shard."""
+class Gradient(Op[GradientOperands[Array], GradientOperands[Aval], GradientParams]):
+    """Gives the gradients of the query, the key and the value, two sums for each query, and perhaps
+    the gradient of the bias."""
 
     target = "jax_metal_ops_attention_gradient"
+    split_axes = ("heads",)
     is_derivative = True
-    attributes = (*AttentionOp.attributes, ("has_bias_gradient", np.bool_))
 
-    def result_types(
-        self, *types: Any, has_bias_gradient: bool, summed: Sequence[int], **_: Any
-    ) -> list[Any]:
-        x = Operands(*types[:SHARED])
-        like = (compat.on_the_mesh_of(each, [x.query]).update(weak_type=False) for each in x[:3])
-        results = [*like, per_query(x.query)]
-        return [*results, _bias_gradient(x, summed)] if has_bias_gradient else results
+    def result_types(self, x: GradientOperands[Aval], params: GradientParams) -> list[Aval]:
+        query, bias, summed = x.forward.query, x.forward.bias, params.bias_summed_along
+        like = (compat.on_the_mesh_of(each, [query]) for each in x.forward[:3])
+        results = [*(each.update(weak_type=False) for each in like), per_query(query)]
+        if bias is not None and summed is not None:
+            results.append(_bias_gradient_type(x.forward, bias, summed))
+        return results
 
-    def portable(self, *operands: Any, **params: Any) -> list[Array]:
-        return portable.gradient(Operands(*operands[:SHARED]), *operands[-2:], **params)
+    def unsupported(
+        self, x: GradientOperands[Aval], params: GradientParams, on_gpu: bool
+    ) -> str | None:
+        return family.unsupported(x.forward)
 
-    def mps_form(self, *types: Any, **params: Any) -> Any:
-        return mps.gradient if mps.can_take(Operands(*types[:SHARED]), **params) else None
+    def work(self, x: GradientOperands[Aval], params: GradientParams) -> dispatch.Work:
+        return family.work(x.forward)
 
-    @transfers.of_numbers_allowed
-    def jvp(self, operands: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-        results = bind(self, *operands, **params)
-        types = [*map(compat.typeof, results)]
-        return results, plain_jvp(
-            lambda *xs: _differentiable(*xs, **params), operands, tangents, types
+    def candidates(
+        self, x: GradientOperands[Aval], params: GradientParams
+    ) -> Candidates[GradientOperands[Array], GradientParams]:
+        usual = super().candidates(x, params)
+        return [dispatch.mps(mps.gradient), *usual] if mps.can_take(x.forward, params) else usual
+
+    def xla_form(self, x: GradientOperands[Array], params: GradientParams) -> list[Array]:
+        return xla_form.gradient(x, params)
+
+    @arguments.allows_scalar_transfers
+    def jvp(
+        self, x: GradientOperands[Array], dots: Mapping[str, Array], params: GradientParams
+    ) -> tuple[list[Array], list[Array]]:
+        results, (arrays, structure) = bind(self, x, params), jax.tree.flatten(x)
+        return results, primitives.tangents_by_jax(
+            lambda *arrays: _differentiable(jax.tree.unflatten(structure, arrays), params),
+            arrays,
+            [dots.get(name) for name in primitives.operand_names(x)],
+            [*map(compat.typeof, results)],
         )
 
-    @transfers.of_numbers_allowed
-    def transpose(self, cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
-        """The gradients are linear in the last two operands: the output's cotangent, and the
-        residual's if there is one."""
-        given, linear = list(operands[:-2]), [x for x in operands[-2:] if x is not None]
+    @arguments.allows_scalar_transfers
+    def transpose(
+        self,
+        cotangents: Sequence[Tangent],
+        x: GradientOperands[Array],
+        linear: Mapping[str, Aval],
+        params: GradientParams,
+    ) -> dict[str, Array]:
+        """The gradients are linear in the output's cotangent and in the residual's."""
 
-        def pulled(given: list[Any], cotangents: list[Array]) -> list[Array]:
-            output, statistics = given[SHARED:]
-            at = output, statistics[..., 1:] if linear[1:] else None
-            _, pull_back = jax.vjp(lambda *g: _differentiable(*given, *g, **params), *at)
-            return jax.tree.leaves(pull_back(cotangents))
+        def pulled(
+            forward: Operands[Array], output: Array, statistics: Array, *gs: Array
+        ) -> list[Array]:
+            def gradients(*values: Array) -> list[Array]:
+                given: dict[str, Any] = dict(zip(linear, values, strict=True))
+                return _differentiable(at._replace(**given), params)
 
-        types = [compat.typeof(x) for x in given if x is not None]
-        wanted = [x.aval if ad.is_undefined_primal(x) else compat.typeof(x) for x in linear]
-        pull = placement.untyped(pulled, types, wanted)
-        results = [*(None for _ in given), *pull(given, [*map(ad.instantiate_zeros, cotangents)])]
-        pairs = itertools.zip_longest(operands, results)
-        return [result if ad.is_undefined_primal(x) else None for x, result in pairs]
+            # A linear function has the same transpose at any point, so any arrays will do.
+            residual = None if x.residual_cotangent is None else statistics[..., 1:]
+            at = GradientOperands(forward, output, statistics, output, residual)
+            _, pull_back = jax.vjp(gradients, *(getattr(at, name) for name in linear))
+            return list(pull_back(list(gs)))
+
+        types = [compat.typeof(each) for each in jax.tree.leaves(x[:3])]
+        pull = sharding.with_auto_sharding(pulled, types, list(linear.values()))
+        results = pull(*x[:3], *map(ad.instantiate_zeros, cotangents))
+        return dict(zip(linear, results, strict=True))
 
 
-GRADIENT = Gradient("attention_gradient", costs_like="attention")
+GRADIENT = Gradient("attention_gradient", crossovers.ATTENTION)

@@ -1,4 +1,4 @@
-"""Attention on the platform of the jax-mps plugin, where that has our meaning.
+"""Runs attention with the jax-mps plugin's fused kernel, where that has our meaning.
 
 The plugin replaces `jax.nn.dot_product_attention` with a fused kernel. It finds no attention in
 StableHLO, so there our XLA form would store the scores. Its replacement reads a mask's axes in
@@ -7,45 +7,51 @@ needs none here: these forms are traced while the program is lowered, after ever
 """
 
 import functools
-from typing import Any
 
 import jax
 from jax import Array
 
-from jax_metal_ops._src.ops.attention.family import KERNEL_DTYPES, SHARED
-from jax_metal_ops._src.ops.attention.portable import Operands, unread_pairs
+from jax_metal_ops._src.compat import Aval
+from jax_metal_ops._src.ops.attention.operands import (
+    KERNEL_DTYPES,
+    AttentionParams,
+    GradientOperands,
+    GradientParams,
+    Operands,
+)
 from jax_metal_ops._src.ops.attention.window import OPEN
+from jax_metal_ops._src.ops.attention.xla_form import unread_pairs
 
 
-def can_take(x: Operands, *, left: int, right: int, known_scale: float | None, **_: Any) -> bool:
-    """It takes calls that hide no key, and causal ones with as many queries as keys."""
+def can_take(x: Operands[Aval], params: AttentionParams) -> bool:
+    """The plugin takes calls that hide no key, and causal ones with as many queries as keys."""
     queries, keys = x.scores_shape()[-2:]
     hiding = x.bias, x.mask, x.query_lengths, x.key_lengths, x.offsets
     return (
-        known_scale is not None
+        params.known_scale is not None
         and x.query.dtype in KERNEL_DTYPES
         and 0 not in (*x.query.shape, keys)
         and all(each is None for each in hiding)
-        and left == OPEN
-        and (right == OPEN or (right == 0 and queries == keys))
+        and params.left == OPEN
+        and (params.right == OPEN or (params.right == 0 and queries == keys))
     )
 
 
-def _output(*arrays: Array, right: int, known_scale: float, **_: Any) -> Array:
-    """The plugin leaves a call alone if it names an implementation."""
+def _output(params: AttentionParams, *arrays: Array) -> Array:
+    """This names no implementation, because the plugin leaves alone any call that does."""
     with_one_batch_axis = (x.reshape(-1, *x.shape[-3:]) for x in arrays)
     output = jax.nn.dot_product_attention(
-        *with_one_batch_axis, scale=known_scale, is_causal=right == 0
+        *with_one_batch_axis, scale=params.known_scale, is_causal=params.right == 0
     )
     return output.reshape(arrays[0].shape)
 
 
-def attention(*operands: Any, **params: Any) -> list[Array]:
-    """The gradient's forms on this platform do not read the statistics."""
-    return [_output(*operands[:3], **params), unread_pairs(Operands(*operands))]
+def attention(x: Operands[Array], params: AttentionParams) -> list[Array]:
+    """Gives no real statistics, because no form of the gradient reads them on this platform."""
+    return [_output(params, *x[:3]), unread_pairs(x)]
 
 
-def gradient(*operands: Any, **params: Any) -> list[Array]:
-    """A known scale needs no gradient, so the query sums are not read."""
-    _, pull_back = jax.vjp(functools.partial(_output, **params), *operands[:3])
-    return [*pull_back(operands[-2]), unread_pairs(Operands(*operands[:SHARED]))]
+def gradient(x: GradientOperands[Array], params: GradientParams) -> list[Array]:
+    """Gives no real query sums. They serve only the scale's gradient, and the scale is constant."""
+    _, pull_back = jax.vjp(functools.partial(_output, params), *x.forward[:3])
+    return [*pull_back(x.cotangent), unread_pairs(x.forward)]

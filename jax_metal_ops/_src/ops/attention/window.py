@@ -1,24 +1,30 @@
-"""Causality, the window and the offset, as the kernels' `left`, `right` and int32 offsets."""
+"""Turns causality, the window and the offset into the kernels' `left`, `right` and offsets."""
 
 import operator
+import types
 from typing import Any
 
+import _jax_metal_ops as native
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-OPEN = 2**40  # a side that hides nothing
-LONGEST = 2**29  # the most queries, or keys, that a kernel takes
+from jax_metal_ops._src.arguments import Shape
+
+Integers = Any  # It is an int, a NumPy array or a JAX array, or None where that is allowed.
+
+OPEN = 2**40  # A side of this width hides nothing.
+LONGEST: int = native.max_attention_length  # The most queries or keys that a kernel takes.
 _INT32 = np.iinfo(np.int32)
 
 
-def _numpy_for(x: Any) -> Any:
-    """With x64 off, JAX would wrap a NumPy array's long integers."""
+def _numpy_for(x: object) -> types.ModuleType:
+    """Keeps a NumPy array in NumPy. With x64 off, JAX would wrap its 64-bit integers."""
     return jnp if isinstance(x, Array) else np
 
 
-def shifted(x: Any, by: int = 0, limit: int = _INT32.max) -> Any:
-    """`x + by` as int32, clamped to within `limit` of 0. No integer on the way overflows."""
+def shifted(x: Integers, by: int = 0, limit: int = _INT32.max) -> Integers:
+    """Computes `x + by` as int32, clamped to within `limit` of 0, with no overflow on the way."""
     xp, info = _numpy_for(x), jnp.iinfo(x.dtype)
     low, high = max(-limit - by, info.min), min(limit - by, info.max)
     if low > high:
@@ -27,8 +33,8 @@ def shifted(x: Any, by: int = 0, limit: int = _INT32.max) -> Any:
     return xp.add(clamped.astype(np.int32), np.array(by % 2**32, np.uint32).view(np.int32))
 
 
-def _narrowed(offset: Any, left: int | None, right: int | None) -> tuple[Any, ...]:
-    """The same window about an int32 offset, which now marks one of its edges."""
+def _narrowed(offset: Integers, left: int | None, right: int | None) -> tuple[Integers, ...]:
+    """Restates a window in terms of an int32 offset, which then marks one of its edges."""
     if right is None:
         return shifted(offset, -(left or 0)), 0, None
     last = shifted(offset, right)
@@ -39,13 +45,13 @@ def _narrowed(offset: Any, left: int | None, right: int | None) -> tuple[Any, ..
     return _numpy_for(last).where(last < LONGEST, last, first + 2 * LONGEST), 2 * LONGEST, 0
 
 
-def for_kernels(offset: Any, left: int | None, right: int | None) -> tuple[Any, int, int]:
-    """The offsets or None, `left` and `right`, from integers of any size. None is an open side."""
+def for_kernels(offset: Integers, left: int | None, right: int | None) -> tuple[Integers, int, int]:
+    """Gives the kernels' offsets, `left` and `right`. A side may have any size, or None if open."""
     if offset is None or (left is None and right is None):
         offset = None
     elif isinstance(offset, int):
         if offset and _INT32.min <= offset <= _INT32.max:
-            offset = np.int32(offset)  # so that each step of an eager loop compiles nothing
+            offset = np.int32(offset)  # As an operand, a new offset causes no compilation.
         else:
             left = None if left is None else left - offset
             offset, right = None, None if right is None else right + offset
@@ -56,12 +62,12 @@ def for_kernels(offset: Any, left: int | None, right: int | None) -> tuple[Any, 
 
 
 def _sum(a: Array, b: Array) -> Array:
-    """Of int32, clamped to their range."""
+    """Adds int32 values, and clamps the sum to their range."""
     return jnp.clip(a, -_INT32.max - jnp.minimum(b, 0), _INT32.max - jnp.maximum(b, 0)) + b
 
 
-def edges(offset: Any, left: Array | None, right: Array | None) -> list[Array | None]:
-    """The least and the greatest `j - i` that traced sides keep. None stands for another side."""
+def edges(offset: Integers, left: Array | None, right: Array | None) -> list[Array | None]:
+    """Gives the least and greatest `j - i` that traced sides keep, or None for an untraced side."""
 
     def edge(side: Array, sign: int) -> Array:
         if not jnp.issubdtype(side.dtype, jnp.integer):
@@ -73,8 +79,8 @@ def edges(offset: Any, left: Array | None, right: Array | None) -> list[Array | 
     return [None if side is None else edge(side, sign) for side, sign in ((left, -1), (right, 1))]
 
 
-def as_mask(edges: list[Array | None], scores: tuple[Any, ...], mask: Array | None) -> Any:
-    """A kernel's window is an attribute, so a traced one joins the mask."""
+def as_mask(edges: list[Array | None], scores: Shape, mask: Array | None) -> Array | None:
+    """Adds a traced window to the mask, because the kernels take only a static one."""
     i, j = (lax.broadcasted_iota(np.int32, scores[-2:], axis) for axis in (0, 1))
     distance = lax.broadcast_to_rank(j - i, len(scores))
     for edge, keeps in zip(edges, (operator.ge, operator.le), strict=True):

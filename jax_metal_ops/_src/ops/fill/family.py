@@ -1,29 +1,63 @@
-"""What all fills share. docs/ffi.md lists each one's fields."""
+"""What all the fills share. A fill computes each element from its index and a few settings."""
 
+import abc
+import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src import compat
-from jax_metal_ops._src.arguments import Axes, Shape
+from jax_metal_ops._src import compat, dispatch
+from jax_metal_ops._src.arguments import Axes, Shape, Size
 from jax_metal_ops._src.backends import Choice
-from jax_metal_ops._src.core import choice, shards
-from jax_metal_ops._src.core.op import Op, missing
-from jax_metal_ops._src.core.primitive import bind
+from jax_metal_ops._src.compat import Aval
 from jax_metal_ops._src.ops.fill import fields
+from jax_metal_ops._src.primitives import LineParams, Op, bind
+from jax_metal_ops._src.sharding import Shard
+
+T = TypeVar("T")
 
 
-class Fill(Op):
-    """A fill defines `element`. Its operands are the array that it reads, if any, and settings."""
+class Operands(NamedTuple, Generic[T]):
+    input: T | None  # Only a fill that maps an array has one.
+    settings: T  # docs/ffi.md lists each op's fields.
 
-    target, attributes, uses_workspace = "jax_metal_ops_fill", [("byte", np.int64)], False
-    # (settings, i, dtype, x), giving the elements at the indices `i` in plain JAX, from the fields
-    # after `first`. x64 is on, for the indices, but it must use no f64 unless it gives that.
-    element = missing("portable form")
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FillParams(LineParams):
+    """An element's index counts through `axes`, and starts from the field `first`."""
+
+    shape: Shape
+    dtype: np.dtype
+    weak_type: bool
+    byte: int  # Every byte of the result has this value, unless it is -1.
+
+    def attributes(self) -> dict[str, object]:
+        return super().attributes() | {"byte": np.int64(self.byte)}
+
+    def batched(self, dim: int, size: Size) -> Self:
+        return super().batched(dim, size).for_shard((*self.shape[:dim], size, *self.shape[dim:]))
+
+    def for_shard(self, shape: Shape) -> Self:
+        return dataclasses.replace(self, shape=shape)
+
+
+class Fill(Op[Operands[Array], Operands[Aval], FillParams]):
+    """A fill gives `element`, and the rules of an `Op` follow from that."""
+
+    target = "jax_metal_ops_fill"
+    split_axes = ("columns",)
+    counts_elements = True
+
+    @abc.abstractmethod
+    def element(self, settings: fields.Reader, i: Array, dtype: np.dtype, x: Array | None) -> Array:
+        """Computes the elements at the indices `i` in plain JAX, from the fields after `first`.
+
+        x64 is on, for the sake of the indices. But it must use no f64 unless the result is f64.
+        """
 
     def run(
         self,
@@ -37,14 +71,12 @@ class Fill(Op):
         weak_type: bool = False,
         byte: int = -1,
     ) -> Array:
-        """The fields broadcast to `shape`. The index counts the axes from `counted_from` on."""
+        """Applies the op. The fields must broadcast to `shape`, and an element's index counts
+        through the axes from `counted_from` on."""
         settings = fields.pack(own_fields, len(shape))
         padded = settings.ndim > len(shape)
         full_shape = (*shape, 1) if padded else shape
-        [result] = bind(
-            self,
-            None if x is None else x.reshape(full_shape),
-            settings,
+        params = FillParams(
             axes=tuple(range(counted_from, len(full_shape))),
             shape=full_shape,
             dtype=np.dtype(dtype),
@@ -52,34 +84,36 @@ class Fill(Op):
             byte=byte,
             implementation=implementation,
         )
+        operands = Operands(None if x is None else x.reshape(full_shape), settings)
+        [result] = bind(self, operands, params)
         return lax.squeeze(result, [len(shape)]) if padded else result
 
-    def result_types(self, x: Any, settings: Any, **params: Any) -> list[Any]:
-        """It is sharded as the array that it reads, or else as its settings are."""
-        like = settings if x is None else x
-        changes = {name: params[name] for name in ("shape", "dtype", "weak_type")}
+    def result_types(self, x: Operands[Aval], params: FillParams) -> list[Aval]:
+        """The result is sharded as the input is, or as the settings are if there is no input."""
+        like = x.settings if x.input is None else x.input
+        changes = {"shape": params.shape, "dtype": params.dtype, "weak_type": params.weak_type}
         return [compat.retyped(like, compat.explicit_spec(like), **changes)]
 
-    def work(self, *types: Any, **params: Any) -> choice.Work:
-        shape = params["shape"]
-        first = first_line_axis(types[1], params["axes"])
-        return choice.along(self.costs_like, params["dtype"], shape, range(first, len(shape)))
+    def work(self, x: Operands[Aval], params: FillParams) -> dispatch.Work:
+        axes = range(first_line_axis(x.settings, params.axes), len(params.shape))
+        return dispatch.Work.on_lines(self.crossovers, params.dtype, params.shape, axes)
 
-    def portable(self, x: Any, settings: Array, *, shape: Shape, **params: Any) -> list[Array]:
-        reader = fields.Reader(settings)
-        values = self.element(reader, reader.index(shape, params["axes"]), params["dtype"], x)
-        return [jnp.broadcast_to(values, shape)]
+    def xla_form(self, x: Operands[Array], params: FillParams) -> list[Array]:
+        reader = fields.Reader(x.settings)
+        index = reader.index(params.shape, params.axes)
+        return [jnp.broadcast_to(self.element(reader, index, params.dtype, x.input), params.shape)]
 
-    def across_shards(
-        self, shard: shards.Shard, x: Any, settings: Array, axes: Axes, **params: Any
-    ) -> Any:
-        """From the last split axis on, a shard's indices run on without a gap. Each such run gets
-        its own `first`."""
-        last = max(axis for axis in axes if shard.names[axis])
+    def across_shards(self, shard: Shard, x: Operands[Array], params: FillParams) -> list[Array]:
+        """From the last split axis on, a shard's indices form runs without gaps. This gives each
+        run its own `first`, and fills the shard as a batch of such runs."""
+        settings, axes = x.settings, params.axes
+        last = max(axis for axis in axes if shard.mesh_axes([axis]))
         first = settings[..., :1], settings[..., 1:2]
         for axis in range(axes[0], last + 1):
             stride = math.prod(shard.whole[axis + 1 :])
-            first = fields.add(first, fields.times(shard.number(axis), shard.shape[axis] * stride))
+            first = fields.add(
+                first, fields.times(shard.position(axis), shard.shape[axis] * stride)
+            )
             if axis < last:
                 sizes = [size if i == axis else 1 for i, size in enumerate(shard.shape)]
                 places = lax.broadcasted_iota(np.uint32, sizes, axis)
@@ -88,9 +122,10 @@ class Fill(Op):
         settings = jnp.concatenate(
             [jnp.broadcast_to(part, (*first[0].shape[:-1], part.shape[-1])) for part in parts], -1
         )
-        return bind(self, x, settings, axes=tuple(range(last, len(shard.shape))), **params)
+        params = dataclasses.replace(params, axes=tuple(range(last, len(shard.shape))))
+        return bind(self, Operands(x.input, settings), params)
 
 
-def first_line_axis(settings: Any, axes: Axes) -> int:
-    """A line is the part along which the settings do not vary."""
+def first_line_axis(settings: Aval, axes: Axes) -> int:
+    """A fill's line spans the last axes, along which the settings do not vary."""
     return max((axis + 1 for axis in axes[:-1] if settings.shape[axis] != 1), default=axes[0])

@@ -1,6 +1,7 @@
-"""The settings operand of fills and of sampling: 64-bit fields, each as two 32-bit words.
+"""Packs and reads the settings operand of the fills and of sampling.
 
-docs/ffi.md lists each op's fields. Words serve where x64 is off, and on GPUs.
+The operand holds 64-bit fields, which docs/ffi.md lists for each op. Each field is stored as two
+32-bit words, so that it can be built with x64 off, and read on a GPU.
 """
 
 import functools
@@ -13,14 +14,16 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jax_metal_ops._src.arguments import Shape
 from jax_metal_ops._src.dtypes import bits_of, unsigned
 
-Words = tuple[Any, Any]  # low, high
+Words = tuple[Any, Any]  # The low word comes first.
 Field = int | Array | Words
 
 
 def words(field: Field) -> Words:
-    """An integer wraps. An array gives its bits, which are zero above its own width."""
+    """Splits a field into words. An integer wraps, and an array gives its bits, padded with
+    zeros."""
     if isinstance(field, int):
         return np.uint32(field % 2**32), np.uint32((field >> 32) % 2**32)
     if isinstance(field, tuple):
@@ -34,13 +37,15 @@ ELEMENTWISE = "XLA wins where an argument varies along the last axis"
 
 
 def is_elementwise(*operands: Array) -> bool:
-    """Whether an operand varies along the last axis, which leaves a kernel nothing to vectorise."""
+    """Tells whether an operand varies along the last axis, so that a kernel cannot vectorise."""
     return any(x.shape[-1:] not in ((), (1,)) for x in operands)
 
 
 def pack(fields: Sequence[Field], rank: int) -> Array:
-    """The fields' common shape at that rank, with their words along its last axis. If they vary
-    along that, the words get one more."""
+    """Broadcasts the fields together at that rank, and lays their words along the last axis.
+
+    If a field itself varies along the last axis, the result gets one more axis for the words.
+    """
     every_word = [jnp.asarray(word) for field in fields for word in words(field)]
     varies = rank == 0 or is_elementwise(*every_word)
     every_word = [
@@ -48,7 +53,7 @@ def pack(fields: Sequence[Field], rank: int) -> Array:
         for word in every_word
     ]
     # Under vmap over an explicit mesh axis, JAX cannot always join mapped and unmapped arrays.
-    # XLA folds this away, and the portable form then reads each word from where it came.
+    # Adding this zero maps them all. XLA folds it away, so the XLA form reads each word directly.
     zero = functools.reduce(operator.or_, every_word) * np.uint32(0)
     return jnp.concatenate([word + zero for word in every_word], -1)
 
@@ -68,13 +73,13 @@ def _scaled(a: Array, b: Words) -> Words:
     return a * b[0], a * b[1] + _high_product(a, b[0])
 
 
-def times(a: Array, b: int) -> Words:
-    """`a` fits one word."""
+def times(a: Array | np.int32, b: int) -> Words:
+    """Multiplies a number that fits one word by a constant."""
     return _scaled(jnp.asarray(a).astype(np.uint32), words(b))
 
 
-def row_starts(shape: Sequence[Any]) -> Words:
-    """The C-order index at which each row of the last axis starts."""
+def row_starts(shape: Shape) -> Words:
+    """Gives the C-order index at which each row of the last axis starts."""
 
     def next_axis(index: Words, axis: int) -> Words:
         index = add(index, (lax.broadcasted_iota(np.uint32, shape[:-1], axis), np.uint32(0)))
@@ -84,7 +89,7 @@ def row_starts(shape: Sequence[Any]) -> Words:
 
 
 def number(field: Words, dtype: DTypeLike = np.uint64) -> Array:
-    """The inverse of `words`."""
+    """Joins a field's words into a number. This is the inverse of `words`."""
     low, high = field
     if np.dtype(dtype).itemsize == 8:
         return (high.astype(np.uint64) << 32 | low.astype(np.uint64)).view(dtype)
@@ -92,7 +97,7 @@ def number(field: Words, dtype: DTypeLike = np.uint64) -> Array:
 
 
 class Reader:
-    """Gives the fields in order, each with a last axis of size 1. It needs x64."""
+    """Reads the fields in order, each with a last axis of size 1. It needs x64."""
 
     def __init__(self, settings: Array):
         self._words = iter(jnp.split(settings, settings.shape[-1], -1))
@@ -103,9 +108,9 @@ class Reader:
     def number(self, dtype: DTypeLike = np.uint64) -> Array:
         return number(self.words(), dtype)
 
-    def index(self, shape: Sequence[Any], axes: Sequence[int]) -> Array:
-        """Each element's, from the field `first`."""
-        # XLA could not split one long iota that is reshaped.
+    def index(self, shape: Shape, axes: Sequence[int]) -> Array:
+        """Reads the field `first`, and gives the index of each element."""
+        # One long iota with a reshape would be simpler, but XLA could not split it over devices.
         counted = (1,) * axes[0] + tuple(shape[axes[0] :])
         positions = lax.broadcasted_iota(np.uint64, counted, axes[0])
         for axis in axes[1:]:

@@ -1,6 +1,7 @@
-"""Exact division for integers, traced or known, that have no dtype in common.
+"""Divides integers exactly, when they have no dtype in common. They may be traced or known.
 
-Each becomes a list of 16-bit digits in int32, the lowest first. The last holds the sign.
+Each becomes a list of 16-bit digits, held in int32, with the lowest first. The last digit holds the
+sign.
 """
 
 from typing import Any
@@ -13,12 +14,14 @@ from jax_metal_ops._src import compat
 from jax_metal_ops._src.arguments import is_traced
 from jax_metal_ops._src.ops.fill.fields import Words
 
+Scalar = Any  # It is a Python number, a NumPy scalar or a tracer.
+
 _BITS = 16
 _MASK = 2**_BITS - 1
 _QUOTIENT_DIGITS = 4
 
 
-def _digits(value: Any, count: int) -> list[Any]:
+def _digits(value: Scalar, count: int) -> list[Scalar]:
     if not is_traced(value):
         value = int(value)
         own = [value >> _BITS * i & _MASK for i in range(count - 1)]
@@ -30,8 +33,8 @@ def _digits(value: Any, count: int) -> list[Any]:
     return [*own, *[sign & _MASK] * (count - 1 - len(own)), sign]
 
 
-def _carried(digits: list[Any]) -> list[Any]:
-    """The same number, with each digit but the last back in its range."""
+def _carried(digits: list[Scalar]) -> list[Scalar]:
+    """Gives the same number, with each digit but the last back in its range."""
     result, carry = [], 0
     for digit in digits[:-1]:
         result.append(digit + carry & _MASK)
@@ -39,8 +42,8 @@ def _carried(digits: list[Any]) -> list[Any]:
     return [*result, digits[-1] + carry]
 
 
-def steps_between(start: Any, stop: Any, step: Any) -> Words:
-    """`(stop - start) // step`, clamped to [0, 2^64)."""
+def steps_between(start: Scalar, stop: Scalar, step: Scalar) -> Words:
+    """Computes `(stop - start) // step`, clamped to [0, 2^64)."""
     values = start, stop, step
     bits = max(8 * v.dtype.itemsize if is_traced(v) else int(v).bit_length() for v in values)
     count = bits // _BITS + 2
@@ -50,7 +53,7 @@ def steps_between(start: Any, stop: Any, step: Any) -> Words:
     distance = [sign * (b - a) for a, b in zip(start, stop, strict=True)] + padding
     divisor = padding + [sign * digit for digit in step]
 
-    # Long division, in which the remainder moves up to meet a divisor that is 2^64 times as large.
+    # This is long division. The remainder moves up to meet a divisor that is scaled by 2^64.
     def next_bit(_: Array, state: list[Array]) -> list[Array]:
         low, high, *rest = state
         trial = _carried([2 * a - b for a, b in zip(rest, divisor, strict=True)])

@@ -1,9 +1,9 @@
-"""Fixed patterns: trig and sparsify."""
+"""The ops behind `trig` and `sparsify`, which write fixed patterns."""
 
 import functools
 import math
 import operator
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.export
@@ -11,22 +11,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.interpreters import ad
+from jax.typing import ArrayLike, DTypeLike
 
-from jax_metal_ops._src import arguments, compat, dtypes
+from jax_metal_ops._src import arguments, compat, dtypes, sharding
+from jax_metal_ops._src.arguments import Shape, Size
 from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.core import placement, transfers
-from jax_metal_ops._src.core.numerics import keep
-from jax_metal_ops._src.core.primitive import bind
-from jax_metal_ops._src.ops.fill import fields
-from jax_metal_ops._src.ops.fill.family import Fill
+from jax_metal_ops._src.compat import Aval
+from jax_metal_ops._src.numerics import (
+    masked,
+)
+from jax_metal_ops._src.ops.fill import crossovers, fields
+from jax_metal_ops._src.ops.fill.family import Fill, FillParams, Operands
+from jax_metal_ops._src.ops.reduce import NO_GAIN
+from jax_metal_ops._src.primitives import Tangent, bind
 
-_TURNS_PER_RADIAN = 0x28BE60DB_9391054A_7F09D5F4  # 2^96 / (2 pi)
+_TURNS_PER_RADIAN = 0x28BE60DB_9391054A_7F09D5F4  # This is 2^96 / (2 pi).
 _SPARSITY_PATTERN, _SPARSITY_PERIOD = 0x12483596AC, 40
 
 
 class Trig(Fill):
     def apply(
-        self, shape: Any, fn: str, absolute: bool, dtype: Any, implementation: Choice
+        self,
+        shape: Shape | Size,
+        fn: str,
+        absolute: bool,
+        dtype: DTypeLike | None,
+        implementation: Choice,
     ) -> Array:
         check_implementation(implementation)
         if fn not in ("cos", "sin"):
@@ -36,14 +46,14 @@ class Trig(Fill):
             raise ValueError(f"trig: dtype must be a float dtype; got {dtype}")
         own_fields = 0, fn == "sin", bool(absolute)
         static = arguments.static_shape(shape), dtype, own_fields, implementation
-        return placement.make(self.run, (), static)
+        return sharding.make_placed(self.run, (), static)
 
-    def element(self, settings: fields.Reader, i: Array, dtype: np.dtype, x: None) -> Array:
+    def element(self, settings: fields.Reader, i: Array, dtype: np.dtype, x: Array | None) -> Array:
         sine, absolute = settings.number(), settings.number(np.bool_)
         if dtype == np.float64:
             value = jnp.where(sine != 0, jnp.sin(i.astype(dtype)), jnp.cos(i.astype(dtype)))
         else:
-            # The fraction of a turn, in fixed point, where it is exact however large i is.
+            # The phase is a fraction of a turn. In fixed point it is exact, however large i is.
             high, low = map(np.uint64, divmod(_TURNS_PER_RADIAN, 2**32))
             phase = i * high + (i >> 32) * low + ((i & 0xFFFFFFFF) * low >> 32) - (sine << 62)
             quarter = (phase + 2**61) >> 62
@@ -55,10 +65,10 @@ class Trig(Fill):
 
 
 class Sparsify(Fill):
-    """It is linear in its array, and its own transpose."""
+    """The op is linear in its input, and is its own transpose."""
 
-    @transfers.of_numbers_allowed
-    def apply(self, x: Any, start: Any, implementation: Choice) -> Array:
+    @arguments.allows_scalar_transfers
+    def apply(self, x: ArrayLike, start: Size, implementation: Choice) -> Array:
         check_implementation(implementation)
         if jax.export.is_symbolic_dim(start):
             start = jnp.asarray(start)
@@ -74,16 +84,25 @@ class Sparsify(Fill):
         x, first = jnp.asarray(x), jnp.asarray(start % _SPARSITY_PERIOD).astype(np.uint32)
         return self.run(x.shape, x.dtype, [first], implementation, x=x)
 
-    def element(self, settings: fields.Reader, i: Array, dtype: np.dtype, x: Array) -> Array:
-        return keep(np.uint64(_SPARSITY_PATTERN) >> i % _SPARSITY_PERIOD & 1 == 1, x)
+    def element(self, settings: fields.Reader, i: Array, dtype: np.dtype, x: Array | None) -> Array:
+        assert x is not None
+        return masked(np.uint64(_SPARSITY_PATTERN) >> i % _SPARSITY_PERIOD & 1 == 1, x)
 
-    def jvp(self, operands: Any, tangents: Any, **params: Any) -> tuple[list[Array], list[Array]]:
-        results = bind(self, *operands, **params)
-        return results, bind(self, ad.instantiate_zeros(tangents[0]), operands[1], **params)
+    def jvp(
+        self, x: Operands[Array], dots: Mapping[str, Array], params: FillParams
+    ) -> tuple[list[Array], list[Array]]:
+        return bind(self, x, params), bind(self, Operands(dots["input"], x.settings), params)
 
-    def transpose(self, cotangents: Any, x: Any, settings: Array, **params: Any) -> list[Any]:
-        return [*bind(self, ad.instantiate_zeros(cotangents[0]), settings, **params), None]
+    def transpose(
+        self,
+        cotangents: Sequence[Tangent],
+        x: Operands[Array],
+        linear: Mapping[str, Aval],
+        params: FillParams,
+    ) -> dict[str, Array]:
+        cotangent = ad.instantiate_zeros(cotangents[0])
+        return {"input": bind(self, Operands(cotangent, x.settings), params)[0]}
 
 
-TRIG = Trig("trig", costs_like="trig")
-SPARSIFY = Sparsify("sparsify", costs_like="any")
+TRIG = Trig("trig", crossovers.TRIG)
+SPARSIFY = Sparsify("sparsify", NO_GAIN)

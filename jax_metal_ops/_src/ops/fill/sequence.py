@@ -1,32 +1,34 @@
-"""Evenly spaced values, each rounded once. Plain numbers keep all their digits."""
+"""The op behind `sequence`. It rounds each value once, and loses no digit of a plain number."""
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
-from jax_metal_ops._src import arguments, compat, dtypes
-from jax_metal_ops._src.arguments import Shape
+from jax_metal_ops._src import arguments, compat, dtypes, primitives
+from jax_metal_ops._src.arguments import Shape, Size
 from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.core import transfers
-from jax_metal_ops._src.core.derivatives import differentiated_as
-from jax_metal_ops._src.core.numerics import difference_over
-from jax_metal_ops._src.ops.fill import fields, long_integers
+from jax_metal_ops._src.numerics import (
+    difference_over,
+)
+from jax_metal_ops._src.ops.fill import crossovers, fields, long_integers
 from jax_metal_ops._src.ops.fill.family import Fill
 from jax_metal_ops._src.ops.fill.fields import Reader, Words, number
+from jax_metal_ops._src.ops.fill.long_integers import Scalar
 
-_LIMB_BITS = 12  # half of an f32's digits, so that the product of two limbs is exact
+_LIMB_BITS = 12  # This is half of an f32's digits, so the product of two limbs is exact.
 _NEVER = 2**64 - 1
-# A quotient this many roundings short of a whole number reaches it: 0.3 is three steps of 0.1.
+# A quotient counts as a whole number if it falls short by at most this many roundings. So 0.3 is
+# three steps of 0.1.
 _SLACK = 2
 
 
-def _scalar(name: str, value: Any) -> Any:
-    """A Python number, a NumPy scalar, or a tracer."""
+def _scalar(name: str, value: Scalar) -> Scalar:
+    """Checks that a value is one real number."""
     if isinstance(value, int | float):
         return int(value) if isinstance(value, bool) else value
     value = arguments.array("sequence", value)
@@ -35,17 +37,17 @@ def _scalar(name: str, value: Any) -> Any:
     return value if arguments.is_traced(value) else np.asarray(value)[()]
 
 
-def _is_float(value: Any) -> bool:
+def _is_float(value: Scalar) -> bool:
     return not isinstance(value, int) and dtypes.is_float(jnp.result_type(value))
 
 
-def _coarsest_eps(*values: Any) -> float:
+def _coarsest_eps(*values: Scalar) -> float:
     floats = (getattr(value, "dtype", np.float64) for value in values if _is_float(value))
     return max((float(jnp.finfo(dtype).eps) for dtype in floats), default=0.0)
 
 
-def _last_known(start: Any, step: Any, stop: Any) -> int:
-    from fractions import Fraction  # slow to import, and seldom needed
+def _last_known(start: Scalar, step: Scalar, stop: Scalar) -> int:
+    from fractions import Fraction  # It is slow to import, and seldom needed.
 
     if not (math.isfinite(start) and math.isfinite(step)) or math.isnan(stop):
         raise ValueError(f"sequence: cannot step from {start} to {stop} by {step}")
@@ -62,14 +64,14 @@ def _last_known(start: Any, step: Any, stop: Any) -> int:
     return min(whole + (1 - fraction <= min(slack, 0.25)), _NEVER)
 
 
-def _fits_int(value: Any) -> bool:
+def _fits_int(value: Scalar) -> bool:
     info = np.iinfo(jax.dtypes.canonicalize_dtype(int))
     if not arguments.is_traced(value):
         return info.min <= int(value) <= info.max
     return value.dtype.itemsize < info.dtype.itemsize or value.dtype == info.dtype
 
 
-def _last_traced(*values: Any) -> fields.Field:
+def _last_traced(*values: Scalar) -> fields.Field:
     if any(map(_is_float, values)):
         start, step, stop = (
             jnp.asarray(v if arguments.is_traced(v) else float(v), float) for v in values
@@ -89,8 +91,8 @@ def _last_traced(*values: Any) -> fields.Field:
     return jnp.where((stop > start) == (step > 0), distance // dtypes.bits_of(abs(step)), 0)
 
 
-def _last(start: Any, step: Any, stop: Any) -> Words:
-    """The position of the last value that does not pass `stop`."""
+def _last(start: Scalar, step: Scalar, stop: Scalar) -> Words:
+    """Finds the position of the last value that does not pass `stop`."""
     if stop is None:
         return fields.words(_NEVER)
     if not arguments.is_traced(step) and step == 0:
@@ -101,7 +103,8 @@ def _last(start: Any, step: Any, stop: Any) -> Words:
 
 
 @np.errstate(all="ignore")
-def _f32_pair(value: Any) -> tuple[Any, Any]:
+def _f32_pair(value: Scalar) -> Words:
+    """Splits a number into two f32 values, whose sum has twice the digits of one."""
     if not arguments.is_traced(value):
         head = np.float32(value)
         return head, np.float32(float(value) - float(head) if np.isfinite(head) else 0)
@@ -116,7 +119,7 @@ def _f32_pair(value: Any) -> tuple[Any, Any]:
     return head, jnp.where(jnp.isfinite(near), rest, 0).astype(np.float32)
 
 
-def _term(name: str, value: Any, dtype: np.dtype) -> fields.Field:
+def _term(name: str, value: Scalar, dtype: np.dtype) -> fields.Field:
     if dtypes.is_float(dtype):
         return jnp.asarray(value, dtype) if dtype == np.float64 else _f32_pair(value)
     traced = arguments.is_traced(value)
@@ -132,7 +135,7 @@ def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def _line_in_f32(start: list[Array], step: list[Array], j: Array, dtype: np.dtype) -> Array:
-    """start + j * step to twice the precision of f32, from exact partial products."""
+    """Computes `start + j * step` to twice the precision of f32, from exact partial products."""
     head = (step[0].view(np.uint32) >> _LIMB_BITS << _LIMB_BITS).view(np.float32)
     tail = jnp.where(jnp.isfinite(head), step[0] - head, 0)
     total, error = start
@@ -152,8 +155,9 @@ def _line_in_f32(start: list[Array], step: list[Array], j: Array, dtype: np.dtyp
 
 
 def _float_line(start: list[Array], step: list[Array], j: Array, dtype: np.dtype) -> Array:
-    """`start` and `step` are each one f64, or two f32."""
-    # From a large start, the way to a finite term may be longer than the largest float.
+    """Computes `start + j * step`, where `start` and `step` are each one f64 or two f32 values."""
+    # If `start` is huge, `j * step` can overflow although the sum is finite, so both are scaled
+    # down.
     unit = jnp.where(abs(start[0]) > 1e20, 4, 1).astype(start[0].dtype)
     start, step = ([part / unit for part in parts] for parts in (start, step))
     if dtype == np.float64:
@@ -162,9 +166,15 @@ def _float_line(start: list[Array], step: list[Array], j: Array, dtype: np.dtype
 
 
 class Progression(Fill):
-    @transfers.of_numbers_allowed
+    @arguments.allows_scalar_transfers
     def apply(
-        self, shape: Any, start: Any, step: Any, stop: Any, dtype: Any, implementation: Choice
+        self,
+        shape: Shape | Size,
+        start: Scalar,
+        step: Scalar,
+        stop: Scalar,
+        dtype: DTypeLike | None,
+        implementation: Choice,
     ) -> Array:
         check_implementation(implementation)
         start, step = _scalar("start", start), _scalar("step", step)
@@ -179,18 +189,22 @@ class Progression(Fill):
         return self._apply(shape, dtype, implementation, *terms, last)
 
     @functools.partial(jax.jit, static_argnums=range(4), inline=compat.INLINE_EARLY)
-    def _apply(self, shape: Shape, dtype: np.dtype, implementation: Choice, *own: Any) -> Array:
+    def _apply(
+        self, shape: Shape, dtype: np.dtype, implementation: Choice, *own: fields.Field
+    ) -> Array:
         def kernel(*own: fields.Field) -> Array:
             return self.run(shape, dtype, [0, *own], implementation)
 
-        def plain(start: Any, step: Any, last: fields.Words) -> Array:
+        def plain(start: fields.Field, step: fields.Field, last: fields.Words) -> Array:
             wide = dtypes.arithmetic(dtype)
             j = self.run(shape, wide, [0, 0, jnp.ones((), wide), last], "xla")
             return (jax.tree.leaves(start)[0] + j * jax.tree.leaves(step)[0]).astype(dtype)
 
-        return (differentiated_as(plain, kernel) if dtypes.is_float(dtype) else kernel)(*own)
+        return (primitives.differentiated_as(plain, kernel) if dtypes.is_float(dtype) else kernel)(
+            *own
+        )
 
-    def element(self, settings: Reader, i: Array, dtype: np.dtype, x: None) -> Array:
+    def element(self, settings: Reader, i: Array, dtype: np.dtype, x: Array | None) -> Array:
         start, step, period = settings.words(), settings.words(), settings.number() + 1
         j = jnp.where(period == 0, i, i % jnp.maximum(period, 1))
         if dtype == np.float64:
@@ -202,4 +216,4 @@ class Progression(Fill):
         return (j.astype(work) * number(step, work) + number(start, work)).astype(dtype)
 
 
-SEQUENCE = Progression("sequence", costs_like="trig")
+SEQUENCE = Progression("sequence", crossovers.TRIG)

@@ -1,63 +1,63 @@
-"""The linear loss's pass over the tokens, a chunk at a time, as a primitive.
+"""The pass of `linear_cross_entropy` over the tokens, a chunk at a time.
 
-It is one so that each device can cut its own tokens into chunks, and add its part of the weight's
-gradient to the others' once. `w` is (batch..., width, classes), and `x` is (batch..., tokens...,
-width). The rest have one entry for each token. vmap makes the batch axes.
+The pass is a primitive, so that each device can cut its own tokens into chunks, and the devices add
+up the weight's gradient only once. `w` has the shape (batch..., width, classes), and `x` has the
+shape (batch..., tokens..., width). The other operands have one entry for each token. Only vmap
+makes batch axes.
 """
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
 
-from jax_metal_ops._src import compat, dtypes
+from jax_metal_ops._src import arguments, compat, dtypes, primitives, sharding
+from jax_metal_ops._src.arguments import Size
 from jax_metal_ops._src.backends import Choice
-from jax_metal_ops._src.core import partitioning, placement, shards
-from jax_metal_ops._src.core.derivatives import differentiate_as_written
-from jax_metal_ops._src.core.numerics import keep
+from jax_metal_ops._src.compat import Aval
+from jax_metal_ops._src.numerics import masked
 from jax_metal_ops._src.ops.loss.cross_entropy import of_classified
 from jax_metal_ops._src.ops.loss.labels import IGNORED
 
-# For x, w and the smoothing.
+# There is one flag each for x, w and the smoothing.
 Flags = tuple[bool, ...]
+T = TypeVar("T")
 NONE: Flags = (False, False, False)
 
-_FEWEST_LOGITS = 2**24  # in a chunk, to keep a GPU busy
+_FEWEST_LOGITS = 2**24  # A chunk needs this many to keep a GPU busy.
 _ENOUGH_TOKENS = 2048
 _SYMBOLIC_CHUNKS = 8
 _LARGEST_F16_SLOPE = 2.0**14
 # On an NVIDIA GPU, products with a misaligned number of classes take three times as long.
 _ALIGNED, _PADDED_TO, _PADDED_FROM = 8, 64, 512
+# On a CPU, XLA multiplies half precision in f32, so narrow logits would cost two more casts.
+_WIDENS_ON = ("cpu",)
 
 
 class Options(NamedTuple):
     implementation: Choice
-    precision: Any  # JAX's default for matrix products, where the call was traced
+    precision: str | None  # JAX's default precision for matrix products, when the call was traced.
     smooths: bool
-    rescales: bool = True  # an f16 gradient, to the top of that dtype's range
-    aligns: bool = False  # the classes, by padding them
-    widens: bool = False  # the factors, to f32
+    rescales: bool = True  # It scales an f16 gradient up to the top of that dtype's range.
+    aligns: bool = False  # It pads the number of classes.
+    widens: bool = False  # It casts the factors to f32.
 
 
-# On a CPU, XLA multiplies halves in f32, so half logits would cost two conversions more.
-_FOR_PLATFORM: dict[str | None, Any] = {"cuda": {"aligns": True}, "cpu": {"widens": True}, None: {}}
-
-
-def chosen(flags: Flags, values: Sequence[Any]) -> list[Any]:
+def chosen(flags: Flags, values: Sequence[T]) -> list[T]:
     return [value for flag, value in zip(flags, values, strict=True) if flag]
 
 
-def _cut(tokens: Any, width: Any, classes: Any) -> tuple[int, Any]:
-    """The number of chunks, and their size. Each adds to the whole of the weight's gradient, so it
-    should have more tokens than that has rows."""
-    if not partitioning.is_static((tokens, width, classes)):
+def _cut(tokens: Size, width: Size, classes: Size) -> tuple[int, Size]:
+    """Chooses the number of chunks, and their size. Each chunk adds to the whole of the weight's
+    gradient, so it should have more tokens than the weight has rows."""
+    if not arguments.is_static((tokens, width, classes)):
         return _SYMBOLIC_CHUNKS, -(-tokens // _SYMBOLIC_CHUNKS)
     most = max(min(2 * width, _ENOUGH_TOKENS), width, _FEWEST_LOGITS // classes, 1)
     if tokens <= most:
@@ -72,7 +72,7 @@ def _product(a: Array, b: Array, axes: tuple[int, int]) -> Array:
 
 
 def _padded(w: Array, options: Options) -> tuple[Array, Array | None]:
-    """With the mask of its true classes, if it has gained any."""
+    """Pads the classes if that is faster, and then also gives a mask of the real ones."""
     classes = w.shape[1]
     is_large = isinstance(classes, int) and classes >= _PADDED_FROM
     if not (options.aligns and is_large and classes % _ALIGNED):
@@ -82,12 +82,17 @@ def _padded(w: Array, options: Options) -> tuple[Array, Array | None]:
 
 
 def _one_chunk(
-    w: Array, mask: Any, options: Options, wanted: Flags, w_sum: Any, chunk: Sequence[Array]
-) -> tuple[Any, list[Array]]:
+    w: Array,
+    mask: Array | None,
+    options: Options,
+    wanted: Flags,
+    w_sum: Array,
+    chunk: Sequence[Array],
+) -> tuple[Array, list[Array]]:
     x, smoothing, labels, weights = chunk
     counts = labels != IGNORED
     # A NaN in an ignored token would reach the weight's gradient.
-    x = keep(counts[:, None], x).astype(w.dtype)
+    x = masked(counts[:, None], x).astype(w.dtype)
 
     def loss(logits: Array, amount: Array = smoothing) -> Array:
         amounts = amount if options.smooths else None
@@ -95,9 +100,9 @@ def _one_chunk(
 
     if not any(wanted):
         return w_sum, [loss(x @ w)]
-    scale: Any = 1
+    scale: Array | int = 1
     if x.dtype == np.float16 and options.rescales:
-        # Unscaled, most of a vocabulary's probabilities would be subnormal, or lost.
+        # Without a scale, most of a vocabulary's probabilities would be subnormal, or lost.
         largest = jnp.max(abs(weights), initial=2.0**-100, where=counts & jnp.isfinite(weights))
         scale = jnp.exp2(jnp.floor(jnp.log2(_LARGEST_F16_SLOPE / largest)))
     losses, pull_back = jax.vjp(loss, x @ w, *[smoothing] * wanted[2])
@@ -112,8 +117,10 @@ def _one_chunk(
 def in_chunks(
     x: Array, w: Array, *per_token: Array, options: Options, wanted: Flags
 ) -> list[Array]:
-    """Takes the smoothing, labels and weights too. Gives the losses, and then the wanted gradients
-    of their weighted sum, in f32 at least."""
+    """Gives the losses, and then the wanted gradients of their weighted sum, in f32 at least.
+
+    `per_token` holds the smoothing, the labels and the weights.
+    """
     if w.ndim > 2:
         each = functools.partial(in_chunks, options=options, wanted=wanted)
         return jax.vmap(each)(x, w, *per_token)
@@ -144,55 +151,65 @@ def in_chunks(
     return results
 
 
-def _types(x: Any, w: Any, smoothing: Any, *_: Any, wanted: Flags, **__: Any) -> list[Any]:
+def _types(x: Aval, w: Aval, smoothing: Aval, *_: Aval, wanted: Flags, **__: object) -> list[Aval]:
     types = [smoothing, *chosen(wanted, (x, w, smoothing))]
     types = [compat.on_the_mesh_of(aval, [x, w]) for aval in types]
     return [aval.update(dtype=smoothing.dtype, weak_type=False) for aval in types]
 
 
 @functools.partial(jax.jit, static_argnames=("options", "wanted"), inline=compat.INLINE_EARLY)
-def as_written(*operands: Array, **params: Any) -> list[Array]:
-    """`in_chunks`, on any mesh."""
+def as_written(*operands: Array, options: Options, wanted: Flags) -> list[Array]:
+    """Calls `in_chunks`, on any mesh."""
     types = [compat.typeof(x) for x in operands]
-    function = functools.partial(in_chunks, **params)
-    return placement.untyped(function, types, _types(*types, **params))(*operands)
+    function = functools.partial(in_chunks, options=options, wanted=wanted)
+    return sharding.with_auto_sharding(function, types, _types(*types, wanted=wanted))(*operands)
 
 
 @functools.partial(jax.jit, static_argnames=("options", "wanted"))
-def _for_derivatives(*operands: Array, options: Options, **params: Any) -> list[Array]:
+def _for_derivatives(*operands: Array, options: Options, wanted: Flags) -> list[Array]:
     """Nothing bounds a tangent, so a rescaled one could overflow."""
-    return as_written(*operands, options=options._replace(rescales=False), **params)
+    return as_written(*operands, options=options._replace(rescales=False), wanted=wanted)
 
 
-def _by_shard(ctx: Any, **params: Any) -> shards.Call:
-    x, w, per_token, *_ = ctx.avals_in
-    tokens = shards.Part(per_token.shape, tuple(range(per_token.ndim)))
-    inputs = shards.Part(x.shape, (*tokens.ties, None))
-    weight = shards.Part(w.shape, (*range(w.ndim - 2), None, None), is_summed=True)
-    return shards.Call(
-        repr(("linear_cross_entropy", sorted(params.items()))),
-        x,
-        True,
+def _shardable(types: Sequence[Aval], options: Options, wanted: Flags) -> sharding.ShardableCall:
+    x, w, per_token, *_ = types
+    labels = tuple(f"tokens.{axis}" for axis in range(per_token.ndim))
+    tokens = sharding.LabelledArray(per_token, labels)
+    inputs = sharding.LabelledArray(x, (*labels, None))
+    weight = sharding.LabelledArray(w, (*labels[: w.ndim - 2], None, None), is_summed=True)
+    return sharding.ShardableCall(
+        repr(("linear_cross_entropy", options, wanted)),
         [inputs, weight, tokens, tokens, tokens],
-        [tokens, *chosen(params["wanted"], (inputs, weight, tokens))],
-        functools.partial(pass_p.bind, **params),
-        lambda _, *operands: in_chunks(*operands, **params),
+        [tokens, *chosen(wanted, (inputs, weight, tokens))],
+        0,
+        functools.partial(pass_p.bind, options=options, wanted=wanted),
+        lambda _, *operands: in_chunks(*operands, options=options, wanted=wanted),
     )
 
 
-def _lower(platform: str | None, ctx: Any, *operands: Any, **params: Any) -> Sequence[Any]:
-    params["options"] = params["options"]._replace(**_FOR_PLATFORM[platform])
-    if shards.can_split(ctx) and (results := shards.lower(ctx, operands, _by_shard(ctx, **params))):
-        return results
-    return mlir.lower_fun(functools.partial(as_written, **params))(ctx, *operands)
+def _lower(
+    ctx: mlir.LoweringRuleContext, *operands: ir.Value, options: Options, wanted: Flags
+) -> Sequence[ir.Value]:
+    platforms = compat.platforms_of(ctx)
+    options = options._replace(aligns=platforms == ("cuda",), widens=platforms == _WIDENS_ON)
+    describe = functools.partial(_shardable, compat.operand_types(ctx), options, wanted)
+    whole = mlir.lower_fun(functools.partial(as_written, options=options, wanted=wanted))
+    lower = sharding.lowering_by_shard(ctx, describe) or functools.partial(whole, ctx)
+    return sharding.pinned(ctx, lower(*operands))
 
 
 def with_batch_axis(
-    operands: Sequence[Array], dims: Sequence[Any], weights: Sequence[int], is_shared: bool = True
+    operands: Sequence[Array],
+    dims: Sequence[int | None],
+    weights: Sequence[int],
+    is_shared: bool = True,
 ) -> tuple[list[Array], int]:
-    """For a batching rule. `weights` tells which operands are like `w`. If vmap maps none of those
-    and `is_shared`, its entries become more tokens. Also gives where its axis is."""
-    arrays = placement.all_mapped(operands, dims)
+    """Gives all the operands vmap's axis, for a batching rule, and tells where that axis is.
+
+    `weights` lists the operands that are shaped like `w`. If vmap maps none of them and `is_shared`
+    is true, they stay as they are, and vmap's axis becomes another axis of tokens.
+    """
+    arrays = sharding.all_mapped(operands, dims)
     if not is_shared or any(dims[i] is not None for i in weights):
         return arrays, 0
     axis = operands[weights[0]].ndim - 2
@@ -202,17 +219,15 @@ def with_batch_axis(
     return moved, axis
 
 
-def _batch(operands: Sequence[Array], dims: Sequence[Any], **params: Any) -> tuple[Any, Any]:
-    arrays, axis = with_batch_axis(operands, dims, [1], is_shared=not params["wanted"][1])
-    results = pass_p.bind(*arrays, **params)
+def _batch(
+    operands: Sequence[Array], dims: Sequence[int | None], *, options: Options, wanted: Flags
+) -> tuple[list[Array], list[int]]:
+    arrays, axis = with_batch_axis(operands, dims, [1], is_shared=not wanted[1])
+    results = pass_p.bind(*arrays, options=options, wanted=wanted)
     return results, [axis] * len(results)
 
 
-pass_p = Primitive("jax_metal_ops_linear_cross_entropy_pass")
-pass_p.multiple_results = True
-pass_p.def_impl(as_written)
-pass_p.def_abstract_eval(_types)
-batching.primitive_batchers[pass_p] = _batch
-differentiate_as_written(pass_p, _for_derivatives)
-compat.register_for_shard_map(pass_p)
-compat.register_by_platform(pass_p, shards.pinning_results(_lower))
+pass_p = primitives.define_primitive(
+    "linear_cross_entropy_pass", as_written, _types, _batch, lower=_lower, multiple_results=True
+)
+primitives.differentiate_as_written(pass_p, _for_derivatives)

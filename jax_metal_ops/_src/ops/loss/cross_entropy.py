@@ -1,39 +1,41 @@
-"""The loss over a vocabulary: one pass for each row's statistics, and one for the gradient."""
+"""Computes `cross_entropy` in one pass over the logits, and its gradient in one more."""
 
 import functools
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from jax_metal_ops._src import arguments, compat
-from jax_metal_ops._src.arguments import Axes, Axis
+from jax_metal_ops._src import arguments, compat, numerics, primitives, sharding
+from jax_metal_ops._src.arguments import Axes, Axis, Shape
 from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.core import placement, sums, transfers
-from jax_metal_ops._src.core.derivatives import with_tangent
-from jax_metal_ops._src.core.numerics import keep, nan_unless
-from jax_metal_ops._src.core.rounding import less_peak, widened
+from jax_metal_ops._src.numerics import (
+    fenced_sum,
+    masked,
+    minus_max,
+    nan_unless,
+    widened,
+)
 from jax_metal_ops._src.ops.loss import labels as labelling
 from jax_metal_ops._src.ops.loss.labels import IGNORED, INVALID
 from jax_metal_ops._src.ops.loss.tangent import live_classes, tangent_p
-from jax_metal_ops._src.ops.reduce.family import Lines
-from jax_metal_ops._src.ops.reduce.normalizers import STATISTICS, STATISTICS_WITH_GAP, shift_for
-from jax_metal_ops._src.ops.reduce.positions import ARGMAX
+from jax_metal_ops._src.ops.reduce import ARGMAX, STATISTICS, STATISTICS_WITH_GAP, Lines, shift_for
 
 _NAME = "cross_entropy"
 
 
-@transfers.of_numbers_allowed
+@arguments.allows_scalar_transfers
 def cross_entropy(
-    logits: Any,
-    labels: Any,
+    logits: ArrayLike,
+    labels: ArrayLike,
     axis: Axis,
-    where: Any,
-    ignore_index: Any,
-    smoothing: Any,
+    where: ArrayLike | None,
+    ignore_index: int | None,
+    smoothing: ArrayLike,
     implementation: Choice,
 ) -> Array:
     check_implementation(implementation)
@@ -49,7 +51,7 @@ def cross_entropy(
 
 
 def _with_mask(x: Array, where: Array | None, axes: Axes) -> tuple[Array, Array | None]:
-    """Gives the mask the rank of `x`. As in optax, one of a lower rank is for whole rows."""
+    """Gives the mask the rank of `x`. As in optax, a mask of a lower rank hides whole rows."""
     if where is None:
         return x, None
     shape = where.shape
@@ -64,17 +66,24 @@ def _with_mask(x: Array, where: Array | None, axes: Axes) -> tuple[Array, Array 
     return arguments.with_mask(_NAME, x, where)
 
 
-def _with_classes_last(v: Array, order: Axes, sizes: tuple[Any, ...]) -> Array:
-    """As in optax, a label counts through several axes in the order given."""
+def _with_classes_last(v: Array, order: Axes, sizes: Shape) -> Array:
+    """Joins the axes of classes into one. As in optax, a label counts through them in `order`."""
     rows = v.ndim - len(order)
-    v = placement.split_only(jnp.moveaxis(v, order, range(rows, v.ndim)), range(rows + 1))
+    v = sharding.split_only(jnp.moveaxis(v, order, range(rows, v.ndim)), range(rows + 1))
     v = jnp.broadcast_to(v, v.shape[:rows] + tuple(sizes[i] for i in order))
     return v.reshape(*v.shape[:rows], math.prod(v.shape[rows:]))
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6), inline=compat.INLINE_EARLY)
-def _cross_entropy(x: Array, labels: Array, where: Any, smoothing: Any, *static: Any) -> Array:
-    axis, ignore_index, implementation = static
+def _cross_entropy(
+    x: Array,
+    labels: Array,
+    where: Array | None,
+    smoothing: Array | None,
+    axis: Axes | None,
+    ignore_index: int | None,
+    implementation: Choice,
+) -> Array:
     x, labels = arguments.logits(_NAME, x), jnp.asarray(labels)
     axes = arguments.resolve_axes(axis, x.ndim)
     x, mask = _with_mask(x, None if where is None else jnp.asarray(where), axes)
@@ -86,7 +95,7 @@ def _cross_entropy(x: Array, labels: Array, where: Any, smoothing: Any, *static:
     labels = labelling.classified(_NAME, labels, classes, ignore_index)
     is_live = None
     if mask is not None:
-        [x] = placement.sharded_alike([x], [mask])
+        [x] = sharding.sharded_elementwise([x], [mask])
         is_live = jnp.broadcast_to(jnp.any(mask, axes), rows)
         mask = None if all(mask.shape[i] == 1 for i in axes) else mask
     if len(axes) != 1:
@@ -101,39 +110,42 @@ def _of_shared_rows(
     x: Array,
     mask: Array | None,
     labels: Array,
-    smoothing: Any,
+    smoothing: Array | None,
     axis: int,
     implementation: Choice,
     is_live: Array | None,
 ) -> Array:
-    """`of_classified`, where several labels share a row of logits. Each row is reduced once, for
-    the loss of its likeliest class. Another label's loss is larger by the gap between the two."""
+    """Computes the same as `of_classified`, where several labels share a row of logits.
+
+    Each row is reduced once, to find the loss of its likeliest class. The loss of another label is
+    larger by the gap between the two logits.
+    """
     lines = Lines(lax.stop_gradient(x), mask, (axis,), implementation)
     likeliest = lines.reduce(ARGMAX, labels.dtype)
     least = of_classified(x, mask, likeliest, smoothing, axis, implementation, is_live)
-    labels = keep(is_live, lax.broadcast_to_rank(labels, least.ndim), IGNORED)
-    # Widened first, the gradients of many equal labels add up in f32.
-    peak, own = (_picked(widened(x), each, axis) for each in (likeliest, labels))
+    labels = masked(is_live, lax.broadcast_to_rank(labels, least.ndim), IGNORED)
+    # The logits are widened first, so that the gradients of many equal labels add up in f32.
+    row_max, own = (_picked(widened(x), each, axis) for each in (likeliest, labels))
     share = jnp.asarray(1 if smoothing is None else 1 - smoothing, least.dtype)
-    gap = keep((labels >= 0) & (labels != likeliest), peak - own)
-    return _labelled(least + keep(jnp.isfinite(gap) | (share != 0), share * gap), labels)
+    gap = masked((labels >= 0) & (labels != likeliest), row_max - own)
+    return _labelled(least + masked(jnp.isfinite(gap) | (share != 0), share * gap), labels)
 
 
 def of_classified(
     x: Array,
     mask: Array | None,
     labels: Array,
-    smoothing: Any,
+    smoothing: Array | None,
     axis: int,
     implementation: Choice,
     is_live: Array | None = None,
 ) -> Array:
-    """The loss, from checked arguments. A row that is not live counts as ignored."""
+    """Computes the loss from checked arguments. A row that is not live counts as ignored."""
     x, amount, picks = labelling.for_each_row(x, labels, smoothing, axis)
     # The gather goes by the labels as given: JAX cannot always shard it if vmap maps only them.
-    is_live = None if is_live is None else placement.sharded_as(is_live, compat.typeof(picks))
-    labels = keep(is_live, picks, IGNORED)
-    masks = [] if mask is None else [placement.sharded_as(mask, compat.typeof(x))]
+    is_live = None if is_live is None else sharding.sharded_as(is_live, compat.typeof(picks))
+    labels = masked(is_live, picks, IGNORED)
+    masks = [] if mask is None else [sharding.sharded_as(mask, compat.typeof(x))]
     x, amount, labels, picks, *masks = compat.varying_alike(x, amount, labels, picks, *masks)
     # The statistics only save work: no derivative goes through them.
     lines = Lines(lax.stop_gradient(x), mask, (axis,), implementation)
@@ -142,22 +154,26 @@ def of_classified(
     )
     loss = _loss(axis, lines.x, lax.stop_gradient(amount), labels, picks, statistics)
     operands = x, amount, labels, picks, statistics, shift_for(lines, statistics), *masks
-    return with_tangent(loss, functools.partial(_tangent, axis, implementation), *operands)
+    return primitives.with_tangent(
+        loss, functools.partial(_tangent, axis, implementation), *operands
+    )
 
 
 def _picked(x: Array, labels: Array, axis: int) -> Array:
-    """Each row's logit at its label."""
+    """Picks each row's logit at its label."""
 
     def pick(x: Array, labels: Array) -> list[Array]:
         index = jnp.expand_dims(jnp.maximum(labels, 0), axis)
         return [jnp.take_along_axis(x, index, axis, mode="promise_in_bounds").squeeze(axis)]
 
-    [picked] = placement.untyped(pick, [compat.typeof(x)], [compat.typeof(labels)])(x, labels)
+    [picked] = sharding.with_auto_sharding(pick, [compat.typeof(x)], [compat.typeof(labels)])(
+        x, labels
+    )
     return picked
 
 
 def _labelled(loss: Array, labels: Array) -> Array:
-    return keep(labels != IGNORED, nan_unless(labels != INVALID, loss))
+    return masked(labels != IGNORED, nan_unless(labels != INVALID, loss))
 
 
 def _smooths(statistics: Array) -> bool:
@@ -167,28 +183,30 @@ def _smooths(statistics: Array) -> bool:
 def _loss(
     axis: int, x: Array, smoothing: Array, labels: Array, picks: Array, statistics: Array
 ) -> Array:
-    peak, total = statistics[..., 0], statistics[..., 1]
-    # Measured from the peak, large logits lose no digits.
-    gap = 0 - less_peak(_picked(x, picks, axis), peak)
+    row_max, total = statistics[..., 0], statistics[..., 1]
+    # Large logits lose no digits, because they are measured from the max.
+    gap = 0 - minus_max(_picked(x, picks, axis), row_max)
     if _smooths(statistics):
-        gap = keep(smoothing != 1, (1 - smoothing) * gap)
-        gap += keep(smoothing != 0, smoothing * statistics[..., 2])
-    return _labelled(gap + keep(peak != np.inf, jnp.log(total)), labels)
+        gap = masked(smoothing != 1, (1 - smoothing) * gap)
+        gap += masked(smoothing != 0, smoothing * statistics[..., 2])
+    return _labelled(gap + masked(row_max != np.inf, jnp.log(total)), labels)
 
 
-def _tangent(axis: int, implementation: Choice, primals: Any, tangents: Any) -> Array:
-    x, smoothing, labels, picks, statistics, peak, *masks = primals
+def _tangent(
+    axis: int, implementation: Choice, primals: Sequence[Array], tangents: Sequence[Array | None]
+) -> Array:
+    x, smoothing, labels, picks, statistics, row_max, *masks = primals
     (x_dot, smoothing_dot, *_), terms = tangents, []
     if x_dot is not None:
-        operands = x_dot, x, smoothing, labels, peak, statistics[..., 1], *masks
+        operands = x_dot, x, smoothing, labels, row_max, statistics[..., 1], *masks
         terms.append(tangent_p.bind(*operands, axis=axis, implementation=implementation))
     if _smooths(statistics) and smoothing_dot is not None:
-        # Measured from the peak, and halved so that no gap overflows.
+        # The gaps are measured from the max, and halved so that none overflows.
         mask = masks[0] if masks else None
-        gaps = keep(mask, less_peak(widened(x) / 2, jnp.expand_dims(peak / 2, axis)))
-        shares = gaps / live_classes(x, mask, axis, peak.dtype)
-        own = less_peak(widened(_picked(x, picks, axis)) / 2, peak / 2)
-        slope = 2 * (own - sums.total(shares, axis))
+        gaps = masked(mask, minus_max(widened(x) / 2, jnp.expand_dims(row_max / 2, axis)))
+        shares = gaps / live_classes(x, mask, axis, row_max.dtype)
+        own = minus_max(widened(_picked(x, picks, axis)) / 2, row_max / 2)
+        slope = 2 * (own - fenced_sum(shares, axis))
         terms.append(_labelled(slope, labels) * smoothing_dot)
-    zeros, _ = compat.varying_alike(jnp.zeros_like(peak), peak)
-    return sums.broadcastable(sum(terms[1:], terms[0])) if terms else zeros
+    zeros, _ = compat.varying_alike(jnp.zeros_like(row_max), row_max)
+    return numerics.broadcastable(sum(terms[1:], terms[0])) if terms else zeros

@@ -1,25 +1,26 @@
-"""The arguments that both losses take. `name` is the public function's."""
+"""Checks the arguments that both losses take. In each function, `name` is the public function's."""
 
 import contextlib
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from jax_metal_ops._src import arguments, compat, dtypes
-from jax_metal_ops._src.arguments import Shape
-from jax_metal_ops._src.core import placement
-from jax_metal_ops._src.core.numerics import keep
+from jax_metal_ops._src import arguments, compat, dtypes, sharding
+from jax_metal_ops._src.arguments import Shape, Size
+from jax_metal_ops._src.numerics import (
+    masked,
+)
 
-# Labels that name no class.
+# After `classified`, these two labels stand for an ignored row and for a label out of range.
 IGNORED, INVALID = -1, -2
 
 
-def checked_smoothing(name: str, smoothing: Any) -> Any:
-    """None if it is known to be 0."""
-    smoothing = arguments.array(f"{name}'s label_smoothing", smoothing)
+def checked_smoothing(name: str, given: ArrayLike) -> Array | float | None:
+    """Gives None if the smoothing is known to be 0."""
+    smoothing = arguments.array(f"{name}'s label_smoothing", given)
     if np.ndim(smoothing):
         raise ValueError(f"{name}: label_smoothing must be a scalar; got {np.shape(smoothing)}")
     if np.iscomplexobj(smoothing):
@@ -31,8 +32,8 @@ def checked_smoothing(name: str, smoothing: Any) -> Any:
     return float(smoothing) or None
 
 
-def checked_labels(name: str, labels: Any) -> Any:
-    labels = arguments.array(f"{name}'s labels", labels)
+def checked_labels(name: str, given: ArrayLike) -> ArrayLike:
+    labels = arguments.array(f"{name}'s labels", given)
     if type(labels) is int:
         labels = np.int64(min(max(labels, -(2**63)), 2**63 - 1))
     if isinstance(labels, np.ndarray | np.integer) and np.issubdtype(labels.dtype, np.integer):
@@ -42,7 +43,7 @@ def checked_labels(name: str, labels: Any) -> Any:
     return labels
 
 
-def checked_ignore_index(name: str, ignore_index: Any) -> int | None:
+def checked_ignore_index(name: str, ignore_index: int | None) -> int | None:
     if ignore_index is None:
         return None
     return arguments.static_integer(f"{name}: ignore_index", ignore_index)
@@ -59,8 +60,8 @@ def shape_of_losses(name: str, labels: Array, what: str, shape: Shape, rows: Sha
     )
 
 
-def classified(name: str, labels: Array, classes: Any, ignore_index: int | None) -> Array:
-    """Each label's class, or IGNORED or INVALID. A negative label counts from the end."""
+def classified(name: str, labels: Array, classes: Size, ignore_index: int | None) -> Array:
+    """Gives each label's class, or IGNORED or INVALID. A negative label counts from the end."""
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise TypeError(f"{name}: labels must be integers; got dtype {labels.dtype}")
     # An unsigned label that this makes negative is out of range either way.
@@ -70,20 +71,22 @@ def classified(name: str, labels: Array, classes: Any, ignore_index: int | None)
     if is_countable and jnp.issubdtype(labels.dtype, jnp.signedinteger):
         signed = jnp.where(signed < 0, signed + classes, signed)
     last = classes - 1 if is_countable else most
-    signed = keep((signed >= 0) & (signed <= last), signed, INVALID)
+    signed = masked((signed >= 0) & (signed <= last), signed, INVALID)
     info = jnp.iinfo(labels.dtype)
     if ignore_index is None or not info.min <= ignore_index <= info.max:
         return signed
-    return keep(labels != np.array(ignore_index, labels.dtype), signed, IGNORED)
+    return masked(labels != np.array(ignore_index, labels.dtype), signed, IGNORED)
 
 
-def for_each_row(x: Array, labels: Array, smoothing: Any, axis: int) -> tuple[Array, Array, Array]:
-    """`x`, and a smoothing and a label for each of its rows along `axis`, all sharded alike."""
+def for_each_row(
+    x: Array, labels: Array, smoothing: Array | None, axis: int
+) -> tuple[Array, Array, Array]:
+    """Gives `x`, and a smoothing and a label for each of its rows along `axis`, sharded alike."""
     rows = x.shape[:axis] + x.shape[axis + 1 :]
     labels = jnp.broadcast_to(labels, rows)
-    [x] = placement.sharded_alike([x], [jnp.expand_dims(labels, axis)])
+    [x] = sharding.sharded_elementwise([x], [jnp.expand_dims(labels, axis)])
     amount = jnp.full(rows, 0 if smoothing is None else smoothing, dtypes.arithmetic(x.dtype))
     if any(compat.explicit_spec(compat.typeof(x))):
-        sharding = placement.reduced(compat.typeof(x), (axis,)).sharding
-        amount, labels = compat.reshard((amount, labels), sharding)
+        of_rows = sharding.reduced_type(compat.typeof(x), (axis,)).sharding
+        amount, labels = compat.reshard((amount, labels), of_rows)
     return x, amount, labels

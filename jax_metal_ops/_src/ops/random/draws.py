@@ -1,4 +1,4 @@
-"""What the draws share: when a kernel can stand in for `jax.random`."""
+"""What the random draws share: the test of whether a kernel can stand in for `jax.random`."""
 
 from collections.abc import Callable
 
@@ -6,12 +6,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from jax_metal_ops._src import arguments, dtypes
+from jax_metal_ops._src import arguments, dtypes, primitives
 from jax_metal_ops._src.arguments import Shape
-from jax_metal_ops._src.backends import KERNEL_DTYPES, Choice, refuse_kernels
-from jax_metal_ops._src.core import journal
-from jax_metal_ops._src.core.derivatives import differentiated_as
-from jax_metal_ops._src.ops.fill.fields import ELEMENTWISE, is_elementwise
+from jax_metal_ops._src.backends import KERNEL_DTYPES, Choice
+from jax_metal_ops._src.ops.fill import ELEMENTWISE, is_elementwise
 from jax_metal_ops._src.ops.random import keys
 
 
@@ -24,7 +22,8 @@ def check_broadcast(name: str, shape: Shape, *operands: Array) -> None:
 
 
 def _with_own_key(function: Callable[..., Array]) -> Callable[..., Array]:
-    """Takes a Threefry key's data. A derivative makes the same draw again, which is no reuse."""
+    """Makes a function take a Threefry key's raw data. A derivative makes the same draw again,
+    which jax_debug_key_reuse would otherwise report."""
     return lambda data, *rest: function(jax.random.wrap_key_data(data, impl="threefry2x32"), *rest)
 
 
@@ -38,19 +37,22 @@ def draw(
     implementation: Choice,
     lacking: str | None = None,
 ) -> Array:
-    """Both functions take the key and the operands. `plain` calls `jax.random`. `lacking` is
-    anything that the caller already knows to have no kernel."""
+    """Draws with `kernel` if it can give JAX's bits, and else with `plain`, which calls
+    `jax.random`.
+
+    Both take the key and the operands. `lacking` names anything in the call that the caller already
+    knows to have no kernel.
+    """
     if not keys.is_threefry(key):
         lacking = keys.OTHER_KEYS
     elif dtype not in KERNEL_DTYPES["cpu"]:
         lacking = str(dtype)
     if lacking:
-        refuse_kernels(implementation, lacking)
-        return journal.noted(plain(key, *operands), name, f"there is no kernel for {lacking}")
+        return primitives.without_kernel(name, implementation, lacking)(plain(key, *operands))
     if implementation is None and is_elementwise(*operands):
-        return journal.noted(plain(key, *operands), name, ELEMENTWISE)
+        return primitives.handed_over(plain(key, *operands), name, ELEMENTWISE)
     if not dtypes.is_float(dtype):
         return kernel(key, *operands)
     keys.mark_used(key)
-    function = differentiated_as(_with_own_key(plain), _with_own_key(kernel))
+    function = primitives.differentiated_as(_with_own_key(plain), _with_own_key(kernel))
     return function(jax.random.key_data(key), *operands)

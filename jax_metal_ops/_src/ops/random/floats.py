@@ -1,48 +1,63 @@
-"""uniform and normal, with the bits of `jax.random`."""
+"""The ops behind `uniform` and `normal`. They give the same bits as `jax.random`."""
 
+import abc
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 
-from jax_metal_ops._src import arguments, compat, dtypes
-from jax_metal_ops._src.arguments import Shape
+from jax_metal_ops._src import arguments, compat, dtypes, sharding
+from jax_metal_ops._src.arguments import Shape, Size
 from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.core import placement, transfers
-from jax_metal_ops._src.core.op import missing
-from jax_metal_ops._src.core.rounding import widened
-from jax_metal_ops._src.ops.fill import fields
-from jax_metal_ops._src.ops.fill.family import Fill
-from jax_metal_ops._src.ops.random import draws, keys
+from jax_metal_ops._src.numerics import (
+    widened,
+)
+from jax_metal_ops._src.ops.fill import Fill, fields
+from jax_metal_ops._src.ops.random import crossovers, draws, keys
 
 
 def unusual_mode(mode: str | None) -> str | None:
-    """The mode of a normal draw, or None if it is the one that the kernels have."""
+    """Gives the mode of a normal draw, or None if it is the one that the kernels have."""
     mode = compat.default_normal_mode() if mode is None else mode
     return None if mode == "low" else mode
 
 
 class FloatDraw(Fill):
-    """Each has two parameters, `a` and `b`, and may round its draws to whole numbers."""
+    """A draw of floats has two parameters, `a` and `b`, and may round to whole numbers."""
 
-    parameter_dtype = missing("dtypes")  # (dtype), raising if it cannot draw that
-    of_jax = missing("form in jax.random")  # (key, shape, dtype, a, b, mode)
-    own_fields = missing("settings")  # (a, b, whole), giving those after the key
-    transform = missing("portable form")  # (u, shift, scale), from the draws in [0, 1)
+    @abc.abstractmethod
+    def parameter_dtype(self, dtype: np.dtype) -> np.dtype:
+        """Gives the dtype of `a` and `b` for a draw of `dtype`, or raises if it cannot draw
+        that."""
 
-    @transfers.of_numbers_allowed
+    @abc.abstractmethod
+    def jax_function(
+        self, key: Array, shape: Shape, dtype: np.dtype, a: Array, b: Array, mode: str | None
+    ) -> Array:
+        """Makes the same draw with `jax.random`."""
+
+    @abc.abstractmethod
+    def own_fields(self, a: Array, b: Array, whole: bool) -> list[fields.Field]:
+        """Gives the fields of the settings that follow the key."""
+
+    @abc.abstractmethod
+    def transform(self, u: Array, shift: Array, scale: Array) -> Array:
+        """Turns uniform draws from [0, 1) into this op's values, in plain JAX."""
+
+    @arguments.allows_scalar_transfers
     def apply(
         self,
-        key: Any,
-        a: Any,
-        b: Any,
-        shape: Any,
-        dtype: Any,
+        key: ArrayLike,
+        a: ArrayLike,
+        b: ArrayLike,
+        shape: Shape | Size,
+        dtype: DTypeLike | None,
         whole: bool,
         implementation: Choice,
-        out_sharding: Any = None,
+        out_sharding: sharding.OutSharding = None,
         mode: str | None = None,
     ) -> Array:
         check_implementation(implementation)
@@ -52,14 +67,14 @@ class FloatDraw(Fill):
         # A tracer is converted later: JAX cannot transpose that here if `out_sharding` is explicit.
         a, b = (x if arguments.is_traced(x) else lax.convert_element_type(x, work) for x in (a, b))
         static = arguments.static_shape(shape), dtype, bool(whole), mode, implementation
-        return placement.make(self._draw, (key, a, b), static, out_sharding=out_sharding)
+        return sharding.make_placed(self._draw, (key, a, b), static, out_sharding=out_sharding)
 
     def _draw(self, key: Array, a: Array, b: Array, *static: Any) -> Array:
         shape, dtype, whole, mode, implementation = static
         a, b = (lax.convert_element_type(x, self.parameter_dtype(dtype)) for x in (a, b))
 
         def plain(key: Array, a: Array, b: Array) -> Array:
-            values = self.of_jax(key, shape, dtype, a, b, mode)
+            values = self.jax_function(key, shape, dtype, a, b, mode)
             return jnp.round(values) if whole else values
 
         def kernel(key: Array, a: Array, b: Array) -> Array:
@@ -71,7 +86,7 @@ class FloatDraw(Fill):
         lacking = mode and f"mode={mode!r}"
         return draws.draw(self.name, plain, kernel, key, operands, dtype, implementation, lacking)
 
-    def element(self, settings: fields.Reader, i: Array, dtype: np.dtype, x: None) -> Array:
+    def element(self, settings: fields.Reader, i: Array, dtype: np.dtype, x: Array | None) -> Array:
         u = keys.unit(settings.words(), i, dtype)
         shift, scale = (settings.number(dtypes.arithmetic(dtype)) for _ in range(2))
         value = self.transform(u, shift, scale).astype(dtype)
@@ -86,8 +101,8 @@ class Uniform(FloatDraw):
             raise ValueError(f"dtype argument to `uniform` must be a float dtype, got {dtype}")
         return dtype
 
-    def of_jax(
-        self, key: Array, shape: Shape, dtype: np.dtype, a: Array, b: Array, mode: None
+    def jax_function(
+        self, key: Array, shape: Shape, dtype: np.dtype, a: Array, b: Array, mode: str | None
     ) -> Array:
         return jax.random.uniform(key, shape, dtype, a, b)
 
@@ -110,12 +125,12 @@ class Normal(FloatDraw):
             )
         return dtypes.arithmetic(dtype)
 
-    def of_jax(
+    def jax_function(
         self, key: Array, shape: Shape, dtype: np.dtype, a: Array, b: Array, mode: str | None
     ) -> Array:
         if mode is None and compat.default_normal_mode() != "low":
-            mode = "low"  # the kernels' own, which is not JAX's default here
-        normal = compat.taking(jax.random.normal, mode=mode)
+            mode = "low"  # This is the kernels' mode, which is not JAX's default here.
+        normal = compat.with_options(jax.random.normal, mode=mode)
         return (normal(key, shape, dtype).astype(b.dtype) * b + a).astype(dtype)
 
     def own_fields(self, a: Array, b: Array, whole: bool) -> list[fields.Field]:
@@ -128,5 +143,5 @@ class Normal(FloatDraw):
         return z.astype(scale.dtype) * scale + shift
 
 
-UNIFORM = Uniform("uniform", costs_like="uniform")
-NORMAL = Normal("normal", costs_like="normal")
+UNIFORM = Uniform("uniform", crossovers.UNIFORM)
+NORMAL = Normal("normal", crossovers.NORMAL)

@@ -1,26 +1,25 @@
-"""randint, with the bits of `jax.random`."""
+"""The ops behind `randint`. They give the same bits as `jax.random`."""
 
+import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 
-from jax_metal_ops._src import arguments, compat, dtypes
-from jax_metal_ops._src.arguments import Axes, Shape
+from jax_metal_ops._src import arguments, compat, dispatch, dtypes, sharding
+from jax_metal_ops._src.arguments import Shape, Size
 from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.core import placement
-from jax_metal_ops._src.core.partitioning import is_static
-from jax_metal_ops._src.core.primitive import bind
-from jax_metal_ops._src.ops.fill import fields
-from jax_metal_ops._src.ops.fill.family import Fill, first_line_axis
-from jax_metal_ops._src.ops.random import draws, keys
+from jax_metal_ops._src.compat import Aval
+from jax_metal_ops._src.ops.fill import Fill, FillParams, Operands, fields, first_line_axis
+from jax_metal_ops._src.ops.random import crossovers, draws, keys
+from jax_metal_ops._src.primitives import Candidates, bind
 
 
 class Randint(Fill):
-    def element(self, settings: fields.Reader, i: Array, dtype: np.dtype, x: None) -> Array:
+    def element(self, settings: fields.Reader, i: Array, dtype: np.dtype, x: Array | None) -> Array:
         width = 64 if dtype.itemsize == 8 else 32
         high, low = (keys.bits(settings.words(), i, width) for _ in range(2))
         least, span, multiplier, mask = (settings.number(high.dtype) for _ in range(4))
@@ -33,40 +32,44 @@ class Randint(Fill):
 
 
 class Randint4(Randint):
-    """4-bit draws, which XLA packs two to a byte."""
+    """Draws 4-bit integers, which XLA packs two to a byte."""
 
     kernel_dtype = np.dtype(np.uint8)
 
-    def detour(self, x: None, settings: Any, *, shape: Shape, axes: Axes, **_: Any) -> Any:
-        """No byte may lie across two lines: they differ in their settings, or restart the index."""
-        if compat.FFI_TAKES_NIBBLES and is_static(shape):
-            start = first_line_axis(settings, axes)
-            if math.prod(shape[start:]) % 2 == 0 or math.prod(shape[:start]) == 1:
-                return None
-        return self._through_bytes
+    def candidates(
+        self, x: Operands[Aval], params: FillParams
+    ) -> Candidates[Operands[Array], FillParams]:
+        """The kernel cannot write a byte that lies across two lines, since lines differ in their
+        settings or restart the index. Such a call draws whole bytes, and casts them."""
+        shape, start = params.shape, first_line_axis(x.settings, params.axes)
+        is_known = compat.FFI_TAKES_NIBBLES and arguments.is_static(shape)
+        if is_known and (math.prod(shape[start:]) % 2 == 0 or math.prod(shape[:start]) == 1):
+            return super().candidates(x, params)
+        return [dispatch.Candidate(None, lambda _: dispatch.Verdict(True, ""), self.through_bytes)]
 
-    def _through_bytes(self, *operands: Any, dtype: np.dtype, **params: Any) -> list[Array]:
-        return [bind(RANDINT, *operands, dtype=np.dtype(np.int8), **params)[0].astype(dtype)]
+    def through_bytes(self, x: Operands[Array], params: FillParams) -> list[Array]:
+        [drawn] = bind(RANDINT, x, dataclasses.replace(params, dtype=np.dtype(np.int8)))
+        return [drawn.astype(params.dtype)]
 
 
-RANDINT = Randint("randint", costs_like="uniform")
-RANDINT4 = Randint4("randint4", costs_like="uniform")
+RANDINT = Randint("randint", crossovers.UNIFORM)
+RANDINT4 = Randint4("randint4", crossovers.UNIFORM)
 
 
-def _integers(value: Any) -> Array:
+def _integers(value: ArrayLike) -> Array:
     x = jnp.asarray(arguments.array("randint", value))
     whole_bytes = jnp.issubdtype(x.dtype, jnp.integer) and jnp.iinfo(x.dtype).bits >= 8
     return x if whole_bytes else x.astype(int)
 
 
 def randint(
-    key: Any,
-    shape: Any,
-    minval: Any,
-    maxval: Any,
-    dtype: Any,
+    key: ArrayLike,
+    shape: Shape | Size,
+    minval: ArrayLike,
+    maxval: ArrayLike,
+    dtype: DTypeLike | None,
     implementation: Choice,
-    out_sharding: Any = None,
+    out_sharding: sharding.OutSharding = None,
 ) -> Array:
     check_implementation(implementation)
     key, dtype = keys.typed("randint", key), arguments.static_dtype(dtype, int)
@@ -74,7 +77,7 @@ def randint(
         raise TypeError(f"randint only accepts integer dtypes, got {dtype}")
     bounds = _integers(minval), _integers(maxval)
     static = arguments.static_shape(shape), dtype, implementation
-    return placement.make(_randint, (key, *bounds), static, out_sharding=out_sharding)
+    return sharding.make_placed(_randint, (key, *bounds), static, out_sharding=out_sharding)
 
 
 def _saturate(x: Array, dtype: np.dtype) -> Array:
@@ -84,14 +87,14 @@ def _saturate(x: Array, dtype: np.dtype) -> Array:
 
 
 def _range_fields(minval: Array, maxval: Array, dtype: np.dtype) -> list[fields.Field]:
-    """`least`, `span`, `multiplier` and `mask`, for a draw that is made in `dtype`."""
+    """Gives the fields `least`, `span`, `multiplier` and `mask`, for a draw made in `dtype`."""
     info = jnp.iinfo(dtype)
     least, bound = _saturate(minval, dtype), _saturate(maxval, dtype)
     # A bound beyond the dtype lets its highest value be drawn. The span may then wrap to zero.
     beyond = maxval > np.array(min(info.max, jnp.iinfo(maxval.dtype).max), maxval.dtype)
     span = dtypes.bits_of(bound - least)
     span = jnp.where(bound > least, span + beyond.astype(span.dtype), 1)
-    # 2^bits modulo the span, except that JAX lets this square wrap.
+    # The multiplier is 2^bits modulo the span, except that JAX lets this square wrap.
     root = np.array(2 ** (info.bits // 2), span.dtype) % jnp.maximum(span, 1)
     return [least, span, root * root % jnp.maximum(span, 1), 2**info.bits - 1]
 

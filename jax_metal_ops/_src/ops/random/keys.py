@@ -1,7 +1,5 @@
 """JAX's default random keys, and the bits that they give."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,26 +7,25 @@ from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 
 from jax_metal_ops._src import dtypes
-from jax_metal_ops._src.ops.fill import fields
-from jax_metal_ops._src.ops.fill.fields import Words
+from jax_metal_ops._src.ops.fill import Words, fields
 
 OTHER_KEYS = "keys other than partitionable Threefry"
 
 
-def all_typed(key: Any) -> Array:
-    """Typed keys, from typed or raw ones."""
+def all_typed(key: object) -> Array:
+    """Checks an array of keys, and wraps raw ones as typed keys."""
     if not isinstance(key, Array | np.ndarray):
         raise TypeError(f"unexpected PRNG key type {type(key)}")
     if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         return key  # type: ignore[return-value]
     if key.ndim and jax.config.values["jax_legacy_prng_key"] != "allow":
-        # For JAX's own warning or error.
+        # This raises JAX's own warning or error about raw keys.
         jax.eval_shape(jax.random.bits, jax.ShapeDtypeStruct(key.shape[-1:], key.dtype))
     return jax.random.wrap_key_data(jnp.asarray(key))
 
 
-def typed(name: str, key: Any) -> Array:
-    """One typed key."""
+def typed(name: str, key: object) -> Array:
+    """Checks that there is just one key, and gives it as a typed key."""
     key = all_typed(key)
     if key.shape:
         raise ValueError(
@@ -39,7 +36,7 @@ def typed(name: str, key: Any) -> Array:
 
 
 def is_threefry(key: Array) -> bool:
-    """Whether each of the key's draws is Threefry of the element's index."""
+    """Tells whether each of the key's draws is Threefry of the element's index."""
     partitionable = jax.config.values["jax_threefry_partitionable"]
     return partitionable and str(jax.random.key_impl(key)) == "threefry2x32"
 
@@ -56,7 +53,7 @@ def mark_used(key: Array) -> None:
 
 
 def bits(key: Words, index: Array, width: int) -> Array:
-    """A draw of 32 or 64 bits for each 64-bit index."""
+    """Draws 32 or 64 bits for each 64-bit index."""
     counts = (index >> 32).astype(np.uint32), index.astype(np.uint32)
     first, second = threefry2x32_p.bind(*key, *counts)
     if width == 64:
@@ -65,7 +62,7 @@ def bits(key: Words, index: Array, width: int) -> Array:
 
 
 def unit(key: Words, index: Array, dtype: np.dtype) -> Array:
-    """The draw from [0, 1) that `jax.random.uniform` makes at each index."""
+    """Makes the draw from [0, 1) that `jax.random.uniform` makes at each index."""
     info = jnp.finfo(dtype)
     used = 8 if info.nmant < 8 else info.bits
     drawn = bits(key, index, max(used, 32)).astype(f"u{used // 8}").astype(dtypes.unsigned(dtype))

@@ -1,19 +1,22 @@
-"""Distinct random values.
+"""Draws distinct random values, for `random.unique`.
 
-A dtype's values are numbered in order, by their rank. Draws are sorted, pushed apart where they
-collide, and shuffled: so a float's values are spread by size, and there is no retrying.
+The values of a dtype are numbered in order, and a value's number is its rank. We draw ranks, sort
+them, push apart those that collide, and shuffle the result. So floats are spread evenly by size,
+and no draw is ever repeated.
 """
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_metal_ops._src import arguments, dtypes
+from jax_metal_ops._src.arguments import Shape, Size
 from jax_metal_ops._src.backends import Choice, check_implementation
 from jax_metal_ops._src.ops.random import keys
 from jax_metal_ops._src.ops.random.floats import UNIFORM
@@ -24,8 +27,11 @@ _SPARSE = 8
 
 
 class _Ranks(NamedTuple):
-    """The values of a dtype from rank `first` on. A rank is an integer's own value, or the number
-    of floats from zero, less the `skipped` ones on that side that lie nearest to it."""
+    """The `size` values of a dtype that start at the rank `first`.
+
+    An integer's rank is its own value. A float's rank counts the floats between it and zero, but
+    leaves out the `skipped` floats that lie nearest to zero.
+    """
 
     dtype: np.dtype
     first: int
@@ -53,7 +59,7 @@ class _Ranks(NamedTuple):
 
 @np.errstate(all="ignore")
 def _float_rank(bound: float, dtype: np.dtype, skipped: int) -> int:
-    """The rank of the least finite value that is not below `bound`, or one past the last."""
+    """Finds the rank of the least finite value that is not below `bound`, or one past the last."""
     top = float(jnp.finfo(dtype).max)
     near = np.array(min(max(bound, -top), top), np.float64).astype(dtype)
     bits = int(abs(near).view(dtypes.unsigned(dtype)))
@@ -61,7 +67,7 @@ def _float_rank(bound: float, dtype: np.dtype, skipped: int) -> int:
     return max(rank - skipped, 1) if rank > 0 else min(rank + skipped, 0)
 
 
-def _ranks(dtype: np.dtype, minval: Any, maxval: Any, wanted: int) -> _Ranks:
+def _ranks(dtype: np.dtype, minval: float, maxval: float, wanted: int) -> _Ranks:
     if not dtypes.is_float(dtype):
         low, high = (0, 1) if dtype == np.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
         first, end = (math.ceil(min(max(bound, low), high + 1)) for bound in (minval, maxval))
@@ -74,7 +80,7 @@ def _ranks(dtype: np.dtype, minval: Any, maxval: Any, wanted: int) -> _Ranks:
     return _Ranks(dtype, first, max(end - first, 0), skipped)
 
 
-def _bound(name: str, value: Any) -> Any:
+def _bound(name: str, value: ArrayLike) -> float:
     if arguments.is_traced(value):
         raise TypeError(f"unique: {name} must be known statically, to count the values")
     number = value if isinstance(value, int) else np.asarray(value).item()
@@ -84,7 +90,12 @@ def _bound(name: str, value: Any) -> Any:
 
 
 def unique(
-    key: Any, shape: Any, dtype: Any, minval: Any, maxval: Any, implementation: Choice
+    key: ArrayLike,
+    shape: Shape | Size,
+    dtype: DTypeLike | None,
+    minval: ArrayLike,
+    maxval: ArrayLike,
+    implementation: Choice,
 ) -> Array:
     check_implementation(implementation)
     key, shape = keys.typed("unique", key), arguments.static_shape(shape)
@@ -102,7 +113,7 @@ def unique(
 
 
 def _candidates(key: Array, count: int, ranks: _Ranks, implementation: Choice) -> Array:
-    """Offsets from the first rank, spread evenly by value."""
+    """Draws offsets from the first rank, whose values are spread evenly."""
     offset = dtypes.unsigned(ranks.signed)
     if not dtypes.is_float(ranks.dtype):
         end = np.array(min(ranks.size, np.iinfo(offset).max), offset)
@@ -110,7 +121,7 @@ def _candidates(key: Array, count: int, ranks: _Ranks, implementation: Choice) -
     wide = dtypes.arithmetic(ranks.dtype)
     low, high = ranks.values(jnp.asarray(np.array([0, ranks.size - 1], offset))).astype(wide)
     u = UNIFORM.apply(key, 0, 1, (count,), wide, False, implementation)
-    # The bounds' difference could overflow.
+    # This avoids the difference of the bounds, which could overflow.
     return ranks.of_floats((low * (1 - u) + high * u).astype(ranks.dtype))
 
 
@@ -121,12 +132,12 @@ def _unique(key: Array, shape: tuple[int, ...], ranks: _Ranks, implementation: C
     if not dtypes.is_float(ranks.dtype) and ranks.size < _SPARSE * count:
         offsets = lax.iota(offset, ranks.size)
     else:
-        # In order, each offset must exceed its place by no less than the one before does.
+        # Sorted offsets are distinct if each one's lead over its place is at least the last one's.
         place = lax.iota(offset, count)
         drawn = jnp.sort(_candidates(choice_key, count, ranks, implementation))
         lead = jnp.minimum(jnp.maximum(drawn, place) - place, offset.type(ranks.size - count))
         offsets = lax.cummax(lead) + place
-    # Two keys, so that hardly any pair ties and stays in order.
+    # The shuffle sorts by two random keys, so that hardly any pair ties and stays in order.
     order = [
         randint(key, offsets.shape, 0, 2**31 - 1, np.int32, implementation) for key in order_keys
     ]

@@ -1,55 +1,64 @@
-"""max and min, and any and all, which are those of truth values."""
+"""The ops behind `max` and `min`, and behind `any` and `all`, which are the same for booleans."""
 
-from typing import Any
+import dataclasses
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
 
-from jax_metal_ops._src import compat
+from jax_metal_ops._src import compat, numerics, sharding
 from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.core import late, origins, shards, sums
-from jax_metal_ops._src.core.numerics import keep
-from jax_metal_ops._src.core.partitioning import may_be_partitioned
-from jax_metal_ops._src.core.rounding import widened
 from jax_metal_ops._src.dtypes import arithmetic, extreme, is_float
+from jax_metal_ops._src.numerics import (
+    fenced_sum,
+    masked,
+    widened,
+)
+from jax_metal_ops._src.ops.reduce import crossovers
 from jax_metal_ops._src.ops.reduce.family import Lines, Reduction, with_initial
+from jax_metal_ops._src.sharding import MeshAxes, Shard
 
 
-def _loses_nan(platform: str | None, ctx: Any, _: Any) -> bool:
-    """Whether XLA's own max can: between devices, and on the CPU in some versions.
-    A saved program may yet meet either."""
-    if may_be_partitioned(ctx) or origins.is_saved(ctx):
+def _may_lose_nan(ctx: mlir.LoweringRuleContext, _: ir.Value) -> bool:
+    """XLA's own max can lose a NaN between devices, and on the CPU in some versions of jax. An
+    exported program may meet either case later."""
+    if sharding.may_be_partitioned(ctx) or compat.is_exported(ctx):
         return True
-    [x] = ctx.avals_in
-    return platform == "cpu" and compat.LOSES_NAN.hold and x.size >= compat.LOSES_NAN_FROM
+    is_large = compat.operand_types(ctx)[0].size >= compat.LOSES_NAN_FROM
+    return compat.platforms_of(ctx) == ("cpu",) and compat.LOSES_NAN.hold and is_large
 
 
 def best(x: Array, mask: Array | None, axes: Axes, least: bool = False) -> Array:
-    """In plain JAX. Dimensions are kept."""
+    """Finds each line's max, or its min if `least`, in plain JAX. It keeps the reduced axes."""
     identity = extreme(x.dtype, highest=least)
-    x = keep(mask, x, identity)
+    x = masked(mask, x, identity)
     found = (jnp.min if least else jnp.max)(x, axes, keepdims=True, initial=identity)
     if not is_float(x.dtype):
         return found
     # Of all the ways to find a NaN, XLA is fastest at a sum of squares.
-    squares = sums.total(jnp.square(x.astype(arithmetic(x.dtype))), axes, keepdims=True)
-    return jnp.where(late.ask(_loses_nan, x) & jnp.isnan(squares), squares.astype(x.dtype), found)
+    squares = fenced_sum(jnp.square(x.astype(arithmetic(x.dtype))), axes, keepdims=True)
+    return jnp.where(
+        numerics.when_lowered(_may_lose_nan, x) & jnp.isnan(squares), squares.astype(x.dtype), found
+    )
 
 
-def best_across(values: Array, names: shards.Names, least: bool = False) -> Array:
+def best_across(values: Array, names: MeshAxes, least: bool = False) -> Array:
+    """Merges the devices' maxima, or their minima if `least`."""
     exchange = lax.pmin if least else lax.pmax
     if not is_float(values.dtype):
         return exchange(values, names)
-    # XLA's own max can lose NaN.
-    return keep(~lax.pmax(jnp.isnan(values), names), exchange(values, names), np.nan)
+    # XLA's collective can lose a NaN, so the devices exchange that separately.
+    return masked(~lax.pmax(jnp.isnan(values), names), exchange(values, names), np.nan)
 
 
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class Extremum(Reduction):
-    counts_axes_as_given, costs_like = True, "max"
+    counts_axes_as_given = True
     least: bool
 
-    def compose(self, lines: Lines, initial: Array | None) -> Array:
+    def public_function(self, lines: Lines, initial: Array | None) -> Array:
         operation = f"reduction operation {self.name}"
         if initial is None and lines.mask is not None:
             raise ValueError(
@@ -61,12 +70,12 @@ class Extremum(Reduction):
         result = lines.reduce(self, lines.x.dtype)
         return with_initial(result, initial, lax.min if self.least else lax.max)
 
-    def plain(self, lines: Lines) -> list[Array]:
+    def in_xla(self, lines: Lines) -> list[Array]:
         return [best(lines.x, lines.mask, lines.axes, self.least)]
 
-    def merge(self, lines: Lines, shard: shards.Shard) -> list[Array]:
+    def merge(self, lines: Lines, shard: Shard) -> list[Array]:
         return [
-            best_across(lines.reduce(self, lines.x.dtype), shard.across(lines.axes), self.least)
+            best_across(lines.reduce(self, lines.x.dtype), shard.mesh_axes(lines.axes), self.least)
         ]
 
     def derivative(self, lines: Lines, x_dot: Array) -> tuple[list[Array], Array]:
@@ -74,32 +83,34 @@ class Extremum(Reduction):
         return results, self.shared_among_ties(lines, results[0], x_dot)
 
     def shared_among_ties(self, lines: Lines, result: Array, x_dot: Array) -> Array:
+        """Averages the tangents of the entries that equal the result, as JAX does."""
         wide = arithmetic(lines.x.dtype)
-        x = keep(lines.mask, lines.x, extreme(lines.x.dtype, highest=self.least))
+        x = masked(lines.mask, lines.x, extreme(lines.x.dtype, highest=self.least))
         found = jnp.expand_dims(widened(lax.stop_gradient(result)), lines.axes)
         ties = widened(x) == found
-        # A NaN ties with nothing, and spreads over its line.
-        weights = jnp.where(ties, 1, keep(jnp.isnan(found), found))
-        total = sums.total(keep(lines.mask, x_dot).astype(wide) * weights, lines.axes)
+        # A NaN result ties with no entry, and gives its whole line a NaN gradient.
+        weights = jnp.where(ties, 1, masked(jnp.isnan(found), found))
+        total = fenced_sum(masked(lines.mask, x_dot).astype(wide) * weights, lines.axes)
         return total / jnp.maximum(jnp.sum(ties.astype(wide), lines.axes), 1)
 
 
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class Truth(Reduction):
-    counts_axes_as_given, costs_like = True, "any"
+    counts_axes_as_given = True
     least: bool
 
-    def compose(self, lines: Lines) -> Array:
+    def public_function(self, lines: Lines) -> Array:
         return lines.reduce(self, np.bool_)
 
-    def plain(self, lines: Lines) -> list[Array]:
+    def in_xla(self, lines: Lines) -> list[Array]:
         function = jnp.all if self.least else jnp.any
         return [function(lines.x, lines.axes, keepdims=True, where=lines.mask)]
 
-    def merge(self, lines: Lines, shard: shards.Shard) -> list[Array]:
-        return [best_across(lines.reduce(self, np.bool_), shard.across(lines.axes), self.least)]
+    def merge(self, lines: Lines, shard: Shard) -> list[Array]:
+        return [best_across(lines.reduce(self, np.bool_), shard.mesh_axes(lines.axes), self.least)]
 
 
-MAX = Extremum("max", least=False)
-MIN = Extremum("min", least=True)
-ANY = Truth("any", least=False)
-ALL = Truth("all", least=True)
+MAX = Extremum("max", crossovers.MAX, least=False)
+MIN = Extremum("min", crossovers.MAX, least=True)
+ANY = Truth("any", crossovers.NO_GAIN, least=False)
+ALL = Truth("all", crossovers.NO_GAIN, least=True)

@@ -1,29 +1,48 @@
-"""What all reductions share. docs/ffi.md says what each computes."""
+"""What all the reductions share. docs/ffi.md says what each of them computes."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jax_metal_ops._src import arguments, compat
+from jax_metal_ops._src import arguments, compat, dispatch, numerics, primitives, sharding
 from jax_metal_ops._src.arguments import Axes, Axis
-from jax_metal_ops._src.backends import Choice, check_implementation, refuse_kernels
-from jax_metal_ops._src.core import journal, placement, shards, sums, transfers
-from jax_metal_ops._src.core.derivatives import is_zero
-from jax_metal_ops._src.core.op import Op, missing
-from jax_metal_ops._src.core.primitive import bind
+from jax_metal_ops._src.backends import Choice, check_implementation
+from jax_metal_ops._src.compat import Aval
 from jax_metal_ops._src.dtypes import arithmetic, is_inexact
+from jax_metal_ops._src.primitives import Candidates, LineParams, Op, Tangent, bind
+from jax_metal_ops._src.sharding import Shard
+
+T = TypeVar("T")
+
+
+class Operands(NamedTuple, Generic[T]):
+    input: T
+    mask: T | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReduceParams(LineParams):
+    dtypes: tuple[np.dtype, ...]  # There is one for each result.
+    correction: float  # Only `var` uses it.
+
+    def attributes(self) -> dict[str, object]:
+        return super().attributes() | {"correction": np.float64(self.correction)}
 
 
 class Lines(NamedTuple):
-    """An array with its mask and axes, and how they are to be reduced."""
+    """An array that is to be reduced, with its mask and axes.
+
+    A line is the set of elements that give one result. An entry is live unless the mask hides it.
+    """
 
     x: Array
     mask: Array | None
@@ -31,7 +50,11 @@ class Lines(NamedTuple):
     implementation: Choice
     keepdims: bool = False
     correction: float = 0.0
-    dtypes: tuple[np.dtype, ...] = ()  # in an op's rules, those of its results
+    dtypes: tuple[np.dtype, ...] = ()  # Inside an op's rules, these are the dtypes of its results.
+
+    @classmethod
+    def from_call(cls, x: Operands[Array], params: ReduceParams) -> "Lines":
+        return cls(*x, params.axes, params.implementation, False, params.correction, params.dtypes)
 
     def of(self, x: Array) -> "Lines":
         return self._replace(x=x)
@@ -39,22 +62,26 @@ class Lines(NamedTuple):
     def kept(self) -> "Lines":
         return self._replace(keepdims=True)
 
-    def results(self, op: Op, *dtypes: DTypeLike) -> list[Array]:
-        """Runs an op, with one result for each of `dtypes`."""
-        params = {"axes": self.axes, "dtypes": tuple(np.dtype(dtype) for dtype in dtypes)}
-        options = {"implementation": self.implementation, "correction": float(self.correction)}
-        results = bind(op, self.x, self.mask, **params, **options)
+    def results(self, op: "Reduction", *dtypes: DTypeLike) -> list[Array]:
+        """Runs an op, which gives one result for each of `dtypes`."""
+        params = ReduceParams(
+            implementation=self.implementation,
+            axes=self.axes,
+            dtypes=tuple(np.dtype(dtype) for dtype in dtypes),
+            correction=float(self.correction),
+        )
+        results = bind(op, Operands(self.x, self.mask), params)
         return [jnp.expand_dims(r, self.axes) if self.keepdims else r for r in results]
 
-    def reduce(self, op: Op, dtype: DTypeLike) -> Array:
+    def reduce(self, op: "Reduction", dtype: DTypeLike) -> Array:
         return self.results(op, dtype)[0]
 
-    def wide(self, op: Op) -> Array:
-        """In a rule, runs an op without rounding its result to a half dtype."""
+    def wide(self, op: "Reduction") -> Array:
+        """Runs an op inside a rule, without rounding its result to half precision."""
         return self.reduce(op, arithmetic(self.dtypes[0]))
 
     def live_count(self, dtype: np.dtype) -> Array:
-        """For each line. It broadcasts against a result."""
+        """Counts the live entries of each line. The count broadcasts against a result."""
         mask, shape = self.mask, self.x.shape
         repeats = math.prod(shape[i] for i in self.axes if mask is None or mask.shape[i] == 1)
         # NumPy's cast wraps a count that an integer dtype cannot hold, as JAX's mean does.
@@ -64,8 +91,8 @@ class Lines(NamedTuple):
         count = jnp.sum(mask, self.axes, dtype, keepdims=True) * jnp.asarray(number, dtype)
         return count if self.keepdims else lax.squeeze(count, self.axes)
 
-    def dtype_from(self, function: Callable[..., Array], **options: Any) -> np.dtype:
-        """What one of JAX's functions would give. It also raises JAX's errors."""
+    def dtype_from(self, function: Callable[..., Array], **options: object) -> np.dtype:
+        """Finds the dtype that one of JAX's functions would give, and raises its errors."""
         function = functools.partial(function, **options)
         return jax.eval_shape(function, jax.ShapeDtypeStruct((1,), self.x.dtype)).dtype
 
@@ -73,11 +100,13 @@ class Lines(NamedTuple):
         return any(self.x.shape[axis] == 0 for axis in self.axes)
 
 
-Plain = Callable[[Lines], list[Array]]
+# A reduction in plain JAX. Its results keep the reduced axes, and may have any dtype that holds
+# them.
+InXla = Callable[[Lines], list[Array]]
 
 
-def _finished(plain: Plain, lines: Lines) -> list[Array]:
-    results = zip(plain(lines.kept()), lines.dtypes, strict=True)
+def _finished(in_xla: InXla, lines: Lines) -> list[Array]:
+    results = zip(in_xla(lines.kept()), lines.dtypes, strict=True)
     return [lax.squeeze(result, lines.axes).astype(dtype) for result, dtype in results]
 
 
@@ -90,47 +119,62 @@ def with_initial(result: Array, initial: Array | None, combine: Callable[..., Ar
 
 
 def whole_bytes(x: Array) -> Array:
-    """XLA's GPU backend fails to compile some reductions that read integers narrower than that."""
+    """Widens integers of under 8 bits. XLA fails to compile some reductions of them on a GPU."""
     if jnp.issubdtype(x.dtype, jnp.integer) and jnp.iinfo(x.dtype).bits < 8:
         return lax.optimization_barrier(x.astype(np.int8))
     return x
 
 
 def terms(x: Array, dtype: np.dtype) -> Array:
-    """`x` as plain JAX should accumulate it, for a result of that dtype."""
+    """Casts `x` to the dtype in which plain JAX should accumulate it, for a result of `dtype`."""
     return whole_bytes(x).astype(arithmetic(dtype))
 
 
-class Reduction(Op):
-    """It gives the four rules below, from which those of an `Op` follow."""
+@dataclasses.dataclass(eq=False, repr=False)
+class Reduction(Op[Operands[Array], Operands[Aval], ReduceParams]):
+    """A reduction gives `public_function`, `in_xla`, `merge` and `derivative`, all in terms of
+    `Lines`. The rules of an `Op` follow from those."""
 
-    target, attributes = "jax_metal_ops_reduce", [("correction", np.float64)]
-    values: tuple[int, ...] = ()  # the shape of what it gives for each line
-    is_linear = False  # if so, it needs no `derivative`, and has a transpose
-    # These two follow JAX's function of the same name.
-    axis_error: type[Exception] = ValueError
-    counts_axes_as_given = False  # even where a mask of higher rank adds more
+    target = "jax_metal_ops_reduce"
+    # These two follow JAX's function of the same name. The first is its error for a bad axis. The
+    # second says that axes refer to the input as given, even if a mask of higher rank adds more.
+    axis_error: ClassVar[type[Exception]] = ValueError
+    counts_axes_as_given: ClassVar[bool] = False
+    # It takes the lines, and then the further operands and options that `apply` was given. It runs
+    # under jit, chooses the result's dtype, and runs the op.
+    public_function: ClassVar[Callable[..., Any]]
 
-    # (lines, *operands, **options), as `apply` was given them: the public function, under jit.
-    compose = missing("public function")
-    # (lines), giving the results in plain JAX, with dimensions kept, in any dtype that holds them.
-    plain = missing("portable form")
-    # (lines, shard), giving them from a kernel on each device's part. Few numbers should move.
-    merge = missing("merge across shards")
-    derivative = missing("derivative")  # (lines, x_dot), giving the results and the first's tangent
+    values: tuple[int, ...] = ()  # The shape of what the op gives for each line.
+    is_linear: bool = False  # A linear op needs no `derivative`, and has a transpose.
+
+    def in_xla(self, lines: Lines) -> list[Array]:
+        """Reduces the lines in plain JAX, as `InXla` describes."""
+        raise NotImplementedError(f"{self} has no XLA form")
+
+    def in_xla_on_cuda(self, x: Operands[Aval], params: ReduceParams) -> InXla | None:
+        """Gives a replacement for `in_xla` that is faster on an NVIDIA GPU, if there is one."""
+        return None
+
+    def merge(self, lines: Lines, shard: Shard) -> list[Array]:
+        """Runs a kernel on one device's part of the lines, and merges the devices' results."""
+        raise NotImplementedError(f"{self} has no merge across shards")
+
+    def derivative(self, lines: Lines, x_dot: Array) -> tuple[Sequence[Array], Array]:
+        """Gives the results, and the tangent of the first."""
+        raise NotImplementedError(f"{self} has no derivative")
 
     def apply(
         self,
-        a: Any,
+        a: ArrayLike,
         axis: Axis,
         out: None,
         keepdims: bool | None,
-        where: Any,
+        where: ArrayLike | None,
         implementation: Choice,
-        *operands: Any,
-        **options: Any,
+        *operands: ArrayLike | None,
+        **options: object,
     ) -> Any:
-        """Checks a public function's arguments. Its further operands may be None."""
+        """Checks a public function's arguments, and calls `public_function`."""
         arguments.refuse_out(self.name, out)
         check_implementation(implementation)
         return self._apply(
@@ -139,85 +183,99 @@ class Reduction(Op):
             *(arguments.optional_array(self.name, operand) for operand in (where, *operands)),
         )
 
-    def apply_to(self, out_sharding: Any, order: Any, a: Any, *rest: Any, **options: Any) -> Array:
-        """`apply`, for the functions that take `out_sharding`, `reduction_order` and `initial`."""
+    def apply_placed(
+        self,
+        out_sharding: sharding.OutSharding,
+        order: object,
+        a: ArrayLike,
+        *rest: Any,
+        **options: Any,
+    ) -> Array:
+        """Extends `apply` for the functions that take `out_sharding` and `reduction_order`."""
         if order is None and not compat.partial_axes(out_sharding):
-            return placement.placed(self.apply(a, *rest, **options), out_sharding)
-        # A kernel's results are always whole, and it has an order of its own.
+            return sharding.placed(self.apply(a, *rest, **options), out_sharding)
+        # A kernel never leaves partial sums, and it adds in an order of its own.
         axis, out, keepdims, where, implementation, initial = rest
         lacking = "an unreduced result" if order is None else "a given reduction_order"
         check_implementation(implementation)
-        refuse_kernels(implementation, lacking)
+        marked = primitives.without_kernel(self.name, implementation, lacking)
         options |= {"out": out, "keepdims": keepdims, "initial": initial, "where": where}
-        function = compat.taking(
+        function = compat.with_options(
             getattr(jnp, self.name), out_sharding=out_sharding, reduction_order=order
         )
-        return journal.noted(
-            function(a, axis, **options), self.name, f"there is no kernel for {lacking}"
-        )
+        return marked(function(a, axis, **options))
 
     @functools.partial(jax.jit, static_argnums=(0, 1), inline=compat.INLINE_EARLY)
-    def _apply(self, static: tuple[Any, ...], *arrays: Any) -> Any:
+    def _apply(self, static: tuple[Any, ...], *arrays: ArrayLike | None) -> object:
         axis, keepdims, implementation, *options = static
         a, where, *operands = jax.tree.map(jnp.asarray, arrays)
-        a = self.broadcast(a, *operands)
+        a = self.broadcast(a, operands)
         x, mask = arguments.with_mask(self.name, a, where)
         ndim = a.ndim if self.counts_axes_as_given else x.ndim
         axes = arguments.resolve_axes(axis, ndim, self.axis_error)
         lines = Lines(x, mask, axes, implementation, keepdims)
-        return self.compose(lines, *operands, **dict(options))
+        return self.public_function(lines, *operands, **dict(options))
 
-    def broadcast(self, a: Array, *operands: Any) -> Array:
-        """The input, expanded by any further operand that shares in its shape."""
+    def broadcast(self, a: Array, operands: Sequence[Array | None]) -> Array:
+        """Expands the input, if any further operand has a say in its shape."""
         return a
 
-    def result_types(self, x: Any, mask: Any, *, axes: Axes, dtypes: Any, **_: Any) -> list[Any]:
-        return [placement.reduced(x, axes, self.values, dtype=dtype) for dtype in dtypes]
+    def result_types(self, x: Operands[Aval], params: ReduceParams) -> list[Aval]:
+        reduced = functools.partial(sharding.reduced_type, x.input, params.axes, self.values)
+        return [reduced(dtype=dtype) for dtype in params.dtypes]
 
-    def portable(self, x: Array, mask: Array | None, **params: Any) -> list[Array]:
-        return self.portable_results(Lines(x, mask, **params))
+    def work(self, x: Operands[Aval], params: ReduceParams) -> dispatch.Work:
+        return dispatch.Work.on_lines(self.crossovers, x.input.dtype, x.input.shape, params.axes)
 
-    def portable_results(self, lines: Lines) -> list[Array]:
-        return _finished(self.plain, lines)
+    def xla_results(self, lines: Lines) -> list[Array]:
+        return _finished(self.in_xla, lines)
 
-    def plain_on_cuda(self, lines: Lines) -> Plain | None:
-        """What replaces `plain` for such lines, which hold types rather than arrays."""
-        return None
+    def xla_form(self, x: Operands[Array], params: ReduceParams) -> list[Array]:
+        return self.xla_results(Lines.from_call(x, params))
 
-    def cuda_form(self, *types: Any, **params: Any) -> Callable[..., list[Array]] | None:
-        plain = self.plain_on_cuda(Lines(*types, **params))
-        return plain and (lambda *operands, **_: _finished(plain, Lines(*operands, **params)))
+    def candidates(
+        self, x: Operands[Aval], params: ReduceParams
+    ) -> Candidates[Operands[Array], ReduceParams]:
+        if (in_xla := self.in_xla_on_cuda(x, params)) is None:
+            return super().candidates(x, params)
 
-    def across_shards(self, shard: shards.Shard, x: Array, mask: Any, **params: Any) -> list[Array]:
-        results = zip(self.merge(Lines(x, mask, **params), shard), params["dtypes"], strict=True)
+        def on_cuda(x: Operands[Array], params: ReduceParams) -> list[Array]:
+            return _finished(in_xla, Lines.from_call(x, params))
+
+        return [*dispatch.KERNELS, dispatch.xla(on_cuda, "cuda"), dispatch.xla(self.xla_form)]
+
+    def across_shards(self, shard: Shard, x: Operands[Array], params: ReduceParams) -> list[Array]:
+        results = zip(self.merge(Lines.from_call(x, params), shard), params.dtypes, strict=True)
         return [result.astype(dtype) for result, dtype in results]
 
-    def jvp(self, operands: Any, tangents: Any, **params: Any) -> tuple[list[Array], list[Any]]:
-        lines, x_dot = Lines(*operands, **params), tangents[0]
-        dtype = lines.dtypes[0]
-        if is_zero(x_dot) or not (is_inexact(lines.x.dtype) and is_inexact(dtype)):
-            results, dots = lines.results(self, *lines.dtypes), []
-        elif self.is_linear:
-            results, dots = lines.results(self, dtype), lines.of(x_dot).results(self, dtype)
+    def jvp(
+        self, x: Operands[Array], dots: Mapping[str, Array], params: ReduceParams
+    ) -> tuple[list[Array], list[Array]]:
+        lines, dtype = Lines.from_call(x, params), params.dtypes[0]
+        if not is_inexact(dtype):
+            return bind(self, x, params), []
+        if self.is_linear:
+            results, dot = bind(self, x, params), lines.of(dots["input"]).reduce(self, dtype)
         else:
-            (first, *rest), dot = self.derivative(lines, x_dot)
-            results, dots = [first.astype(dtype), *rest], [dot.astype(dtype)]
-        zeros = [ad.Zero(compat.typeof(x).to_tangent_aval()) for x in results[len(dots) :]]
-        return results, [*map(sums.broadcastable, dots), *zeros]
+            (first, *rest), dot = self.derivative(lines, dots["input"])
+            results = [first.astype(dtype), *rest]
+        return results, [numerics.broadcastable(dot.astype(dtype))]
 
-    def derivative_of_plain(self, lines: Lines, x_dot: Array) -> tuple[Sequence[Array], Array]:
-        """A `derivative` that leaves the tangent to JAX."""
-        results = lines.results(self, *lines.dtypes)
-        _, dots = jax.jvp(lambda x: self.portable_results(lines.of(x)), (lines.x,), (x_dot,))
-        return results, dots[0]
-
-    @transfers.of_numbers_allowed
-    def transpose(self, cotangents: Any, x: Any, mask: Any, **params: Any) -> Sequence[Any]:
-        """A broadcast is best left to XLA, which fuses it into its consumer."""
+    @arguments.allows_scalar_transfers
+    def transpose(
+        self,
+        cotangents: Sequence[Tangent],
+        x: Operands[Array],
+        linear: Mapping[str, Aval],
+        params: ReduceParams,
+    ) -> Mapping[str, Array]:
+        """The transpose is a broadcast. That is best left to XLA, which fuses it with its
+        reader."""
         if not self.is_linear:
-            return super().transpose()
+            return super().transpose(cotangents, x, linear, params)
         cotangent = ad.instantiate_zeros(cotangents[0])
         transposed = jax.linear_transpose(
-            lambda x: self.portable(x, mask, **params)[0], compat.type_to_transpose(x, cotangent)
+            lambda input: self.xla_form(Operands(input, x.mask), params)[0],
+            compat.type_to_transpose(linear["input"], cotangent),
         )
-        return [*transposed(cotangent), None]
+        return {"input": transposed(cotangent)[0]}

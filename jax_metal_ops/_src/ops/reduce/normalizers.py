@@ -1,59 +1,75 @@
-"""logsumexp, and the statistics that softmax and the loss normalise by."""
+"""The op behind `logsumexp`, and the statistics by which softmax and the loss normalise."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
 
-from jax_metal_ops._src import dtypes
-from jax_metal_ops._src.core import late, origins, shards, sums
-from jax_metal_ops._src.core.derivatives import identity_primitive
-from jax_metal_ops._src.core.numerics import keep, nan_unless
-from jax_metal_ops._src.core.rounding import less_peak, widened
-from jax_metal_ops._src.ops.reduce import one_pass
+from jax_metal_ops._src import dtypes, numerics, primitives
+from jax_metal_ops._src.compat import Aval
+from jax_metal_ops._src.dispatch import producers
+from jax_metal_ops._src.numerics import (
+    fenced_sum,
+    masked,
+    minus_max,
+    nan_unless,
+    widened,
+)
+from jax_metal_ops._src.ops.reduce import crossovers, one_pass
 from jax_metal_ops._src.ops.reduce.accumulations import SUM
 from jax_metal_ops._src.ops.reduce.extrema import MAX, best_across
-from jax_metal_ops._src.ops.reduce.family import Lines, Plain, Reduction, terms
-from jax_metal_ops._src.ops.reduce.moments import mean_across, plain_mean
+from jax_metal_ops._src.ops.reduce.family import (
+    InXla,
+    Lines,
+    Operands,
+    ReduceParams,
+    Reduction,
+    terms,
+)
+from jax_metal_ops._src.ops.reduce.moments import mean_across, mean_in_xla
+from jax_metal_ops._src.primitives import Tangent
+from jax_metal_ops._src.sharding import MeshAxes, Shard
 
-_SHRINK = 2.0**-40  # keeps a sum of gaps from overflowing
+_SHRINK = 2.0**-40  # This factor keeps a sum of gaps from overflowing.
 
 
-def statistics_across(statistics: Array, names: shards.Names) -> tuple[Array, Array]:
-    """The peak and sum of exponentials of whole lines. The sum is NaN if the peak is NaN or inf."""
-    own_peak, own_total = statistics[..., 0], statistics[..., 1]
-    peak = best_across(own_peak, names)
-    return peak, lax.psum(keep(own_peak != -np.inf, own_total * jnp.exp(own_peak - peak)), names)
+def statistics_across(statistics: Array, names: MeshAxes) -> tuple[Array, Array]:
+    """Merges the devices' maxima and sums of exponentials. A max of NaN or inf gives a NaN sum."""
+    own_max, own_total = statistics[..., 0], statistics[..., 1]
+    line_max = best_across(own_max, names)
+    return line_max, lax.psum(
+        masked(own_max != -np.inf, own_total * jnp.exp(own_max - line_max)), names
+    )
 
 
-def _shift(peak: Array) -> Array:
-    return jnp.clip(peak, jnp.finfo(peak.dtype).min, jnp.finfo(peak.dtype).max)
+def _shift(line_max: Array) -> Array:
+    return jnp.clip(line_max, jnp.finfo(line_max.dtype).min, jnp.finfo(line_max.dtype).max)
 
 
 def _powers(lines: Lines, x: Array, shift: Array) -> Array:
-    """`shift` keeps its dimensions."""
-    return keep(lines.mask, jnp.exp(keep(lines.mask, less_peak(x, shift))))
+    """Computes `exp(x - shift)` for the live entries. `shift` has the reduced axes, with size 1."""
+    return masked(lines.mask, jnp.exp(masked(lines.mask, minus_max(x, shift))))
 
 
-def _peak(lines: Lines, x: Array) -> Array:
-    """It may miss a NaN, which the powers will not."""
+def _line_max(lines: Lines, x: Array) -> Array:
+    """This max may miss a NaN, which is harmless because the exponentials will not."""
     return jnp.max(x, lines.axes, keepdims=True, initial=-np.inf, where=lines.mask)
 
 
-def _is_plain(platform: str | None, ctx: Any, statistics: Any) -> bool:
-    return origins.is_joined(ctx, statistics)
-
-
 def shift_for(lines: Lines, statistics: Array) -> Array:
-    """What to measure each line's exponentials from. Where XLA found the statistics, this repeats
-    its steps, so that it sees that it has the exponentials too."""
-    again = lax.squeeze(_peak(lines, widened(lax.stop_gradient(lines.x))), lines.axes)
-    peak = statistics[..., 0]
-    is_plain = late.ask(_is_plain, statistics)
-    return _shift(jnp.where(is_plain, again, lax.stop_gradient(peak)))
+    """Gives the finite value to subtract from each line before taking its exponentials.
+
+    If the XLA form computed the statistics, this repeats that form's steps. XLA then sees that it
+    already has the exponentials. Both ways give the same value.
+    """
+    again = lax.squeeze(_line_max(lines, widened(lax.stop_gradient(lines.x))), lines.axes)
+    line_max = statistics[..., 0]
+    is_from_xla = numerics.when_lowered(producers.is_concatenated, statistics)
+    return _shift(jnp.where(is_from_xla, again, lax.stop_gradient(line_max)))
 
 
 def _with_finite_gradient_at_zero(weights: Array) -> Array:
@@ -64,34 +80,37 @@ def _with_finite_gradient_at_zero(weights: Array) -> Array:
     return jnp.where(weights == 0, _finite_gradient_p.bind(weights), weights)
 
 
-def _finite_part(cotangent: Any, _: Any) -> list[Array]:
-    cotangent = ad.instantiate_zeros(cotangent)
-    return [keep(jnp.isfinite(cotangent), cotangent)]
+def _finite_part(cotangent: Tangent, _: object) -> list[Array]:
+    values = ad.instantiate_zeros(cotangent)
+    return [masked(jnp.isfinite(values), values)]
 
 
-_finite_gradient_p = identity_primitive("jax_metal_ops_finite_gradient", _finite_part)
+_finite_gradient_p = primitives.identity_primitive("finite_gradient", _finite_part)
 
 
 class LogSumExp(Reduction):
-    def broadcast(self, a: Array, b: Array | None) -> Array:
+    def broadcast(self, a: Array, operands: Sequence[Array | None]) -> Array:
+        [b] = operands
         return a if b is None else jnp.broadcast_arrays(a, b)[0]
 
-    def compose(self, lines: Lines, b: Array | None, *, return_sign: bool) -> Any:
+    def public_function(
+        self, lines: Lines, b: Array | None, *, return_sign: bool
+    ) -> Array | tuple[Array, Array]:
         x, mask = lines.x, lines.mask
         dtype = dtypes.inexact(np.dtype(x.dtype if b is None else jnp.result_type(x, b)))
         if b is None and not return_sign and dtypes.is_float(dtype):
             return lines.reduce(self, dtype)
 
         work = dtypes.arithmetic(dtype)
-        x = keep(mask, widened(x).astype(work))
+        x = masked(mask, widened(x).astype(work))
         weights = jnp.ones((), work) if b is None else _with_finite_gradient_at_zero(b).astype(work)
         real = lax.stop_gradient(x.real)
-        peak = lines.of(keep(weights != 0, real, -np.inf)).kept().reduce(MAX, real.dtype)
-        shift = keep(jnp.isfinite(peak), peak).astype(work)
+        line_max = lines.of(masked(weights != 0, real, -np.inf)).kept().reduce(MAX, real.dtype)
+        shift = masked(jnp.isfinite(line_max), line_max).astype(work)
         # A term with no weight still gives that weight a gradient, unless its power would overflow.
-        is_in_range = real - peak < math.floor(math.log(jnp.finfo(real.dtype).max))
-        x = keep((weights != 0) | (jnp.isfinite(peak) & is_in_range), x, -np.inf)
-        powers = keep(mask, _powers(lines, x, shift) * weights)
+        is_in_range = real - line_max < math.floor(math.log(jnp.finfo(real.dtype).max))
+        x = masked((weights != 0) | (jnp.isfinite(line_max) & is_in_range), x, -np.inf)
+        powers = masked(mask, _powers(lines, x, shift) * weights)
         summed = lines.of(powers).reduce(SUM, work)
         shift = shift if lines.keepdims else lax.squeeze(shift, lines.axes)
         if return_sign:
@@ -99,14 +118,14 @@ class LogSumExp(Reduction):
             return magnitude.astype(jnp.finfo(dtype).dtype), jnp.sign(summed).astype(dtype)
         return (jnp.log(summed) + shift).astype(dtype)
 
-    def plain(self, lines: Lines) -> list[Array]:
+    def in_xla(self, lines: Lines) -> list[Array]:
         x = terms(widened(lines.x), lines.dtypes[0])
-        shift = _shift(_peak(lines, x))
-        return [jnp.log(sums.total(_powers(lines, x, shift), lines.axes, keepdims=True)) + shift]
+        shift = _shift(_line_max(lines, x))
+        return [jnp.log(fenced_sum(_powers(lines, x, shift), lines.axes, keepdims=True)) + shift]
 
-    def plain_on_cuda(self, lines: Lines) -> Plain | None:
+    def in_xla_on_cuda(self, x: Operands[Aval], params: ReduceParams) -> InXla | None:
         def live(lines: Lines) -> Array:
-            return keep(lines.mask, terms(widened(lines.x), lines.dtypes[0]), -np.inf)
+            return masked(lines.mask, terms(widened(lines.x), lines.dtypes[0]), -np.inf)
 
         def unrolled(lines: Lines) -> list[Array]:
             [axis], x = lines.axes, live(lines)
@@ -114,58 +133,60 @@ class LogSumExp(Reduction):
             return [jnp.log(one_pass.unrolled(lax.add, jnp.exp(x - shift), axis)) + shift]
 
         def rescaled(lines: Lines) -> list[Array]:
-            peak, total = one_pass.statistics(live(lines), lines.axes)
-            return [peak + jnp.log(total)]
+            line_max, total = one_pass.statistics(live(lines), lines.axes)
+            return [line_max + jnp.log(total)]
 
-        if one_pass.suits_unrolling(lines.x.shape, lines.axes):
+        if one_pass.suits_unrolling(x.input.shape, params.axes):
             return unrolled
-        return rescaled if one_pass.suits_logsumexp(lines.x.shape, lines.axes) else None
+        return rescaled if one_pass.suits_logsumexp(x.input.shape, params.axes) else None
 
-    def merge(self, lines: Lines, shard: shards.Shard) -> list[Array]:
+    def merge(self, lines: Lines, shard: Shard) -> list[Array]:
         part = lines.wide(self)
         statistics = jnp.stack([part, jnp.ones_like(part)], -1)
-        peak, total = statistics_across(statistics, shard.across(lines.axes))
-        return [peak + keep(jnp.isfinite(peak), jnp.log(total))]
+        line_max, total = statistics_across(statistics, shard.mesh_axes(lines.axes))
+        return [line_max + masked(jnp.isfinite(line_max), jnp.log(total))]
 
     def derivative(self, lines: Lines, x_dot: Array) -> tuple[list[Array], Array]:
         statistics = lines.wide(STATISTICS)
-        peak, shift = statistics[..., 0], shift_for(lines, statistics)
-        total = keep(peak != np.inf, statistics[..., 1], np.inf)
+        line_max, shift = statistics[..., 0], shift_for(lines, statistics)
+        total = masked(line_max != np.inf, statistics[..., 1], np.inf)
         powers = _powers(lines, lines.x, jnp.expand_dims(shift, lines.axes))
-        weighted = sums.total(powers * keep(lines.mask, x_dot).astype(powers.dtype), lines.axes)
+        weighted = fenced_sum(powers * masked(lines.mask, x_dot).astype(powers.dtype), lines.axes)
         return [shift + jnp.log(total)], weighted / total
 
 
 class Statistics(Reduction):
-    """Each line's peak and its sum of exponentials, and perhaps its mean gap below the peak.
+    """Gives each line's max and its sum of exponentials, and perhaps its mean gap below the max.
 
-    Subtracting the peak only guards against overflow, so derivatives treat it as a constant.
+    Subtracting the max only guards against overflow, so derivatives treat the max as a constant.
     """
 
-    costs_like = "logsumexp"
-    derivative = Reduction.derivative_of_plain
+    def derivative(self, lines: Lines, x_dot: Array) -> tuple[list[Array], Array]:
+        results = lines.results(self, *lines.dtypes)
+        _, dots = jax.jvp(lambda x: self.xla_results(lines.of(x)), (lines.x,), (x_dot,))
+        return results, dots[0]
 
-    def portable_results(self, lines: Lines) -> list[Array]:
+    def xla_results(self, lines: Lines) -> list[Array]:
         x = widened(lines.x)
-        largest = _peak(lines, lax.stop_gradient(x))
+        largest = _line_max(lines, lax.stop_gradient(x))
         # XLA fuses the sum with its readers only if all of them take it in one shape.
-        total = sums.total(_powers(lines, x, _shift(largest)), lines.axes)
-        peak = nan_unless(total == total, lax.squeeze(largest, lines.axes))
-        columns = [peak, nan_unless(peak != np.inf, total)]
+        total = fenced_sum(_powers(lines, x, _shift(largest)), lines.axes)
+        line_max = nan_unless(total == total, lax.squeeze(largest, lines.axes))
+        columns = [line_max, nan_unless(line_max != np.inf, total)]
         if self.values[0] > len(columns):
-            gap = plain_mean(lines.kept(), largest * _SHRINK - x * _SHRINK) / _SHRINK
+            gap = mean_in_xla(lines.kept(), largest * _SHRINK - x * _SHRINK) / _SHRINK
             columns.append(lax.squeeze(gap, lines.axes))
         return [jnp.stack(columns, -1)]
 
-    def merge(self, lines: Lines, shard: shards.Shard) -> list[Array]:
-        names, part = shard.across(lines.axes), lines.wide(self)
+    def merge(self, lines: Lines, shard: Shard) -> list[Array]:
+        names, part = shard.mesh_axes(lines.axes), lines.wide(self)
         columns = [*statistics_across(part, names)]
         if self.values[0] > len(columns):
-            gaps = keep(part[..., 0] != -np.inf, part[..., 2]) + (columns[0] - part[..., 0])
+            gaps = masked(part[..., 0] != -np.inf, part[..., 2]) + (columns[0] - part[..., 0])
             columns.append(mean_across(gaps, lines.live_count(part.dtype), names))
         return [jnp.stack(columns, -1)]
 
 
-LOGSUMEXP = LogSumExp("logsumexp", costs_like="logsumexp")
-STATISTICS = Statistics("softmax_statistics", values=(2,))
-STATISTICS_WITH_GAP = Statistics("softmax_statistics_with_gap", values=(3,))
+LOGSUMEXP = LogSumExp("logsumexp", crossovers.LOGSUMEXP)
+STATISTICS = Statistics("softmax_statistics", crossovers.LOGSUMEXP, values=(2,))
+STATISTICS_WITH_GAP = Statistics("softmax_statistics_with_gap", crossovers.LOGSUMEXP, values=(3,))

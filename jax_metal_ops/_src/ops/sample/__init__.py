@@ -1,1 +1,5 @@
-"""Drawing tokens from logits."""
+"""Sampling of tokens from logits."""
+
+from jax_metal_ops._src.ops.sample.sampling import sample
+
+__all__ = ["sample"]

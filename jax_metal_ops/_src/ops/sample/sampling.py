@@ -1,74 +1,96 @@
 """Draws a token from each row of logits."""
 
 import contextlib
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from jax_metal_ops._src import arguments, compat, dtypes
-from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.backends import Choice, check_implementation, refuse_kernels
-from jax_metal_ops._src.core import journal, placement, transfers
-from jax_metal_ops._src.core.choice import Work
-from jax_metal_ops._src.core.op import Op
-from jax_metal_ops._src.core.primitive import bind
+from jax_metal_ops._src import arguments, compat, dispatch, dtypes, primitives, sharding
+from jax_metal_ops._src.arguments import Shape
+from jax_metal_ops._src.backends import Choice, check_implementation
+from jax_metal_ops._src.compat import Aval
 from jax_metal_ops._src.ops.fill import fields
 from jax_metal_ops._src.ops.random import keys
-from jax_metal_ops._src.ops.sample import portable
-from jax_metal_ops._src.ops.sample.portable import Filters
+from jax_metal_ops._src.ops.sample import crossovers, xla_form
+from jax_metal_ops._src.ops.sample.xla_form import Filters
+from jax_metal_ops._src.primitives import Candidates, LineParams, Op, bind
 
 _LONGEST_ROW = 2**31 - 1
 
 
-class Sample(Op):
-    """Finds each row's peak and cutoff, and draws a position from above the cutoff."""
+T = TypeVar("T")
 
-    target, attributes = "jax_metal_ops_sample", [("searches", np.int64)]
-    takes_whole_lines, costs_like = True, "top_p"
-    debugged_result = 1  # a NaN cutoff is no fault
 
-    def result_types(self, x: Any, settings: Any, *, axes: Axes, **_: Any) -> list[Any]:
+class Operands(NamedTuple, Generic[T]):
+    input: T
+    settings: T
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SampleParams(LineParams):
+    given: tuple[bool, ...]  # For each of the `Filters`, it tells whether the call gives that one.
+    searches: int  # The number of top-k and top-p that the call gives.
+
+    def attributes(self) -> dict[str, object]:
+        return super().attributes() | {"searches": np.int64(self.searches)}
+
+
+class Sample(Op[Operands[Array], Operands[Aval], SampleParams]):
+    """Finds each row's max and its cutoff, and draws a position from those above the cutoff."""
+
+    target = "jax_metal_ops_sample"
+    counts_elements = True
+    debugged_result = 1  # A NaN cutoff is no fault.
+
+    def result_types(self, x: Operands[Aval], params: SampleParams) -> list[Aval]:
+        wide = dtypes.arithmetic(x.input.dtype)
         return [
-            placement.reduced(x, axes, (2,), dtype=dtypes.arithmetic(x.dtype)),
-            placement.reduced(x, axes, dtype=np.dtype(np.int32)),
+            sharding.reduced_type(x.input, params.axes, (2,), dtype=wide),
+            sharding.reduced_type(x.input, params.axes, dtype=np.dtype(np.int32)),
         ]
 
-    def obstacle(self, on_gpu: bool, x: Any, *_: Any, **__: Any) -> str | None:
-        return "sampling in float64" if x.dtype == np.float64 else None
+    def unsupported(self, x: Operands[Aval], params: SampleParams, on_gpu: bool) -> str | None:
+        return "sampling in float64" if x.input.dtype == np.float64 else None
 
-    def work(self, *types: Any, **params: Any) -> Work:
-        work = super().work(*types, **params)
-        return work if params["searches"] else work._replace(kind="categorical")
+    def work(self, x: Operands[Aval], params: SampleParams) -> dispatch.Work:
+        table = self.crossovers if params.searches else crossovers.CATEGORICAL
+        return dispatch.Work.on_lines(table, x.input.dtype, x.input.shape, params.axes)
 
-    def portable(
-        self, x: Array, settings: Array, *, axes: Axes, given: Any, platform: str = "cpu", **_: Any
-    ) -> Any:
-        """`given` tells which of the filters can have an effect."""
-        reader, wide = fields.Reader(settings), dtypes.arithmetic(x.dtype)
-        index = reader.index(x.shape, axes)
+    def candidates(
+        self, x: Operands[Aval], params: SampleParams
+    ) -> Candidates[Operands[Array], SampleParams]:
+        on_cuda = functools.partial(self.xla_form, platform="cuda")
+        return [*dispatch.KERNELS, dispatch.xla(on_cuda, "cuda"), dispatch.xla(self.xla_form)]
+
+    def xla_form(
+        self, x: Operands[Array], params: SampleParams, platform: str = "cpu"
+    ) -> list[Array]:
+        reader, wide = fields.Reader(x.settings), dtypes.arithmetic(x.input.dtype)
+        index = reader.index(x.input.shape, params.axes)
         u = keys.unit(reader.words(), index, np.dtype(np.float32))
         noise = -jnp.log(-jnp.log(jnp.maximum(u, np.finfo(np.float32).tiny)))
-        held = (wide, np.uint32, wide, wide)[: settings.shape[-1] // 2 - 2]
-        values = [reader.number(dtype) for dtype in held]
-        filters = Filters(*(v if used else None for v, used in zip(values, given, strict=False)))
-        return portable.draw(x, noise, filters, platform)
-
-    def cuda_form(self, *_: Any, **__: Any) -> Any:
-        return functools.partial(self.portable, platform="cuda")
+        held = (wide, np.uint32, wide, wide)[: x.settings.shape[-1] // 2 - 2]
+        values = zip(map(reader.number, held), params.given, strict=False)
+        filters = Filters(*(value if is_given else None for value, is_given in values))
+        return xla_form.draw(x.input, noise, filters, platform)
 
 
-SAMPLE = Sample("sample")
-SAMPLE_WITH_MIN_P = Sample("sample_with_min_p")
+SAMPLE = Sample("sample", crossovers.TOP_P)
+SAMPLE_WITH_MIN_P = Sample("sample_with_min_p", crossovers.TOP_P)
 
 
-def _checked(name: str, value: Any, is_valid: Callable[[Any], Any], expected: str) -> Any:
-    value = arguments.array(f"sample's {name}", arguments.real(value))
+def _checked(
+    name: str, given: object, is_valid: Callable[[np.ndarray], np.ndarray], expected: str
+) -> ArrayLike:
+    value = arguments.array(f"sample's {name}", arguments.real(given))
     if dtypes.is_complex(jnp.result_type(value)):
         raise TypeError(f"sample: {name} must be real")
     if not arguments.is_traced(value) and not np.all(is_valid(np.asarray(value, np.float64))):
@@ -76,8 +98,8 @@ def _checked(name: str, value: Any, is_valid: Callable[[Any], Any], expected: st
     return value
 
 
-def _checked_top_k(top_k: Any) -> Any:
-    # One known integer may be of any type, and on any device.
+def _checked_top_k(top_k: Any) -> ArrayLike:
+    # A single known integer may be of any type, and on any device.
     with contextlib.suppress(TypeError):
         top_k = int(operator.index(top_k))
     top_k = arguments.array("sample's top_k", top_k)
@@ -85,15 +107,17 @@ def _checked_top_k(top_k: Any) -> Any:
         raise TypeError(f"sample: top_k must be an integer, or an array of them; got {top_k!r}")
     if not arguments.is_traced(top_k) and np.any(np.asarray(top_k) < -1):
         raise ValueError(f"sample: top_k must be at least 1, or 0 or -1 for no limit; got {top_k}")
-    # With x64 off, jit would refuse or wrap a large one.
+    # With x64 off, jit would refuse or wrap a large integer.
     if type(top_k) is int:
         return min(top_k, _LONGEST_ROW)
     is_long = isinstance(top_k, np.ndarray) and top_k.dtype.itemsize == 8
     return np.minimum(top_k, _LONGEST_ROW) if is_long else top_k
 
 
-@transfers.of_numbers_allowed
-def sample(key: Any, logits: Any, implementation: Choice, *filters: Any) -> Array:
+@arguments.allows_scalar_transfers
+def sample(
+    key: ArrayLike, logits: ArrayLike, implementation: Choice, *filters: ArrayLike | None
+) -> Array:
     check_implementation(implementation)
     temperature, top_k, top_p, min_p = filters
     temperature = _checked(
@@ -112,7 +136,7 @@ def sample(key: Any, logits: Any, implementation: Choice, *filters: Any) -> Arra
     return _positions(key, logits, Filters(temperature, top_k, top_p, min_p), implementation)
 
 
-def _per_row(name: str, value: Any, rows: tuple[Any, ...], dtype: np.dtype) -> Array | None:
+def _per_row(name: str, value: ArrayLike | None, rows: Shape, dtype: np.dtype) -> Array | None:
     if value is None:
         return None
     value = jnp.asarray(value)
@@ -128,21 +152,21 @@ def _per_row(name: str, value: Any, rows: tuple[Any, ...], dtype: np.dtype) -> A
     return lax.broadcast_to_rank(value.astype(dtype)[..., None], len(rows) + 1)
 
 
-def _other_noise(key: Array, shape: tuple[Any, ...]) -> Array:
+def _other_noise(key: Array, shape: Shape) -> Array:
     if not key.shape:
         return jax.random.gumbel(key, shape, np.float32)
-    # Under vmap, some kinds would draw every row from the first key.
-    return lax.map(lambda key: _other_noise(key, shape[1:]), placement.split_only(key, ()))
+    # Under vmap, some kinds of key would draw every row from the first key.
+    return lax.map(lambda key: _other_noise(key, shape[1:]), sharding.split_only(key, ()))
 
 
 @functools.partial(jax.jit, static_argnums=3, inline=compat.INLINE_EARLY)
-def _positions(*operands: Any) -> Array:
-    """The cutoffs stay inside, where their NaN cannot alarm jax_debug_nans."""
-    return draw(*operands)[1]
+def _positions(key: Array, x: Array, filters: Filters, implementation: Choice) -> Array:
+    """Drops the cutoffs inside the jit, where a NaN among them cannot alarm jax_debug_nans."""
+    return draw(key, x, filters, implementation)[1]
 
 
 def draw(key: Array, x: Array, filters: Filters, implementation: Choice) -> list[Array]:
-    """Each row's peak and cutoff, and the position drawn from it."""
+    """Gives each row's max and cutoff, and the position drawn from it."""
     x, filters = lax.stop_gradient((arguments.logits("sample", x), filters))
     if not x.shape or (isinstance(x.shape[-1], int) and x.shape[-1] > _LONGEST_ROW):
         raise ValueError(
@@ -158,27 +182,23 @@ def draw(key: Array, x: Array, filters: Filters, implementation: Choice) -> list
     filters = Filters(*(_per_row(*each, rows, wide) for each in filters._asdict().items()))
 
     if not keys.is_threefry(key):
-        refuse_kernels(implementation, keys.OTHER_KEYS)
-        values, positions = portable.draw(x, _other_noise(key, x.shape), filters)
-        return [
-            values,
-            journal.noted(positions, "sample", f"there is no kernel for {keys.OTHER_KEYS}"),
-        ]
-    if lacking := SAMPLE.obstacle(False, x):
-        refuse_kernels(implementation, lacking)
+        marked = primitives.without_kernel("sample", implementation, keys.OTHER_KEYS)
+        values, positions = xla_form.draw(x, _other_noise(key, x.shape), filters)
+        return [values, marked(positions)]
     keys.mark_used(key)
     # A row with a key of its own draws as if it were alone.
     counted = (fields.words(0) if key.shape else fields.row_starts(x.shape)), keys.words(key)
-    settings: list[Any] = [tuple(jnp.asarray(word)[..., None] for word in w) for w in counted]
+    settings: list[fields.Field] = [
+        (jnp.asarray(low)[..., None], jnp.asarray(high)[..., None]) for low, high in counted
+    ]
     temperature, top_k, top_p, min_p = filters
     settings += [temperature, 0 if top_k is None else top_k]
     settings += [jnp.ones((), wide) if top_p is None else top_p] + [min_p] * (min_p is not None)
-    return bind(
-        SAMPLE if min_p is None else SAMPLE_WITH_MIN_P,
-        x,
-        fields.pack(settings, x.ndim),
+    params = SampleParams(
+        implementation=implementation,
         axes=(x.ndim - 1,),
         given=tuple(value is not None for value in filters),
         searches=(top_k is not None) + (top_p is not None),
-        implementation=implementation,
     )
+    op = SAMPLE if min_p is None else SAMPLE_WITH_MIN_P
+    return bind(op, Operands(x, fields.pack(settings, x.ndim)), params)

@@ -1,27 +1,31 @@
-"""softmax and log_softmax."""
+"""The ops behind `softmax` and `log_softmax`."""
 
+import dataclasses
 import functools
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.interpreters import ad
+from jax.typing import ArrayLike
 
-from jax_metal_ops._src import arguments, compat, dtypes
+from jax_metal_ops._src import arguments, compat, dispatch, dtypes
 from jax_metal_ops._src.arguments import Axes, Axis
 from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.core import shards, transfers
-from jax_metal_ops._src.core.choice import Work
-from jax_metal_ops._src.core.derivatives import is_zero
-from jax_metal_ops._src.core.numerics import keep
-from jax_metal_ops._src.core.op import Op
-from jax_metal_ops._src.core.primitive import bind
-from jax_metal_ops._src.core.rounding import less_peak, widened
-from jax_metal_ops._src.ops.softmax import family
-from jax_metal_ops._src.ops.softmax.family import Modifiers
+from jax_metal_ops._src.compat import Aval
+from jax_metal_ops._src.numerics import masked, minus_max, widened
+from jax_metal_ops._src.ops.softmax import crossovers, xla_form
+from jax_metal_ops._src.ops.softmax.operands import (
+    Modifiers,
+    Operands,
+    SoftmaxParams,
+    TangentOperands,
+    modifiers_of,
+)
 from jax_metal_ops._src.ops.softmax.tangents import LOG_SOFTMAX_JVP, SOFTMAX_TANGENT, TangentMap
+from jax_metal_ops._src.primitives import Candidates, Op, bind
+from jax_metal_ops._src.sharding import Shard
 
 
 def _causal_lengths(name: str, shape: tuple[int, ...], axes: Axes) -> Array:
@@ -41,35 +45,44 @@ def _scale_operand(name: str, scale: Array, ndim: int, dtype: np.dtype) -> Array
     return lax.broadcast_to_rank(scale.astype(jnp.finfo(dtypes.arithmetic(dtype)).dtype), ndim)
 
 
-def _below_peak(x: Array, live: Array | None, axes: Axes, dtype: np.dtype) -> Array:
-    """Subtracts the peak in integers, whose differences a float might not hold."""
-    peak = jnp.max(x, axes, keepdims=True, initial=np.iinfo(x.dtype).min, where=live)
-    return -lax.bitcast_convert_type(peak - x, np.dtype(f"u{x.dtype.itemsize}")).astype(dtype)
+def _below_max(x: Array, live: Array | None, axes: Axes, dtype: np.dtype) -> Array:
+    """Subtracts each line's max from integers before the cast, which could round them."""
+    line_max = jnp.max(x, axes, keepdims=True, initial=np.iinfo(x.dtype).min, where=live)
+    return -lax.bitcast_convert_type(line_max - x, np.dtype(f"u{x.dtype.itemsize}")).astype(dtype)
 
 
-def _from_likeliest(x: Array, modifiers: Modifiers, axes: Axes) -> Array:
-    """Each entry less the likeliest in its line, since softmax would only cancel that part.
+def _from_likeliest(x: Array, live: Array | None, scale: Array, axes: Axes) -> Array:
+    """Subtracts the likeliest entry of each line, since the softmax would only cancel that part.
 
-    One that is masked or -inf has no weight, and gives 0 to keep NaN out of the scale's gradient.
+    An entry that is masked or -inf has no weight. It gives 0, to keep NaN out of the scale's
+    gradient.
     """
-    counts = keep(modifiers.live(x.shape), jnp.isfinite(x), False)
-    sign = jnp.where(modifiers.scale < 0, -1, 1).astype(x.dtype)
+    counts = masked(live, jnp.isfinite(x), False)
+    sign = jnp.where(scale < 0, -1, 1).astype(x.dtype)
     lowest = jnp.finfo(x.dtype).min
-    signed = keep(counts, x * sign, lowest)
-    peak = jnp.max(lax.stop_gradient(signed), axes, keepdims=True, initial=lowest)
-    return keep(counts, jnp.maximum(less_peak(signed, peak), lowest) * sign)
+    signed = masked(counts, x * sign, lowest)
+    line_max = jnp.max(lax.stop_gradient(signed), axes, keepdims=True, initial=lowest)
+    return masked(counts, jnp.maximum(minus_max(signed, line_max), lowest) * sign)
 
 
-class Normalization(Op):
+@dataclasses.dataclass(eq=False, repr=False)
+class Softmax(Op[Operands[Array], Operands[Aval], SoftmaxParams]):
     target = "jax_metal_ops_softmax"
+
     log: bool
     tangent_map: TangentMap
 
-    @transfers.of_numbers_allowed
+    @arguments.allows_scalar_transfers
     def apply(
-        self, x: Any, axis: Axis, where: Any, scale: Any, is_causal: bool, implementation: Choice
+        self,
+        x: ArrayLike,
+        axis: Axis,
+        where: ArrayLike | None,
+        scale: ArrayLike | None,
+        is_causal: bool,
+        implementation: Choice,
     ) -> Array:
-        """Checks the public function's arguments."""
+        """Checks the public function's arguments, and applies the op."""
         check_implementation(implementation)
         arrays = (
             arguments.array(self.name, x),
@@ -79,7 +92,9 @@ class Normalization(Op):
         return self._apply(arguments.static_axis(axis), bool(is_causal), implementation, *arrays)
 
     @functools.partial(jax.jit, static_argnums=range(4), inline=compat.INLINE_EARLY)
-    def _apply(self, axis: Any, is_causal: bool, implementation: Choice, *arrays: Any) -> Array:
+    def _apply(
+        self, axis: Axes | None, is_causal: bool, implementation: Choice, *arrays: ArrayLike | None
+    ) -> Array:
         x, where, scale = jax.tree.map(jnp.asarray, arrays)
         if x.dtype == np.bool_:
             raise TypeError(f"{self.name} does not accept dtype bool")
@@ -92,75 +107,76 @@ class Normalization(Op):
             _causal_lengths(self.name, x.shape, axes) if is_causal else None,
         )
         if x.dtype != dtype and x.dtype.itemsize >= 4 and scale is None:
-            x = _below_peak(x, modifiers.live(x.shape), axes, dtype)
-        return bind(self, x.astype(dtype), *modifiers, axes=axes, implementation=implementation)[0]
+            x = _below_max(x, modifiers.live(x.shape), axes, dtype)
+        params = SoftmaxParams(axes=axes, implementation=implementation)
+        return bind(self, Operands(x.astype(dtype), *modifiers), params)[0]
 
-    def result_types(self, x: Any, *_: Any, **__: Any) -> list[Any]:
-        return [x.update(weak_type=False)]
+    def result_types(self, x: Operands[Aval], params: SoftmaxParams) -> list[Aval]:
+        return [x.input.update(weak_type=False)]
 
-    def work(self, *types: Any, is_reread: bool = False, **params: Any) -> Work:
-        work = super().work(*types, **params)._replace(is_reread=is_reread)
-        return work if Modifiers(*types[1:]).lengths is None else work._replace(kind="causal")
+    def work(self, x: Operands[Aval], params: SoftmaxParams) -> dispatch.Work:
+        table = self.crossovers if x.lengths is None else crossovers.CAUSAL
+        work = dispatch.Work.on_lines(table, x.input.dtype, x.input.shape, params.axes)
+        return work._replace(is_reread=params.is_reread)
 
-    def may_overwrite(
-        self, is_computed: bool, x: Any, *modifiers: Any, is_reread: bool = False, **_: Any
-    ) -> bool:
+    def may_overwrite(self, x: Operands[Aval], params: SoftmaxParams, is_computed: bool) -> bool:
         """Scaled or masked scores are seldom used again. A matrix product's logits often are."""
-        return not is_reread and (is_computed or any(each is not None for each in modifiers))
+        return not params.is_reread and (is_computed or any(each is not None for each in x[1:]))
 
-    def portable(self, x: Array, *rest: Any, axes: Axes, **_: Any) -> list[Array]:
-        return [family.plain(x, Modifiers(*rest), axes, self.log).astype(x.dtype)]
+    def candidates(
+        self, x: Operands[Aval], params: SoftmaxParams
+    ) -> Candidates[Operands[Array], SoftmaxParams]:
+        found = [*dispatch.KERNELS]
+        is_plain = not self.log and x.scale is None and dtypes.is_float(x.input.dtype)
+        if is_plain and len(params.axes) == 1:
+            found.append(dispatch.mps(self.as_jax_writes_it))
+        if xla_form.suits_two_passes(x.input, x.scale, params.axes):
+            found.append(dispatch.xla(self.in_two_passes, "cuda"))
+        return [*found, dispatch.xla(self.xla_form)]
 
-    def cuda_form(self, x: Any, *rest: Any, axes: Axes, **_: Any) -> Any:
-        def form(x: Array, *rest: Any, **_: Any) -> list[Array]:
-            return [family.in_two_passes(x, Modifiers(*rest), axes, self.log).astype(x.dtype)]
+    def xla_form(self, x: Operands[Array], params: SoftmaxParams) -> list[Array]:
+        y = xla_form.softmax(x.input, modifiers_of(x), params.axes, self.log)
+        return [y.astype(x.input.dtype)]
 
-        return form if family.suits_two_passes(x, Modifiers(*rest), axes) else None
+    def in_two_passes(self, x: Operands[Array], params: SoftmaxParams) -> list[Array]:
+        y = xla_form.in_two_passes(x.input, modifiers_of(x), params.axes, self.log)
+        return [y.astype(x.input.dtype)]
 
-    def mps_form(self, x: Any, *rest: Any, axes: Axes, **_: Any) -> Any:
-        """The plugin matches the steps of JAX's own softmax along one axis, and no others."""
+    def as_jax_writes_it(self, x: Operands[Array], params: SoftmaxParams) -> list[Array]:
+        """The jax-mps plugin recognises only the steps of JAX's own softmax, along one axis."""
+        live, dtype = modifiers_of(x).live(x.input.shape), x.input.dtype
+        z = masked(live, x.input.astype(dtypes.arithmetic(dtype)), -np.inf)
+        return [masked(live, jax.nn.softmax(z, params.axes)).astype(dtype)]
 
-        def form(x: Array, *rest: Any, **_: Any) -> list[Array]:
-            live = Modifiers(*rest).live(x.shape)
-            z = keep(live, x.astype(dtypes.arithmetic(x.dtype)), -np.inf)
-            return [keep(live, jax.nn.softmax(z, axes)).astype(x.dtype)]
+    def across_shards(self, shard: Shard, x: Operands[Array], params: SoftmaxParams) -> list[Array]:
+        y = xla_form.merged(shard, x.input, modifiers_of(x).within(shard), params, self.log)
+        return [y.astype(x.input.dtype)]
 
-        is_plain = not self.log and Modifiers(*rest).scale is None and dtypes.is_float(x.dtype)
-        return form if is_plain and len(axes) == 1 else None
+    def jvp(
+        self, x: Operands[Array], dots: Mapping[str, Array], params: SoftmaxParams
+    ) -> tuple[list[Array], list[Array]]:
+        modifiers, at_logits = modifiers_of(x), self.tangent_map.at_logits
+        [y] = bind(self, x, dataclasses.replace(params, is_reread=at_logits))
+        if x.scale is None or "scale" not in dots:
+            operands = TangentOperands(x.input if at_logits else y, dots["input"], *modifiers)
+            return [y], bind(self.tangent_map, operands, params)
 
-    def across_shards(
-        self, shard: shards.Shard, x: Array, *rest: Any, **params: Any
-    ) -> list[Array]:
-        own = Modifiers(*rest).within(shard)
-        return [family.merged(shard, x, own, log=self.log, **params).astype(x.dtype)]
-
-    def jvp(self, operands: Any, tangents: Any, **params: Any) -> tuple[list[Array], list[Array]]:
-        (x, *rest), (x_dot, _, scale_dot, _) = operands, tangents
-        modifiers, at_logits = Modifiers(*rest), self.tangent_map.at_logits
-        reread = {"is_reread": True} if at_logits else {}  # by the tangent map
-        [y] = bind(self, *operands, **params | reread)
-        if is_zero(scale_dot):
-            x_dot = ad.instantiate_zeros(x_dot)
-            return [y], bind(self.tangent_map, x if at_logits else y, x_dot, *modifiers, **params)
-
-        # The tangent of x * scale, in f32 at least.
-        x = widened(x)
-        wide = x.dtype
-        scale = modifiers.scale.astype(wide)
-        offsets = _from_likeliest(x, modifiers, params["axes"])
-        z_dot = offsets * scale_dot.astype(wide)
-        if not is_zero(x_dot):
-            z_dot += x_dot.astype(wide) * scale
+        # The scale moves too, so we map the tangent of `input * scale`, in f32 at least.
+        logits = widened(x.input)
+        wide = logits.dtype
+        scale = x.scale.astype(wide)
+        offsets = _from_likeliest(logits, modifiers.live(y.shape), x.scale, params.axes)
+        z_dot = offsets * dots["scale"].astype(wide)
+        if "input" in dots:
+            z_dot += dots["input"].astype(wide) * scale
         if at_logits:
-            at = jnp.where(jnp.isfinite(x), offsets * scale, lax.stop_gradient(x * scale))
+            at = jnp.where(jnp.isfinite(logits), offsets * scale, lax.stop_gradient(logits * scale))
         else:
-            # Weights rounded to a half dtype do not sum to 1, so x's offset would not cancel.
-            [at] = [y] if wide == y.dtype else bind(self, x, *modifiers, **params)
-        [y_dot] = bind(self.tangent_map, at, z_dot, *modifiers._replace(scale=None), **params)
-        return [y], [y_dot.astype(y.dtype)]
+            # Weights rounded to half precision do not sum to 1, so the offsets would not cancel.
+            [at] = [y] if wide == y.dtype else bind(self, x._replace(input=logits), params)
+        operands = TangentOperands(at, z_dot, x.mask, None, x.lengths)
+        return [y], [bind(self.tangent_map, operands, params)[0].astype(y.dtype)]
 
 
-SOFTMAX = Normalization("softmax", log=False, costs_like="softmax", tangent_map=SOFTMAX_TANGENT)
-LOG_SOFTMAX = Normalization(
-    "log_softmax", log=True, costs_like="log_softmax", tangent_map=LOG_SOFTMAX_JVP
-)
+SOFTMAX = Softmax("softmax", crossovers.SOFTMAX, log=False, tangent_map=SOFTMAX_TANGENT)
+LOG_SOFTMAX = Softmax("log_softmax", crossovers.LOG_SOFTMAX, log=True, tangent_map=LOG_SOFTMAX_JVP)

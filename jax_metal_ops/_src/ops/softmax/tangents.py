@@ -1,113 +1,121 @@
-"""The tangent maps of softmax and log_softmax. Each is linear in `g`, at a point `at`."""
+"""The derivatives of softmax and log_softmax, as ops that are linear in a tangent `g`."""
 
-from collections.abc import Callable
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.interpreters import ad
 
+from jax_metal_ops._src import arguments, dispatch, primitives
 from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.core import shards, sums, transfers
-from jax_metal_ops._src.core.derivatives import is_zero
-from jax_metal_ops._src.core.numerics import keep
-from jax_metal_ops._src.core.op import Op, missing
-from jax_metal_ops._src.core.primitive import bind
+from jax_metal_ops._src.compat import Aval
 from jax_metal_ops._src.dtypes import arithmetic
-from jax_metal_ops._src.ops.softmax import family
-from jax_metal_ops._src.ops.softmax.family import Modifiers
+from jax_metal_ops._src.numerics import fenced_sum, masked, spread
+from jax_metal_ops._src.ops.softmax import crossovers, xla_form
+from jax_metal_ops._src.ops.softmax.operands import Modifiers, TangentOperands, modifiers_of
+from jax_metal_ops._src.primitives import Candidates, LineParams, Op, Tangent, bind
+from jax_metal_ops._src.sharding import Shard
 
-# Sums over each line, giving an array that broadcasts against the lines.
-Total = Callable[[Any], Any]
+# It sums over each line, and gives an array that broadcasts against the lines.
+Total = Callable[[Array], Array]
 
 
 def _total_along(axes: Axes) -> Total:
-    return lambda x: sums.spread(sums.total(x, axes, keepdims=True), x)
+    return lambda x: spread(fenced_sum(x, axes, keepdims=True), x)
 
 
-class TangentMap(Op):
-    target, costs_like = "jax_metal_ops_softmax_tangent", "log_backward"
+@dataclasses.dataclass(eq=False, repr=False)
+class TangentMap(Op[TangentOperands[Array], TangentOperands[Aval], LineParams]):
+    target = "jax_metal_ops_softmax_tangent"
     is_derivative = True
-    at_logits: bool  # or else `at` is the softmax's result
-    transposed: "TangentMap"
-    # (p, g, total), without the scale. `p` is the softmax's result.
-    formula = missing("formula")
 
-    def result_types(self, at: Any, *_: Any, **__: Any) -> list[Any]:
-        return [at.update(weak_type=False)]
+    at_logits: bool  # The input is the logits if so. Otherwise it is the softmax's result.
+    # It takes the softmax's result `p`, the tangent `g` and a `Total`, and leaves out the scale.
+    formula: Callable[[Array, Array, Total], Array]
+
+    def result_types(self, x: TangentOperands[Aval], params: LineParams) -> list[Aval]:
+        return [x.input.update(weak_type=False)]
+
+    def work(self, x: TangentOperands[Aval], params: LineParams) -> dispatch.Work:
+        return dispatch.Work.on_lines(self.crossovers, x.input.dtype, x.input.shape, params.axes)
+
+    def candidates(
+        self, x: TangentOperands[Aval], params: LineParams
+    ) -> Candidates[TangentOperands[Array], LineParams]:
+        found = [*dispatch.KERNELS]
+        if self.at_logits and xla_form.suits_two_passes(x.input, x.scale, params.axes):
+            found.append(dispatch.xla(self.in_two_passes, "cuda"))
+        return [*found, dispatch.xla(self.xla_form)]
 
     def _finish(self, p: Array, g: Array, modifiers: Modifiers, total: Total) -> list[Array]:
         live, dtype = modifiers.live(p.shape), g.dtype
-        p, g = (keep(live, v).astype(arithmetic(dtype)) for v in (p, g))
+        p, g = (masked(live, v).astype(arithmetic(dtype)) for v in (p, g))
         out = self.formula(p, g, total)
         if modifiers.scale is not None:
             out = out * modifiers.scale.astype(out.dtype)
-        return [keep(live, out).astype(dtype)]
+        return [masked(live, out).astype(dtype)]
 
-    def portable(self, at: Array, g: Array, *rest: Any, axes: Axes, **_: Any) -> list[Array]:
-        p = at
+    def xla_form(self, x: TangentOperands[Array], params: LineParams) -> list[Array]:
+        p, modifiers = x.input, modifiers_of(x)
         if self.at_logits:
-            p = family.plain(at, Modifiers(*rest), axes, for_derivative=True)
-        return self._finish(p, g, Modifiers(*rest), _total_along(axes))
+            p = xla_form.softmax(x.input, modifiers, params.axes, for_derivative=True)
+        return self._finish(p, x.tangent, modifiers, _total_along(params.axes))
 
-    def cuda_form(self, at: Any, g: Any, *rest: Any, axes: Axes, **_: Any) -> Any:
-        """It repeats the forward pass's steps, so that XLA takes them once."""
-
-        def form(at: Array, g: Array, *rest: Any, **_: Any) -> list[Array]:
-            p = family.in_two_passes(at, Modifiers(*rest), axes)
-            return self._finish(p, g, Modifiers(*rest), _total_along(axes))
-
-        suits = self.at_logits and family.suits_two_passes(at, Modifiers(*rest), axes)
-        return form if suits else None
+    def in_two_passes(self, x: TangentOperands[Array], params: LineParams) -> list[Array]:
+        """Repeats the steps of the forward pass, so that XLA can take them once for both."""
+        p = xla_form.in_two_passes(x.input, modifiers_of(x), params.axes)
+        return self._finish(p, x.tangent, modifiers_of(x), _total_along(params.axes))
 
     def across_shards(
-        self, shard: shards.Shard, at: Array, g: Array, *rest: Any, **params: Any
-    ) -> Any:
-        own, axes = Modifiers(*rest).within(shard), params["axes"]
-        p = family.merged(shard, at, own, **params) if self.at_logits else at
-        names = shard.across(axes)
-        return self._finish(p, g, own, lambda x: lax.psum(jnp.sum(x, axes, keepdims=True), names))
+        self, shard: Shard, x: TangentOperands[Array], params: LineParams
+    ) -> list[Array]:
+        def total(terms: Array) -> Array:
+            own = jnp.sum(terms, params.axes, keepdims=True)
+            return lax.psum(own, shard.mesh_axes(params.axes))
 
-    @transfers.of_numbers_allowed
-    def jvp(self, operands: Any, tangents: Any, **params: Any) -> tuple[list[Array], list[Any]]:
-        at, g, mask, scale, lengths = operands
-        at_dot, g_dot, _, scale_dot, _ = tangents
+        modifiers = modifiers_of(x).within(shard)
+        p = xla_form.merged(shard, x.input, modifiers, params) if self.at_logits else x.input
+        return self._finish(p, x.tangent, modifiers, total)
 
-        def linear(g: Array) -> Array:
-            return bind(self, at, g, mask, scale, lengths, **params)[0]
+    @arguments.allows_scalar_transfers
+    def jvp(
+        self, x: TangentOperands[Array], dots: Mapping[str, Array], params: LineParams
+    ) -> tuple[list[Array], list[Array]]:
+        def by_jax(name: str) -> Array:
+            def of_one(value: Array) -> Array:
+                return self.xla_form(x._replace(**{name: value}), params)[0]
 
-        # The other terms appear only in second derivatives, and XLA has them.
-        def plain(at: Array, scale: Array) -> Array:
-            return self.portable(at, g, mask, scale, lengths, **params)[0]
+            return jax.jvp(of_one, (getattr(x, name),), (dots[name],))[1]
 
-        terms = [] if is_zero(g_dot) else [linear(g_dot)]
-        if not is_zero(at_dot):
-            terms.append(jax.jvp(lambda at: plain(at, scale), (at,), (at_dot,))[1])
-        if not is_zero(scale_dot):
-            terms.append(jax.jvp(lambda scale: plain(at, scale), (scale,), (scale_dot,))[1])
-        out = linear(g)
-        return [out], [sum(terms[1:], terms[0]) if terms else jnp.zeros_like(out)]
+        terms = bind(self, x._replace(tangent=dots["tangent"]), params) if "tangent" in dots else []
+        # The other terms appear only in second derivatives, so they are left to XLA.
+        terms += (by_jax(name) for name in dots if name != "tangent")
+        return bind(self, x, params), [sum(terms[1:], terms[0])]
 
-    def transpose(self, cotangents: Any, at: Array, g: Any, *rest: Any, **params: Any) -> list[Any]:
-        if is_zero(cotangents[0]):
-            g_bar: Any = ad.Zero(g.aval)
-        else:
-            [g_bar] = bind(self.transposed, at, *cotangents, *rest, **params)
-        return [None, g_bar, *(None for _ in rest)]
+    def transpose(
+        self,
+        cotangents: Sequence[Tangent],
+        x: TangentOperands[Array],
+        linear: Mapping[str, Aval],
+        params: LineParams,
+    ) -> dict[str, Array]:
+        if (cotangent := primitives.nonzero(cotangents[0])) is None:
+            return {}
+        return {"tangent": bind(_TRANSPOSES[self], x._replace(tangent=cotangent), params)[0]}
 
 
 SOFTMAX_TANGENT = TangentMap(
-    "softmax_tangent",
-    at_logits=False,
-    costs_like="backward",
-    formula=lambda p, g, total: p * (g - total(p * g)),
+    "softmax_tangent", crossovers.BACKWARD, False, lambda p, g, total: p * (g - total(p * g))
 )
 LOG_SOFTMAX_JVP = TangentMap(
-    "log_softmax_jvp", at_logits=True, formula=lambda p, g, total: g - total(p * g)
+    "log_softmax_jvp", crossovers.LOG_BACKWARD, True, lambda p, g, total: g - total(p * g)
 )
 LOG_SOFTMAX_VJP = TangentMap(
-    "log_softmax_vjp", at_logits=True, formula=lambda p, g, total: g - p * total(g)
+    "log_softmax_vjp", crossovers.LOG_BACKWARD, True, lambda p, g, total: g - p * total(g)
 )
-SOFTMAX_TANGENT.transposed = SOFTMAX_TANGENT
-LOG_SOFTMAX_JVP.transposed, LOG_SOFTMAX_VJP.transposed = LOG_SOFTMAX_VJP, LOG_SOFTMAX_JVP
+_TRANSPOSES = {
+    SOFTMAX_TANGENT: SOFTMAX_TANGENT,
+    LOG_SOFTMAX_JVP: LOG_SOFTMAX_VJP,
+    LOG_SOFTMAX_VJP: LOG_SOFTMAX_JVP,
+}

@@ -1,82 +1,95 @@
 """The op behind `top_k`. It works along the last axis."""
 
+import dataclasses
 import functools
-from typing import Any
+from collections.abc import Mapping
+from typing import Generic, NamedTuple, TypeVar
 
+import _jax_metal_ops as native
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.interpreters import ad
+from jax.typing import ArrayLike
 
-from jax_metal_ops._src import arguments, compat, dtypes
+from jax_metal_ops._src import arguments, compat, dispatch, dtypes, sharding
+from jax_metal_ops._src.arguments import Size
 from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.core import placement, shards, transfers
-from jax_metal_ops._src.core.choice import Work
-from jax_metal_ops._src.core.derivatives import is_zero
-from jax_metal_ops._src.core.op import Op
-from jax_metal_ops._src.core.primitive import bind
+from jax_metal_ops._src.compat import Aval
+from jax_metal_ops._src.ops.top_k import crossovers
+from jax_metal_ops._src.primitives import LineParams, Op, bind
+from jax_metal_ops._src.sharding import Shard
 
-# As in csrc/families/top_k.h.
-_MOST_ON_GPU = 2**15
+T = TypeVar("T")
 
 
-class TopK(Op):
-    target, xla_gathers = "jax_metal_ops_top_k", True
+class Operands(NamedTuple, Generic[T]):
+    input: T
 
-    def run(self, x: Array, k: Any, implementation: Choice) -> list[Array]:
-        return bind(self, x, axes=(x.ndim - 1,), k=k, implementation=implementation)
 
-    def result_types(self, x: Any, *, k: Any, **_: Any) -> list[Any]:
-        values = compat.retyped(x, (*compat.explicit_spec(x)[:-1], None), shape=(*x.shape[:-1], k))
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TopKParams(LineParams):
+    k: Size
+
+
+class TopK(Op[Operands[Array], Operands[Aval], TopKParams]):
+    target = "jax_metal_ops_top_k"
+    split_axes = ("length",)
+    xla_gathers = True
+
+    def run(self, x: Array, k: Size, implementation: Choice) -> list[Array]:
+        params = TopKParams(axes=(x.ndim - 1,), k=k, implementation=implementation)
+        return bind(self, Operands(x), params)
+
+    def result_types(self, x: Operands[Aval], params: TopKParams) -> list[Aval]:
+        spec = (*compat.explicit_spec(x.input)[:-1], None)
+        values = compat.retyped(x.input, spec, shape=(*x.input.shape[:-1], params.k))
         return [values, values.update(dtype=np.dtype(np.int32), weak_type=False)]
 
-    def obstacle(self, on_gpu: bool, x: Any, *, k: Any, **_: Any) -> str | None:
-        if not on_gpu:
-            return None
-        if x.dtype.itemsize > 4:
-            return f"top_k of {x.dtype}"
-        return f"a k over {_MOST_ON_GPU}" if isinstance(k, int) and k > _MOST_ON_GPU else None
+    def unsupported(self, x: Operands[Aval], params: TopKParams, on_gpu: bool) -> str | None:
+        if on_gpu and x.input.dtype.itemsize > 4:
+            return f"top_k of {x.input.dtype}"
+        if on_gpu and isinstance(params.k, int) and params.k > native.most_top_k_on_gpu:
+            return f"a k over {native.most_top_k_on_gpu}"
+        return None
 
-    def work(self, *types: Any, **params: Any) -> Work:
-        return super().work(*types, **params)._replace(selected=params["k"])
+    def work(self, x: Operands[Aval], params: TopKParams) -> dispatch.Work:
+        work = dispatch.Work.on_lines(self.crossovers, x.input.dtype, x.input.shape, params.axes)
+        return work._replace(selected=params.k)
 
-    def portable(self, x: Array, *, k: Any, **_: Any) -> list[Array]:
-        return list(lax.top_k(x, k))
+    def xla_form(self, x: Operands[Array], params: TopKParams) -> list[Array]:
+        return list(lax.top_k(x.input, params.k))
 
-    def across_shards(
-        self, shard: shards.Shard, x: Array, *, k: int, implementation: Choice, **_: Any
-    ) -> list[Array]:
-        """The candidates line up in the shards' order, so ties keep theirs."""
-        last = x.ndim - 1
-        values, positions = self.run(x, min(k, x.shape[last]), implementation)
-        positions += shard.number(last).astype(np.int32) * np.int32(x.shape[last])
-        # As bits, since XLA may widen halves for a collective, and so change a NaN.
+    def across_shards(self, shard: Shard, x: Operands[Array], params: TopKParams) -> list[Array]:
+        """Selects from every shard's own top k. Those line up in order, so ties keep theirs."""
+        [last], length = params.axes, shard.shape[-1]
+        values, positions = self.run(x.input, min(params.k, length), params.implementation)
+        positions += shard.position(last).astype(np.int32) * np.int32(length)
+        # They travel as bits, since XLA may widen half precision for a collective and change a NaN.
         bits, positions = lax.all_gather(
-            (dtypes.bits_of(values), positions), shard.across([last]), axis=last, tiled=True
+            (dtypes.bits_of(values), positions), shard.mesh_axes([last]), axis=last, tiled=True
         )
-        values, chosen = self.run(bits.view(x.dtype), k, implementation)
+        values, chosen = self.run(bits.view(x.input.dtype), params.k, params.implementation)
         return [values, _taken(positions, chosen)]
 
-    @transfers.of_numbers_allowed
-    def jvp(self, operands: Any, tangents: Any, **params: Any) -> tuple[list[Array], list[Any]]:
-        results, [x_dot] = bind(self, *operands, **params), tangents
-        types = [compat.typeof(x) for x in results]
-        dots: list[Any] = [ad.Zero(aval.to_tangent_aval()) for aval in types]
-        if not is_zero(x_dot) and dtypes.is_float(types[0].dtype):
-            take = placement.untyped(lambda *a: [_taken(*a)], [compat.typeof(x_dot)], types[:1])
-            dots[:1] = take(x_dot, results[1])
-        return results, dots
+    @arguments.allows_scalar_transfers
+    def jvp(
+        self, x: Operands[Array], dots: Mapping[str, Array], params: TopKParams
+    ) -> tuple[list[Array], list[Array]]:
+        values, positions = bind(self, x, params)
+        types = [compat.typeof(dots["input"])], [compat.typeof(values)]
+        take = sharding.with_auto_sharding(lambda *arrays: [_taken(*arrays)], *types)
+        return [values, positions], take(dots["input"], positions)
 
 
 def _taken(x: Array, positions: Array) -> Array:
     return jnp.take_along_axis(x, positions, -1, mode="promise_in_bounds")
 
 
-TOP_K = TopK("top_k", costs_like="top_k")
+TOP_K = TopK("top_k", crossovers.TOP_K)
 
 
-def top_k(operand: Any, k: Any, axis: Any, implementation: Choice) -> tuple[Array, Array]:
+def top_k(operand: ArrayLike, k: Size, axis: int, implementation: Choice) -> tuple[Array, Array]:
     check_implementation(implementation)
     k = k if jax.export.is_symbolic_dim(k) else arguments.static_integer("top_k: k", k)
     axis = arguments.static_integer("top_k: axis", axis)
@@ -84,7 +97,7 @@ def top_k(operand: Any, k: Any, axis: Any, implementation: Choice) -> tuple[Arra
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=compat.INLINE_EARLY)
-def _top_k(x: Array, k: Any, axis: int, implementation: Choice) -> tuple[Array, Array]:
+def _top_k(x: Array, k: Size, axis: int, implementation: Choice) -> tuple[Array, Array]:
     x = jnp.asarray(x)
     if dtypes.is_complex(x.dtype):
         raise ValueError("top_k: the operand must not be complex")

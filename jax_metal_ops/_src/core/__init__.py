@@ -1,1 +1,0 @@
-"""What every op shares: primitives, the choice of implementation, custom calls and sharding."""

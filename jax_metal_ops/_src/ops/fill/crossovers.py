@@ -1,0 +1,9 @@
+"""The calls in which the kernels of the fills beat XLA."""
+
+from jax_metal_ops._src.dispatch import Crossovers
+from jax_metal_ops._src.dispatch.crossovers import FLOATS, HALF, Crossover, at_least, fused_or_not
+
+FULL = Crossovers(
+    "full", cpu=[Crossover("halves", 2**16, dtypes=HALF)], cuda=[Crossover("stored", 2**24)]
+)
+TRIG = Crossovers("trig", cpu=[fused_or_not("any", 2**12, lengths=at_least(16), dtypes=FLOATS)])

@@ -1,0 +1,92 @@
+"""The calls in which the kernels of the reductions beat XLA."""
+
+from jax_metal_ops._src import compat
+from jax_metal_ops._src.dispatch import Crossovers
+from jax_metal_ops._src.dispatch.crossovers import (
+    COLUMNS,
+    FLOATS,
+    HALF,
+    HUGE,
+    INTEGERS,
+    ROWS,
+    WIDE,
+    Crossover,
+    at_least,
+    fused_or_not,
+    up_to,
+)
+
+_ODD = at_least(3, 2)
+# On the CPU, these versions of XLA take tens of times longer over a few very wide rows.
+FEW_WIDE_ROWS = fused_or_not(
+    "wide",
+    2**17,
+    lengths=up_to(48),
+    widths=at_least(20_000),
+    versions=compat.Versions((0, 9, 1), (0, 11)),
+)
+# Sums and extrema do little arithmetic, and XLA reads their long rows as fast as memory allows.
+_LIGHT_ON_CPU = (
+    Crossover("columns", 2**15, lengths=at_least(4), widths=COLUMNS, dtypes=FLOATS),
+    Crossover("brief", 2**15, lengths=up_to(12), widths=ROWS, dtypes=FLOATS),
+    fused_or_not("short", 2**13, lengths=up_to(4), widths=ROWS, dtypes=FLOATS),
+    fused_or_not("narrow", 2**13, lengths=at_least(48), widths=range(2, 5), dtypes=FLOATS),
+    FEW_WIDE_ROWS,
+)
+_LIGHT_ON_CUDA = [Crossover("odd", HUGE, lengths=at_least(1024), widths=_ODD, dtypes=HALF)]
+
+NO_GAIN = Crossovers("any")  # These kernels never gain enough to make up for the lost fusion.
+ARGMAX = Crossovers(
+    "argmax",
+    cpu=[
+        Crossover("stored", 2**12),
+        fused_or_not("computed", 2**12, lengths=at_least(10), dtypes=FLOATS),
+        fused_or_not("integers", 2**12, lengths=at_least(32)),
+    ],
+    cuda=[
+        fused_or_not("short", 2**17, lengths=(2, 4, 8), widths=ROWS),
+        fused_or_not("sixteen", 2**20, lengths=(16,), widths=ROWS),
+        Crossover("rows", 2**20, lengths=range(32, 193), widths=ROWS),
+        Crossover("halves", 2**23, lengths=at_least(1024), dtypes=HALF, widths=ROWS),
+        Crossover("columns", 2**24, lengths=at_least(32), widths=COLUMNS),
+    ],
+)
+LOGSUMEXP = Crossovers(
+    "logsumexp",
+    cpu=[fused_or_not("any", 2**12)],
+    cuda=[
+        Crossover("rows", 2**14, lengths=at_least(16), widths=ROWS),
+        Crossover("columns", 2**17, lengths=at_least(18)),
+        Crossover("short", 2**19, lengths=at_least(6)),
+        Crossover("shortest", 2**21, widths=ROWS, dtypes=WIDE),
+    ],
+)
+MAX = Crossovers(
+    "max",
+    cpu=[
+        # In these versions XLA's max loses NaN, so the XLA form needs a second pass to find one.
+        fused_or_not("nan", 2**13, dtypes=FLOATS, versions=compat.LOSES_NAN),
+        fused_or_not("halves", 2**16, lengths=at_least(128), dtypes=HALF),
+        Crossover("integers", 2**15, lengths=at_least(32), dtypes=(INTEGERS,)),
+        *_LIGHT_ON_CPU,
+    ],
+    cuda=_LIGHT_ON_CUDA,
+)
+SUM = Crossovers(
+    "sum",
+    cpu=[
+        Crossover("halves", 2**16, lengths=at_least(24), dtypes=HALF),
+        Crossover("integers", 2**18, lengths=at_least(32), widths=at_least(8), dtypes=(INTEGERS,)),
+        *_LIGHT_ON_CPU,
+    ],
+    cuda=_LIGHT_ON_CUDA,
+)
+VAR = Crossovers(
+    "var",
+    cpu=[fused_or_not("any", 2**13), fused_or_not("columns", 2**12, widths=COLUMNS)],
+    cuda=[
+        Crossover("long", 2**17, lengths=at_least(16385), widths=ROWS),
+        Crossover("columns", 2**21, lengths=at_least(40), widths=COLUMNS),
+        Crossover("tall", 2**17, lengths=at_least(900), widths=at_least(64)),
+    ],
+)

@@ -1,0 +1,86 @@
+"""Sampling in plain JAX. It finds each row's cutoff by a search, and sorts nothing."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_metal_ops._src import sharding
+from jax_metal_ops._src.dtypes import bits_of, unsigned
+from jax_metal_ops._src.numerics import (
+    difference_over,
+    masked,
+    nan_unless,
+    widened,
+)
+from jax_metal_ops._src.ops.reduce import best
+from jax_metal_ops._src.ops.sample.crossovers import LONGEST_PAIRED_ROW
+
+
+class Filters(NamedTuple):
+    """The filters of a call, in the order in which they apply. One that is None has no effect."""
+
+    temperature: Any = 1.0
+    top_k: Any = None
+    top_p: Any = None
+    min_p: Any = None
+
+
+def _by_bisection(x: Array, weights: Array, target: Array) -> Array:
+    """Finds the largest entry such that those at or above it weigh at least `target`, which must be
+    positive. It settles one bit of that entry in each pass over the row."""
+    width = 8 * x.dtype.itemsize
+    sign = unsigned(x.dtype).type(1 << (width - 1))
+    bits = bits_of(masked(x != 0, x))
+    ordered = jnp.where(bits >= sign, ~bits, bits | sign)
+
+    def try_bit(position: Array, found: Array) -> Array:
+        trial = found | sign >> jnp.asarray(position, found.dtype)
+        weight = jnp.sum(masked(ordered >= trial, weights), -1, weights.dtype, keepdims=True)
+        return jnp.where(weight >= target, trial, found)
+
+    found = lax.fori_loop(0, width, try_bit, jnp.zeros_like(jnp.max(ordered, -1, keepdims=True)))
+    return jnp.where(found >= sign, found ^ sign, ~found).view(x.dtype)
+
+
+def _by_pairs(x: Array, weights: Array, target: Array) -> Array:
+    """Finds the same entry as `_by_bisection` by comparing all pairs, which suits short rows."""
+    is_above = x[..., None, :] >= sharding.split_only(x, range(x.ndim - 1))[..., None]
+    weight = jnp.sum(masked(is_above, weights[..., None, :]), -1, weights.dtype)
+    return jnp.max(masked(weight >= target, x, -np.inf), -1, keepdims=True)
+
+
+def draw(x: Array, noise: Array, filters: Filters, platform: str = "cpu") -> list[Array]:
+    """Gives each row's max and cutoff, and the position drawn. A filter has a last axis of size
+    1."""
+    temperature, top_k, top_p, min_p = filters
+    is_short = isinstance(x.shape[-1], int) and x.shape[-1] <= LONGEST_PAIRED_ROW[platform]
+    search = _by_pairs if is_short else _by_bisection
+    x = widened(x)
+    last = x.ndim - 1
+    row_max = best(x, None, (last,))
+    scores = masked(x != row_max, difference_over(x, row_max, temperature))
+    valid = (row_max > -np.inf) & (temperature >= 0) & (temperature < np.inf)
+
+    cutoff = jnp.full_like(row_max, jnp.finfo(x.dtype).min)
+    if top_k is not None:
+        live = (x > -np.inf).astype(top_k.dtype)
+        cuts = (top_k > 0) & (top_k < jnp.sum(live, -1, live.dtype, keepdims=True))
+        cutoff = jnp.where(cuts, search(x, live, top_k), cutoff)
+    if top_p is not None:
+        masses = masked(x >= cutoff, jnp.exp(scores))
+        # The max's own mass is 1, so a smaller target would change nothing.
+        target = jnp.maximum(top_p * jnp.sum(masses, -1, keepdims=True), 0.5)
+        cutoff = jnp.where(top_p < 1, jnp.maximum(cutoff, search(x, masses, target)), cutoff)
+        valid = valid & (top_p == top_p)
+    if min_p is not None:
+        is_likely = scores >= jnp.log(jnp.clip(min_p, jnp.finfo(x.dtype).tiny, 1))
+        least = jnp.min(jnp.where(is_likely, x, row_max), -1, keepdims=True)
+        cutoff = jnp.where(min_p > 0, jnp.maximum(cutoff, least), cutoff)
+        valid = valid & (min_p == min_p)
+    cutoff = nan_unless(valid, jnp.where(temperature == 0, row_max, cutoff))
+
+    noisy = scores + masked(temperature != 0, noise.astype(x.dtype))
+    position = lax.argmax(masked(x >= cutoff, noisy, -np.inf), last, np.int32)
+    return [jnp.concatenate([row_max, cutoff], -1), masked(valid[..., 0], position, -1)]

@@ -1,0 +1,55 @@
+"""Defines primitives that have no kernel, and exist to carry rules of our own."""
+
+from collections.abc import Callable, Sequence
+
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
+
+from jax_metal_ops._src import compat
+
+Rule = Callable[..., object]
+
+
+def define_primitive(
+    name: str,
+    function: Rule,
+    result_type: Rule,
+    batch: Rule | None = None,
+    transpose: Rule | None = None,
+    *,
+    lower: Rule | None = None,
+    multiple_results: bool = False,
+) -> Primitive:
+    """Defines a primitive that runs as `function`, unless it has a lowering rule of its own.
+
+    Without a batching rule, it must have one operand and work on each element by itself.
+    """
+    primitive = Primitive(f"jax_metal_ops_{name}")
+    primitive.multiple_results = multiple_results
+    primitive.def_impl(function)
+    primitive.def_abstract_eval(result_type)
+
+    def elementwise(xs: Sequence[Array], dims: Sequence[int], **params: object) -> object:
+        return primitive.bind(*xs, **params), dims[0]
+
+    compat.register_uncached_lowering(
+        primitive, lower or mlir.lower_fun(function, multiple_results)
+    )
+    compat.register_batching(primitive, batch or elementwise)
+    compat.register_for_shard_map(primitive)
+    if transpose:
+        ad.primitive_transposes[primitive] = transpose
+    return primitive
+
+
+def first_operand(x: object, *_: object, **__: object) -> object:
+    return x
+
+
+def identity_primitive(name: str, transpose: Rule, lower: Rule | None = None) -> Primitive:
+    """Defines a primitive that marks a place in a program, and the same place in its tangent."""
+    lower = lower or (lambda ctx, x, **_: [x])
+    primitive = define_primitive(name, first_operand, first_operand, None, transpose, lower=lower)
+    ad.defjvp(primitive, lambda tangent, _, **params: primitive.bind(tangent, **params))
+    return primitive

@@ -1,0 +1,97 @@
+"""One application of an op. It is the only parameter of the op's primitive."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import _jax_metal_ops as native
+import jax
+from jax.tree_util import PyTreeDef
+
+from jax_metal_ops._src.arguments import Axes
+from jax_metal_ops._src.primitives.axes import Declaration, NamedAxes, declarations, name_axes
+from jax_metal_ops._src.primitives.op import LineParams, Params, SomeOp
+
+
+def operand_names(operands: Any) -> tuple[str, ...]:
+    """Names the arrays in an op's operands, in the order in which JAX flattens them.
+
+    Those of a variadic operand end in ".0", ".1" and so on. A nested named tuple gives its own.
+    """
+    names: list[str] = []
+    for name, x in operands._asdict().items():
+        if type(x) is tuple:
+            names += (f"{name}.{i}" for i in range(len(x)))
+        elif x is not None:
+            names += operand_names(x) if isinstance(x, tuple) else [name]
+    return tuple(names)
+
+
+class Neighbours(NamedTuple):
+    """What the ops around a call mean for its main array."""
+
+    is_computed: bool  # XLA could fuse the call with a neighbour, and never store the array.
+    is_fresh: bool  # The program has just computed the array, and has not used it yet.
+
+
+@dataclasses.dataclass(frozen=True)
+class Equation:
+    op: SomeOp
+    structure: PyTreeDef = dataclasses.field(repr=False)  # It is that of the tuple of operands.
+    names: tuple[str, ...]  # The primitive's operands have these names.
+    params: Params
+    # The call on a shard cannot see the whole array's neighbours, so it is told of them.
+    neighbours: Neighbours | None = None
+
+    @classmethod
+    def of(cls, op: SomeOp, operands: object, params: Params) -> "Equation":
+        return cls(op, jax.tree.structure(operands), operand_names(operands), params)
+
+    def operands(self, values: Sequence[object]) -> Any:
+        """Puts a value for each of the primitive's operands into the op's named tuple."""
+        return jax.tree.unflatten(self.structure, values)
+
+    @property
+    def axes(self) -> Axes | None:
+        """The axes of the main array that the op works along, if its family has such."""
+        return self.params.axes if isinstance(self.params, LineParams) else None
+
+    def declared(self) -> list[Declaration]:
+        """Gives the declaration of each of the primitive's operands."""
+        operands, _ = declarations(self.op.target)
+
+        def of(name: str, _: str, place: str) -> Declaration:
+            if operands[name].pattern != native.variadic:
+                return operands[name]
+            patterns = str(self.params.attributes()[f"{name}_axes"]).split(",")
+            return operands[name]._replace(pattern=patterns[int(place)])
+
+        return [of(*name.partition(".")) for name in self.names]
+
+    @property
+    def has_input(self) -> bool:
+        """The main array is the first operand if so. Otherwise it is the first result."""
+        return self.declared()[0].role == "input"
+
+    def named_axes(self, ranks: Sequence[int]) -> list[NamedAxes]:
+        """Names the axes of the operands, and of the results too if `ranks` includes theirs.
+
+        An op may lack the last results that its family declares, or some with the same axes.
+        """
+        declared = [*self.declared(), *declarations(self.op.target)[1]][: len(ranks)]
+        return name_axes(tuple(x.pattern for x in declared), tuple(ranks), self.axes or ())
+
+    def core_axes(self, main: NamedAxes) -> Axes:
+        """Lists the axes of the main array that are not batch axes."""
+        named = tuple(i for i, axis in enumerate(main) if not axis.is_in_group)
+        return named if self.axes is None else self.axes
+
+    def attributes(self, implementation: str) -> dict[str, object]:
+        """Gives all the attributes of the custom call."""
+        flagged = (x.name for x in declarations(self.op.target)[0].values() if x.is_flagged)
+        return {
+            "op": self.op.name,
+            "implementation": implementation,
+            **{f"has_{name}": name in self.names for name in flagged},
+            **self.params.attributes(),
+        }

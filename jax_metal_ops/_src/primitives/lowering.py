@@ -1,0 +1,132 @@
+"""Lowers an op's primitive: it asks `dispatch.decide` what should run, and emits that."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+from jax import Array
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
+from jax_metal_ops._src import compat, dispatch, sharding
+from jax_metal_ops._src.compat import Aval
+from jax_metal_ops._src.dispatch import producers
+from jax_metal_ops._src.primitives import axes, custom_call
+from jax_metal_ops._src.primitives.equation import Equation, Neighbours
+
+
+class _Lowering:
+    def __init__(self, ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], eqn: Equation):
+        self.ctx, self.values, self.eqn, self.op = ctx, values, eqn, eqn.op
+        self.inputs, self.outputs = compat.operand_types(ctx), compat.result_types(ctx)
+        self.avals = [*self.inputs, *self.outputs]
+        self.types = eqn.operands(self.inputs)
+        self.named = eqn.named_axes([aval.ndim for aval in self.avals])
+        self.main = 0 if eqn.has_input else len(values)
+        self.core_axes = eqn.core_axes(self.named[self.main])
+        self.are_summed = [axes.is_summed(own) for own in self.named[len(values) :]]
+        self.neighbours = eqn.neighbours or self.find_neighbours()
+
+    def find_neighbours(self) -> Neighbours:
+        if not self.eqn.has_input:
+            return Neighbours(not producers.is_returned(self.ctx), False)
+        full = (x for x, own in zip(self.values, self.named, strict=False) if own == self.named[0])
+        is_computed = not all(producers.is_in_memory(self.ctx, x) for x in full)
+        return Neighbours(is_computed, producers.is_fresh(self.values[0]))
+
+    def request(self, can_run_by_shard: bool) -> dispatch.Request:
+        ctx, op, params = self.ctx, self.op, self.eqn.params
+        dtypes = [aval.dtype for aval in (self.inputs[0], *self.outputs)]
+        is_batched = sharding.splits_every_batch_axis(self.avals[self.main].ndim, self.core_axes)
+        return dispatch.Request(
+            implementation=params.implementation,
+            platforms=compat.platforms_of(ctx),
+            is_exported=compat.is_exported(ctx),
+            is_for_one_device=sharding.is_for_one_device(ctx),
+            would_gather=sharding.may_be_partitioned(ctx) and not (can_run_by_shard or is_batched),
+            is_computed=self.neighbours.is_computed,
+            is_empty=any(0 in aval.shape for aval in self.avals),
+            dtypes=dtypes if op.kernel_dtype is None else [op.kernel_dtype],
+            unsupported=functools.partial(op.unsupported, self.types, params),
+            work=functools.partial(op.work, self.types, params),
+            custom_call=functools.partial(custom_call.described, ctx, self.eqn),
+        )
+
+    def lower(self) -> Sequence[ir.Value]:
+        op, params = self.op, self.eqn.params
+        by_shard = sharding.lowering_by_shard(self.ctx, self.shardable_call)
+        request = self.request(can_run_by_shard=by_shard is not None)
+        implementation, reason, form = dispatch.decide(op.candidates(self.types, params), request)
+        if by_shard and (form is None or op.xla_gathers):
+            # Each shard's call makes its own decision, from its own size.
+            return by_shard(*self.values)
+        if implementation is None:
+            return self.through(form, None)
+        along = None if op.counts_elements else self.eqn.axes
+        kernel = request.custom_call if form is None else None
+        what = op.name, self.avals[self.main]
+        dispatch.record(
+            dispatch.Record(*what, implementation, reason, along, op.is_derivative, kernel)
+        )
+        if form is not None:
+            return self.through(form, implementation)
+        # If Metal fails halfway, the CPU kernels need the input as it was.
+        overwrites = self.neighbours.is_fresh and implementation != "metal"
+        overwrites = overwrites and op.may_overwrite(self.types, params, request.is_computed)
+        emit = functools.partial(custom_call.emit, self.eqn, implementation, overwrites)
+        return sharding.over_batch_axes(
+            self.ctx, self.values, self.core_axes, self.are_summed, emit
+        )
+
+    def through(
+        self, form: Callable[..., Sequence[Array]] | None, implementation: str | None
+    ) -> Sequence[ir.Value]:
+        """Lowers a form that is written in JAX."""
+        assert form is not None
+
+        def compute(*arrays: Array) -> Sequence[Array]:
+            return form(self.eqn.operands(arrays), self.eqn.params)
+
+        rule = mlir.lower_fun(sharding.with_auto_sharding(compute, self.inputs, self.outputs))
+        if implementation == "cudnn":  # JAX calls cuDNN through `custom_partitioning`.
+            return rule(sharding.with_devices(self.ctx, jax.devices()[:1]), *self.values)
+        if implementation == "xla" and self.op.counts_elements:
+            with compat.enable_x64(True):
+                return rule(compat.with_long_sizes(self.ctx), *self.values)
+        return rule(self.ctx, *self.values)
+
+    def shardable_call(self) -> sharding.ShardableCall:
+        eqn, primitive = (
+            dataclasses.replace(self.eqn, neighbours=self.neighbours),
+            self.ctx.primitive,
+        )
+        assert primitive is not None
+
+        def labelled(aval: Aval, own: sharding.Labels, is_summed: bool) -> sharding.LabelledArray:
+            labels = (x if n > 1 else None for x, n in zip(own, aval.shape, strict=True))
+            return sharding.LabelledArray(aval, tuple(labels), is_summed)
+
+        count = len(self.inputs)
+        are_summed = [False] * count + self.are_summed
+        arrays = list(map(labelled, self.avals, axes.split_labels(self.op, self.named), are_summed))
+        # The op works along its `axes`, and along any axis that a result lacks but does not sum.
+        every = dict.fromkeys(filter(None, (label for x in arrays for label in x.labels)))
+        whole = [x.labels for x in arrays[count:] if not x.is_summed]
+        along: list[int | str] = [x for x in every if any(x not in own for own in whole)]
+        along += eqn.axes or ()
+
+        def on_shard(shard: sharding.Shard, *operands: Array) -> Sequence[Array]:
+            params = eqn.params.for_shard(shard.shape)
+            if shard.mesh_axes(along):
+                return eqn.op.across_shards(shard, eqn.operands(operands), params)
+            return primitive.bind(*operands, eqn=dataclasses.replace(eqn, params=params))
+
+        on_whole = functools.partial(primitive.bind, eqn=self.eqn)
+        return sharding.ShardableCall(
+            repr(eqn), arrays[:count], arrays[count:], self.main, on_whole, on_shard
+        )
+
+
+def lower(ctx: mlir.LoweringRuleContext, *values: ir.Value, eqn: Equation) -> Sequence[ir.Value]:
+    return sharding.pinned(ctx, _Lowering(ctx, values, eqn).lower())

@@ -1,0 +1,99 @@
+"""Defines a JAX primitive for each kernel family. Its rules call those of the given op."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+
+import _jax_metal_ops as native
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+
+from jax_metal_ops._src import backends, compat
+from jax_metal_ops._src.compat import Aval
+from jax_metal_ops._src.primitives import lowering, operands
+from jax_metal_ops._src.primitives.derivatives import nonzero, zero_tangent
+from jax_metal_ops._src.primitives.equation import Equation
+from jax_metal_ops._src.primitives.op import Arrays, Op, P, Tangent, Types
+
+# This happens at import, so that an exported program finds its targets.
+if _reason := backends.register():
+    warnings.warn(f"jax_metal_ops will run no kernels: {_reason}", RuntimeWarning, stacklevel=2)
+
+
+def bind(op: Op[Arrays, Types, P], x: Arrays, params: P) -> list[Array]:
+    """Applies an op to its operands, and gives its results."""
+    eqn = Equation.of(op, x, params)
+    arrays = compat.varying_alike(*operands.sharded_together(eqn, jax.tree.leaves(x)))
+    return _PRIMITIVES[op.target].bind(*arrays, eqn=eqn)
+
+
+def _abstract_eval(first: Aval, *rest: Aval, eqn: Equation) -> list[Aval]:
+    types = eqn.operands([compat.on_the_mesh_of(first, rest), *rest])
+    return list(eqn.op.result_types(types, eqn.params))
+
+
+@functools.lru_cache(maxsize=1024)
+def _jitted(eqn: Equation) -> Callable[..., list[Array]]:
+    return jax.jit(functools.partial(_PRIMITIVES[eqn.op.target].bind, eqn=eqn))
+
+
+def _evaluate(*arrays: Array, eqn: Equation) -> list[Array]:
+    sought = [kind for kind in ("nan", "inf") if getattr(jax.config, f"jax_debug_{kind}s")]
+    # If jit found a NaN, it would evaluate the primitive again to locate it, and so on without end.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = _jitted(eqn)(*arrays)
+        for kind in sought:
+            if getattr(jnp, f"is{kind}")(results[eqn.op.debugged_result]).any():
+                raise FloatingPointError(f"invalid value ({kind}) encountered in {eqn.op}")
+    return results
+
+
+def _batch(
+    arrays: Sequence[Array], dims: operands.Dims, *, eqn: Equation
+) -> tuple[list[Array], list[int]]:
+    size = next(x.shape[d] for x, d in zip(arrays, dims, strict=True) if d is not None)
+    patterns = [x.pattern for x in eqn.declared()]
+    arrays, dim, _ = operands.with_batch_axis(patterns, eqn.axes or (), arrays, dims)
+    x, params = eqn.operands(arrays), eqn.params.batched(dim, size)
+    results = bind(eqn.op, x, params)
+    named = Equation.of(eqn.op, x, params).named_axes([v.ndim for v in (*arrays, *results)])
+    labels = [[axis.label for axis in own] for own in named]
+    return results, [own.index(labels[0][dim]) for own in labels[len(arrays) :]]
+
+
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Tangent], *, eqn: Equation
+) -> tuple[Sequence[Array], list[Tangent]]:
+    x = eqn.operands(primals)
+    named = zip(eqn.names, map(nonzero, tangents), strict=True)
+    dots = {name: dot for name, dot in named if dot is not None}
+    results, given = eqn.op.jvp(x, dots, eqn.params) if dots else (bind(eqn.op, x, eqn.params), ())
+    return results, [*given, *map(zero_tangent, results[len(given) :])]
+
+
+def _transpose(
+    cotangents: Sequence[Tangent], *arrays: Array | ad.UndefinedPrimal, eqn: Equation
+) -> list[Array | None]:
+    named = zip(eqn.names, arrays, strict=True)
+    linear = {name: x.aval for name, x in named if isinstance(x, ad.UndefinedPrimal)}
+    pulled = eqn.op.transpose(cotangents, eqn.operands(arrays), linear, eqn.params)
+    return [pulled.get(name) if name in linear else None for name in eqn.names]
+
+
+def _define(target: str) -> Primitive:
+    primitive = Primitive(target)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(_abstract_eval)
+    primitive.def_impl(_evaluate)
+    ad.primitive_jvps[primitive] = _jvp
+    ad.primitive_transposes[primitive] = _transpose
+    compat.register_batching(primitive, _batch)
+    compat.register_for_shard_map(primitive)
+    compat.register_uncached_lowering(primitive, lowering.lower)
+    return primitive
+
+
+_PRIMITIVES = {target: _define(target) for target in native.handlers()}

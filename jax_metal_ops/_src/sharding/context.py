@@ -1,0 +1,44 @@
+"""Tells a lowering rule how many devices the program is for."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator, Sequence
+
+import jax
+from jax.interpreters import mlir
+
+_ignores_devices = contextvars.ContextVar("ignores_devices", default=False)
+
+
+@contextlib.contextmanager
+def as_one_device() -> Iterator[None]:
+    """Lowers programs as if for one device. `explain` needs this, because XLA's partitioning
+    callback would hide the kernels from it."""
+    token = _ignores_devices.set(True)
+    try:
+        yield
+    finally:
+        _ignores_devices.reset(token)
+
+
+def may_be_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
+    """Tells whether XLA may still split the op that is being lowered over several devices."""
+    if _ignores_devices.get():
+        return False
+    context = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        return bool(set(context.mesh.axis_names) - set(context.manual_axes))
+    return getattr(context, "num_devices", 1) > 1
+
+
+def is_for_one_device(ctx: mlir.LoweringRuleContext) -> bool:
+    return getattr(ctx.module_context.axis_context, "num_devices", None) == 1
+
+
+def with_devices(
+    ctx: mlir.LoweringRuleContext, devices: Sequence[jax.Device]
+) -> mlir.LoweringRuleContext:
+    """Adds the list of devices that `custom_partitioning` demands, and that JAX gives only to its
+    own primitives. Only the number of devices matters."""
+    context = mlir.ShardingContext(len(devices), tuple(devices))
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=context))

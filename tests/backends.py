@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import sys
+from functools import partial
 from unittest import mock
 
 import _jax_metal_ops as native
 import jax
+import jax.export
 import numpy as np
 import pytest
 
@@ -122,6 +124,17 @@ class Backend:
 
         with self.expecting_kernels(strategy):
             return run_jitted(call, arrays, traced)
+
+    def run_mapped(self, function, stacks, in_axes):
+        """Runs a function under `vmap`, on arrays that are stacked along their first axis.
+
+        Gives its results, and the arguments that each entry of the batch saw.
+        """
+        pairs = list(zip(stacks, in_axes, strict=True))
+        entries = [[x[0 if d is None else i] for x, d in pairs] for i in range(len(stacks[0]))]
+        arguments = [x[0] if d is None else np.moveaxis(x, 0, d) for x, d in pairs]
+        ran = self.run(lambda *a, **k: jax.vmap(partial(function, **k), in_axes)(*a), *arguments)
+        return ran, entries
 
 
 CPU, XLA = Backend("cpu"), Backend("xla")

@@ -153,6 +153,13 @@ def mesh(request):
 
 
 @pytest.fixture
+def explicit_mesh():
+    """A mesh with explicit axes, which is JAX's current mesh during the test."""
+    with jax.set_mesh(mesh := meshes.make_mesh("Explicit", "Explicit")):
+        yield mesh
+
+
+@pytest.fixture
 def exact_products():
     with jax.default_matmul_precision("highest"):
         yield

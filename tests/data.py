@@ -22,14 +22,6 @@ def mask(shape, seed=1):
     return np.asarray(np.random.default_rng(seed).random(shape) < 0.7)
 
 
-def mapped(stacks, in_axes):
-    """From arrays that are stacked along their first axis, gives the arguments for a `vmap` with
-    these `in_axes`, and the arguments that each of its entries then sees."""
-    pairs = list(zip(stacks, in_axes, strict=True))
-    entries = [[x[0 if axis is None else i] for x, axis in pairs] for i in range(len(stacks[0]))]
-    return [x[0] if axis is None else np.moveaxis(x, 0, axis) for x, axis in pairs], entries
-
-
 def special_lines(length):
     """Lines with NaN or an infinity at their start, middle or end, and a mask for each line."""
     ordinary, everything = values(length), np.ones(length, bool)

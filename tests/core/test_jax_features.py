@@ -4,7 +4,6 @@ import functools
 
 import _jax_metal_ops as native
 import jax
-import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest

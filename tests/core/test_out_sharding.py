@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_metal_ops as jmo
 from tests.calls import X, exchanges
-from tests.meshes import kernels, make_mesh, put, run
+from tests.meshes import kernels, put, run
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu", "kernels_by_default")
 
@@ -72,39 +72,33 @@ def test_more_axes_than_the_result_has(mesh):
         jmo.sum(np.ones((4, 4)), 1, out_sharding=NamedSharding(mesh, P("a", "b")))
 
 
-def test_a_spec_and_a_gradient():
-    explicit = make_mesh("Explicit", "Explicit")
-    with jax.set_mesh(explicit):
-        x = put(X, explicit, "a")
-        result, pull_back = jax.vjp(lambda x: jmo.sum(x, 1, out_sharding=P(None, "b")), x)
-        [gradient] = pull_back(jnp.ones_like(result))
+def test_a_spec_and_a_gradient(explicit_mesh):
+    x = put(X, explicit_mesh, "a")
+    result, pull_back = jax.vjp(lambda x: jmo.sum(x, 1, out_sharding=P(None, "b")), x)
+    [gradient] = pull_back(jnp.ones_like(result))
     assert (result.sharding.spec, gradient.sharding.spec[0]) == (P(None, "b"), "a")
     assert (np.asarray(gradient) == 1).all()
 
 
-def test_an_eager_gradient_of_a_draw_in_a_python_number():
+def test_an_eager_gradient_of_a_draw_in_a_python_number(explicit_mesh):
     def slope(module):
         draw = functools.partial(module.random.uniform, jax.random.key(0), (8, 9))
         return jax.grad(lambda high: draw(maxval=high, out_sharding=P("a")).sum())(2.0)
 
-    explicit = make_mesh("Explicit", "Explicit")
-    with jax.set_mesh(explicit):
-        np.testing.assert_allclose(slope(jmo), slope(jax), 1e-6)
+    np.testing.assert_allclose(slope(jmo), slope(jax), 1e-6)
 
 
-def test_partial_sums():
-    explicit = make_mesh("Explicit", "Explicit")
-    with jax.set_mesh(explicit):
-        x, spec = put(X, explicit, "a"), P(unreduced={"a"})
-        with pytest.raises(ValueError, match="no kernel for an unreduced result"):
-            jmo.sum(x, 0, out_sharding=spec, implementation="cpu")
-        if not takes_it(jnp.sum):
-            with pytest.raises(NotImplementedError, match="needs a later jax"):
-                jmo.sum(x, 0, out_sharding=spec)
-            return
-        result, text = run(lambda x: jmo.sum(x, 0, out_sharding=spec), x)
-        assert not exchanges(text)
-        np.testing.assert_allclose(jax.sharding.reshard(result, P()), X.sum(0), atol=1e-5)
+def test_partial_sums(explicit_mesh):
+    x, spec = put(X, explicit_mesh, "a"), P(unreduced={"a"})
+    with pytest.raises(ValueError, match="no kernel for an unreduced result"):
+        jmo.sum(x, 0, out_sharding=spec, implementation="cpu")
+    if not takes_it(jnp.sum):
+        with pytest.raises(NotImplementedError, match="needs a later jax"):
+            jmo.sum(x, 0, out_sharding=spec)
+        return
+    result, text = run(lambda x: jmo.sum(x, 0, out_sharding=spec), x)
+    assert not exchanges(text)
+    np.testing.assert_allclose(jax.sharding.reshard(result, P()), X.sum(0), atol=1e-5)
 
 
 def test_a_wrong_type():

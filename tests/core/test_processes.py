@@ -20,18 +20,9 @@ import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
 from tests import reference
 from tests.backends import CPU, kernels_at_any_size
-from tests.calls import (
-    CALLS,
-    TARGETS,
-    X,
-    assert_same,
-    custom_calls,
-    every_target,
-    everything,
-    exchanges,
-    jit,
-)
+from tests.calls import CALLS, X, assert_same, every_target, everything, exchanges, jit
 from tests.commands import ROOT
+from tests.meshes import kernels
 from tests.reference import assert_close
 
 KEY = np.uint32([0, 7])
@@ -70,7 +61,7 @@ def one_host(address, number):
         x = jax.make_array_from_callback(X.shape, NamedSharding(mesh, spec), X.__getitem__)
         compiled = jit(function).lower(x).compile()
         if compat.PARTITIONS:
-            assert custom_calls(compiled.as_text()) & TARGETS
+            assert kernels(compiled.as_text())
             assert bool(exchanges(compiled.as_text())) == (len(spec) == 3)
         for name, results in compiled(x).items():
             for result, whole in zip(results, expected[name], strict=True):
@@ -104,7 +95,7 @@ def with_the_cache(folder):
         assert_close(compiled(sharded), reference.reduce(op, x, (1,)))
         if compat.PARTITIONS:
             text = compiled.as_text()
-            assert custom_calls(text) & TARGETS
+            assert kernels(text)
             assert max((size for _, size in exchanges(text)), default=0) == largest_exchange
 
     check("max", P("a"), 0)

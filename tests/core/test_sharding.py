@@ -233,10 +233,10 @@ def test_a_gradient_that_becomes_partial_sums(spec, second):
         assert_same(actual, expected)
 
 
-def test_operands_that_are_sharded_at_odds():
-    mesh = make_mesh("Explicit", "Explicit")
-    with jax.set_mesh(mesh), pytest.raises(Exception, match="an elementwise op could join"):
-        jmo.sample(KEY, put(X[0], mesh, None, "b"), temperature=put(np.ones(8), mesh, "b"))
+def test_operands_that_are_sharded_at_odds(explicit_mesh):
+    x, temperature = put(X[0], explicit_mesh, None, "b"), put(np.ones(8), explicit_mesh, "b")
+    with pytest.raises(Exception, match="an elementwise op could join"):
+        jmo.sample(KEY, x, temperature=temperature)
 
 
 def test_mapped_keys_outside_set_mesh():
@@ -247,11 +247,10 @@ def test_mapped_keys_outside_set_mesh():
     assert_same(jit(draws)(put(keys, make_mesh("Explicit", "Explicit"), "a")), jit(draws)(keys))
 
 
-def test_the_gradient_through_a_shard_map_over_some_axes():
-    mesh, var = make_mesh("Explicit", "Explicit"), functools.partial(jmo.var, axis=-1)
-    mapped = jax.shard_map(var, mesh=mesh, in_specs=P("a"), out_specs=P("a"), axis_names={"a"})
-    with jax.set_mesh(mesh):
-        actual = jit(jax.grad(lambda x: mapped(x).sum()))(put(X, mesh, "a", "b"))
+def test_the_gradient_through_a_shard_map_over_some_axes(explicit_mesh):
+    var = functools.partial(jmo.var, axis=-1)
+    mapped = jax.shard_map(var, in_specs=P("a"), out_specs=P("a"), axis_names={"a"})
+    actual = jit(jax.grad(lambda x: mapped(x).sum()))(put(X, explicit_mesh, "a", "b"))
     assert_close(actual, (X - X.mean(-1, np.float64, keepdims=True)) / 8, scale=1)
 
 
@@ -296,17 +295,13 @@ def test_fills_with_a_sharding_argument(mesh, implementation, names):
         assert all(y.sharding.is_equivalent_to(sharding, 3) for y in jax.tree.leaves(results))
 
 
-def test_out_sharding_as_a_spec():
-    mesh = make_mesh("Explicit", "Explicit")
-    with jax.set_mesh(mesh):
-        y = jmo.random.uniform(KEY, (4, 6), out_sharding=P("a", "b"))
-        assert jax.typeof(y) == jax.typeof(
-            jax.random.uniform(KEY, (4, 6), out_sharding=P("a", "b"))
-        )
-        with pytest.raises(TypeError, match="out_sharding must be"):
-            jmo.zeros(4, out_sharding="a")
-        with pytest.raises(ValueError, match="Only one of"):
-            jmo.zeros(4, device=y.sharding, out_sharding=P("a"))
+def test_out_sharding_as_a_spec(explicit_mesh):
+    y = jmo.random.uniform(KEY, (4, 6), out_sharding=P("a", "b"))
+    assert jax.typeof(y) == jax.typeof(jax.random.uniform(KEY, (4, 6), out_sharding=P("a", "b")))
+    with pytest.raises(TypeError, match="out_sharding must be"):
+        jmo.zeros(4, out_sharding="a")
+    with pytest.raises(ValueError, match="Only one of"):
+        jmo.zeros(4, device=y.sharding, out_sharding=P("a"))
     np.testing.assert_array_equal(y, jax.random.uniform(KEY, (4, 6)))
 
 
@@ -346,17 +341,14 @@ def test_sharded_side_operands(mesh):
 @pytest.mark.parametrize(
     "ours, theirs", [(jmo.sum, jnp.sum), (jmo.var, jnp.var), (jmo.softmax, jax.nn.softmax)]
 )
-def test_explicit_types_are_those_of_jax(ours, theirs):
-    mesh = make_mesh("Explicit", "Explicit")
-    with jax.set_mesh(mesh):
-        x, where = put(X[0], mesh, None, "b"), put(data.mask((8, 16)), mesh, "a")
-        assert jax.typeof(ours(x, 1, where=where)) == jax.typeof(theirs(x, 1, where=where))
+def test_explicit_types_are_those_of_jax(explicit_mesh, ours, theirs):
+    x, where = put(X[0], explicit_mesh, None, "b"), put(data.mask((8, 16)), explicit_mesh, "a")
+    assert jax.typeof(ours(x, 1, where=where)) == jax.typeof(theirs(x, 1, where=where))
 
 
-def test_strict_promotion_with_split_lines():
-    mesh = make_mesh("Explicit", "Explicit")
-    x = put(X.astype(jnp.bfloat16), mesh, "a", None, "b")
-    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"), jax.set_mesh(mesh):
+def test_strict_promotion_with_split_lines(explicit_mesh):
+    x = put(X.astype(jnp.bfloat16), explicit_mesh, "a", None, "b")
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         assert "all_reduce" in jax.jit(everything).lower(x, KEY).as_text()
 
 

@@ -22,14 +22,6 @@ def test_eager(backend, disable_jit):
         assert_close(jmo.argmax(x, 1, implementation=backend.name), x.argmax(1))
 
 
-def check_vmap(backend, function, oracle, stacks, in_axes):
-    arguments, entries = data.mapped(stacks, in_axes)
-    actual = backend.run(
-        lambda *a, **k: jax.vmap(functools.partial(function, **k), in_axes)(*a), *arguments
-    )
-    assert_close(actual, np.stack([oracle(*entry) for entry in entries]))
-
-
 @pytest.mark.parametrize("options", [dict(axis=0), dict(is_causal=True)], ids=str)
 @pytest.mark.parametrize(
     "in_axes", list(itertools.product([None, 0, 2], [None, 1], [None, 0]))[1:], ids=str
@@ -39,19 +31,19 @@ def test_vmap_of_softmax(backend, options, in_axes):
         return lambda x, where, scale, **k: softmax(x, where=where, scale=scale, **options, **k)
 
     stacks = data.values((3, 4, 8)), data.mask((3, 8)), data.values(3, seed=3) / 3
-    check_vmap(backend, of(jmo.softmax), of(reference.softmax), stacks, in_axes)
+    actual, entries = backend.run_mapped(of(jmo.softmax), stacks, in_axes)
+    assert_close(actual, np.stack([of(reference.softmax)(*entry) for entry in entries]))
 
 
 @pytest.mark.parametrize("op", ["var", "argmax"])
 @pytest.mark.parametrize("in_axes", [(0, None), (1, 0), (2, None), (3, 1), (None, 0)], ids=str)
 def test_vmap_of_reductions(backend, op, in_axes):
-    check_vmap(
-        backend,
-        lambda x, where, **k: getattr(jmo, op)(x, (0, 2), where=where, **k),
-        lambda x, where: reference.reduce(op, x, (0, 2), where),
-        (data.values((3, 2, 4, 8)), data.mask((3, 8))),
-        in_axes,
-    )
+    def function(x, where, **options):
+        return getattr(jmo, op)(x, (0, 2), where=where, **options)
+
+    stacks = data.values((3, 2, 4, 8)), data.mask((3, 8))
+    actual, entries = backend.run_mapped(function, stacks, in_axes)
+    assert_close(actual, np.stack([reference.reduce(op, x, (0, 2), where) for x, where in entries]))
 
 
 def test_no_transposed_or_expanded_copy(on_the_cpu):

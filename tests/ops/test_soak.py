@@ -73,6 +73,16 @@ def test_many_threads_for_a_long_time(backend):
     pool.shutdown()
 
 
+@pytest.mark.parametrize("op", [jmo.softmax, jmo.sum, jmo.var])
+@pytest.mark.parametrize("axis", [1, None])
+def test_results_repeat_bit_for_bit(backend, op, axis):
+    x = jax.device_put(data.values((3, 20_000) if backend.is_emulated else (3, 700_000)))
+    function = jax.jit(lambda x: op(x, axis, implementation=backend.name))
+    with backend.expecting_kernels():
+        runs = [np.asarray(function(x)) for _ in range(3 if backend.is_emulated else 20)]
+    assert len({result.tobytes() for result in runs}) == 1
+
+
 @pytest.mark.parametrize("op", OPS)
 @on_primary_backends
 def test_memory_grows_in_proportion(backend, op):

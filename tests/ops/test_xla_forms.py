@@ -4,7 +4,6 @@ The guards must give right answers where XLA has those faults, and cost nothing 
 """
 
 import jax
-import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest

@@ -22,14 +22,13 @@ PAGES = [
 
 
 @pytest.mark.usefixtures("kernels_by_default")
-def test_training_follows_plain_jax():
+def test_training_follows_plain_jax(exact_products):
+    """The products are exact because two ways of rounding to TF32 would drift apart."""
     example = runpy.run_path(str(ROOT / "examples" / "train.py"))
     sizes = dict(steps=25, rows=4, length=33, vocabulary=101)
-    # Two ways of rounding to TF32 would drift apart.
-    with jax.default_matmul_precision("highest"):
-        plain, _ = example["train"](example["PLAIN"], **sizes)
-        before = native.counts()
-        ours, _ = example["train"](example["OURS"], **sizes)
+    plain, _ = example["train"](example["PLAIN"], **sizes)
+    before = native.counts()
+    ours, _ = example["train"](example["OURS"], **sizes)
     [strategies] = launches_since(before).values()
     assert {"attention_gradient", "fill"} <= set(strategies)
     assert ours[-1] < ours[0] / 2
@@ -49,13 +48,14 @@ def demo(monkeypatch):
 
 @pytest.mark.parametrize("flags", [[], pytest.param(["--long"], marks=pytest.mark.slow)], ids=str)
 @pytest.mark.usefixtures("kernels_by_default")
-def test_the_demo_runs_on_seeded_weights(demo, monkeypatch, capsys, tmp_path, flags):
+def test_the_demo_runs_on_seeded_weights(
+    demo, exact_products, monkeypatch, capsys, tmp_path, flags
+):
     (text := tmp_path / "text").write_text("A long text. " * 90)
     line = ["demo", f"--text={text}", "--tokens=3", "--dtype=float32", *flags]
     monkeypatch.setattr(sys, "argv", line)
     before = native.counts()
-    with jax.default_matmul_precision("highest"):
-        demo.main()
+    demo.main()
     [strategies] = launches_since(before).values()
     printed = capsys.readouterr().out
     assert {"attention", "split_attention"} & set(strategies)
@@ -99,10 +99,7 @@ def test_the_manuals_python_runs(page):
     "recipe", RECIPES.read_text().split("\n## ")[1:], ids=lambda text: text.splitlines()[0]
 )
 @pytest.mark.usefixtures("kernels_by_default")
-def test_a_recipe_runs_by_itself_on_the_kernels(recipe):
-    for library in re.findall(r"(?:import|from|,) (equinox|flax|optax)\b", recipe):
-        pytest.importorskip(library)
+def test_a_recipe_runs_by_itself_on_the_kernels(exact_products, recipe):
     before = native.counts()
-    with jax.default_matmul_precision("highest"):
-        run_python_in(recipe, RECIPES)
+    run_python_in(recipe, RECIPES)
     assert launches_since(before)

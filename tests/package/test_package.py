@@ -7,7 +7,6 @@ from pathlib import Path
 
 import _jax_metal_ops as native
 import jax
-import jax.export
 import numpy as np
 import pytest
 

@@ -19,15 +19,8 @@ pytestmark = pytest.mark.usefixtures("exact_products")
 REAL = np.arange(9) < np.array([[9], [5]])
 
 
-@pytest.fixture
-def cpu():
-    """One backend is enough for what happens before the kernels, which is the same for all."""
-    with CPU.selected():
-        yield CPU
-
-
-def ours(backend):
-    return partial(jmo.flax_attention, implementation=backend.name)
+# One backend is enough for what happens before the kernels, which is the same for all.
+OURS = partial(jmo.flax_attention, implementation="cpu")
 
 
 def draw(*shapes):
@@ -65,16 +58,16 @@ def trained_by_nnx(**options):
 
 def test_nnx_trains(backend):
     with backend.expecting_kernels(backend.named("attention_gradient")):
-        actual = trained_by_nnx(attention_fn=ours(backend))
+        actual = trained_by_nnx(attention_fn=partial(OURS, implementation=backend.name))
     assert_same(actual, trained_by_nnx())
 
 
-def test_linen_trains_and_may_have_dropout_that_is_off(cpu):
+def test_linen_trains_and_may_have_dropout_that_is_off(on_the_cpu):
     make = partial(linen.MultiHeadDotProductAttention, 4, dropout_rate=0.5, deterministic=True)
     [x], mask = draw((2, 9, 32)), linen.make_attention_mask(REAL, REAL)
     parameters = jax.jit(make().init)(jax.random.key(0), x)
-    with cpu.expecting_kernels("attention_gradient"):
-        module = make(attention_fn=ours(cpu))
+    with CPU.expecting_kernels("attention_gradient"):
+        module = make(attention_fn=OURS)
         actual = with_gradients(partial(module.apply, mask=mask), parameters, x)
     assert_same(actual, with_gradients(partial(make().apply, mask=mask), parameters, x))
 
@@ -98,10 +91,10 @@ def decoded_by_linen(xs, **options):
 
 
 @pytest.mark.parametrize("decoded", [decoded_by_nnx, decoded_by_linen])
-def test_modules_decode(cpu, decoded):
+def test_modules_decode(on_the_cpu, decoded):
     [xs] = draw((4, 2, 1, 32))
-    with cpu.expecting_kernels():
-        actual = decoded(xs, attention_fn=ours(cpu))
+    with CPU.expecting_kernels():
+        actual = decoded(xs, attention_fn=OURS)
     assert_same(actual, decoded(xs))
 
 
@@ -114,41 +107,43 @@ def test_modules_decode(cpu, decoded):
     ],
     ids=["batch axes and wide values", "no batch axis and narrow values", "one query"],
 )
-def test_any_shapes_and_queries_that_see_nothing(cpu, query, key, value, bias, mask, is_causal):
+def test_any_shapes_and_queries_that_see_nothing(
+    on_the_cpu, query, key, value, bias, mask, is_causal
+):
     *arrays, mask = draw(query, key, (*key[:-1], value), bias, mask)
     mask = np.where(mask > 0, -mask, 0)
     mask.reshape(-1, 7)[1] = 0
     # With a rate, NNX takes its general path, which has no limits on these shapes.
     options = dict(mask=mask, is_causal=is_causal, dropout_rate=0.1, deterministic=True)
-    with cpu.expecting_kernels("attention_gradient"):
-        actual = with_gradients(partial(ours(cpu), **options), *arrays)
+    with CPU.expecting_kernels("attention_gradient"):
+        actual = with_gradients(partial(OURS, **options), *arrays)
     assert_same(actual, with_gradients(partial(nnx.dot_product_attention, **options), *arrays))
 
 
-def test_decoding_reads_only_the_filled_part_of_the_cache(cpu):
+def test_decoding_reads_only_the_filled_part_of_the_cache(on_the_cpu):
     q, k, v = draw((1, 1, 2, 8), *[(1, 40, 2, 8)] * 2)
     expected = linen.dot_product_attention(q, k[:, :3], v[:, :3])
     k[:, 3:] = v[:, 3:] = np.nan
-    assert_same(cpu.run(jmo.flax_attention, q, k, v, mask=np.arange(40) < 3), expected)
+    assert_same(CPU.run(jmo.flax_attention, q, k, v, mask=np.arange(40) < 3), expected)
 
 
-def test_a_mask_costs_no_floats_of_its_size(cpu):
+def test_a_mask_costs_no_floats_of_its_size(on_the_cpu):
     x, mask = jax.ShapeDtypeStruct((1, 4096, 2, 8), "f4"), jax.ShapeDtypeStruct((4096, 4096), "f4")
-    gradient = jax.grad(lambda x, mask: ours(cpu)(x, x, x, mask=mask, is_causal=True).sum())
+    gradient = jax.grad(lambda x, mask: OURS(x, x, x, mask=mask, is_causal=True).sum())
     memory = jax.jit(gradient).lower(x, mask).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 2.5 * mask.size
 
 
 @pytest.mark.parametrize("queries", [1, 5])
-def test_it_works_on_an_explicit_mesh_with_strict_promotion(cpu, queries):
+def test_it_works_on_an_explicit_mesh_with_strict_promotion(on_the_cpu, queries):
     mesh = make_mesh("Explicit", "Explicit")
     *arrays, mask = draw((2, queries, 4, 8), *[(2, 7, 2, 8)] * 2, (2, 1, queries, 7))
     mask = mask > np.float32([0, 9]).reshape(2, 1, 1, 1)
     expected = jax.jit(nnx.dot_product_attention)(*arrays, mask=mask)
     arrays, mask = put(arrays, mesh, "a", None, "b"), put(mask, mesh, "a")
     strict = jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise")
-    with jax.set_mesh(mesh), strict[0], strict[1], cpu.expecting_kernels():
-        actual = jax.block_until_ready(jax.jit(ours(cpu))(*arrays, mask=mask))
+    with jax.set_mesh(mesh), strict[0], strict[1], CPU.expecting_kernels():
+        actual = jax.block_until_ready(jax.jit(OURS)(*arrays, mask=mask))
     assert actual.sharding.is_equivalent_to(arrays[0].sharding, 4)
     assert_same(actual, expected)
 
@@ -167,10 +162,10 @@ def to_bf16(arrays, dtype):
         (nnx, ["float32"] * 3, {"promote_dtype": to_bf16}),
     ],
 )
-def test_dtypes_are_promoted(cpu, flax, dtypes, options):
+def test_dtypes_are_promoted(on_the_cpu, flax, dtypes, options):
     arrays = [jnp.asarray(x, d) for x, d in zip(draw(*[(1, 5, 2, 8)] * 3), dtypes, strict=True)]
     expected = jax.jit(partial(flax.dot_product_attention, **options))(*arrays)
-    assert_same(cpu.run(jmo.flax_attention, *arrays, **options), expected, 0.03)
+    assert_same(CPU.run(jmo.flax_attention, *arrays, **options), expected, 0.03)
 
 
 @pytest.mark.parametrize(
@@ -183,9 +178,9 @@ def test_dtypes_are_promoted(cpu, flax, dtypes, options):
         ("default", ("default", "high"), True),
     ],
 )
-def test_precision_reaches_the_kernel(cpu, ambient, precision, exact):
+def test_precision_reaches_the_kernel(on_the_cpu, ambient, precision, exact):
     with jax.default_matmul_precision(ambient):
-        program = jax.make_jaxpr(partial(ours(cpu), precision=precision))(*draw(*[(5, 2, 8)] * 3))
+        program = jax.make_jaxpr(partial(OURS, precision=precision))(*draw(*[(5, 2, 8)] * 3))
     assert f"exact={exact}" in str(program)
 
 
@@ -211,7 +206,7 @@ DROPOUT = dict(dropout_rate=0.5, dropout_rng=np.uint32([0, 1]))
     ],
 )
 @pytest.mark.usefixtures("kernels_by_default")
-def test_the_rest_goes_back_to_flax(cpu, flax, key_heads, options):
+def test_the_rest_goes_back_to_flax(on_the_cpu, flax, key_heads, options):
     arrays = draw((2, 5, 4, 8), *[(2, 5, key_heads, 8)] * 2)
 
     def program(function):
@@ -219,14 +214,14 @@ def test_the_rest_goes_back_to_flax(cpu, flax, key_heads, options):
 
     assert program(jmo.flax_attention) == program(flax.dot_product_attention)
     with pytest.raises(ValueError, match="'cpu' has no kernel for"):
-        ours(cpu)(*arrays, **options)
+        OURS(*arrays, **options)
 
 
-def test_dropout_that_is_off_may_have_a_traced_setting(cpu):
+def test_dropout_that_is_off_may_have_a_traced_setting(on_the_cpu):
     [x] = draw((2, 9, 4, 8))
-    actual = jax.jit(lambda rate: ours(cpu)(x, x, x, dropout_rate=rate, deterministic=True))(0.5)
+    actual = jax.jit(lambda rate: OURS(x, x, x, dropout_rate=rate, deterministic=True))(0.5)
     assert_same(actual, linen.dot_product_attention(x, x, x))
-    assert_same(jax.jit(lambda off: ours(cpu)(x, x, x, deterministic=off))(False), actual)
+    assert_same(jax.jit(lambda off: OURS(x, x, x, deterministic=off))(False), actual)
 
 
 def test_linens_dropout_needs_no_nnx(monkeypatch):
@@ -239,9 +234,9 @@ def test_linens_dropout_needs_no_nnx(monkeypatch):
 @pytest.mark.parametrize(
     "causality", [dict(is_causal=True), dict(mask=np.tri(4))], ids=["flag", "mask"]
 )
-def test_left_padding_as_a_bias_of_minus_infinity(cpu, causality):
+def test_left_padding_as_a_bias_of_minus_infinity(on_the_cpu, causality):
     zeros, bias = np.zeros((4, 1, 4), np.float32), np.float32([-np.inf, -np.inf, 0, 0])
-    attention = partial(ours(cpu), **causality)
+    attention = partial(OURS, **causality)
 
     def two_layers(query, key, value, bias):
         return attention(query, key, attention(query, key, value, bias), bias)
@@ -253,13 +248,13 @@ def test_left_padding_as_a_bias_of_minus_infinity(cpu, causality):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_mean_of_huge_values_does_not_overflow(cpu, dtype):
+def test_the_mean_of_huge_values_does_not_overflow(on_the_cpu, dtype):
     zeros, mask = np.zeros((700, 1, 4), dtype), np.array([[False], [True]])
-    output = ours(cpu)(zeros[:2], zeros, np.full_like(zeros, 1e37), mask=mask)
+    output = OURS(zeros[:2], zeros, np.full_like(zeros, 1e37), mask=mask)
     assert_same(output, np.full_like(zeros[:2], 1e37))
 
 
-def test_export_with_a_symbolic_head_size(cpu):
+def test_export_with_a_symbolic_head_size(on_the_cpu):
     [x] = draw((9, 4, 8))
     symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape("9, 4, h"), x.dtype)
     exported = jax.export.export(jax.jit(jmo.flax_attention), platforms=["cpu"])(*[symbolic] * 3)

@@ -3,7 +3,6 @@
 import functools
 
 import jax
-import jax.export
 import numpy as np
 import pytest
 from jax.sharding import NamedSharding
@@ -11,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 from tests.backends import reloaded
 from tests.calls import exchanges, jit
-from tests.meshes import holds, kernels, make_mesh, mesh_on_any_jax, put, run, shard_map
+from tests.meshes import holds, kernels, mesh_on_any_jax, put, run, shard_map
 from tests.ops.attention.everything import (
     assert_near,
     both,
@@ -98,27 +97,21 @@ def test_the_xla_form(mesh):
     assert sums(text) == {1, X["bias"].size // 2} and not kernels(text)
 
 
-def test_explicit_types_follow_the_arguments():
-    mesh = make_mesh("Explicit", "Explicit")
-
+def test_explicit_types_follow_the_arguments(explicit_mesh):
     def types(x):
         y, residual = output(x, return_residual=True)
         assert jax.typeof(y) == jax.typeof(x["query"])
         assert jax.typeof(residual).sharding.spec == P("a", "b", None)
         assert jax.tree.map(jax.typeof, gradients(x)) == jax.tree.map(jax.typeof, floats_of(x))
 
-    with jax.set_mesh(mesh):
-        jax.eval_shape(types, placed(X, mesh, specs("a") | dict.fromkeys(ROWS, ("a", "b"))))
+    jax.eval_shape(types, placed(X, explicit_mesh, specs("a") | dict.fromkeys(ROWS, ("a", "b"))))
 
 
-def test_second_order_on_an_explicit_mesh():
-    mesh = make_mesh("Explicit", "Explicit")
-
+def test_second_order_on_an_explicit_mesh(explicit_mesh):
     def tangents(x, direction):
         return jax.jvp(lambda floats: on_cpu(x | floats), (floats_of(x),), (direction,))[1]
 
-    with jax.set_mesh(mesh):
-        actual = jit(tangents)(*(placed(x, mesh, specs("a", "b")) for x in (X, DIRECTION)))
+    actual = jit(tangents)(*(placed(x, explicit_mesh, specs("a", "b")) for x in (X, DIRECTION)))
     assert_near(actual, slope(exact_both), 1e-4)
 
 

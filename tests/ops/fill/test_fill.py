@@ -273,7 +273,7 @@ def test_sparsify_at_any_shape_and_start(backend, shape, start):
 @pytest.mark.parametrize("length", [1, 3, 64, 69, 2501])
 def test_vmap_starts_each_index_again(backend, length):
     native.override_tuning(dict(framed_from=256))
-    starts, x = np.int32([4, -9, 30, 2, 1]), data.values((length, 5))
+    starts, x = np.int32([4, -9, 30, 2, 1]), data.values((5, length))
 
     def function(start, x, **options):
         return (
@@ -282,12 +282,12 @@ def test_vmap_starts_each_index_again(backend, length):
             jmo.sparsify(x, **options),
         )
 
-    actual = backend.run(lambda *a, **k: jax.vmap(partial(function, **k), (0, 1))(*a), starts, x)
-    for row, start in enumerate(starts):
-        i = indices((length,))
-        assert_close(actual[0][row], oracles.sequence(i, int(start), 2, 7))
-        assert_same_bits(actual[1][row], oracles.sparsify(i + np.uint64(start % 40), x[:, row]))
-        assert_same_bits(actual[2][row], oracles.sparsify(i, x[:, row]))
+    actual, entries = backend.run_mapped(function, (starts, x), (0, 1))
+    i = indices((length,))
+    for (start, row), terms, shifted, unshifted in zip(entries, *actual, strict=True):
+        assert_close(terms, oracles.sequence(i, int(start), 2, 7))
+        assert_same_bits(shifted, oracles.sparsify(i + np.uint64(start % 40), row))
+        assert_same_bits(unshifted, oracles.sparsify(i, row))
 
 
 def test_derivatives():
@@ -328,13 +328,9 @@ def test_full_and_sparsify_are_linear_in_integers_too(dtype, wrap):
 
 
 def test_vmap_of_full(backend):
-    values = data.values((3, 5))
-
-    def function(values, **options):
-        return jax.vmap(partial(jmo.full, (2, 3, 7), **options), 1)(values[..., None])
-
-    expected = np.broadcast_to(values.T[:, None, :, None], (5, 2, 3, 7))
-    assert_same_bits(backend.run(function, values), expected)
+    values = data.values((5, 3, 1))
+    actual, _ = backend.run_mapped(partial(jmo.full, (2, 3, 7)), [values], (1,))
+    assert_same_bits(actual, np.broadcast_to(values[:, None], (5, 2, 3, 7)))
 
 
 @pytest.mark.parametrize(

@@ -214,11 +214,8 @@ def test_the_gradient_in_the_smoothing_where_a_gap_overflows():
 @pytest.mark.parametrize("in_axes", [(1, 0), (2, None), (None, 1)])
 def test_vmap(backend, in_axes):
     xs, labels = data.values((2, 3, 40)), labels_for((2, 3), 40)
-    arguments, entries = data.mapped((xs, labels), in_axes)
+    actual, entries = backend.run_mapped(loss_and_gradient, (xs, labels), in_axes)
     whole = map(np.stack, zip(*entries, strict=True))
-    actual = backend.run(
-        lambda *a, **k: jax.vmap(partial(loss_and_gradient, **k), in_axes)(*a), *arguments
-    )
     for ours, expected in zip(actual, oracles.cross_entropy(*whole), strict=True):
         assert_close(ours, expected, scale=0.1)
 

@@ -81,6 +81,7 @@ def test_uniform_rounds_as_xla_does_on_this_processor(backend):
 
     @given(*[st.floats(-1000, 1000, width=16)] * 2)
     @example(-1.3, 2.9)
+    @example(0.1, 0.7)
     @example(-0.0, -1)
     @example(-0.0, 1)
     @example(2**-24, 1500)  # The sum is inexact in f32, and the product often lies on a tie.
@@ -119,14 +120,6 @@ def test_normals_and_integers_on_this_processor(backend):
     assert_same_bits(integers, expected[0])
     for actual, wanted in zip(normals, expected[1], strict=True):
         assert_close(actual, np.float64(wanted), ulps=4)
-
-
-@pytest.mark.parametrize("dtype", data.FLOATS)
-@pytest.mark.real_xla
-def test_uniform_between_traced_bounds(backend, dtype):
-    bounds = dict(minval=np.float32(0.1), maxval=np.float32(0.7))
-    actual = draw(backend, "uniform", SHAPE, dtype, **bounds)
-    assert_same_bits(actual, jax.random.uniform(key(), SHAPE, dtype, **bounds))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

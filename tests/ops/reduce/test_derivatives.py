@@ -135,15 +135,9 @@ def test_indices_and_booleans_have_no_gradient(backend):
     np.testing.assert_array_equal(backend.run(function, np.float32([1, 5, 2])), [0, 1, 0])
 
 
-def test_sum_and_mean_transpose():
-    x = np.zeros((2, 4), np.float32)
-    [actual] = jax.linear_transpose(lambda x: jmo.sum(x, 1) + jmo.mean(x, 1), x)(np.float32([4, 8]))
-    np.testing.assert_array_equal(actual, [[5] * 4, [10] * 4])
-
-
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
-@pytest.mark.parametrize("dtype", ["int32", "uint32"])
-def test_a_sum_of_integers_transposes(dtype, wrap):
+@pytest.mark.parametrize("dtype", ["float32", "int32", "uint32"])
+def test_sum_and_mean_transpose(dtype, wrap):
     x, where = np.zeros((2, 2), dtype), np.array([True, False])
     function = wrap(lambda x: jmo.sum(x, 1, where=where) + jmo.mean(x, 1, dtype) + jmo.sum(x))
     [actual] = jax.linear_transpose(function, x)(np.array([4, 8], dtype))

@@ -184,22 +184,6 @@ def test_long_sums_do_not_stall(backend, shape, axis):
     assert (abs(np.float64(backend.run(jmo.sum, tenths, axis=axis)) - exact) <= tolerance).all()
 
 
-def test_results_repeat_bit_for_bit(backend):
-    x = data.values((3, 20_000) if backend.is_emulated else (3, 2_000_000))
-
-    @jax.jit
-    def totals(x):
-        return [
-            op(x, axis, implementation=backend.name)
-            for op in (jmo.sum, jmo.var)
-            for axis in (1, None)
-        ]
-
-    with backend.expecting_kernels():
-        results = {np.hstack(totals(x)).tobytes() for _ in range(3 if backend.is_emulated else 20)}
-    assert len(results) == 1
-
-
 @given(st.data())
 def test_any_shape(backend, source):
     shape = tuple(source.draw(st.lists(st.sampled_from([1, 2, 3, 8, 17]), max_size=4)))

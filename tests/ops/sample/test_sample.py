@@ -180,8 +180,7 @@ def test_vmap(backend, in_axes):
         return jmo.sample(key, x, temperature=temperature, top_p=0.9, implementation=implementation)
 
     stacks = np.uint32([[1, 2], [3, 4]]), data.values((2, 9, 64), "bfloat16"), np.float32([1, 4])
-    arguments, entries = data.mapped(stacks, in_axes)
-    actual = backend.run(lambda *a, **k: jax.vmap(partial(function, **k), in_axes)(*a), *arguments)
+    actual, entries = backend.run_mapped(function, stacks, in_axes)
     for i, (key, x, temperature) in enumerate(entries):
         kept = oracles.support(x, temperature, top_p=0.9)
         np.testing.assert_array_equal(actual[i], oracles.sample(key, x, kept, temperature))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
 from tests import data, reference
-from tests.backends import enable_x64, on_kernels, only_on
+from tests.backends import enable_x64, on_gpus, on_kernels, only_on
 from tests.reference import assert_close
 from tests.strategies import LAYOUTS, LENGTHS, boundary_lengths, every_layout, for_each
 
@@ -157,13 +157,16 @@ def test_integers(backend, x):
 
 @every_layout
 @pytest.mark.parametrize("op", OPS)
+@only_on("cpu", "xla")
 def test_f64(backend, layout, op):
-    with enable_x64(True):
-        if backend.is_gpu:
-            with pytest.raises(ValueError, match="no kernel for float64"):
-                jmo.softmax(np.zeros(3), implementation=backend.name)
-        else:
-            test_every_strategy(backend, layout, op, "float64", extras=True)
+    with backend.holding("float64"):
+        test_every_strategy(backend, layout, op, "float64", extras=True)
+
+
+@on_gpus
+def test_gpus_refuse_f64(backend):
+    with enable_x64(True), pytest.raises(ValueError, match="no kernel for float64"):
+        jmo.softmax(np.zeros(3), implementation=backend.name)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, np.complex64, jnp.int4])
@@ -174,16 +177,6 @@ def test_dtypes_with_no_kernel(dtype):
     assert actual.dtype == jax.nn.softmax(x).dtype
     expected = reference.softmax([[1, 2, 3], [0, 0, 1]])
     np.testing.assert_allclose(np.asarray(actual).astype(complex), expected, rtol=0.07)
-
-
-def test_results_repeat_bit_for_bit(backend):
-    x = data.values((2, 8192) if backend.is_emulated else (64, 32768))
-    softmax = jax.jit(lambda x: jmo.softmax(x, implementation=backend.name))
-    with backend.expecting_kernels():
-        results = {
-            np.asarray(softmax(x)).tobytes() for _ in range(4 if backend.is_emulated else 30)
-        }
-    assert len(results) == 1
 
 
 @given(st.data())

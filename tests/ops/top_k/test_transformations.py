@@ -1,5 +1,7 @@
 """top_k under differentiation, vmap, export and sharding."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,13 +31,10 @@ def test_ties_do_not_share_a_derivative(backend):
 
 @pytest.mark.parametrize("in_axis, axis", [(0, -1), (2, -1), (1, 0), (2, 0)])
 def test_vmap(backend, in_axis, axis):
-    def mapped(x, **options):
-        return jax.vmap(lambda x: jmo.top_k(x, 3, axis=axis, **options), in_axis)(x)
-
     x = rows_to_rank(35, "float32").reshape(12, 7, 5)
-    lines = np.moveaxis(np.moveaxis(x, in_axis, 0), 1 if axis == 0 else -1, -1)
-    expected = np.moveaxis(oracle(lines, 3)[1], -1, 1 if axis == 0 else -1)
-    np.testing.assert_array_equal(backend.run(mapped, x)[1], expected)
+    (_, actual), _ = backend.run_mapped(partial(jmo.top_k, k=3, axis=axis), [x], (in_axis,))
+    expected = [oracle(entry.swapaxes(axis, -1), 3)[1].swapaxes(axis, -1) for entry in x]
+    np.testing.assert_array_equal(actual, expected)
 
 
 def test_a_symbolic_k():

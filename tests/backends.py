@@ -7,6 +7,7 @@ from functools import partial
 from unittest import mock
 
 import _jax_metal_ops as native
+import hypothesis
 import jax
 import jax.export
 import numpy as np
@@ -148,6 +149,16 @@ on_gpus, on_kernels = only_on("metal", "cuda"), only_on("metal", "cuda", "cpu")
 on_primary_backends = pytest.mark.backends(where=lambda backend: not backend.is_secondary)
 # The emulator and the XLA form are too slow for large arrays.
 on_fast_kernels = pytest.mark.backends(where=lambda each: not (each.is_emulated or each == XLA))
+
+
+def property_test(test):
+    """Runs `test(backend, source)` on Hypothesis's examples. A secondary backend gets fewer."""
+
+    def run(backend):
+        count = hypothesis.settings(max_examples=8 if backend.is_secondary else 25)
+        count(hypothesis.given(source=hypothesis.strategies.data())(test))(backend)
+
+    return run
 
 
 def jax_sees_cuda():

@@ -20,4 +20,5 @@ def python(*arguments, **settings):
 
 
 def command(*arguments):
-    return python("-m", "jax_metal_ops", *arguments)
+    """Runs the command line. Without GLIBC_TUNABLES, `bench` and `tune` start Python twice."""
+    return python("-m", "jax_metal_ops", *arguments, GLIBC_TUNABLES="")

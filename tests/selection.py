@@ -10,6 +10,9 @@ import collections
 import math
 import random
 
+# Parameters with these names choose among a kernel's strategies.
+STRATEGIES = {"layout", "strategy", "tuning"}
+
 
 def cover(cases, seed):
     """Few of the cases, which between them hold every value. A case is a set of values.
@@ -29,8 +32,8 @@ def quick_cases(cases, seed):
     """Selects from one test's cases. Each is a frozenset of (parameter, value) pairs.
 
     A primary backend runs every value. A secondary backend runs a quarter of such a selection, and
-    any value that no other backend has run. The emulator also runs every `layout`, because the
-    layouts reach the strategies that only GPUs have.
+    any value that no other backend has run. The emulator also runs every strategy, because no
+    other backend has a GPU's strategies.
     """
     by_backend = collections.defaultdict(list)
     for case in cases:
@@ -42,7 +45,7 @@ def quick_cases(cases, seed):
         share = math.ceil(len(own) / 4) if backend and backend.is_secondary else len(own)
         seen = set().union(*chosen)
         if backend and backend.is_emulated:
-            seen = {(name, value) for name, value in seen if name != "layout"}
+            seen = {(name, value) for name, value in seen if not STRATEGIES & {*name.split()}}
         for place, case in enumerate(own):
             if place < share or case - seen:
                 chosen.add(case)

@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import re
 
 import jax
 import numpy as np
@@ -52,16 +51,12 @@ def test_a_secondary_backend_takes_what_no_other_can():
 
 
 def test_pytest_collects_every_row_and_every_value_of_a_fixture():
-    def collected(*options):
-        test = (
-            "tests/ops/top_k/test_transformations.py::test_a_split_axis_exchanges_only_candidates"
-        )
-        output = python("-m", "pytest", "--collect-only", "-q", test, *options).stdout
-        return [case.split("-") for case in re.findall(r"\[(.*)\]$", output, re.MULTILINE)]
-
-    quick, rest = collected(), collected("-m", "exhaustive")
-    assert (len(quick), len(rest)) == (3, 9)
-    assert set().union(*quick) >= set().union(*rest) > {"Auto", "Explicit", "xla", "int8"}
+    """That test has a table of three rows, two implementations, and two kinds of mesh."""
+    test = "tests/ops/top_k/test_transformations.py::test_a_split_axis_exchanges_only_candidates"
+    output = python("-m", "pytest", "--collect-only", "-q", test).stdout
+    assert "3/12 tests collected" in output
+    for value in ("spec0", "spec1", "spec2", "None", "xla", "Auto", "Explicit"):
+        assert value in output
 
 
 def test_cuda_is_tested_even_if_its_kernels_are_unavailable(monkeypatch):

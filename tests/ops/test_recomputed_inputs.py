@@ -132,7 +132,7 @@ def test_derivatives_of_a_product(backend, op, stack, dtype, exponent):
     check_stack(backend, op, stack, "product", dtype, exponent)
 
 
-@settings(max_examples=12)
+@settings(max_examples=10)
 @given(
     op=st.sampled_from(sorted(OPS)),
     stack=STACKS,

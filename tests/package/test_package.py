@@ -15,7 +15,7 @@ from jax_metal_ops import fill, nn, random, reductions
 from jax_metal_ops._src.backends import registration
 from jax_metal_ops._src.cases import ENTRIES, Case
 from jax_metal_ops._src.tools import check, explain
-from tests.commands import command
+from tests.commands import command, python
 
 X = np.zeros((2, 3), np.float32)
 SMALL_SUM = ENTRIES["sum"], *ENTRIES["sum"].checks, Case("float32", (4, 8), (1,))
@@ -119,7 +119,7 @@ def test_check_reports_a_wrong_answer(monkeypatch, capsys):
 def test_bench_scales_its_rows_and_reports_them_in_three_forms(tmp_path):
     chart, results = tmp_path / "chart.svg", tmp_path / "results.json"
     options = ["--filter", "full 1024x1024", "--scale", "2", "--chart", chart, "--json", results]
-    process = command("bench", "--platform", "cpu", *options)
+    process = python("-m", "jax_metal_ops", "bench", "--platform", "cpu", *options)
     lines = process.stdout.splitlines()
     assert "GB/s" in lines[-3] and lines[-2].startswith("full uint8 2048x1024")
     assert "[1/2] full uint8" in process.stderr

@@ -41,18 +41,18 @@ def test_long_walks_and_many_launches(backend):
 
 
 @pytest.mark.parametrize(
-    "value, dtype, length, repeats_a_byte",
+    "value, dtype, length, strategy",
     [
-        (0, "float32", 1001, True),
-        (-1, "int16", 1002, True),
-        (7, "uint8", 1004, True),
-        (True, "bool", 8, True),
-        (-0.0, "float32", 1001, False),
-        (1, "int32", 1001, False),
+        (0, "float32", 1001, "byte_fill"),
+        (-1, "int16", 1002, "byte_fill"),
+        (7, "uint8", 1004, "byte_fill"),
+        (True, "bool", 8, "byte_fill"),
+        (-0.0, "float32", 1001, "fill"),
+        (1, "int32", 1001, "fill"),
     ],
 )
-def test_the_devices_byte_fill_serves_where_it_can(backend, value, dtype, length, repeats_a_byte):
-    strategy = "byte_fill" if repeats_a_byte and backend.is_gpu else backend.named("fill")
+def test_the_devices_byte_fill_serves_where_it_can(backend, value, dtype, length, strategy):
+    strategy = strategy if backend.is_gpu else backend.named("fill")
     actual = backend.run(partial(jmo.full, length, value, dtype), strategy=strategy)
     assert_same_bits(actual, np.full(length, value, dtype))
 

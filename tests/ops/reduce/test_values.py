@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
 from tests import data, reference
-from tests.backends import enable_x64, on_kernels, only_on
+from tests.backends import enable_x64, on_kernels, only_on, property_test
 from tests.reference import assert_close
 from tests.strategies import LAYOUTS, LENGTHS, boundary_lengths, every_layout
 
@@ -184,7 +183,7 @@ def test_long_sums_do_not_stall(backend, shape, axis):
     assert (abs(np.float64(backend.run(jmo.sum, tenths, axis=axis)) - exact) <= tolerance).all()
 
 
-@given(st.data())
+@property_test
 def test_any_shape(backend, source):
     shape = tuple(source.draw(st.lists(st.sampled_from([1, 2, 3, 8, 17]), max_size=4)))
     axes = tuple(axis for axis in range(len(shape)) if source.draw(st.booleans()))

@@ -7,14 +7,13 @@ import jax
 import numpy as np
 import pytest
 import scipy.stats
-from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src.cases import oracles
 from jax_metal_ops._src.ops.sample import sampling
 from tests import data
-from tests.backends import enable_x64
+from tests.backends import enable_x64, property_test
 from tests.reference import assert_same_bits
 from tests.strategies import SPLIT, STREAMED
 
@@ -82,7 +81,7 @@ def test_whole_vocabularies(backend, shape, spread, offset):
         compare(backend, data.values((rows, shape[1])) * np.float32(spread) + offset, **options)
 
 
-@given(source=st.data())
+@property_test
 def test_ties_and_infinities_anywhere(backend, source):
     numbers = st.sampled_from([-np.inf, -3e38, -2, -0.0, 0, 1e-30, 1, 1 + 2**-23, 3e38, np.inf])
     x = np.float32(source.draw(st.lists(numbers, min_size=12, max_size=12))).reshape(4, 3)

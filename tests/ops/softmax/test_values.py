@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
 from tests import data, reference
-from tests.backends import enable_x64, on_gpus, on_kernels, only_on
+from tests.backends import enable_x64, on_gpus, on_kernels, only_on, property_test
 from tests.reference import assert_close
 from tests.strategies import LAYOUTS, LENGTHS, boundary_lengths, every_layout, for_each
 
@@ -179,7 +178,7 @@ def test_dtypes_with_no_kernel(dtype):
     np.testing.assert_allclose(np.asarray(actual).astype(complex), expected, rtol=0.07)
 
 
-@given(st.data())
+@property_test
 def test_any_shape(backend, source):
     shape = tuple(source.draw(st.lists(st.sampled_from([1, 2, 3, 8, 17]), min_size=1, max_size=4)))
     axes = tuple(source.draw(st.sets(st.integers(0, len(shape) - 1), min_size=1)))

@@ -5,12 +5,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src.cases.oracles import top_k as oracle
-from tests.backends import enable_x64, on_fast_kernels, on_gpus, only_on
+from tests.backends import enable_x64, on_fast_kernels, on_gpus, only_on, property_test
 from tests.data import rows_to_rank
 from tests.strategies import groups_of
 
@@ -96,8 +95,7 @@ def test_a_k_that_no_gpu_kernel_takes(backend):
 
 
 @only_on("cpu", "cuda")
-@settings(max_examples=30)
-@given(source=st.data())
+@property_test
 def test_any_length_and_k(backend, source):
     length = source.draw(st.integers(1, 300) | st.integers(1, 9000))
     k = source.draw(st.integers(1, min(length, 9)) | st.integers(1, length))

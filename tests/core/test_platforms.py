@@ -1,29 +1,18 @@
 """Importing the package, and lowering for platforms that have no kernels."""
 
-import inspect
 import re
 
 import jax
 import pytest
 
-import jax_metal_ops as jmo
 from tests import commands
-from tests.calls import CALLS, X, custom_calls, everything
-from tests.twins import TWINS
+from tests.calls import X, custom_calls, everything
 
 
 def output_of(code):
     result = commands.python("-c", code)
     assert result.returncode == 0, result.stderr
     return result.stdout + result.stderr
-
-
-def test_the_tables_of_calls_have_every_op():
-    functions = [f for f in map(vars(jmo).get, jmo.__all__) if inspect.isfunction(f)]
-    ops = {f.__name__ for f in functions if "._src" not in f.__module__}
-    ops.remove("flax_attention")  # This is only another way to call dot_product_attention.
-    assert ops | set(jmo.random.__all__) == {name.split()[0] for name in CALLS}
-    assert ops | set(jmo.random.__all__) == {name.split()[-1] for name in TWINS}
 
 
 @pytest.mark.parametrize("platform", ["METAL", "tpu", "rocm"])

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
-from tests import calls, data, twins
+from tests import calls, data, pairs
 from tests.backends import XLA, enable_x64
 from tests.reference import assert_close
 
@@ -43,11 +43,11 @@ OPS = {
     "std": with_reference("std", jnp),
     "cross_entropy": (
         functools.partial(jmo.cross_entropy, labels=LABELS),
-        functools.partial(twins.cross_entropy, labels=LABELS),
+        functools.partial(pairs.cross_entropy, labels=LABELS),
     ),
     "smoothed columns": (
         functools.partial(jmo.cross_entropy, labels=LABELS, axis=0, label_smoothing=0.25),
-        lambda x: twins.cross_entropy(x.T, LABELS, 0.25),
+        lambda x: pairs.cross_entropy(x.T, LABELS, 0.25),
     ),
 }
 # Each producer of an input is affine, and comes with its slope.

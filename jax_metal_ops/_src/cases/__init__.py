@@ -10,14 +10,18 @@
    function has a new kind of crossover, name it as the workload's `kind`, so that `tune` finds it.
 5. Add a `Benchmark` if the function deserves rows in the table that `bench` prints.
 
-For a function of an array and an axis, the helpers in `builders.py` write the last three for you.
-See `reduce.py` for examples.
+`top_k.py` is a short example with all of these. A new reduction needs only a line in `reduce.py`.
+The tests will then ask for a call of the new function in each of their own tables, which hold the
+argument forms and the references that only they need: `tests/calls.py`, `tests/pairs.py` and
+`tests/default/programs.py`.
 
 The cases reach the ops only through the public API, and `import jax_metal_ops` does not load them.
 """
 
-from jax_metal_ops._src.cases import attention, fill, loss, reduce, sample, softmax, top_k
-from jax_metal_ops._src.cases.entry import Benchmark, Case, Check, Entry, Workload
+from jax_metal_ops._src.cases import fill, loss, reduce, sample, softmax, top_k
+from jax_metal_ops._src.cases.attention import cases as attention
+from jax_metal_ops._src.cases.entry import Benchmark, Check, Entry, Workload
+from jax_metal_ops._src.cases.inputs import Case
 
 __all__ = ["ENTRIES", "Benchmark", "Case", "Check", "Entry", "Workload", "workloads"]
 

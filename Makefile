@@ -106,7 +106,7 @@ lint: $(STAMPS)/group-build $(STAMPS)/group-lint
 	"$(BIN)/clang-format" --dry-run --Werror $(NATIVE)
 
 clean:
-	rm -rf .venv build
+	rm -rf .venv build .pytest_cache
 
 $(STAMPS)/venv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

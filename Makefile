@@ -37,7 +37,7 @@ test-host: build $(STAMPS)/group-test
 
 # A Mac has real Metal. Elsewhere the same runtime talks to a mock, which has its own build folder.
 ifneq ($(shell uname),Darwin)
-WITH_METAL := "$(BIN)/python" -m tests.gpu.metal.build && PYTHONPATH=build/metal-double
+WITH_METAL := "$(BIN)/python" -m tests.gpu.metal.build && PYTHONPATH=build/metal-mock
 endif
 
 test-metal: build $(STAMPS)/group-test

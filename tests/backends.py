@@ -3,10 +3,13 @@
 import contextlib
 import dataclasses
 import sys
+from functools import partial
 from unittest import mock
 
 import _jax_metal_ops as native
+import hypothesis
 import jax
+import jax.export
 import numpy as np
 import pytest
 
@@ -123,6 +126,17 @@ class Backend:
         with self.expecting_kernels(strategy):
             return run_jitted(call, arrays, traced)
 
+    def run_mapped(self, function, stacks, in_axes):
+        """Runs a function under `vmap`, on arrays that are stacked along their first axis.
+
+        Gives its results, and the arguments that each entry of the batch saw.
+        """
+        pairs = list(zip(stacks, in_axes, strict=True))
+        entries = [[x[0 if d is None else i] for x, d in pairs] for i in range(len(stacks[0]))]
+        arguments = [x[0] if d is None else np.moveaxis(x, 0, d) for x, d in pairs]
+        ran = self.run(lambda *a, **k: jax.vmap(partial(function, **k), in_axes)(*a), *arguments)
+        return ran, entries
+
 
 CPU, XLA = Backend("cpu"), Backend("xla")
 
@@ -135,6 +149,16 @@ on_gpus, on_kernels = only_on("metal", "cuda"), only_on("metal", "cuda", "cpu")
 on_primary_backends = pytest.mark.backends(where=lambda backend: not backend.is_secondary)
 # The emulator and the XLA form are too slow for large arrays.
 on_fast_kernels = pytest.mark.backends(where=lambda each: not (each.is_emulated or each == XLA))
+
+
+def property_test(test):
+    """Runs `test(backend, source)` on Hypothesis's examples. A secondary backend gets fewer."""
+
+    def run(backend):
+        count = hypothesis.settings(max_examples=8 if backend.is_secondary else 25)
+        count(hypothesis.given(source=hypothesis.strategies.data())(test))(backend)
+
+    return run
 
 
 def jax_sees_cuda():

@@ -7,14 +7,13 @@ import jax
 import numpy as np
 import pytest
 import scipy.stats
-from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src.cases import oracles
 from jax_metal_ops._src.ops.sample import sampling
 from tests import data
-from tests.backends import enable_x64
+from tests.backends import enable_x64, property_test
 from tests.reference import assert_same_bits
 from tests.strategies import SPLIT, STREAMED
 
@@ -82,7 +81,7 @@ def test_whole_vocabularies(backend, shape, spread, offset):
         compare(backend, data.values((rows, shape[1])) * np.float32(spread) + offset, **options)
 
 
-@given(source=st.data())
+@property_test
 def test_ties_and_infinities_anywhere(backend, source):
     numbers = st.sampled_from([-np.inf, -3e38, -2, -0.0, 0, 1e-30, 1, 1 + 2**-23, 3e38, np.inf])
     x = np.float32(source.draw(st.lists(numbers, min_size=12, max_size=12))).reshape(4, 3)
@@ -180,8 +179,7 @@ def test_vmap(backend, in_axes):
         return jmo.sample(key, x, temperature=temperature, top_p=0.9, implementation=implementation)
 
     stacks = np.uint32([[1, 2], [3, 4]]), data.values((2, 9, 64), "bfloat16"), np.float32([1, 4])
-    arguments, entries = data.mapped(stacks, in_axes)
-    actual = backend.run(lambda *a, **k: jax.vmap(partial(function, **k), in_axes)(*a), *arguments)
+    actual, entries = backend.run_mapped(function, stacks, in_axes)
     for i, (key, x, temperature) in enumerate(entries):
         kept = oracles.support(x, temperature, top_p=0.9)
         np.testing.assert_array_equal(actual[i], oracles.sample(key, x, kept, temperature))

@@ -1,4 +1,4 @@
-// Softmax of bfloat16 rows from standard input, through the Metal runtime, the double and the
+// Softmax of bfloat16 rows from standard input, through the Metal runtime, the mock and the
 // emulator. test_metal.py links it, with the one kernel that it needs, for qemu.
 
 #include <cstdint>
@@ -8,11 +8,11 @@
 
 #include "csrc/gpu/metal/runtime.h"
 #include "csrc/gpu/plan/planners.h"
-#include "tests/gpu/metal/double/buffer.h"
-#include "tests/gpu/metal/double/control.h"
-#include "tests/gpu/metal/double/library.h"
+#include "tests/gpu/metal/mock/buffer.h"
+#include "tests/gpu/metal/mock/control.h"
+#include "tests/gpu/metal/mock/library.h"
 
-const emulator::Kernel& metal_double::compile(const std::string&) { return emulator_kernel; }
+const emulator::Kernel& metal_mock::compile(const std::string&) { return emulator_kernel; }
 
 using namespace jmo;
 
@@ -38,7 +38,7 @@ int main(int argc, char** argv) {
                                 none,
                                 {gpu::Buffer::kResult, output.data(), bytes},
                                 {gpu::Buffer::kWorkspace, nullptr, 0}};
-  metal_double::set_host_arrays({{reinterpret_cast<uint8_t*>(input.data()), bytes},
+  metal_mock::set_host_arrays({{reinterpret_cast<uint8_t*>(input.data()), bytes},
                                  {reinterpret_cast<uint8_t*>(output.data()), bytes}});
   const auto planner = [&](const gpu::Limits& limits) {
     return gpu::plan(problem, gpu::tuning_for(gpu::Maker::kApple, limits));
@@ -46,7 +46,7 @@ int main(int argc, char** argv) {
   gpu::metal::run(planner, buffers);
 
   std::fwrite(output.data(), 1, bytes, stdout);
-  for (const std::string& violation : metal_double::take_thread_violations()) {
+  for (const std::string& violation : metal_mock::take_thread_violations()) {
     std::fprintf(stderr, "%s\n", violation.c_str());
   }
 }

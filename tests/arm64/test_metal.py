@@ -14,7 +14,7 @@ from tests.gpu.metal.msl import compiler
 pytestmark = pytest.mark.arm64
 
 
-def test_the_double_and_the_emulator_run_on_arm64(tmp_path):
+def test_the_mock_and_the_emulator_run_on_arm64(tmp_path):
     shape = (3, 3001)
     (launch,) = plans.plan("metal", "softmax", "bfloat16", shape, (1,)).launches
     compiler.compile_object(launch.metal_source(), tmp_path / "kernel.o", "aarch64")
@@ -23,7 +23,7 @@ def test_the_double_and_the_emulator_run_on_arm64(tmp_path):
         "csrc/gpu/metal/*.cc",
         *(
             f"tests/gpu/metal/{folder}/*.{e}"
-            for folder in ("double", "emulator")
+            for folder in ("mock", "emulator")
             for e in ("cc", "S")
         ),
         "tests/arm64/metal_driver.cc",

@@ -1,7 +1,7 @@
-# The extension as a Mac would build it, but with the double in place of Apple's frameworks.
+# The extension as a Mac would build it, but with the mock in place of Apple's frameworks.
 # build.py configures this, with a clang for metal-cpp's blocks.
 cmake_minimum_required(VERSION 3.26)
-project(metal_double LANGUAGES CXX ASM)
+project(metal_mock LANGUAGES CXX ASM)
 
 cmake_path(SET root NORMALIZE "${PROJECT_SOURCE_DIR}/../../..")
 set(JMO_METAL_LIBRARY jmo_metal CACHE STRING "")
@@ -14,15 +14,15 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include_directories("${root}")
 add_compile_options(-Wall -Wextra -Werror)
 
-file(GLOB sources CONFIGURE_DEPENDS double/*.cc double/*.S emulator/*.cc emulator/*.S)
+file(GLOB sources CONFIGURE_DEPENDS mock/*.cc mock/*.S emulator/*.cc emulator/*.S)
 list(FILTER sources EXCLUDE REGEX "watch.cc$")
-add_library(metal_double SHARED ${sources})
-target_compile_definitions(metal_double PRIVATE
+add_library(metal_mock SHARED ${sources})
+target_compile_definitions(metal_mock PRIVATE
   "PROJECT_ROOT=\"${root}\"" "PYTHON_EXECUTABLE=\"${Python_EXECUTABLE}\"")
 # The emulator tells barriers apart by walking frame pointers.
-target_compile_options(metal_double PRIVATE -fno-omit-frame-pointer)
-target_link_options(metal_double PRIVATE LINKER:-Bsymbolic LINKER:--no-undefined)
-target_link_libraries(metal_double PRIVATE ${CMAKE_DL_LIBS})
+target_compile_options(metal_mock PRIVATE -fno-omit-frame-pointer)
+target_link_options(metal_mock PRIVATE LINKER:-Bsymbolic LINKER:--no-undefined)
+target_link_libraries(metal_mock PRIVATE ${CMAKE_DL_LIBS})
 
 file(GLOB runtime CONFIGURE_DEPENDS "${root}/csrc/gpu/metal/*.cc")
 list(FILTER runtime EXCLUDE REGEX "unavailable.cc$")
@@ -30,12 +30,12 @@ add_library(jmo_metal STATIC ${runtime})
 target_include_directories(jmo_metal SYSTEM PRIVATE
   "${JMO_METAL_CPP_DIR}" sdk/frameworks sdk/system)
 target_compile_definitions(jmo_metal PRIVATE METALCPP_SYMBOL_VISIBILITY_HIDDEN)
-# Unused sections go, and with them metal-cpp's references to what the double lacks.
+# Unused sections go, and with them metal-cpp's references to what the mock lacks.
 target_compile_options(jmo_metal PRIVATE
   -fblocks -fvisibility=hidden -ffunction-sections -fdata-sections)
 target_link_options(jmo_metal INTERFACE LINKER:--gc-sections)
-target_link_libraries(jmo_metal PUBLIC jmo_core metal_double)
+target_link_libraries(jmo_metal PUBLIC jmo_core metal_mock)
 
-target_sources(_jax_metal_ops PRIVATE double/watch.cc)
+target_sources(_jax_metal_ops PRIVATE mock/watch.cc)
 set_source_files_properties("${root}/csrc/ffi/handlers.cc" TARGET_DIRECTORY _jax_metal_ops
   PROPERTIES COMPILE_DEFINITIONS run_on_host=watched_run_on_host)

@@ -1,6 +1,6 @@
-"""Builds the extension against the Metal double: python -m tests.gpu.metal.build
+"""Builds the extension against the Metal mock: python -m tests.gpu.metal.build
 
-With build/metal-double on PYTHONPATH, `implementation="metal"` then works on Linux.
+With build/metal-mock on PYTHONPATH, `implementation="metal"` then works on Linux.
 """
 
 import os
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tests.gpu.metal import paths
 
-OUTPUT = paths.BUILD / "metal-double"
+OUTPUT = paths.BUILD / "metal-mock"
 
 
 def metal_cpp() -> Path:
@@ -78,4 +78,4 @@ if __name__ == "__main__":
     try:
         main()
     except subprocess.CalledProcessError:
-        sys.exit("could not build the Metal double")
+        sys.exit("could not build the Metal mock")

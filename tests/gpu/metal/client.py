@@ -1,4 +1,4 @@
-"""Sends Objective-C messages to the double, so that tests can break the runtime's rules."""
+"""Sends Objective-C messages to the mock, so that tests can break the runtime's rules."""
 
 import contextlib
 import ctypes
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tests.gpu.metal import double
+from tests.gpu.metal import mock
 
 PAGE = 16 * 1024
 SHARED, PRIVATE = 0, 2 << 4
@@ -21,7 +21,7 @@ class Size(ctypes.Structure):
 def call(function: str, *arguments) -> int:
     """Calls a C function whose result, and every argument that is an int, is one word."""
     words = (ctypes.c_size_t(a) if isinstance(a, int) else a for a in arguments)
-    pointer = double.library()[function]
+    pointer = mock.library()[function]
     pointer.restype = ctypes.c_size_t
     return pointer(*words)
 

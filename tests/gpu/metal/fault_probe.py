@@ -1,6 +1,6 @@
 """Meets a fault in a new process, since the runtime keeps its device, pipelines and warning.
 
-Takes the double's settings as JSON, then the op if it is not softmax. It prints what came of each
+Takes the mock's settings as JSON, then the op if it is not softmax. It prints what came of each
 call as JSON.
 """
 
@@ -13,7 +13,7 @@ import numpy as np
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src.ops.attention import oracle
-from tests.gpu.metal import double
+from tests.gpu.metal import mock
 
 X = np.random.default_rng(0).normal(size=(4, 3000)).astype(np.float32)
 EXPECTED = np.exp(X) / np.exp(X).sum(1, keepdims=True)
@@ -47,7 +47,7 @@ def outcome(op: Callable[[str | None], None], implementation: str | None) -> str
 
 if __name__ == "__main__":
     op = attention if sys.argv[2:] == ["attention"] else softmax
-    with double.settings(**json.loads(sys.argv[1])):
+    with mock.settings(**json.loads(sys.argv[1])):
         report = {
             "listed": "metal" in jmo.implementations(),
             "named": outcome(op, "metal"),
@@ -55,5 +55,5 @@ if __name__ == "__main__":
         }
         if op is attention:
             report["softmax"] = outcome(softmax, None)
-    report |= {"afterwards": outcome(op, "metal"), "violations": double.take_violations()}
+    report |= {"afterwards": outcome(op, "metal"), "violations": mock.take_violations()}
     print(json.dumps(report))

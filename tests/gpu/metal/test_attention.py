@@ -8,12 +8,12 @@ import pytest
 
 import jax_metal_ops as jmo
 from tests.backends import Backend
-from tests.gpu.metal import double
+from tests.gpu.metal import mock
 from tests.gpu.metal.test_faults import WARNING, python
 from tests.ops.attention import harness
 from tests.ops.attention.strategies import DECODING, SPLIT, TILED, WHOLE, Layout, Sizes
 
-pytestmark = pytest.mark.usefixtures("metal_double")
+pytestmark = pytest.mark.usefixtures("metal_mock")
 
 METAL = Backend("metal")
 WIDE_HEADS = Layout("wide", Sizes(1, 3, 20, 1, 1, 256), {}, dtype="bfloat16")
@@ -50,13 +50,13 @@ def test_a_probe_that_could_not_run_is_tried_again():
 
 def test_the_kernels_rely_on_the_layout_which_is_probed_once():
     check(DECODING)
-    with double.settings(row_major_matrices=1), pytest.raises(AssertionError, match="are wrong"):
+    with mock.settings(row_major_matrices=1), pytest.raises(AssertionError, match="are wrong"):
         check(DECODING)
 
 
 def test_only_a_long_plan_takes_a_command_buffer_for_each_launch():
     arguments = harness.vectors(TILED.on(METAL))
-    with double.settings(watchdog=1):
+    with mock.settings(watchdog=1):
         with pytest.raises(RuntimeError, match=r"the watchdog.*AGX_RELAX_CDM_CTXSTORE_TIMEOUT=1"):
             harness.run(METAL, TILED, **arguments)
         native.override_tuning(TILED.tuning | dict(launch_products=100_000))
@@ -67,9 +67,9 @@ def test_idle_workspaces_take_at_most_64_mib():
     def buffers_kept_after(mebibytes):
         """A split of 4096 parts takes 160 KiB for each query. The GPU need not run it."""
         query, key = jnp.ones((1, 6 * mebibytes, 1, 8)), jnp.ones((1, 2**17, 1, 8))
-        with double.settings(fail_execution=1), pytest.raises(RuntimeError, match="injected"):
+        with mock.settings(fail_execution=1), pytest.raises(RuntimeError, match="injected"):
             jmo.dot_product_attention(query, key, key, implementation="metal").block_until_ready()
-        return double.live_objects()["private MTLBuffer"]
+        return mock.live_objects()["private MTLBuffer"]
 
     check(DECODING)  # the probe must have run
     native.override_tuning(SPLIT)
@@ -78,7 +78,7 @@ def test_idle_workspaces_take_at_most_64_mib():
 
 
 def test_tiles_fit_beside_a_pipelines_own_memory():
-    with double.settings(static_threadgroup_bytes=24_000):
+    with mock.settings(static_threadgroup_bytes=24_000):
         check(TILED)
 
 

@@ -96,7 +96,7 @@ REJECTED = {
         "static member": kernel(before="template <int> struct Q { static constexpr int n = 4; };"),
     },
     "is static": {"static local": kernel("static int n = 0;")},
-    # All threadgroup memory is dynamic here, so that the planner and the double can count it.
+    # All threadgroup memory is dynamic here, so that the planner and the mock can count it.
     "qualified with an address space": {"threadgroup array": kernel("threadgroup float t[16384];")},
     "explicit conversion": {
         "float to bfloat": kernel("b[0] = o[0];"),

@@ -17,7 +17,7 @@ from jax_metal_ops._src.tools.check import launches_since
 from tests.commands import python
 from tests.plans import attention_call
 
-pytestmark = pytest.mark.usefixtures("metal_double")
+pytestmark = pytest.mark.usefixtures("metal_mock")
 
 # Prints what ran a softmax and then a sum, each of 4096 bytes. XLA beats the CPU kernels there.
 PROBE = """

@@ -6,9 +6,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.gpu.metal import client, double
+from tests.gpu.metal import client, mock
 
-pytestmark = pytest.mark.usefixtures("metal_double")
+pytestmark = pytest.mark.usefixtures("metal_mock")
 
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 DECLARATIONS = """
@@ -41,7 +41,7 @@ def run(body, private_output=False):
         if metal.finish() == client.COMPLETED:
             return out.copy()
         error = client.describe(client.send(metal.commands, "error"))
-    assert double.take_violations() == [error]
+    assert mock.take_violations() == [error]
     return error
 
 
@@ -108,7 +108,7 @@ def test_stores_loads_and_multiplies_matrices(row_major):
     def pair(first, second):
         return np.stack(np.broadcast_arrays(first, second), -1).reshape(8, 8)
 
-    with double.settings(row_major_matrices=row_major):
+    with mock.settings(row_major_matrices=row_major):
         stored, product = run(body).view(np.float32).reshape(2, 8, 8)
     np.testing.assert_array_equal(stored, pair(lanes**2, 7))
     np.testing.assert_array_equal(
@@ -167,7 +167,7 @@ FAULTS = {
 @pytest.mark.parametrize("body", FAULTS)
 @pytest.mark.parametrize("seed", range(2))
 def test_finds(body, seed):
-    with double.settings(seed=seed):
+    with mock.settings(seed=seed):
         assert re.search(FAULTS[body], run(body))
 
 
@@ -177,7 +177,7 @@ def test_finds_a_read_of_unwritten_workspace():
 
 
 def test_finds_a_hang():
-    with double.settings(fuel=100_000):
+    with mock.settings(fuel=100_000):
         assert "does not end" in run("while (in[0] == 0) {}")
 
 
@@ -187,7 +187,7 @@ def test_names_the_thread_and_line():
 
 def test_the_seed_orders_groups_and_threads():
     def first_to_run(seed):
-        with double.settings(seed=seed):
+        with mock.settings(seed=seed):
             found = re.search(r"group (\d+).*thread (\d+)", run("in[count] + 0;"), re.DOTALL)
         return int(found[1]), *divmod(int(found[2]), 32)
 

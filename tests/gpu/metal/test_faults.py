@@ -9,7 +9,7 @@ import pytest
 
 from tests.gpu.metal import paths
 
-pytestmark = pytest.mark.usefixtures("metal_double")
+pytestmark = pytest.mark.usefixtures("metal_mock")
 
 WARNING = "jax_metal_ops: warning"
 
@@ -57,9 +57,9 @@ def test_metal_copes(settings):
 def test_a_plan_fits_the_threadgroup_memory_that_is_left(static_bytes, settings):
     script = f"""
 import numpy as np, jax_metal_ops as jmo
-from tests.gpu.metal import double
+from tests.gpu.metal import mock
 key, x = np.uint32([1, 2]), np.random.default_rng(0).normal(size=(2, 9000)).astype("f4")
-with double.settings(static_threadgroup_bytes={static_bytes}):
+with mock.settings(static_threadgroup_bytes={static_bytes}):
     for name in ("metal", "cpu"):
         print(jmo.sample(key, x, top_k=500, top_p=0.7, implementation=name))
 """
@@ -96,7 +96,7 @@ def test_named_metal_raises_and_the_default_falls_back(settings, reason, kind):
 def test_the_default_skips_metal_for_calls_that_keep_failing():
     script = """
 import jax_metal_ops as jmo
-from tests.gpu.metal import double
+from tests.gpu.metal import mock
 from tests.gpu.metal.fault_probe import X, outcome, softmax
 
 def smaller(implementation):
@@ -106,7 +106,7 @@ def other_op(implementation):
     jmo.log_softmax(X, implementation=implementation).block_until_ready()
 
 def calls(count, **settings):
-    with double.settings(**settings):
+    with mock.settings(**settings):
         return [outcome(softmax, None) for _ in range(count)]
 
 def calls_until_metal():
@@ -116,7 +116,7 @@ for failing_calls in (2, 3, 3 + 16 + 1, 3):
     assert set(calls(failing_calls, fail_execution=1)) == {"cpu"}
     others = [outcome(softmax, "metal"), outcome(smaller, None), outcome(other_op, None)]
     assert others == 3 * ["metal"], others
-    with double.settings(fail_execution=1):
+    with mock.settings(fail_execution=1):
         assert "injected" in outcome(softmax, "metal")
     print(calls_until_metal())
 """

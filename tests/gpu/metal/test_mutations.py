@@ -11,7 +11,7 @@ import pytest
 
 from tests.gpu.metal import build, paths
 
-pytestmark = [pytest.mark.mutation, pytest.mark.usefixtures("metal_double")]
+pytestmark = [pytest.mark.mutation, pytest.mark.usefixtures("metal_mock")]
 
 COPY = paths.BUILD / "mutant"
 COPIED = ["CMakeLists.txt", "pyproject.toml", "cmake", "csrc", "kernels", "jax_metal_ops", "tests"]

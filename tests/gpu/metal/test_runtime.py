@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
-from tests.gpu.metal import client, double
+from tests.gpu.metal import client, mock
 
-pytestmark = pytest.mark.usefixtures("metal_double")
+pytestmark = pytest.mark.usefixtures("metal_mock")
 
 
 def logits(*shape):
@@ -34,7 +34,7 @@ def test_softmax(shape, axis):
 def test_every_operand_and_result_arrives(fail_no_copy):
     x = logits(5, 300)
     mask = x < 1
-    with double.settings(fail_no_copy=fail_no_copy):
+    with mock.settings(fail_no_copy=fail_no_copy):
         y = jmo.softmax(x, where=mask, scale=0.5, is_causal=True, implementation="metal")
         value, index = jax.block_until_ready(jmo.max_with_index(x, 1, implementation="metal"))
         y.block_until_ready()
@@ -55,7 +55,7 @@ def test_an_input_and_an_output_share_a_page():
 
 def test_an_array_that_fits_max_buffer_length_only_unrounded_is_copied():
     x = logits(4, 1000)
-    with double.settings(max_buffer_length=x.nbytes):
+    with mock.settings(max_buffer_length=x.nbytes):
         assert x.nbytes % client.PAGE
         assert_softmax(x)
 
@@ -63,18 +63,18 @@ def test_an_array_that_fits_max_buffer_length_only_unrounded_is_copied():
 def test_repeated_calls_hold_no_more_objects():
     x = logits(3, 7)
     assert_softmax(x)
-    before = double.live_objects()
+    before = mock.live_objects()
     for _ in range(20):
         assert_softmax(x)
         native.metal_device_name()
-    assert double.live_objects() == before
+    assert mock.live_objects() == before
 
 
 @pytest.mark.parametrize("shape", [(3, 7), (1, 20_001)], ids=["no workspace", "a workspace"])
 def test_a_repeated_call_allocates_nothing(shape):
     x = jax.numpy.asarray(logits(*shape))
     assert_softmax(x)
-    with double.settings(fail_allocation=1):
+    with mock.settings(fail_allocation=1):
         assert_softmax(x)
 
 
@@ -94,7 +94,7 @@ def test_many_threads_at_once_compile_a_kernel_once():
 
 def test_a_compile_that_failed_in_passing_is_tried_again():
     x = np.arange(77, dtype=np.int16)
-    with double.settings(fail_library=1), pytest.raises(RuntimeError, match="injected compiler"):
+    with mock.settings(fail_library=1), pytest.raises(RuntimeError, match="injected compiler"):
         jmo.min(x, implementation="metal").block_until_ready()
     assert jmo.min(x, implementation="metal") == 0
 

@@ -1,6 +1,6 @@
 """Checks and compiles each text once.
 
-The double runs this module with the text on its standard input, and reads back the path of a
+The mock runs this module with the text on its standard input, and reads back the path of a
 shared library, or else the errors.
 """
 
@@ -28,7 +28,7 @@ def main() -> None:
     text = sys.stdin.read()
     library = library_path(text)
     if not library.exists():
-        # These imports would double the time of a hit.
+        # These imports would mock the time of a hit.
         from tests.gpu.metal.msl import check, compiler
 
         try:

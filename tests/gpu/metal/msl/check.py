@@ -144,7 +144,7 @@ def _language_faults(node: Node) -> Iterator[str]:
     elif node.kind == "CXXDeleteExpr":
         yield "MSL has no delete operator"
     elif node.kind in ("IntegerLiteral", "FloatingLiteral"):
-        if re.search("long long|long double", node.type):
+        if re.search("long long|long mock", node.type):
             yield f"MSL has no {node.type}"
     elif node.kind == "AnnotateAttr":
         attribute = node.text.split('"')[1]

@@ -1,12 +1,12 @@
-#include "tests/gpu/metal/double/control.h"
+#include "tests/gpu/metal/mock/control.h"
 
 #include <mutex>
 #include <utility>
 
-#include "tests/gpu/metal/double/buffer.h"
-#include "tests/gpu/metal/double/object.h"
+#include "tests/gpu/metal/mock/buffer.h"
+#include "tests/gpu/metal/mock/object.h"
 
-namespace metal_double {
+namespace metal_mock {
 namespace {
 
 struct State {
@@ -58,23 +58,23 @@ std::vector<std::string> take_thread_violations() { return std::exchange(thread_
 
 extern "C" {
 
-void metal_double_get_settings(Settings* out) { *out = settings(); }
+void metal_mock_get_settings(Settings* out) { *out = settings(); }
 
-void metal_double_set_settings(const Settings* in) {
+void metal_mock_set_settings(const Settings* in) {
   const std::lock_guard lock(state().mutex);
   state().settings = *in;
   state().dispatches = 0;
 }
 
-const char* metal_double_take_violations() {
+const char* metal_mock_take_violations() {
   const std::lock_guard lock(state().mutex);
   return joined(std::exchange(state().violations, {}));
 }
 
-void metal_double_start_call() { set_host_arrays({}); }
+void metal_mock_start_call() { set_host_arrays({}); }
 
-const char* metal_double_live_objects() { return joined(Object::live_classes()); }
+const char* metal_mock_live_objects() { return joined(Object::live_classes()); }
 
 }  // extern "C"
 
-}  // namespace metal_double
+}  // namespace metal_mock

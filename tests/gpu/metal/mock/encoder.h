@@ -4,11 +4,11 @@
 #include <cstddef>
 #include <optional>
 
-#include "tests/gpu/metal/double/buffer.h"
-#include "tests/gpu/metal/double/library.h"
-#include "tests/gpu/metal/double/queue.h"
+#include "tests/gpu/metal/mock/buffer.h"
+#include "tests/gpu/metal/mock/library.h"
+#include "tests/gpu/metal/mock/queue.h"
 
-namespace metal_double {
+namespace metal_mock {
 
 inline constexpr size_t kThreadgroupBytes = 32 << 10;
 
@@ -49,4 +49,4 @@ class Encoder : public Object {
   std::array<size_t, kSlots> threadgroup_lengths_{};
 };
 
-}  // namespace metal_double
+}  // namespace metal_mock

@@ -3,10 +3,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "tests/gpu/metal/double/buffer.h"
-#include "tests/gpu/metal/double/queue.h"
+#include "tests/gpu/metal/mock/buffer.h"
+#include "tests/gpu/metal/mock/queue.h"
 
-namespace metal_double {
+namespace metal_mock {
 
 // A blit encoder that can only fill.
 class BlitEncoder : public Object {
@@ -26,4 +26,4 @@ class BlitEncoder : public Object {
   Ref<CommandBuffer> commands_;  // null once encoding has ended
 };
 
-}  // namespace metal_double
+}  // namespace metal_mock

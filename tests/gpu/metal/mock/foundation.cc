@@ -1,11 +1,11 @@
-#include "tests/gpu/metal/double/foundation.h"
+#include "tests/gpu/metal/mock/foundation.h"
 
 #include <tuple>
 
-#include "tests/gpu/metal/double/control.h"
-#include "tests/gpu/metal/double/library.h"
+#include "tests/gpu/metal/mock/control.h"
+#include "tests/gpu/metal/mock/library.h"
 
-namespace metal_double {
+namespace metal_mock {
 namespace {
 
 class StringClass : public Object {
@@ -83,4 +83,4 @@ Object* Array::at(size_t index) {
                                                                       : nullptr;
 }
 
-}  // namespace metal_double
+}  // namespace metal_mock

@@ -10,9 +10,9 @@
 #include <stdexcept>
 #include <system_error>
 
-#include "tests/gpu/metal/double/library.h"
+#include "tests/gpu/metal/mock/library.h"
 
-namespace metal_double {
+namespace metal_mock {
 namespace {
 
 // Unlike a pipe, it never fills up.
@@ -72,4 +72,4 @@ const emulator::Kernel& compile(const std::string& text) {
   return *static_cast<const emulator::Kernel*>(dlsym(library, "emulator_kernel"));
 }
 
-}  // namespace metal_double
+}  // namespace metal_mock

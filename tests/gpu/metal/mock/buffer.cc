@@ -1,4 +1,4 @@
-#include "tests/gpu/metal/double/buffer.h"
+#include "tests/gpu/metal/mock/buffer.h"
 
 #include <algorithm>
 #include <atomic>
@@ -6,9 +6,9 @@
 #include <string>
 #include <utility>
 
-#include "tests/gpu/metal/double/control.h"
+#include "tests/gpu/metal/mock/control.h"
 
-namespace metal_double {
+namespace metal_mock {
 namespace {
 
 constexpr size_t kPageBytes = 16 << 10;
@@ -69,7 +69,7 @@ Buffer* Buffer::holding(const void* bytes, size_t length) {
   return buffer;
 }
 
-// Metal gives null for a private buffer. The double gives the memory, so that the test survives.
+// Metal gives null for a private buffer. The mock gives the memory, so that the test survives.
 void* Buffer::contents() {
   require(!is_private(), "the host asks for a private buffer's contents");
   return data_;
@@ -97,4 +97,4 @@ emulator::Span Buffer::span(size_t offset) {
   return span;
 }
 
-}  // namespace metal_double
+}  // namespace metal_mock

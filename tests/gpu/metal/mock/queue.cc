@@ -1,10 +1,10 @@
-#include "tests/gpu/metal/double/queue.h"
+#include "tests/gpu/metal/mock/queue.h"
 
-#include "tests/gpu/metal/double/blit.h"
-#include "tests/gpu/metal/double/control.h"
-#include "tests/gpu/metal/double/encoder.h"
+#include "tests/gpu/metal/mock/blit.h"
+#include "tests/gpu/metal/mock/control.h"
+#include "tests/gpu/metal/mock/encoder.h"
 
-namespace metal_double {
+namespace metal_mock {
 
 const Class CommandQueue::kClass = {"MTLCommandQueue",
                                     {method<&CommandQueue::command_buffer>("commandBuffer")}};
@@ -76,4 +76,4 @@ CommandBuffer::Status CommandBuffer::status() {
 
 Error* CommandBuffer::error() { return status() == kError ? error_.get() : nullptr; }
 
-}  // namespace metal_double
+}  // namespace metal_mock

@@ -4,11 +4,11 @@
 #include <functional>
 #include <vector>
 
-#include "tests/gpu/metal/double/buffer.h"
-#include "tests/gpu/metal/double/foundation.h"
+#include "tests/gpu/metal/mock/buffer.h"
+#include "tests/gpu/metal/mock/foundation.h"
 #include "tests/gpu/metal/emulator/emulator.h"
 
-namespace metal_double {
+namespace metal_mock {
 
 // The work runs only when the host waits for it, so a host that reads too early sees stale memory.
 class CommandBuffer : public Object {
@@ -52,4 +52,4 @@ class CommandQueue : public Object {
   static const Class kClass;
 };
 
-}  // namespace metal_double
+}  // namespace metal_mock

@@ -1,14 +1,14 @@
-"""Each rule that the double enforces, broken on purpose."""
+"""Each rule that the mock enforces, broken on purpose."""
 
 import threading
 
 import numpy as np
 import pytest
 
-from tests.gpu.metal import client, double
+from tests.gpu.metal import client, mock
 from tests.gpu.metal.client import PAGE, PRIVATE, new, send
 
-pytestmark = pytest.mark.usefixtures("metal_double")
+pytestmark = pytest.mark.usefixtures("metal_mock")
 
 COPY = client.kernel_text("out[i] = in[i];")
 MEMORY = client.pages(2)
@@ -16,22 +16,22 @@ START = MEMORY.ctypes.data
 
 
 def assert_violates(rule):
-    violations = double.take_violations()
+    violations = mock.take_violations()
     assert len(violations) == 1 and rule in violations[0], violations
 
 
 def test_a_lawful_run_works_and_leaks_nothing():
     with client.connect() as metal:
         metal.finish()
-    before = double.live_objects()
+    before = mock.live_objects()
     with client.connect() as metal:
         metal.prepare(COPY, 64)
         metal.bind(metal.wrap(START, PAGE), 1, offset=64)
         metal.dispatch(2, 32)
-        assert double.live_objects()["MTLCommandBuffer"] == before["MTLCommandBuffer"] + 1
+        assert mock.live_objects()["MTLCommandBuffer"] == before["MTLCommandBuffer"] + 1
         assert metal.finish() == client.COMPLETED
     np.testing.assert_array_equal(MEMORY.view(np.uint32)[16:80], np.arange(64))
-    assert double.live_objects() == before
+    assert mock.live_objects() == before
 
 
 def test_dispatches_run_in_order_and_only_when_awaited():
@@ -165,14 +165,14 @@ def test_a_private_buffer_is_unwritten_again_in_the_next_call():
     with client.connect() as owner:
         workspace = owner.buffer(128, client.PRIVATE)
         assert copy(target=workspace) == copy(source=workspace) == client.COMPLETED
-        double.library().metal_double_start_call()
+        mock.library().metal_mock_start_call()
         assert copy(source=workspace) == client.FAILED
         owner.finish()
     assert_violates("unwritten memory")
 
 
 def test_thread_limit():
-    with double.settings(max_threads=768), client.connect() as metal:
+    with mock.settings(max_threads=768), client.connect() as metal:
         metal.prepare(COPY, 1024)
         metal.dispatch(1, 768)
         metal.dispatch(1, 800)
@@ -188,7 +188,7 @@ def test_a_kernel_may_lower_its_thread_limit():
 
 
 def test_math_mode_is_absent_from_macos_14():
-    with double.settings(macos_version=14), client.connect() as metal:
+    with mock.settings(macos_version=14), client.connect() as metal:
         send(metal.options, "setMathMode:", 0)
         metal.finish()
     assert_violates("needs macOS 15")

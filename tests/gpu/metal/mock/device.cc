@@ -2,13 +2,13 @@
 
 #include <vector>
 
-#include "tests/gpu/metal/double/buffer.h"
-#include "tests/gpu/metal/double/control.h"
-#include "tests/gpu/metal/double/encoder.h"
-#include "tests/gpu/metal/double/library.h"
-#include "tests/gpu/metal/double/queue.h"
+#include "tests/gpu/metal/mock/buffer.h"
+#include "tests/gpu/metal/mock/control.h"
+#include "tests/gpu/metal/mock/encoder.h"
+#include "tests/gpu/metal/mock/library.h"
+#include "tests/gpu/metal/mock/queue.h"
 
-namespace metal_double {
+namespace metal_mock {
 namespace {
 
 class Device : public Object {
@@ -16,7 +16,7 @@ class Device : public Object {
   Device() : Object(kClass) {}
 
  private:
-  String* name() { return autoreleased(new String("Metal double")); }
+  String* name() { return autoreleased(new String("Metal mock")); }
   size_t max_buffer_length() { return settings().max_buffer_length; }
   size_t max_threadgroup_length() { return kThreadgroupBytes; }
 
@@ -62,4 +62,4 @@ Array* MTLCopyAllDevices() {
 
 }  // extern "C"
 
-}  // namespace metal_double
+}  // namespace metal_mock

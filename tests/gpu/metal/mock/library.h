@@ -4,10 +4,10 @@
 #include <cstddef>
 #include <string>
 
-#include "tests/gpu/metal/double/foundation.h"
+#include "tests/gpu/metal/mock/foundation.h"
 #include "tests/gpu/metal/emulator/kernel.h"
 
-namespace metal_double {
+namespace metal_mock {
 
 // Checks a text and builds it for the emulator. Throws std::runtime_error with the errors.
 const emulator::Kernel& compile(const std::string& text);
@@ -67,4 +67,4 @@ class Pipeline : public Object {
   size_t max_threads_;
 };
 
-}  // namespace metal_double
+}  // namespace metal_mock

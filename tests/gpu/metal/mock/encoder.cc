@@ -1,4 +1,4 @@
-#include "tests/gpu/metal/double/encoder.h"
+#include "tests/gpu/metal/mock/encoder.h"
 
 #include <algorithm>
 #include <cstdint>
@@ -7,9 +7,9 @@
 #include <string>
 #include <string_view>
 
-#include "tests/gpu/metal/double/control.h"
+#include "tests/gpu/metal/mock/control.h"
 
-namespace metal_double {
+namespace metal_mock {
 namespace {
 
 // Specification 5.2, which makes no exception for parameters that are only read.
@@ -148,4 +148,4 @@ void Encoder::dispatch(Size groups, Size threads) {
   commands_->add([dispatch] { emulator::run(dispatch); });
 }
 
-}  // namespace metal_double
+}  // namespace metal_mock

@@ -1,13 +1,13 @@
-#include "tests/gpu/metal/double/library.h"
+#include "tests/gpu/metal/mock/library.h"
 
 #include <algorithm>
 #include <functional>
 #include <stdexcept>
 #include <string_view>
 
-#include "tests/gpu/metal/double/control.h"
+#include "tests/gpu/metal/mock/control.h"
 
-namespace metal_double {
+namespace metal_mock {
 namespace {
 
 // Real limits depend on a kernel's registers. These vary by kernel too, and all occur on Macs.
@@ -83,4 +83,4 @@ size_t Pipeline::static_threadgroup_bytes() { return settings().static_threadgro
 
 size_t Pipeline::simd_width() { return settings().simd_width; }
 
-}  // namespace metal_double
+}  // namespace metal_mock

@@ -1,13 +1,13 @@
-// What tests can set and see. double.py is the other side.
+// What tests can set and see. mock.py is the other side.
 #pragma once
 
 #include <cstdint>
 #include <string>
 #include <vector>
 
-namespace metal_double {
+namespace metal_mock {
 
-// double.py describes each.
+// mock.py describes each.
 struct Settings {
   uint64_t seed = 0;
   uint64_t fuel = uint64_t{1} << 31;
@@ -44,4 +44,4 @@ bool require(bool holds, const std::string& message);
 // Those of the calling thread since it last asked.
 std::vector<std::string> take_thread_violations();
 
-}  // namespace metal_double
+}  // namespace metal_mock

@@ -4,10 +4,10 @@
 #include <cstdint>
 #include <vector>
 
-#include "tests/gpu/metal/double/object.h"
+#include "tests/gpu/metal/mock/object.h"
 #include "tests/gpu/metal/emulator/emulator.h"
 
-namespace metal_double {
+namespace metal_mock {
 
 // An array that the host owns.
 struct HostArray {
@@ -51,4 +51,4 @@ class Buffer : public Object {
   uint64_t last_call_ = 0;        // that used it
 };
 
-}  // namespace metal_double
+}  // namespace metal_mock

@@ -1,4 +1,4 @@
-"""Controls the Metal double, in a process whose extension was built against it."""
+"""Controls the Metal mock, in a process whose extension was built against it."""
 
 import collections
 import contextlib
@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 class Settings(ctypes.Structure):
-    """As in double/control.h."""
+    """As in mock/control.h."""
 
     _fields_ = [
         (name, ctypes.c_uint64)
@@ -41,39 +41,39 @@ class Settings(ctypes.Structure):
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    """The double, if the extension on the path is the one that links it."""
+    """The mock, if the extension on the path is the one that links it."""
     extension = importlib.util.find_spec("_jax_metal_ops")
-    path = extension and Path(extension.origin).with_name("libmetal_double.so")
+    path = extension and Path(extension.origin).with_name("libmetal_mock.so")
     if not (path and path.exists()):
         return None
     loaded = ctypes.CDLL(str(path))
-    loaded.metal_double_take_violations.restype = ctypes.c_char_p
-    loaded.metal_double_live_objects.restype = ctypes.c_char_p
+    loaded.metal_mock_take_violations.restype = ctypes.c_char_p
+    loaded.metal_mock_live_objects.restype = ctypes.c_char_p
     return loaded
 
 
 @contextlib.contextmanager
 def settings(**changes: int) -> Iterator[None]:
     before = Settings()
-    library().metal_double_get_settings(ctypes.byref(before))
+    library().metal_mock_get_settings(ctypes.byref(before))
     fields = {name: getattr(before, name) for name, _ in Settings._fields_}
     if unknown := changes.keys() - fields.keys():
-        raise TypeError(f"the double has no setting {unknown}")
-    library().metal_double_set_settings(ctypes.byref(Settings(**fields | changes)))
+        raise TypeError(f"the mock has no setting {unknown}")
+    library().metal_mock_set_settings(ctypes.byref(Settings(**fields | changes)))
     try:
         yield
     finally:
-        library().metal_double_set_settings(ctypes.byref(before))
+        library().metal_mock_set_settings(ctypes.byref(before))
 
 
 def take_violations() -> list[str]:
     """The rules broken, and the emulator's findings, since the last call."""
-    return _split(library().metal_double_take_violations())
+    return _split(library().metal_mock_take_violations())
 
 
 def live_objects() -> collections.Counter[str]:
     """How many objects of each class are alive."""
-    return collections.Counter(_split(library().metal_double_live_objects()))
+    return collections.Counter(_split(library().metal_mock_live_objects()))
 
 
 def _split(records: bytes) -> list[str]:

@@ -1,4 +1,4 @@
-#include "tests/gpu/metal/double/object.h"
+#include "tests/gpu/metal/mock/object.h"
 
 #include <sys/mman.h>
 
@@ -8,9 +8,9 @@
 #include <thread>
 #include <unordered_map>
 
-#include "tests/gpu/metal/double/control.h"
+#include "tests/gpu/metal/mock/control.h"
 
-namespace metal_double {
+namespace metal_mock {
 namespace {
 
 struct Birth {
@@ -134,7 +134,7 @@ Object* objc_lookUpClass(const char* name) { return find_class(name); }
 Object* objc_getProtocol(const char*) { return nullptr; }
 
 // For message_send.S.
-[[gnu::visibility("hidden")]] Implementation metal_double_look_up(Object* receiver,
+[[gnu::visibility("hidden")]] Implementation metal_mock_look_up(Object* receiver,
                                                                   Selector selector) {
   if (receiver && require(Object::is_live(receiver),
                           std::string(selector) + " is sent to a deallocated object")) {
@@ -148,4 +148,4 @@ Object* objc_getProtocol(const char*) { return nullptr; }
 
 }  // extern "C"
 
-}  // namespace metal_double
+}  // namespace metal_mock

@@ -1,10 +1,10 @@
-#include "tests/gpu/metal/double/blit.h"
+#include "tests/gpu/metal/mock/blit.h"
 
 #include <cstring>
 
-#include "tests/gpu/metal/double/control.h"
+#include "tests/gpu/metal/mock/control.h"
 
-namespace metal_double {
+namespace metal_mock {
 
 const Class BlitEncoder::kClass = {"MTLBlitCommandEncoder",
                                    {method<&BlitEncoder::fill>("fillBuffer:range:value:"),
@@ -34,4 +34,4 @@ void BlitEncoder::end() {
   commands_.reset();
 }
 
-}  // namespace metal_double
+}  // namespace metal_mock

@@ -3,9 +3,9 @@
 #include <string>
 #include <vector>
 
-#include "tests/gpu/metal/double/object.h"
+#include "tests/gpu/metal/mock/object.h"
 
-namespace metal_double {
+namespace metal_mock {
 
 class String : public Object {
  public:
@@ -45,4 +45,4 @@ class Array : public Object {
   std::vector<Ref<Object>> items_;
 };
 
-}  // namespace metal_double
+}  // namespace metal_mock

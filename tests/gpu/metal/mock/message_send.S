@@ -13,7 +13,7 @@ objc_msgSend:
   .irp n, 0, 1, 2, 3, 4, 5, 6, 7
   movaps %xmm\n, 16 * \n(%rsp)
   .endr
-  call metal_double_look_up
+  call metal_mock_look_up
   .irp n, 0, 1, 2, 3, 4, 5, 6, 7
   movaps 16 * \n(%rsp), %xmm\n
   .endr
@@ -37,13 +37,13 @@ objc_msgSend:
   .endm
   sub sp, sp, 224
   each_pair stp
-  bl metal_double_look_up
+  bl metal_mock_look_up
   mov x16, x0
   each_pair ldp
   add sp, sp, 224
   br x16
 #else
-#error "the double runs on x86-64 and arm64"
+#error "the mock runs on x86-64 and arm64"
 #endif
 
   .section .note.GNU-stack, "", %progbits

@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-namespace metal_double {
+namespace metal_mock {
 
 using Selector = const char*;
 using Implementation = void (*)();
@@ -91,7 +91,7 @@ Class::Methods::value_type method(std::string_view selector) {
   return {selector, reinterpret_cast<Implementation>(&Method<member>::call)};
 }
 
-// The receiver of a class's own messages, such as `alloc`. It is null for a class that the double
+// The receiver of a class's own messages, such as `alloc`. It is null for a class that the mock
 // lacks, as objc_lookUpClass gives for one that the system lacks.
 Object* find_class(std::string_view name);
 
@@ -119,4 +119,4 @@ class AutoreleasePool : public Object {
   std::vector<Object*> objects_;
 };
 
-}  // namespace metal_double
+}  // namespace metal_mock

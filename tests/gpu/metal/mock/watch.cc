@@ -9,13 +9,13 @@
 #include <vector>
 
 #include "csrc/ffi/host.h"
-#include "tests/gpu/metal/double/buffer.h"
-#include "tests/gpu/metal/double/control.h"
+#include "tests/gpu/metal/mock/buffer.h"
+#include "tests/gpu/metal/mock/control.h"
 
 namespace jmo {
 namespace {
 
-using namespace metal_double;
+using namespace metal_mock;
 
 std::vector<HostArray> arrays_of(const gpu::Buffers& buffers) {
   std::vector<HostArray> arrays;
@@ -66,7 +66,7 @@ void watched_run_on_host(const Work& work, const cpu::ThreadPool& pool) {
   // This is outside the fallback to the CPU, which would otherwise hide them.
   std::string report;
   for (const std::string& violation : take_thread_violations()) report += "\n" + violation;
-  if (!report.empty()) throw std::logic_error("the Metal double found:" + report);
+  if (!report.empty()) throw std::logic_error("the Metal mock found:" + report);
   if (failure) std::rethrow_exception(failure);
 }
 

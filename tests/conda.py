@@ -1,4 +1,4 @@
-"""Programs that PyPI does not have, from conda-forge."""
+"""Installs programs from conda-forge that PyPI does not have."""
 
 import subprocess
 from pathlib import Path
@@ -7,7 +7,7 @@ BUILD = Path(__file__).resolve().parents[1] / "build"
 
 
 def environment(name: str, *packages: str, platform: str | None = None) -> Path:
-    """A folder under build/ that holds the packages. The first call makes it."""
+    """Returns a folder under build/ that holds the packages. The first call installs them."""
     prefix = BUILD / name
     stamp = prefix / ".packages"
     if not stamp.exists() or stamp.read_text() != " ".join(packages):

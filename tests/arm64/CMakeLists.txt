@@ -1,4 +1,4 @@
-# The extension for arm64 Linux, and the CPU kernels' test driver from the same objects.
+# Builds the extension for arm64 Linux, and the CPU kernels' test driver from the same objects.
 cmake_minimum_required(VERSION 3.26)
 project(arm64 LANGUAGES CXX)
 

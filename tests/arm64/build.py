@@ -1,6 +1,7 @@
-"""Sets up a CPU like Apple's on Linux: python -m tests.arm64.build
+"""Sets up a CPU like Apple's on Linux. Run it as `python -m tests.arm64.build`.
 
-build/arm64/python is then an arm64 Python under qemu-user, with the arm64 jaxlib and this package.
+Afterwards, build/arm64/python is an arm64 Python that runs under qemu-user, and has the arm64
+jaxlib and this package installed.
 """
 
 import shlex
@@ -20,13 +21,15 @@ CORE_LIBRARY = OUTPUT / "cmake" / "package" / "libjmo_core.a"
 
 _PREFIX = OUTPUT / "conda"
 _SYSROOT = _PREFIX / "aarch64-conda-linux-gnu" / "sysroot"
-# This Python's version, so that its pip can choose and byte-compile the packages at full speed.
+# The arm64 Python has the same version as this one, so that this one's pip can choose and
+# byte-compile its packages without qemu.
 _VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 _SITE = _PREFIX / "lib" / f"python{_VERSION}" / "site-packages"
 _GLIBC_MINOR = 28
 
-TARGET = f"aarch64-linux-gnu.2.{_GLIBC_MINOR}"  # as zig names it
-# zig takes minutes to build libc++ for each kind of link. So all are stripped, as the extension is.
+TARGET = f"aarch64-linux-gnu.2.{_GLIBC_MINOR}"  # This is zig's name for the target.
+# zig takes minutes to build libc++ for each set of link options. The extension is stripped, so
+# every other program is stripped too.
 STRIPPED = "-Wl,-s"
 # An M1 has no SVE or SME, and pointer authentication only slows qemu down.
 QEMU = ["qemu-aarch64", "-cpu", "max,sve=off,sme=off,pauth=off", "-L", str(_SYSROOT)]
@@ -38,7 +41,7 @@ def _set_up_python() -> None:
     # XLA's compiler reads the CPU's features from this file, and qemu looks in the sysroot first.
     (_SYSROOT / "proc").mkdir(exist_ok=True)
     shutil.copy(HERE / "cpuinfo", _SYSROOT / "proc")
-    # With -0, sys.executable is this script, so subprocesses run under qemu too.
+    # The option -0 makes sys.executable name this script, so subprocesses run under qemu too.
     real = _PREFIX / "bin" / f"python{_VERSION}"
     script = _PREFIX / "bin" / "python-under-qemu"
     script.write_text(f'#!/bin/sh\nexec {shlex.join([*QEMU, "-0", str(script), str(real)])} "$@"\n')
@@ -68,7 +71,7 @@ def main() -> None:
         CMAKE_SYSTEM_NAME="Linux",
         CMAKE_SYSTEM_PROCESSOR="aarch64",
         CMAKE_EXE_LINKER_FLAGS=STRIPPED,
-        CMAKE_LINK_DEPENDS_USE_LINKER="OFF",  # zig's linker has no such option
+        CMAKE_LINK_DEPENDS_USE_LINKER="OFF",  # zig's linker cannot write dependency files.
         CMAKE_LIBRARY_OUTPUT_DIRECTORY=str(_SITE),
     )
     build.cmake("--build", DRIVER.parent)

@@ -1,5 +1,6 @@
-// Softmax of bfloat16 rows from standard input, through the Metal runtime, the mock and the
-// emulator. test_metal.py links it, with the one kernel that it needs, for qemu.
+// Reads bfloat16 rows from standard input, and computes their softmax through the Metal runtime,
+// the mock and the emulator. test_metal.py links this program with the one kernel that it needs,
+// and runs it under qemu.
 
 #include <cstdint>
 #include <cstdio>

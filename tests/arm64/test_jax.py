@@ -1,4 +1,4 @@
-"""The package in an arm64 Python, beside the arm64 jaxlib."""
+"""Runs the package in an arm64 Python, with the arm64 jaxlib."""
 
 import subprocess
 import sys
@@ -20,7 +20,8 @@ def python(*arguments):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 def test_check_passes():
-    """The plain forms would take three times as long: XLA's compiler is slow under qemu."""
+    """This leaves out the XLA forms. XLA's compiler is slow under qemu, so they would take three
+    times as long."""
     build.main()
     assert "SIMD level neon" in python("-m", "jax_metal_ops", "check", "--implementation", "cpu")
 
@@ -32,7 +33,7 @@ def test_the_core_of_the_suite_passes():
 
 
 def test_xla_sees_f16_arithmetic_and_the_kernels_neon():
-    """Otherwise the others would not show what a Mac does."""
+    """If this fails, the other tests here do not show what a Mac would do."""
     script = """
 import _jax_metal_ops, jax, numpy as np
 x = np.float16(1 + 2**-10)

@@ -1,4 +1,4 @@
-"""The Metal runtime, on Apple's architecture."""
+"""Runs the Metal runtime against the mock on arm64, which is Apple's architecture."""
 
 import subprocess
 
@@ -31,7 +31,7 @@ def test_the_mock_and_the_emulator_run_on_arm64(tmp_path):
     )
     flags = ["-target", TARGET, "-std=c++17", "-O1", "-g0", "-fno-omit-frame-pointer"]
     flags += ["-fblocks", "-DMETALCPP_SYMBOL_VISIBILITY_HIDDEN", "-I", paths.ROOT]
-    flags += ["-ffunction-sections", "-fdata-sections"]  # as in CMakeLists.txt
+    flags += ["-ffunction-sections", "-fdata-sections"]  # The mock's CMakeLists.txt explains these.
     for headers in (build.metal_cpp(), paths.SDK / "frameworks", paths.SDK / "system"):
         flags += ["-isystem", headers]
     objects = [tmp_path / f"{number}.o" for number in range(len(files))]

@@ -1,4 +1,4 @@
-"""The CPU kernels that a Mac runs, through the driver."""
+"""Runs the NEON kernels, which are the CPU kernels of a Mac, through the driver under qemu."""
 
 import pytest
 

@@ -1,3 +1,4 @@
+# Programs that run the CPU kernels and the GPU planner without Python. build.py configures this.
 cmake_minimum_required(VERSION 3.26)
 project(cpu_driver LANGUAGES CXX)
 
@@ -19,7 +20,7 @@ add_library(core STATIC ${core})
 add_executable(driver driver.cc)
 target_link_libraries(driver PRIVATE jmo_cpu core)
 
-# build.py configures before each build, which keeps this fresh.
+# build.py configures before every build, so the embedded kernels are never stale.
 execute_process(
   COMMAND "${CMAKE_COMMAND}" "-DOUTPUT=${PROJECT_BINARY_DIR}/generated/embedded_kernels.h"
           -P "${root}/cmake/embed_kernels.cmake"

@@ -1,4 +1,4 @@
-"""Attention's share of suite.py. Both passes of each case are held to the package's oracle."""
+"""Attention's tests in suite.py. Each case checks both the forward and the backward pass."""
 
 from dataclasses import dataclass, field
 
@@ -19,9 +19,9 @@ FLAGGED = ("bias", "mask", "query_lengths", "key_lengths", "offsets")
 
 @dataclass
 class Outcome:
-    strategy: str  # of the forward pass
+    strategy: str  # This is the strategy of the forward pass.
     arrays: dict[str, np.ndarray]
-    scheduled: int  # by the pass that gave the pool fewer tasks
+    scheduled: int  # This counts the tasks of whichever pass gave the pool fewer.
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Case:
         return self
 
     def options(self) -> dict:
-        """The oracle's names for what hides keys."""
+        """Returns the options that hide keys, under the names that the oracle uses."""
         names = "mask", "query_seq_lengths", "key_value_seq_lengths", "query_offset"
         given = dict(zip(names, map(self.flagged.get, FLAGGED[1:]), strict=True))
         return given | dict(local_window_size=self.window)
@@ -95,10 +95,11 @@ class Case:
         expected = oracle.gradients(self.cotangent, *arrays, **options)._asdict()
         expected |= dict(output=output, residual=residual)
 
-        peak, total = np.moveaxis(found["statistics"], -1, 0)
-        found["residual"] = (peak + np.log(total)).swapaxes(1, 2)
+        row_max, total = np.moveaxis(found["statistics"], -1, 0)
+        found["residual"] = (row_max + np.log(total)).swapaxes(1, 2)
         found["scale"] = found["sums"][..., 1].sum()
-        # The gradients start from the rounded output, and some are sums of many that cancel.
+        # The tolerance is wide because the gradients are computed from the rounded output, and some
+        # of them are long sums whose terms cancel.
         unit = max(4 * float(ml_dtypes.finfo(self.query.dtype).eps), 2e-5)
         for name, wanted in expected.items():
             if wanted is None:
@@ -144,7 +145,8 @@ def with_random_options(rng, case: Case) -> Case:
     return case.spoil_what_is_hidden()
 
 
-# (B, T, S, N, K, H), around the sizes of a band, a block of rows, a tile of keys and a part.
+# Each shape is (batch, queries, keys, heads, key heads, head size). The sizes lie around those of a
+# band, a block of rows, a tile of keys and one part of a split.
 SHAPES = {
     "attention": [
         (2, 17, 1, 1, 1, 1),
@@ -160,7 +162,7 @@ SHAPES = {
 
 
 def shared_cases():
-    """Each is worth several threads in both passes."""
+    """Yields cases that are large enough for several threads in both passes."""
     rng = cases.generator("attention", "shared")
     yield make(rng, (1, 140, 300, 2, 1, 8), window=(OPEN, 0)).give(offsets=100), "attention"
     yield make(rng, (1, 350, 400, 3, 1, 4), window=(200, 0)), "attention"
@@ -191,7 +193,7 @@ class AttentionSuite:
     def test_attention_has_the_same_bits_with_any_pool(self, driver):
         for case, strategy in shared_cases():
             pools = [(1, False), (2, False), (16, False), (7, True)]
-            outcomes = [case.run(driver, threads=threads, late=late) for threads, late in pools]
+            outcomes = [case.run(driver, threads=threads, delayed=delayed) for threads, delayed in pools]
             case.check(outcomes[0])
             bits = {b"".join(a.tobytes() for a in outcome.arrays.values()) for outcome in outcomes}
             last = outcomes[-1]
@@ -209,7 +211,8 @@ class AttentionSuite:
     @pytest.mark.parametrize("shape", [(1, 3, 600, 1, 1, 4), (1, 17, 600, 1, 1, 4)])
     @pytest.mark.parametrize("special", [-np.inf, np.nan])
     def test_attention_with_special_scores(self, driver, shape, special):
-        """The first query has no other score, the second one at the end, and the third no key."""
+        """The first query's scores are all special. The second query's only finite score is its
+        last, and the mask hides every key from the third."""
         rng = cases.generator("attention", "special")
         case = make(rng, shape)
         bias, mask = np.zeros(case.scores, F32), rng.random(case.scores) < 0.7

@@ -1,4 +1,4 @@
-"""Builds the test programs with the package's own CMake files. Builds are kept under build/."""
+"""Builds the test programs under build/, with the package's own CMake files."""
 
 import fcntl
 import os
@@ -11,8 +11,8 @@ BUILD = HERE.parents[1] / "build"
 
 
 def with_sanitizers(names: str, program: str = "driver") -> Path:
-    # Flattened loops, and checks of each pointer that ASan already covers, would make the build
-    # several times slower.
+    # The build would be several times slower with flattened loops, or with UBSan's checks of
+    # pointers, which ASan already covers.
     flags = f"-fsanitize={names} -fno-sanitize-recover=all -Dflatten=hot"
     flags += (
         " -fno-sanitize=null,object-size,pointer-overflow -fno-sanitize-address-use-after-scope"
@@ -21,7 +21,8 @@ def with_sanitizers(names: str, program: str = "driver") -> Path:
 
 
 def with_wide_vectors() -> Path:
-    flags = "-Dflatten=hot -Wno-psabi"  # no flag gives the processor such registers
+    # GCC warns about passing vectors that are wider than the target's registers.
+    flags = "-Dflatten=hot -Wno-psabi"
     return _build("cpu-wide", {"CMAKE_CXX_FLAGS": flags, "WIDE_VECTORS": "ON"}, "driver")
 
 
@@ -33,7 +34,7 @@ def _build(name: str, settings: dict[str, str], program: str) -> Path:
     # cmake and ninja are installed beside this Python.
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     with open(folder / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # pytest's workers share the build
+        fcntl.flock(lock, fcntl.LOCK_EX)  # The workers of pytest share this folder.
         for arguments in (configure, ["--build", folder, "--target", program]):
             subprocess.run(["cmake", *arguments], env=os.environ | {"PATH": path}, check=True)
     return folder / program

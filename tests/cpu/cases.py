@@ -1,4 +1,4 @@
-"""Calls that between them reach every kernel, every kind of tile and every edge."""
+"""Cases of softmax and the reductions that together reach every CPU kernel, tile and edge."""
 
 import itertools
 import zlib
@@ -14,7 +14,7 @@ OPS = (*SOFTMAXES, *TANGENTS, *REDUCTIONS)
 FLOATS = [np.dtype(dtype) for dtype in (np.float32, ml_dtypes.bfloat16, np.float16, np.float64)]
 INTEGERS = [np.dtype(bool), *(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))]
 
-# Shapes and their reduced axes, by the kind of tile that they get.
+# Each entry is a shape and its reduced axes, listed under the kind of tile that it gets.
 GEOMETRIES = {
     "rows": [
         *(((70, n), (1,)) for n in (24, 33, 63, 64, 65, 127, 129)),
@@ -69,7 +69,7 @@ def generator(*key) -> np.random.Generator:
 
 
 def garbage(rng, shape) -> np.ndarray:
-    """Random words, of which half are special as integers or as floats."""
+    """Returns random 32-bit words, half of which are special values as integers or as floats."""
     floats = np.float32([-0.0, np.inf, -np.inf, np.nan, 1e-45, 3e38, 0.5, 1, -1])
     special = rng.choice(np.uint32([0, 0, 0, 3, 2**32 - 1, 0x7F800001, *floats.view("u4")]), shape)
     return np.where(rng.random(shape) < 0.5, special, rng.integers(2**32, size=shape, dtype="u4"))
@@ -82,7 +82,7 @@ def limits(dtype) -> tuple:
 
 
 def dtype_pairs(op: str) -> Iterator[tuple[np.dtype, np.dtype]]:
-    """Each input and output dtype that check_dtypes accepts."""
+    """Yields each pair of input and output dtypes that the op has a kernel for."""
     for dtype in FLOATS + (INTEGERS if op in REDUCTIONS and op not in STATISTICS else []):
         floating = np.dtype("f8" if dtype.itemsize == 8 else "f4")
         if op in ("any", "all"):
@@ -124,7 +124,7 @@ def random_call(rng, op, shape, axes, dtype, output, masked: bool) -> Call:
 
 
 def every_dtype(op: str, tiles: str) -> Iterator[Call]:
-    """Each geometry in float32, and a sample of them in each other dtype."""
+    """Yields every geometry in float32, and a sample of the geometries in each other dtype."""
     rng = generator(op, tiles)
     for (dtype, output), masked in itertools.product(dtype_pairs(op), (False, True)):
         geometries = GEOMETRIES[tiles]
@@ -134,7 +134,7 @@ def every_dtype(op: str, tiles: str) -> Iterator[Call]:
 
 
 def split(op: str) -> Iterator[tuple[Call, str]]:
-    """Calls that are shared between threads, and the strategy that each must take."""
+    """Yields calls that are large enough for several threads, each with its expected strategy."""
     rng = generator(op, "split")
     pairs = list(dtype_pairs(op))
     for shape, axes, strategy in SPLIT_GEOMETRIES:
@@ -147,7 +147,7 @@ def split(op: str) -> Iterator[tuple[Call, str]]:
 
 
 def special_values(op: str) -> Iterator[Call]:
-    """Lines of one special value with another at some place, as rows and as columns."""
+    """Yields rows and columns that repeat one special value, with two others at random places."""
     rng = generator(op, "special")
     for dtype, output in dtype_pairs(op):
         if dtype != output and output != np.bool_ and op not in STATISTICS:
@@ -173,7 +173,7 @@ def _broadcastable(rng, shape, varying: int) -> list[int]:
 
 def _values(rng, op, shape, axes, dtype, output) -> np.ndarray:
     length = np.prod([shape[axis] for axis in axes])
-    if op in ("any", "all"):  # about half of the lines hold an exception
+    if op in ("any", "all"):  # About half of the lines hold an element that decides the result.
         rare = rng.random(shape) < 0.7 / length
         number = -0.5 if is_float(dtype) else 1 << (8 * dtype.itemsize - 2)
         return ((rare if op == "any" else ~rare) * number).astype(dtype)
@@ -183,12 +183,12 @@ def _values(rng, op, shape, axes, dtype, output) -> np.ndarray:
         if is_float(output):
             return rng.integers(0 if dtype.kind == "u" else -100, 127, shape).astype(dtype)
         x = rng.integers(*limits(dtype), shape, dtype, endpoint=True)
-        return x | 1 if op == "prod" else x  # odd factors never wrap to zero
+        return x | 1 if op == "prod" else x  # A product of odd factors never wraps to zero.
     x = rng.normal(size=shape)
     if op == "prod":
         x = np.sign(x) * np.exp(rng.normal(size=shape) / np.sqrt(length))
     elif op in INDEXED:
-        x = np.round(2 * x)  # ties
+        x = np.round(2 * x)  # Rounding creates ties.
     elif op == "softmax_tangent":
         x = np.exp(-abs(x)) / length
     else:

@@ -1,5 +1,5 @@
-// Runs the CPU kernels without Python or XLA, so that they can be tested under an emulator or a
-// sanitizer. It serves calls from standard input until that ends: see driver.py for the format.
+// Runs the CPU kernels without Python or XLA, so that they can be tested under qemu or a sanitizer.
+// The program serves calls from standard input until the input ends. driver.py writes the calls.
 #include <cstdio>
 #include <cstdlib>
 #include <stdexcept>
@@ -44,7 +44,8 @@ void send(const void* data, int64_t bytes) {
   if (bytes > 0) std::fwrite(data, 1, bytes, stdout);
 }
 
-// Its memory ends with its allocation, and starts one element in so that it is not aligned.
+// An array that is read from standard input. It ends where its allocation ends, so that ASan sees
+// an overrun, and it starts one element into the allocation, so that it is not aligned for vectors.
 struct Owned {
   DType dtype = dtype_named(receive_sequence<std::string>());
   Shape shape = receive_sequence<Shape>();
@@ -61,7 +62,7 @@ std::vector<Array> views(std::vector<Owned>& arrays) {
   return all;
 }
 
-// The events that have been counted since `before`, each once.
+// Returns the events that were counted since `before`, as one of the callers caused them.
 std::string new_events(std::map<std::string, uint64_t> before, uint64_t callers) {
   std::string events;
   for (const auto& [event, total] : counts()) {
@@ -70,7 +71,7 @@ std::string new_events(std::map<std::string, uint64_t> before, uint64_t callers)
   return events;
 }
 
-// Several callers make the call at once. They share its inputs and the pool.
+// Makes one call from several threads at once. The callers share the inputs and the pool.
 void run_and_reply(const cpu::ThreadPool& pool, size_t callers) {
   const auto target = receive_sequence<std::string>(), op = receive_sequence<std::string>();
   std::map<std::string, Attribute> values = {{"op", std::string_view(op)}};
@@ -109,10 +110,11 @@ void run_and_reply(const cpu::ThreadPool& pool, size_t callers) {
 }
 
 void serve() {
-  const int64_t threads = receive(), late = receive(), callers = receive();
-  Pool pool(threads - 1, late);  // one caller asks for no more
+  const int64_t threads = receive(), delayed = receive(), callers = receive();
+  Pool pool(threads - 1, delayed);  // The caller is the remaining thread.
   run_and_reply({threads, [&](auto task) { pool.schedule(std::move(task)); }}, callers);
-  const int64_t scheduled = pool.finish();  // the problem and its buffers are gone by now
+  // The call's buffers are freed by now, so ASan catches a delayed task that touches them.
+  const int64_t scheduled = pool.finish();
   send(&scheduled, sizeof scheduled);
   std::fflush(stdout);
 }
@@ -120,7 +122,8 @@ void serve() {
 }  // namespace
 }  // namespace jmo
 
-// With no argument, lists the instruction sets. With one of them, serves calls on it.
+// Without an argument, the program lists the instruction sets that the processor has. Given one of
+// them, it serves calls with that instruction set.
 int main(int argc, char** argv) {
   if (argc < 2) {
     for (const std::string& name : jmo::cpu::instruction_sets()) std::puts(name.c_str());

@@ -1,6 +1,6 @@
-"""The Python end of driver.cc.
+"""Sends calls to the program in driver.cc, and reads its replies.
 
-Numbers travel as native 64-bit words, and a sequence follows its length.
+Numbers are sent as native 64-bit words, and each sequence is preceded by its length.
 """
 
 import math
@@ -22,13 +22,13 @@ FILLS = ("full", "sequence", "trig", "uniform", "normal", "randint", *MAPS)
 _FAMILIES = dict(softmax=SOFTMAXES, softmax_tangent=TANGENTS, reduce=REDUCTIONS)
 _FAMILIES |= dict(sample=["sample"], fill=[*FILLS, "randint4"])
 _TARGETS = {op: f"jax_metal_ops_{family}" for family, ops in _FAMILIES.items() for op in ops}
-# For each line, where it is not 1.
+# These ops give a number of values for each line that is not one.
 _VALUES = {"argmax": 0, "argmin": 0, "sample": 2, STATISTICS[0]: 2, STATISTICS[1]: 3}
 
 
 @dataclass
 class Call:
-    """A problem and its inputs. The side operands have the rank of `x`.
+    """An op and its inputs. The mask, scale, lengths and settings have the same rank as `x`.
 
     A fill that reads no array takes only its shape and dtype from `x`.
     """
@@ -57,22 +57,22 @@ class Call:
 
 @dataclass
 class Request:
-    """Any family's call, as XLA would make it."""
+    """A call to any family's handler, in the form that XLA would make it."""
 
     target: str
     op: str
     attributes: dict[str, bool | int | float | tuple[int, ...]]
     operands: list[np.ndarray]
-    results: dict[str, tuple]  # the dtype and the shape of each
+    results: dict[str, tuple]  # Each result is given as a dtype and a shape.
     fused: bool = False
 
 
 @dataclass
 class Reply:
     strategy: str
-    values: np.ndarray  # flat, and empty if the op has none
+    values: np.ndarray  # The values are flattened, and are empty if the op gives none.
     positions: np.ndarray
-    scheduled: int  # tasks given to the pool
+    scheduled: int  # This is the number of tasks that were given to the pool.
 
 
 class Driver:
@@ -87,9 +87,9 @@ class Driver:
         assert self._process.returncode == 0
 
     def run(
-        self, call: Call, threads: int = 2, late: bool = False, callers: int = 1, poison: int = 0x5A
+        self, call: Call, threads: int = 2, delayed: bool = False, callers: int = 1, poison: int = 0x5A
     ) -> Reply:
-        """With `late`, the pool starts its tasks only after the call has returned.
+        """With `delayed`, the pool starts its tasks only after the call has returned.
 
         Several `callers` each make the call at once, and must get the same bits. The results start
         as bytes of `poison`, so that an element that was never written shows.
@@ -110,7 +110,7 @@ class Driver:
         for name, operand in zip(("mask", "scale", "lengths"), flagged, strict=True):
             attributes[f"has_{name}"] = operand is not None
         request = Request(_TARGETS[call.op], call.op, attributes, operands, results, call.fused)
-        strategy, written, scheduled = self.send(request, str(call), threads, late, callers, poison)
+        strategy, written, scheduled = self.send(request, str(call), threads, delayed, callers, poison)
         return Reply(
             strategy,
             np.frombuffer(written.get("values", b""), call.output),
@@ -123,12 +123,12 @@ class Driver:
         request: Request,
         label: str,
         threads: int = 2,
-        late: bool = False,
+        delayed: bool = False,
         callers: int = 1,
         poison: int = 0x5A,
     ) -> tuple[str, dict[str, bytes], int]:
-        """Returns the strategy, each result, and how many tasks the pool was given."""
-        message = [_words(threads, late, callers), _text(request.target), _text(request.op)]
+        """Returns the strategy, each result's bytes, and the number of tasks given to the pool."""
+        message = [_words(threads, delayed, callers), _text(request.target), _text(request.op)]
         message += [_words(len(request.attributes))]
         message += [_text(name) + _attribute(value) for name, value in request.attributes.items()]
         message += [_words(request.fused, len(request.operands))]
@@ -146,9 +146,9 @@ class Driver:
         return strategy, written, *struct.unpack("q", self._receive(label))
 
     def run_with_any_pool(self, call: Call) -> Reply:
-        """Demands that threads get a share of the call, and that they change no bit."""
+        """Checks that the call is shared between threads, and that no pool changes its bits."""
         pools = [(0, False), (1, False), (2, False), (7, False), (7, True)]
-        replies = [self.run(call, threads, late) for threads, late in pools]
+        replies = [self.run(call, threads, delayed) for threads, delayed in pools]
         assert len({r.values.tobytes() + r.positions.tobytes() for r in replies}) == 1, str(call)
         assert replies[-1].scheduled > 0, str(call)
         return replies[-1]

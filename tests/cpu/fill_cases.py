@@ -1,4 +1,4 @@
-"""Fills of every dtype, with settings that change from line to line."""
+"""Cases of the fills in every dtype, with settings that change from line to line."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from tests.cpu import settings
 from tests.cpu.cases import FLOATS, INTEGERS, generator
 from tests.cpu.driver import Call
 
-# The array's shape, the first axis that the index counts, and the shape of the settings.
+# Each entry has the array's shape, the first axis that the index counts, and the settings' shape.
 GEOMETRIES = [
     *(((12, n), 1, (12, 1)) for n in (1, 3, 8, 17, 33, 65, 259)),
     ((5, 1100), 1, (5, 1)),
@@ -21,10 +21,11 @@ GEOMETRIES = [
     ((2, 3, 2, 5), 1, (2, 1, 2, 1)),
 ]
 
-# For several threads, whose chunks end partway into a line.
+# These are shared between threads, in chunks that end partway through a line.
 LARGE_GEOMETRIES = [((3, 50021), 1, (3, 1)), ((7, 1301, 3), 1, (1, 1301, 1))]
 
-# Indices that carry into the high word, or wrap, partway into a vector.
+# From most of these first indices, the index carries into its high word, or wraps to zero, partway
+# through a vector.
 FIRSTS = [0, 5, 2**32 - 2, 2**32 - 13, 2**40 - 2000, 2**63 + 3, 2**64 - 6]
 
 
@@ -37,7 +38,7 @@ def dtypes(op: str) -> list[np.dtype]:
 
 
 def make(op: str, dtype, shape: tuple[int, ...], *fields) -> Call:
-    """A fill whose index counts the last axis, with a set of fields for each row."""
+    """Returns a fill whose index counts along the last axis, with one set of fields per row."""
     packed = settings.pack((*shape[:-1], 1), *fields)
     return Call(op, np.zeros(shape, dtype), (len(shape) - 1,), np.dtype(dtype), settings=packed)
 
@@ -88,7 +89,7 @@ def random_call(rng, op: str, dtype: np.dtype, shape, counted: int, sides) -> Ca
 
 
 def two_floats(value) -> np.ndarray:
-    """The field that holds a float64 as the sum of two float32."""
+    """Returns the field that holds a float64 as the sum of two float32 values."""
     larger = np.float32(value)
     return np.stack([larger, np.float32(value - larger.astype("f8"))], -1).view(np.uint64)[..., 0]
 

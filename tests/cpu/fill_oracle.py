@@ -1,4 +1,4 @@
-"""Holds a fill to docs/ffi.md: to the bit wherever that says how to round."""
+"""Checks a fill against docs/ffi.md, to the last bit wherever that page says how to round."""
 
 from fractions import Fraction
 
@@ -34,7 +34,7 @@ def check(call: Call, reply: Reply) -> None:
 
 
 def _rounded(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Rounds once. A cast to bfloat16 would pass through float32."""
+    """Rounds to `dtype` in one step. A plain cast to bfloat16 would round to float32 first."""
     if dtype == ml_dtypes.bfloat16:
         fraction, exponent = np.frexp(x)
         x = np.ldexp(np.rint(np.ldexp(fraction, 8)), exponent - 8)
@@ -76,7 +76,7 @@ def _sequence(dtype, i, start, step, last):
 
 
 def _trig(dtype, i, sine, absolute):
-    # No float64 holds an index past 2^53, so there the angle is a sum.
+    # A float64 cannot hold every index past 2^53, so a larger angle is split into two terms.
     rest = np.where(i >> 53 > 0, i & 0xFFFF, 0)
     turn = np.exp(1j * (i - rest).astype(np.float64)) * np.exp(1j * rest.astype(np.float64))
     value = np.where(sine, turn.imag, turn.real)
@@ -103,7 +103,7 @@ def _uniform(dtype, i, key, shift, scale, whole, fused):
 
 def _normal(dtype, i, key, shift, scale, whole, accurate):
     u = 2 * reference_fill.unit(words(key), i, dtype) - 1 + float(ml_dtypes.finfo(dtype).epsneg)
-    # XLA finds erfinv(u) / u from the rounded square of u.
+    # XLA computes erfinv(u) / u from the rounded square of u.
     square = _rounded(u * u, arithmetic(dtype))
     root = np.sqrt(square)
     inverse = u / root * np.where(root < 0.5, erfinv(root), erfcinv((1 - square) / (1 + root)))
@@ -114,17 +114,18 @@ def _normal(dtype, i, key, shift, scale, whole, accurate):
         value = _rounded(z * number(scale, dtype) + number(shift, dtype), dtype)
         return np.where(whole, np.rint(value), value)
 
-    error = 32 * 2.0**-52 if dtype.itemsize == 8 else 4 * 2.0**-23  # of the polynomials
+    # This allows for the error of the polynomials that approximate erfinv.
+    error = 32 * 2.0**-52 if dtype.itemsize == 8 else 4 * 2.0**-23
     return [finished(inverse * (1 + e)) for e in (-error, error)]
 
 
-# Each gives two values, between which the result must lie.
+# Each of these functions returns two values, and the result must lie between them.
 _RANGES = {"sequence": _sequence, "trig": _trig, "uniform": _uniform, "normal": _normal}
 
 
 def _gradient(x, i, label, *fields):
-    peak, scale, miss, hit = (number(field, x.dtype) for field in fields)
-    shifted, target = x.astype(np.float64) - peak, np.where(i == label, hit, miss)
+    row_max, scale, miss, hit = (number(field, x.dtype) for field in fields)
+    shifted, target = x.astype(np.float64) - row_max, np.where(i == label, hit, miss)
     term = np.exp(shifted) * scale
     magnitude = np.nan_to_num(abs(term) * (1 + abs(shifted))) + abs(target)
     return np.where(scale == 0, 0, term - target), np.where(scale == 0, 0, magnitude)

@@ -1,4 +1,4 @@
-"""The fills' share of suite.py."""
+"""The fills' tests in suite.py."""
 
 import dataclasses
 
@@ -23,7 +23,7 @@ class FillSuite:
 
     @pytest.mark.parametrize("op", FILLS)
     def test_fill_in_pieces_equals_the_whole(self, driver, op):
-        """As shards make it. Most elements then fall in a partial vector."""
+        """Shards fill an array in pieces. These are so short that most vectors are partial."""
         rng = cases.generator(op, "pieces")
         for dtype in fill_cases.dtypes(op):
             whole = fill_cases.random_call(rng, op, dtype, (6, 200, 3), 1, (6, 1, 1))
@@ -63,8 +63,8 @@ class FillSuite:
         fill_oracle.check(call, driver.run_with_any_pool(dataclasses.replace(call, byte=0x81)))
 
     @pytest.mark.parametrize("dtype", cases.FLOATS[1:3], ids=str)
-    def test_sequence_rounds_halves_once(self, driver, dtype):
-        """In float32, these terms would all become the tie between 1 and the next value."""
+    def test_sequence_rounds_half_precision_once(self, driver, dtype):
+        """If these terms were rounded to float32 first, all would be halfway from 1 to `after`."""
         after = float(np.nextafter(*np.array([1, 2], dtype)))
         start, step = map(fill_cases.two_floats, [(1 + after) / 2 - 2.0**-40, 2.0**-40])
         reply = driver.run(fill_cases.make("sequence", dtype, (3,), 0, start, step, -1))
@@ -78,7 +78,7 @@ class FillSuite:
 
     @pytest.mark.parametrize("sine", [0, 1])
     def test_trig_beside_its_zeros(self, driver, sine):
-        """At the numerators of the best fractions for pi / 2."""
+        """The indices are numerators of the closest fractions to multiples of pi / 2."""
         near = np.array([355, 573204, 122925461, 21053343141, 881156436695, 902209779836])[:, None]
         call = fill_cases.make("trig", "f4", (len(near), 5), near - 2, sine, 0)
         reply = driver.run(call)
@@ -88,7 +88,8 @@ class FillSuite:
     @pytest.mark.parametrize("dtype", cases.FLOATS, ids=str)
     @pytest.mark.parametrize("accurate", [0, 1])
     def test_normal_tails(self, driver, dtype, accurate):
-        """With key 0, these indices give the lowest float32 draw and a rarer float64 one."""
+        """With key 0, the two ranges hold the lowest float32 draw and an even rarer float64
+        draw."""
         first = np.array([[4276093], [24820701]])
         zero, one = np.array([0, 1], settings.arithmetic(dtype))
         call = fill_cases.make("normal", dtype, (2, 2000), first, 0, zero, one, 0, accurate)

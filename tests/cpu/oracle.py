@@ -1,4 +1,4 @@
-"""Holds a Reply to the reference, within the errors that the kernels' arithmetic explains."""
+"""Compares a reply with the reference, allowing for the rounding errors of the kernels."""
 
 import ml_dtypes
 import numpy as np
@@ -33,8 +33,8 @@ def check(call: Call, reply: Reply) -> None:
 
 @np.errstate(all="ignore")
 def check_close(call: Call, actual: np.ndarray, expected: np.ndarray, magnitude) -> None:
-    # A few roundings of the arithmetic on terms of this magnitude, then one to the output's dtype.
-    # In float64 the reference's own errors count too.
+    # The tolerance allows a few roundings of terms of the given magnitude, and then one rounding to
+    # the output's dtype. In float64 it also has to cover the reference's own errors.
     arithmetic = 64 * np.finfo(np.float64).eps if call.output == np.float64 else 4 * 2.0**-23
     output = ml_dtypes.finfo(call.output)
     allowed = arithmetic * magnitude + float(output.eps) / 2 * abs(expected)
@@ -55,7 +55,7 @@ def _live(call: Call) -> np.ndarray:
 
 
 def _lines(call: Call, array: np.ndarray) -> np.ndarray:
-    """A matrix with a line in each row."""
+    """Rearranges the array into a matrix in which each row is one reduced line."""
     kept = [axis for axis in range(call.x.ndim) if axis not in call.axes]
     moved = np.broadcast_to(array, call.x.shape).transpose(*kept, *call.axes)
     matrix = np.ascontiguousarray(moved).reshape(np.prod(moved.shape[: len(kept)], dtype=int), -1)
@@ -63,7 +63,7 @@ def _lines(call: Call, array: np.ndarray) -> np.ndarray:
 
 
 def _reduce(call: Call, x: np.ndarray, live: np.ndarray) -> tuple:
-    """The values, and the magnitude that their rounding errors are relative to."""
+    """Returns the expected values, and the magnitude that their rounding errors are relative to."""
     value = reference.reduce(call.op, x, 1, live, ddof=call.correction)
     if not is_float(call.output) or call.op in ("max", "min"):
         return value, 0
@@ -77,22 +77,23 @@ def _reduce(call: Call, x: np.ndarray, live: np.ndarray) -> tuple:
 
 
 def _statistics(call: Call, reply: Reply, x: np.ndarray, live: np.ndarray) -> tuple:
-    """The reply's values, with what is expected of them as from _reduce."""
+    """Returns the reply's values, followed by the two results that `_reduce` would give."""
     actual = reply.values.reshape(len(x), -1).copy()
-    peak = reference.reduce("max", x, 1, live)
-    total = np.where(live & (x > -np.inf), np.exp(x - peak[:, None]), 0).sum(1)
-    assert (actual[np.isfinite(peak), 1] >= 1).all(), f"{call}: a loss could be negative"
-    actual[~(peak < np.inf), 1] = total[~(peak < np.inf)] = 0  # it has no meaning there
-    columns = [(peak, 0 * total), (total, total * (1 + np.log(live.sum(1))))]
+    row_max = reference.reduce("max", x, 1, live)
+    total = np.where(live & (x > -np.inf), np.exp(x - row_max[:, None]), 0).sum(1)
+    assert (actual[np.isfinite(row_max), 1] >= 1).all(), f"{call}: a loss could be negative"
+    # The sum has no meaning in a row whose max is infinite or NaN.
+    actual[~(row_max < np.inf), 1] = total[~(row_max < np.inf)] = 0
+    columns = [(row_max, 0 * total), (total, total * (1 + np.log(live.sum(1))))]
     if call.op.endswith("with_gap"):
-        gap = np.where(live, peak[:, None] - x, 0).sum(1) / live.sum(1)
-        actual[~np.isfinite(peak), 2] = gap[~np.isfinite(peak)] = 0
+        gap = np.where(live, row_max[:, None] - x, 0).sum(1) / live.sum(1)
+        actual[~np.isfinite(row_max), 2] = gap[~np.isfinite(row_max)] = 0
         columns.append((gap, 2 * gap))
     return actual, *(np.stack(column, 1) for column in zip(*columns, strict=True))
 
 
 def _softmax(call: Call, x: np.ndarray, live: np.ndarray) -> tuple:
-    """As _reduce, for softmax, log_softmax and their tangents."""
+    """Does what `_reduce` does, for softmax, log_softmax and their tangents."""
     scale = 1.0 if call.scale is None else _lines(call, call.scale)
     # Scaling after the shift keeps the reference's own rounding small.
     signed = x * np.sign(scale)

@@ -9,11 +9,11 @@
 
 namespace jmo {
 
-// A fixed set of threads that share one queue, as XLA's do.
+// A fixed set of threads that share one queue, like XLA's thread pool.
 class Pool {
  public:
-  // A pool that is `late` starts nothing before finish().
-  Pool(int64_t threads, bool late) : held_(late) {
+  // A delayed pool starts no task until finish() is called.
+  Pool(int64_t threads, bool delayed) : held_(delayed) {
     for (int64_t i = 0; i < threads; ++i) threads_.emplace_back([this] { serve(); });
   }
 
@@ -26,7 +26,7 @@ class Pool {
     changed_.notify_one();
   }
 
-  // Runs what is left. Returns how many tasks there were in all.
+  // Runs the remaining tasks, and returns the number of tasks that were ever scheduled.
   int64_t finish() {
     {
       std::lock_guard lock(mutex_);

@@ -1,4 +1,4 @@
-"""Sampling's share of suite.py. Each row is held to a float64 sort."""
+"""Sampling's tests in suite.py. Each row is checked against a sort in float64."""
 
 import itertools
 
@@ -16,7 +16,7 @@ DTYPES = cases.FLOATS[:3]
 
 
 def make(rng, x, temperature, top_k, top_p) -> Call:
-    """The last three arguments have a value for each row."""
+    """Returns a call with random keys. The last three arguments have a value for each row."""
     first = rng.choice(np.array(FIRSTS, np.uint64), len(x))
     key = rng.integers(2**64, size=len(x), dtype=np.uint64)
     fields = first, key, np.float32(temperature), np.uint64(top_k), np.float32(top_p)
@@ -29,7 +29,8 @@ def random_call(rng, dtype, rows: int, length: int) -> Call:
         return rng.choice(choices, rows)
 
     x = rng.normal(size=(rows, length)) * pick(1, 4, 1e-3)[:, None] + pick(0, 0, -30, 100)[:, None]
-    x = np.where(pick(0, 0, 1)[:, None], np.round(x), x)  # ties, and both zeros
+    # Rounding creates ties, and zeros of both signs.
+    x = np.where(pick(0, 0, 1)[:, None], np.round(x), x)
     x[rng.random(x.shape) < pick(0, 0, 0.5, 0.99)[:, None]] = -np.inf
     top_k = pick(0, 0, 0, 1, 5, 50, length // 2, length - 1, length, 2**32 + 1)
     top_p = pick(1, 1, 0.01, 0.5, 0.9, 0.999)
@@ -39,8 +40,8 @@ def random_call(rng, dtype, rows: int, length: int) -> Call:
 @np.errstate(all="ignore")
 def check(call: Call, reply: Reply) -> None:
     assert reply.strategy == "sample"
-    x, (peaks, cutoffs) = call.x.astype(np.float64), reply.values.reshape(-1, 2).T
-    np.testing.assert_array_equal(peaks, x.max(1), str(call))
+    x, (maxes, cutoffs) = call.x.astype(np.float64), reply.values.reshape(-1, 2).T
+    np.testing.assert_array_equal(maxes, x.max(1), str(call))
     index, key, temperature, top_k, top_p = settings.unpack(call)
     u = reference_fill.unit(settings.words(key), index, F32)
     noise = -np.log(-np.log(np.maximum(u, np.finfo(F32).tiny)))
@@ -102,7 +103,7 @@ class SampleSuite:
         check(call, driver.run(call))
 
     def test_sample_gives_a_tie_to_the_first(self, driver):
-        """A long row repeats its draws, which have only 23 bits."""
+        """A draw has only 23 bits, so a long row has two positions with the same noise."""
         rng = cases.generator("sample", "tie")
         call = make(rng, np.full((1, 20000), -np.inf, F32), 1, 0, 1)
         index, key, *_ = settings.unpack(call)

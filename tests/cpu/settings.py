@@ -1,4 +1,4 @@
-"""The settings operand, to and from arrays of 64-bit fields."""
+"""Packs and unpacks the settings operand of fills and sampling, which holds 64-bit fields."""
 
 import numpy as np
 
@@ -6,13 +6,16 @@ from tests.cpu.driver import Call
 
 
 def pack(shape: tuple[int, ...], *fields) -> np.ndarray:
-    """Each field broadcasts to `shape`, whose last axis is 1. An array of floats gives its bits."""
+    """Broadcasts each field to `shape`, whose last axis must be 1. Floats are packed as bits."""
     columns = [np.broadcast_to(_bits(field), shape) for field in fields]
     return np.ascontiguousarray(np.concatenate(columns, -1)).view(np.uint32)
 
 
 def unpack(call: Call) -> list[np.ndarray]:
-    """Each element's index, and then the fields after `first`, which broadcast against it."""
+    """Returns each element's index, and then the remaining fields, which broadcast against it.
+
+    The first field is the index of a line's first element.
+    """
     fields = call.settings.view(np.uint64)
     first, *rest = np.split(fields, fields.shape[-1], -1)
     counted = call.x.shape[call.axes[0] :]
@@ -29,7 +32,7 @@ def arithmetic(dtype: np.dtype) -> np.dtype:
 
 
 def number(field: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """A float field of an array of this dtype, as float64."""
+    """Reads a floating-point field as float64. `dtype` is that of the array that it describes."""
     held = arithmetic(dtype)
     return field.astype(f"u{held.itemsize}").view(held).astype(np.float64)
 

@@ -1,4 +1,4 @@
-"""The tests that each build of the driver must pass. A subclass supplies the `driver` fixture."""
+"""The tests that every build of the driver must pass. Each build supplies a `driver` fixture."""
 
 import numpy as np
 import pytest
@@ -68,8 +68,8 @@ class KernelSuite(AttentionSuite, FillSuite, SampleSuite, TopKSuite):
         oracle.check(call, driver.run(call))
 
     @pytest.mark.parametrize("dtype", cases.FLOATS[1:3], ids=str)
-    def test_halves_convert_exactly(self, driver, dtype):
-        """Adds each value to its successor, which falls on a tie, and to zero."""
+    def test_half_precision_converts_exactly(self, driver, dtype):
+        """Each value is added to zero, and to its successor, which gives a tie to round."""
         bits = np.arange(2**16, dtype=np.uint16)
         for other in (bits + 1, 0 * bits):
             x = np.stack([bits, other]).view(dtype)

@@ -1,4 +1,4 @@
-"""The CPU kernels and the GPU planner under AddressSanitizer, UBSan and ThreadSanitizer."""
+"""Runs the CPU kernels and the GPU planner under AddressSanitizer, UBSan and ThreadSanitizer."""
 
 import platform
 import subprocess
@@ -17,7 +17,8 @@ MEMORY, THREADS = "address,undefined", "thread"
 
 
 def start(program, instruction_set=None):
-    """GCC 13's ASan misaligns vectors of 64 bytes in the frames that it moves off the stack."""
+    """Starts the driver. With AVX-512, ASan does not look for uses of the stack after a return,
+    because GCC 13 misaligns 64-byte vectors in the frames that this check moves off the stack."""
     instruction_set = instruction_set or instruction_sets([program])[0]
     options = f"ASAN_OPTIONS=detect_stack_use_after_return={int(instruction_set != 'avx512')}"
     return Driver(["env", options, program, instruction_set])
@@ -43,7 +44,7 @@ def sanitizers(request):
 
 @pytest.mark.parametrize("op", [*cases.OPS, *FILLS, "sample"])
 def test_callers_share_a_pool(sanitizers, op):
-    """Each op has a new process, so that its callers also race to set up what is static."""
+    """Each op gets a new process, so that its callers also race to initialise static data."""
     if op == "sample":
         calls = [sample_suite.random_call(cases.generator(op), cases.FLOATS[0], 40, 5001)]
     else:
@@ -79,7 +80,8 @@ def test_planner(sanitizers):
 
 @pytest.mark.skipif(not X86_64, reason="only x86-64 has two instruction sets")
 def test_avx2_code_stays_in_its_namespace():
-    """A symbol that other objects also define could bring AVX2 to a processor without it."""
+    """If another object defined the same symbol, the linker could pick the AVX2 copy, and a
+    processor without AVX2 would run it."""
     objects = list(build.with_sanitizers(MEMORY).parent.glob("cpu/*/*avx2.dir/**/*.o"))
     listing = subprocess.check_output(
         ["nm", "--defined-only", "--extern-only", *objects], text=True

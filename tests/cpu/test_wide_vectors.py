@@ -1,4 +1,4 @@
-"""Nothing above an instruction set's header depends on the width of its vectors."""
+"""Runs the kernels with 64-byte vectors, to show that they do not depend on the vectors' width."""
 
 import platform
 

@@ -1,4 +1,4 @@
-"""top_k's share of suite.py."""
+"""The tests of top_k in suite.py."""
 
 import numpy as np
 import pytest
@@ -7,12 +7,12 @@ from jax_metal_ops._src.ops.top_k.selection import oracle
 from tests.cpu.driver import Request
 from tests.data import rows_to_rank
 
-# Rows and lengths that threads share: whole rows, and then parts of each.
+# Threads share the first of these shapes by rows, and the second by parts of each row.
 SHARED = [(12, 20_001), (3, 530_003)]
 
 
 def run(driver, x, k, **pool):
-    """Checks the results. Gives the strategy, and how many tasks the pool was given."""
+    """Checks the results, and returns the strategy and the number of tasks given to the pool."""
     results = dict(values=(x.dtype, (len(x), k)), positions=("int32", (len(x), k)))
     results["workspace"] = "uint8", (0,)
     request = Request("jax_metal_ops_top_k", "top_k", dict(axes=(1,)), [x], results)
@@ -36,4 +36,4 @@ class TopKSuite:
         for (rows, length), strategy in zip(SHARED, ("top_k", "split_top_k"), strict=True):
             x = rows_to_rank(length, "float32")[:rows]
             assert run(driver, x, 70, threads=0) == (strategy, 0)
-            assert run(driver, x, 70, threads=7, late=True)[1] > 0
+            assert run(driver, x, 70, threads=7, delayed=True)[1] > 0

@@ -1,4 +1,4 @@
-// Stands in for csrc/cpu/isa/baseline.h, with AVX-512's width on any x86-64 processor.
+// Replaces csrc/cpu/isa/baseline.h, to give the kernels AVX-512's width on any x86-64 processor.
 #pragma once
 
 #include "csrc/cpu/isa/portable.h"

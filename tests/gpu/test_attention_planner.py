@@ -1,4 +1,4 @@
-"""Attention's plans, at sizes and limits that no test machine has too."""
+"""Tests attention's GPU plans, including sizes and limits that no test machine has."""
 
 import itertools
 import math
@@ -80,12 +80,13 @@ def test_metals_launches_are_cut_by_the_arithmetic_that_they_do(op):
 
     # A narrow window over many keys is less work than none over a few.
     assert launches(2**20, 128, left=255, right=0) < launches(2**15, 128) < 2000
-    # A matrix has sixteen columns, however few of them a head fills.
+    # A matrix product always has sixteen columns, so a smaller head costs as much as one of 16.
     assert launches(2**16, 1) == launches(2**16, 16) > 2
 
 
 def products_of_a_step(name, config):
-    """A kernel's multiply-adds for a pair of tiles: those over a whole head, and over a slice."""
+    """Counts a kernel's multiply-adds for one pair of tiles. Some of its products span a whole
+    head, and the others one slice of a head."""
     heads, slices = dict(
         Attend=(1, 1), QueryGradient=(2, 1), KeyGradient=(2, 2), BiasGradient=(2, 0)
     )[name.split("_")[1]]
@@ -119,7 +120,8 @@ def test_metals_launches_and_their_groups_hold_their_budgets(op, query, key, bia
         in_a_group = leg_steps * steps[launch.name]
         assert in_a_group <= 2**25 and launch.groups * in_a_group <= 2**33
         total += launch.groups * in_a_group
-    # The last leg takes whatever is left, so the legs must have counted every product.
+    # A long walk is cut into legs, and the last leg takes whatever is left. So the budgets hold
+    # only if the legs together account for every product.
     products = 2 if op == "attention" else 9 if bias else 7
     assert total >= products * math.prod(query) * key[1]
 
@@ -133,14 +135,16 @@ def test_summarizing_a_large_mask_takes_several_launches_on_metal():
 
 @pytest.mark.parametrize("size", range(16, 257, 16))
 def test_a_lane_holds_about_64_sums_on_apples_gpus(size):
-    """Each kernel asserts that `sums` is what it holds, which test_attention_memory.py compiles."""
+    """Each kernel asserts that a lane holds `sums` sums, and test_attention_memory.py compiles
+    those assertions."""
     for op, dtype, length in itertools.product(OPS, ["float32", "bfloat16"], [8, 256]):
         shape, bias = (64, length, 1, size), (64, 1, length, length)
         for options in {}, dict(bias=bias, bias_gradient=bias):
             for launch in plan(
                 "metal", op, dtype=dtype, query=shape, key=shape, **options
             ).launches:
-                # The widest heads of queries are not sliced, which would repeat their products.
+                # The widest heads of queries are not sliced, because slicing would repeat their
+                # products.
                 is_whole = size > 224 and "KeyGradient" not in launch.name
                 assert plans.config_of(launch).get("sums", 0) <= (72 if is_whole else 64)
 

@@ -1,4 +1,4 @@
-"""Columns of arrays whose rows are not aligned, which a GPU walks several rows at a time."""
+"""Tests reductions down columns when rows are unaligned. A GPU then bundles several rows as one."""
 
 import _jax_metal_ops as native
 import jax
@@ -10,7 +10,7 @@ from tests import data, reference
 from tests.reference import assert_close
 from tests.strategies import SPLIT
 
-# Rows that fill the last bundle, and rows that leave it short.
+# The rows of the first shape fill the last bundle, and those of the second leave it short.
 SHAPES = [((512, 37), "bfloat16"), ((531, 5), "float32")]
 
 

@@ -1,4 +1,4 @@
-"""The planner's arithmetic, at sizes that no test machine could hold too."""
+"""Tests the GPU planner's arithmetic, including sizes that no test machine could hold."""
 
 import math
 import re
@@ -95,7 +95,7 @@ def test_the_workspace_that_a_plan_asks_for_gives_that_plan(rows, columns, op, a
 def test_a_grid_too_large_for_metal_is_launched_in_pieces():
     first, *rest = plans.plan("metal", "sum", "float32", (1, 32, 4096, 2**22), (1,)).launches
     assert rest
-    # Params.first_group
+    # The fourth word of the constants is Params.first_group.
     starts = [struct.unpack_from("4Q", bytes(launch.constants))[3] for launch in rest]
     assert starts == [first.groups * (i + 1) for i in range(len(rest))]
     # Each thread takes four adjacent columns.
@@ -110,7 +110,7 @@ def test_ordinals_widen_only_when_they_must():
 
     assert "_wide" not in name(2**31 + 8)
     assert "_wide" in name(2**32)
-    # Bundling rounds the length up, and the launch that merges must agree.
+    # Bundling rounds the length up past 2^32, and the launch that merges the parts must widen too.
     plan = plans.plan("cuda", "argmax", "uint8", (2**32 - 100, 3), (0,), index="int64")
     assert all("_wide" in launch.name for launch in plan.launches)
 

@@ -8,7 +8,7 @@
 
 namespace emulator {
 
-// The file and line of each return address that lies in the kernel.
+// Returns the file and line of each return address that lies in the kernel.
 std::string name_calls(const Kernel& kernel, const std::vector<uintptr_t>& return_addresses);
 
 }  // namespace emulator

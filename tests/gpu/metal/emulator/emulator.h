@@ -1,5 +1,5 @@
-// Runs a compiled kernel on the host, one thread at a time, and stops at the first thing that a
-// GPU would leave undefined.
+// The emulator runs a compiled kernel on the CPU, one thread at a time. It stops at the first
+// operation whose result a GPU would leave undefined.
 #pragma once
 
 #include <cstddef>
@@ -14,7 +14,8 @@ namespace emulator {
 inline constexpr uint32_t kLanes = 32;
 inline constexpr uint32_t kMaxThreads = 1024;
 
-// Fills fresh memory. Repeated, it is a huge negative number in every signed type.
+// Fresh memory is filled with this byte. Repeated, it makes a negative number in every signed type,
+// and a huge one in every floating-point type.
 inline constexpr uint8_t kPoison = 0xfb;
 
 struct Fault : std::runtime_error {
@@ -23,25 +24,25 @@ struct Fault : std::runtime_error {
 
 // The memory that a pointer parameter may touch.
 struct Span {
-  uint8_t* data = nullptr;  // null for threadgroup memory, which the emulator provides
+  uint8_t* data = nullptr;  // This is null for threadgroup memory, which the emulator provides.
   size_t size = 0;
-  uint8_t* written = nullptr;  // a flag for each byte, if the memory began undefined
+  uint8_t* written = nullptr;  // Memory that starts undefined has a flag for each written byte.
 };
 
-// Which lane holds which elements of a matrix. The specification leaves it open.
+// Says which lane holds which elements of a matrix. The MSL specification leaves that open.
 enum class MatrixLayout { kApple, kRowMajor };
 
 struct Dispatch {
   const Kernel* kernel = nullptr;
-  std::vector<Span> spans;  // one for each parameter
+  std::vector<Span> spans;  // There is one for each of the kernel's parameters.
   uint32_t groups = 0;
-  uint32_t threads = 0;  // in each group: whole SIMD groups
-  uint64_t seed = 0;     // decides the order of groups, SIMD groups and lanes
-  uint64_t fuel = 0;     // the accesses and waits after which a group counts as hung
+  uint32_t threads = 0;  // The size of a group is a multiple of kLanes.
+  uint64_t seed = 0;  // The seed orders the groups, SIMD groups and lanes.
+  uint64_t fuel = 0;  // A group counts as hung after this many accesses and waits.
   MatrixLayout matrix_layout = MatrixLayout::kApple;
 };
 
-// Throws Fault. Callers on several threads take turns.
+// Runs the dispatch, and throws Fault at the first finding. Callers on several threads take turns.
 void run(const Dispatch& dispatch);
 
 }  // namespace emulator

@@ -1,9 +1,10 @@
-// Calls a kernel of any signature. msl/compiler.py puts this before the kernel's text.
+// Lets the emulator call a kernel of any signature. msl/compiler.py includes this header before the
+// kernel's source.
 #pragma once
 
 #include "tests/gpu/metal/emulator/kernel.h"
 
-// The linker defines both.
+// The linker defines these symbols at the start and the end of the kernel's library.
 extern "C" [[gnu::visibility("hidden")]] const char __ehdr_start[], _end[];
 
 extern "C" void __emulator_check_alignment(emulator::Word address, emulator::Word alignment);
@@ -68,6 +69,7 @@ To aligned_cast(From pointer) {
 
 }  // namespace emulator
 
-// The sanitizer for alignment misses copies of whole structs, which is how kernels load packs. So
-// check pointers where they are made: msl/check.py allows no other way to change one's type.
+// Clang's alignment sanitizer misses copies of whole structs, which is how kernels load several
+// elements at once. So alignment is checked at each reinterpret_cast instead. msl/check.py rejects
+// every other way to change a pointer's type.
 #define reinterpret_cast ::emulator::aligned_cast

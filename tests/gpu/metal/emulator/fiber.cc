@@ -5,13 +5,14 @@
 #include <algorithm>
 #include <new>
 
-// In fiber_switch.S: saves the callee-saved registers and the stack pointer, and loads another set.
+// This function, in fiber_switch.S, saves the callee-saved registers and the stack pointer, and
+// then loads those of another fiber.
 extern "C" void emulator_switch(void** save, void* load);
 
 namespace emulator {
 namespace {
 
-// The frame that emulator_switch pops, in words.
+// These give the size of the frame that emulator_switch pops, and the place of its return address.
 #if defined(__x86_64__)
 constexpr size_t kFrameWords = 8, kReturnWord = 6;
 #elif defined(__aarch64__)
@@ -25,7 +26,8 @@ Fiber::Fiber() {
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (mapping == MAP_FAILED || mprotect(mapping, kGuardBytes, PROT_NONE)) throw std::bad_alloc();
   bottom_ = reinterpret_cast<uintptr_t>(mapping) + kGuardBytes;
-  // Stacks that all began at one offset in a page would compete for the same few cache sets.
+  // The stacks are staggered. If all began at the same offset in a page, they would compete for the
+  // same few cache sets.
   top_ = bottom_ + kStackBytes - bottom_ / (kGuardBytes + kStackBytes) % 64 * 832;
 }
 

@@ -5,7 +5,8 @@
 
 namespace emulator {
 
-// A stack, and a place to resume on it. swapcontext would cost a system call for each switch.
+// A fiber is a stack whose execution can be suspended and resumed. It does not use swapcontext,
+// which makes a system call at every switch.
 class Fiber {
  public:
   Fiber();
@@ -13,11 +14,12 @@ class Fiber {
   Fiber(const Fiber&) = delete;
   Fiber& operator=(const Fiber&) = delete;
 
-  // Abandons whatever ran here. The next resume() calls `entry`, which must not return.
+  // Abandons whatever the fiber was running. The next resume() calls `entry`, which must not
+  // return.
   void reset(void (*entry)());
 
-  void resume();   // from outside: returns once the fiber suspends
-  void suspend();  // from inside
+  void resume();  // The scheduler calls this, and it returns when the fiber suspends.
+  void suspend();  // The fiber itself calls this.
 
   bool holds(uintptr_t address) const { return address - bottom_ < kStackBytes; }
 
@@ -40,7 +42,7 @@ class Fiber {
 
   uintptr_t bottom_ = 0;
   uintptr_t top_ = 0;
-  void* inside_ = nullptr;  // saved stack pointers
+  void* inside_ = nullptr;  // These are the saved stack pointers of the fiber and its caller.
   void* outside_ = nullptr;
 };
 

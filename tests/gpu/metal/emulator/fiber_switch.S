@@ -1,4 +1,4 @@
-// void emulator_switch(void** save, void* load). fiber.cc knows the layout of the frame.
+// Defines void emulator_switch(void** save, void* load). fiber.cc depends on the frame's layout.
 
   .text
   .globl emulator_switch

@@ -1,5 +1,5 @@
-// The functions that a compiled kernel calls: those that msl/metal_stdlib and entry.h declare, and
-// those that clang's sanitizers insert.
+// The functions that a compiled kernel calls. msl/metal_stdlib and entry.h declare some of them,
+// and clang's sanitizers insert calls to the rest.
 
 #include <cstdint>
 #include <cstring>

@@ -1,16 +1,17 @@
-// How a compiled kernel describes itself. Kernels include this too, and have no C++ library.
+// The description that a compiled kernel gives of itself. Kernels include this header too, so it
+// cannot use the C++ library.
 #pragma once
 
 namespace emulator {
 
-using Word = unsigned long;  // an argument: an address or a position
+using Word = unsigned long;  // A Word holds one argument, which is an address or a position.
 
 struct Parameter {
   const char* name;
-  const char* attribute;  // "buffer", "threadgroup" or a position
+  const char* attribute;  // This is "buffer", "threadgroup" or the name of a position.
   unsigned index;
 
-  // What it points to, if anything.
+  // These describe what the parameter points to. The space is empty if it is not a pointer.
   const char* space;
   Word size;
   Word alignment;
@@ -19,12 +20,12 @@ struct Parameter {
 
 struct Kernel {
   const char* name;
-  unsigned max_threads;  // in a group, or zero if it declares no limit
+  unsigned max_threads;  // This is the largest group, or zero if the kernel declares no limit.
   const Parameter* parameters;
   unsigned parameter_count;
   void (*run)(const Word* arguments);
 
-  // The library that holds the kernel, and so its program-scope constants.
+  // These bound the kernel's shared library, where its program-scope constants lie.
   const char* image_begin;
   const char* image_end;
 };

@@ -1,4 +1,4 @@
-// The 8 x 8 matrices that a SIMD group holds, two neighbours of a row in each lane.
+// The 8 x 8 matrices of a SIMD group. Each lane holds two adjacent elements of one row.
 #pragma once
 
 #include <array>
@@ -10,12 +10,12 @@ namespace emulator {
 
 using LanePair = std::array<float, 2>;
 
-// One lane's share of a * b + sums.
+// The elements that one lane holds of each matrix in a * b + sums.
 struct LaneProduct {
   LanePair a, b, sums;
 };
 
-// 8 * row + column, for the first of a lane's elements.
+// Returns 8 * row + column for the first of the lane's two elements.
 uint32_t matrix_place(MatrixLayout layout, uint32_t lane);
 
 void multiply_add(MatrixLayout layout, std::array<LaneProduct, kLanes>& lanes);

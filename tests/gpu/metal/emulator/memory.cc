@@ -88,7 +88,7 @@ void Memory::track(Region& region, Access access, size_t offset, size_t size, ui
   if (access != Access::kRead && !region.writable) fail("read-only memory");
   if (region.history.empty()) region.history.resize(region.size);
 
-  // Each group has fresh threadgroup memory, so there the past of other groups means nothing.
+  // Each group has its own threadgroup memory, so only device memory can race between groups.
   const bool device = region.fence == kDeviceFence;
   const uint32_t epoch = device ? device_epoch_ : threadgroup_epoch_;
   const auto from_other_group = [&](Touch touch) {

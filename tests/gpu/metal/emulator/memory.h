@@ -10,16 +10,16 @@ namespace emulator {
 
 enum class Access { kRead, kWrite, kAtomic };
 
-// The values of mem_flags in msl/metal_stdlib.
+// These have the values of mem_flags in msl/metal_stdlib.
 enum Fence : uint32_t { kDeviceFence = 1, kThreadgroupFence = 2 };
 
-// Judges every access that one dispatch makes outside its threads' stacks. The kernel works on
-// copies that lie apart, so that an overrun cannot land in a neighbouring array.
+// Checks every access that one dispatch makes outside its threads' stacks. The kernel works on
+// copies of its buffers that have gaps between them, so an overrun cannot land in another array.
 //
-// Time is counted in epochs: each group starts a new one, and so does each barrier that fences the
-// memory in question. Two threads race if they touch a byte, one of them writing, in the same epoch
-// or from different groups, unless both touches are atomic. That holds in whichever order they
-// happened to run.
+// Time is counted in epochs. Each group starts a new epoch, and so does each barrier that fences
+// the memory in question. Two threads race if they touch the same byte in the same epoch or from
+// different groups, unless both only read it or both update it atomically. The rule does not depend
+// on which thread happened to run first.
 class Memory {
  public:
   explicit Memory(const Dispatch& dispatch);
@@ -31,12 +31,12 @@ class Memory {
   void begin_group();
   void fence(uint32_t flags);
 
-  // Throws Fault.
+  // Throws Fault if the access is out of bounds, races with another, or reads unwritten memory.
   void access(Access access, uintptr_t address, size_t size, uint16_t thread);
 
  private:
   struct Touch {
-    uint32_t epoch = 0;  // zero if there was none
+    uint32_t epoch = 0;  // Zero means that the byte has not been touched.
     uint16_t thread = 0;
   };
 
@@ -53,7 +53,7 @@ class Memory {
     uint8_t* home = nullptr;
     uint8_t* written = nullptr;
     std::vector<uint8_t> copy;
-    std::vector<History> history;  // of each byte, from the first access to a writable region
+    std::vector<History> history;  // Each byte has one, allocated at the first tracked access.
   };
 
   void track(Region& region, Access access, size_t offset, size_t size, uint16_t thread);

@@ -12,16 +12,17 @@
 namespace emulator {
 namespace {
 
-// Metal may flush subnormal floats to zero (specification 8.1), so nothing should rely on them.
+// Metal may flush subnormal floats to zero (section 8.1 of the MSL specification). The emulator
+// always does, so that no kernel can rely on them.
 class FlushToZero {
  public:
   FlushToZero() {
     std::fegetenv(&saved_);
     std::fenv_t flushing = saved_;
 #if defined(__x86_64__)
-    flushing.__mxcsr |= 0x8040;  // FTZ and DAZ
+    flushing.__mxcsr |= 0x8040;  // These are the FTZ and DAZ bits.
 #else
-    flushing.__fpcr |= 1 << 24;  // FZ
+    flushing.__fpcr |= 1 << 24;  // This is the FZ bit.
 #endif
     std::fesetenv(&flushing);
   }
@@ -87,7 +88,7 @@ void Scheduler::run_group() {
   } while (all[0].state == State::kAtBarrier);
 }
 
-// Runs the lanes up to a barrier or their end.
+// Runs the lanes of one SIMD group until they reach a barrier or end.
 void Scheduler::run_simdgroup(Thread* lanes) {
   do {
     const uint32_t first = random_(), step = random_() | 1;
@@ -144,7 +145,8 @@ Word Scheduler::argument(unsigned parameter) const {
   return index;
 }
 
-// One barrier in a function that two branches call is two barriers, so a site is a whole chain.
+// If two branches call a function that has a barrier, the threads are at different barriers. So the
+// place where a thread waits is identified by its whole chain of calls.
 [[gnu::noinline]] void Scheduler::wait(State state, uint32_t uniform) {
   Thread& thread = *thread_;
   thread.state = state;
@@ -155,7 +157,7 @@ Word Scheduler::argument(unsigned parameter) const {
                           [&](uintptr_t call) { site = site * 0x100000001b3 + call; });
   thread.site = site;
   thread.fiber.suspend();
-  asm volatile("");  // no tail call: the frame must outlast the wait
+  asm volatile("");  // This prevents a tail call, because the frame must outlast the wait.
 }
 
 void Scheduler::barrier(uint32_t flags) {
@@ -186,7 +188,7 @@ void Scheduler::access_shared(Access access, uintptr_t address, size_t size) {
   fail(fault_);
 }
 
-// An exception could not pass through the kernel's frames, so the fiber is simply left.
+// An exception cannot unwind the kernel's frames, so the fiber is suspended and never resumed.
 void Scheduler::fail(const std::string& fault) {
   fault_ = fault;
   wait(State::kFailed, 0);

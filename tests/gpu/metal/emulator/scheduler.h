@@ -16,15 +16,15 @@ namespace emulator {
 // Runs one dispatch. Each thread is a fiber that runs until it waits for others or ends.
 class Scheduler {
  public:
-  // The one that is running.
+  // The hooks reach the running scheduler through this pointer.
   static inline Scheduler* current = nullptr;
 
   explicit Scheduler(const Dispatch& dispatch);
 
-  // Throws Fault.
+  // Runs every group, and throws Fault at the first finding.
   void run();
 
-  // The kernel calls the rest, through hooks.cc.
+  // The kernel calls the remaining public functions, through hooks.cc.
 
   void access(Access access, const void* pointer, size_t size) {
     burn_fuel();
@@ -34,10 +34,11 @@ class Scheduler {
 
   void barrier(uint32_t flags);
 
-  // Gives each lane's word to all. `uniform` must be the same in every lane.
+  // Waits for the other lanes, and returns the words of all. Every lane must pass the same
+  // `uniform`.
   const std::array<uint32_t, kLanes>& exchange(uint32_t word, uint32_t uniform);
 
-  // Returns this lane's share of the result.
+  // Waits for the other lanes, and returns this lane's elements of the result.
   LanePair multiply_add(const LaneProduct& share);
 
   uint32_t lane() const { return thread_->index % kLanes; }
@@ -52,9 +53,11 @@ class Scheduler {
     Fiber fiber;
     uint16_t index = 0;
     State state = State::kEnded;
-    const void* frame = nullptr;  // where it waits
-    uint64_t site = 0;            // a hash of the calls that led there
-    uint32_t uniform = 0;         // a matrix's address, a shuffle's mask or a barrier's flags
+    const void* frame = nullptr;  // The thread waits in this stack frame.
+    uint64_t site = 0;  // This is a hash of the calls that led to that frame.
+    // Threads that wait together must agree on this value, which is a matrix's address, a shuffle's
+    // mask or a barrier's flags.
+    uint32_t uniform = 0;
     uint32_t word = 0;
 
     bool waits_for_lanes() const {

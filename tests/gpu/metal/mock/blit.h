@@ -8,7 +8,7 @@
 
 namespace metal_mock {
 
-// A blit encoder that can only fill.
+// A blit encoder. It can only fill a buffer, because the runtime needs nothing else from it.
 class BlitEncoder : public Object {
  public:
   explicit BlitEncoder(CommandBuffer* commands) : Object(kClass), commands_(retained(commands)) {}
@@ -23,7 +23,7 @@ class BlitEncoder : public Object {
   void end();
 
   static const Class kClass;
-  Ref<CommandBuffer> commands_;  // null once encoding has ended
+  Ref<CommandBuffer> commands_;  // This is null once encoding has ended.
 };
 
 }  // namespace metal_mock

@@ -69,7 +69,8 @@ Buffer* Buffer::holding(const void* bytes, size_t length) {
   return buffer;
 }
 
-// Metal gives null for a private buffer. The mock gives the memory, so that the test survives.
+// Metal returns null for a private buffer. The mock records the violation but returns the memory,
+// so that the test does not crash.
 void* Buffer::contents() {
   require(!is_private(), "the host asks for a private buffer's contents");
   return data_;

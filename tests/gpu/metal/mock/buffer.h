@@ -9,14 +9,15 @@
 
 namespace metal_mock {
 
-// An array that the host owns.
+// An array in memory that XLA owns.
 struct HostArray {
   uint8_t* data;
   size_t bytes;
 };
 
-// Starts a call on this thread, with its arrays, if watch.cc knows them. A no-copy buffer also
-// covers whatever shares their pages, which no kernel may touch.
+// Starts a new call on this thread, and records where its arrays lie. A no-copy buffer covers whole
+// pages, so the mock needs these bounds to catch a kernel that touches the rest of a page. With an
+// empty list, a kernel may touch the whole buffer.
 void set_host_arrays(std::vector<HostArray> arrays);
 
 class Buffer : public Object {
@@ -30,8 +31,9 @@ class Buffer : public Object {
   bool is_private() const { return &type() == &kPrivateClass; }
   bool shares_a_page_with(const Buffer& other) const;
 
-  // What a kernel may touch when this is bound at `offset`. A private buffer is poisoned again when
-  // it comes to another call, so no kernel can rely on what it held.
+  // Returns the memory that a kernel may touch when the buffer is bound at `offset`. A private
+  // buffer is poisoned again when a new call uses it, so that no kernel can rely on its old
+  // contents.
   emulator::Span span(size_t offset);
 
  private:
@@ -47,8 +49,8 @@ class Buffer : public Object {
   std::vector<Block> storage_;
   uint8_t* data_;
   size_t length_;
-  std::vector<uint8_t> written_;  // of a private buffer, which only kernels can fill
-  uint64_t last_call_ = 0;        // that used it
+  std::vector<uint8_t> written_;  // A private buffer has a flag for each byte that a kernel wrote.
+  uint64_t last_call_ = 0;  // This is the last call that used the buffer.
 };
 
 }  // namespace metal_mock

@@ -23,7 +23,7 @@ State& state() {
 
 thread_local std::vector<std::string> thread_violations;
 
-// Each item ends with an ASCII record separator. The text lasts until the thread's next call.
+// Ends each item with an ASCII record separator. The result is valid until the thread's next call.
 const char* joined(const std::vector<std::string>& items) {
   thread_local std::string text;
   text.clear();

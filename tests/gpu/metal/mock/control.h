@@ -1,4 +1,5 @@
-// What tests can set and see. mock.py is the other side.
+// The settings that tests can change, and the violations that they can read back. Tests reach both
+// through mock.py.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +8,7 @@
 
 namespace metal_mock {
 
-// mock.py describes each.
+// The class of the same name in mock.py describes each field.
 struct Settings {
   uint64_t seed = 0;
   uint64_t fuel = uint64_t{1} << 31;
@@ -32,16 +33,17 @@ struct Settings {
 
 Settings settings();
 
-// Differs for each dispatch, and starts again from Settings::seed when that is set.
+// Returns a new seed for each dispatch. Changing the settings restarts the sequence at `seed`.
 uint64_t next_seed();
 
-// Records a broken rule. On a Mac it would be an abort, a leak or undefined behaviour.
+// Records that one of Metal's rules was broken. On a Mac, the result would be an abort, a leak or
+// undefined behaviour.
 void violation(const std::string& message);
 
 // Returns `holds`, and records the violation if it is false.
 bool require(bool holds, const std::string& message);
 
-// Those of the calling thread since it last asked.
+// Returns the violations that the calling thread has caused since it last asked.
 std::vector<std::string> take_thread_violations();
 
 }  // namespace metal_mock

@@ -12,7 +12,8 @@
 namespace metal_mock {
 namespace {
 
-// Specification 5.2, which makes no exception for parameters that are only read.
+// Section 5.2 of the MSL specification forbids a kernel's buffers to overlap, even if the kernel
+// only reads them.
 bool has_no_aliases(const emulator::Dispatch& dispatch) {
   for (size_t i = 0; i < dispatch.spans.size(); ++i) {
     const emulator::Parameter& parameter = dispatch.kernel->parameters[i];
@@ -82,7 +83,8 @@ void Encoder::end() {
 
 bool Encoder::is_valid_grid(Size groups, Size threads) const {
   const size_t bound = std::reduce(threadgroup_lengths_.begin(), threadgroup_lengths_.end());
-  const size_t copies = std::getenv("MTL_SHADER_VALIDATION") ? 2 : 1;  // the worst that is reported
+  // Shader validation is reported to use up to twice the threadgroup memory.
+  const size_t copies = std::getenv("MTL_SHADER_VALIDATION") ? 2 : 1;
   const size_t shared = pipeline_->static_threadgroup_bytes() + bound * copies;
   return require(groups.width && threads.width, "a dispatch is empty") &&
          require(threads.width <= pipeline_->max_threads(),
@@ -114,7 +116,7 @@ std::optional<emulator::Span> Encoder::span_for(const emulator::Parameter& param
     return {};
   }
   emulator::Span span = buffer->span(offset);
-  // Where parameters divide a buffer between them, each ends at the next.
+  // When several parameters are bound to one buffer, each ends where the next one begins.
   for (const Binding& other : bindings_) {
     if (other.buffer == buffer && other.offset > offset) {
       span.size = std::min(span.size, other.offset - offset);

@@ -12,7 +12,7 @@ namespace metal_mock {
 
 inline constexpr size_t kThreadgroupBytes = 32 << 10;
 
-// A serial compute encoder. It checks what Metal's validation layer does.
+// A serial compute encoder. It makes the checks that Metal's validation layer makes.
 class Encoder : public Object {
  public:
   explicit Encoder(CommandBuffer* commands) : Object(kClass), commands_(retained(commands)) {}
@@ -43,7 +43,7 @@ class Encoder : public Object {
   std::optional<emulator::Span> span_for(const emulator::Parameter& parameter) const;
 
   static const Class kClass;
-  Ref<CommandBuffer> commands_;  // null once encoding has ended
+  Ref<CommandBuffer> commands_;  // This is null once encoding has ended.
   Ref<Pipeline> pipeline_;
   std::array<Binding, kSlots> bindings_;
   std::array<size_t, kSlots> threadgroup_lengths_{};

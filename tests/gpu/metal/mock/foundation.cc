@@ -23,7 +23,7 @@ class StringClass : public Object {
 const Class StringClass::kClass = {
     "Class", {method<&StringClass::with_c_string>("stringWithCString:encoding:")}};
 
-// The class and its one instance together.
+// One object serves as both the NSProcessInfo class and its only instance.
 class ProcessInfo : public Object {
  public:
   ProcessInfo() : Object(kClass) {}

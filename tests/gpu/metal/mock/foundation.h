@@ -1,3 +1,4 @@
+// The classes of Apple's Foundation framework that the runtime uses.
 #pragma once
 
 #include <string>
@@ -30,7 +31,8 @@ class Error : public Object {
   Ref<String> description_;
 };
 
-// Fills an `NSError**`, which may be null, and gives the nil that goes with it.
+// Stores an error through an `NSError**`, unless that is null, and returns nil as a failed call
+// does.
 std::nullptr_t fail_with(Error** error, const std::string& description);
 
 class Array : public Object {

@@ -10,7 +10,8 @@
 namespace metal_mock {
 namespace {
 
-// Real limits depend on a kernel's registers. These vary by kernel too, and all occur on Macs.
+// On a Mac, a pipeline's thread limit depends on how many registers its kernel uses, and each of
+// these values occurs. The mock picks one by the kernel's name.
 size_t thread_limit(const emulator::Kernel& kernel) {
   constexpr size_t kLimits[] = {768, 896, 1024};
   return kLimits[std::hash<std::string_view>()(kernel.name) % std::size(kLimits)];

@@ -1,4 +1,4 @@
-// From a text to a pipeline.
+// The objects that turn MSL source into a pipeline.
 #pragma once
 
 #include <cstddef>
@@ -9,7 +9,8 @@
 
 namespace metal_mock {
 
-// Checks a text and builds it for the emulator. Throws std::runtime_error with the errors.
+// Checks the source and compiles it for the emulator. If the source is invalid, this throws
+// std::runtime_error with the compiler's messages.
 const emulator::Kernel& compile(const std::string& text);
 
 class CompileOptions : public Object {

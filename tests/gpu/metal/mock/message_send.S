@@ -29,7 +29,7 @@ objc_msgSend:
   \op x2, x3, [sp, 32]
   \op x4, x5, [sp, 48]
   \op x6, x7, [sp, 64]
-  \op x8, x9, [sp, 80]  // x8 points to room for a large result
+  \op x8, x9, [sp, 80]  // x8 holds the address for a large result.
   \op q0, q1, [sp, 96]
   \op q2, q3, [sp, 128]
   \op q4, q5, [sp, 160]

@@ -128,12 +128,12 @@ AutoreleasePool::~AutoreleasePool() {
 
 extern "C" {
 
-// metal-cpp passes only string literals.
+// metal-cpp passes only string literals, so a name needs no copy to serve as its own selector.
 Selector sel_registerName(const char* name) { return name; }
 Object* objc_lookUpClass(const char* name) { return find_class(name); }
 Object* objc_getProtocol(const char*) { return nullptr; }
 
-// For message_send.S.
+// objc_msgSend, in message_send.S, calls this to find the method.
 [[gnu::visibility("hidden")]] Implementation metal_mock_look_up(Object* receiver,
                                                                   Selector selector) {
   if (receiver && require(Object::is_live(receiver),

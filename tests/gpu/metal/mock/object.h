@@ -1,4 +1,5 @@
-// As much of the Objective-C runtime as metal-cpp needs: messages, reference counts and pools.
+// The parts of the Objective-C runtime that metal-cpp needs: messages, reference counts and
+// autorelease pools.
 #pragma once
 
 #include <atomic>
@@ -31,8 +32,8 @@ class Object {
   Object(const Object&) = delete;
   virtual ~Object();
 
-  // Addresses are never reused, so that a message to a dead object is always caught. They do
-  // not come from malloc, where the soak would take them for a leak in the runtime.
+  // Addresses are never reused, so a message to a deallocated object is always caught. The memory
+  // does not come from malloc, because the soak test would then report it as a leak in the runtime.
   static void* operator new(size_t bytes);
   static void operator delete(void*) {}
 
@@ -46,7 +47,8 @@ class Object {
   static bool is_live(const Object* object);
   static std::vector<std::string> live_classes();
 
-  // Objects are numbered as they are made. These are the live ones that this thread has made.
+  // Objects are numbered in the order of their creation. made_here_since returns the live objects
+  // that the calling thread has created, from the given number on.
   static uint64_t next_number();
   static std::vector<const Object*> made_here_since(uint64_t number);
 
@@ -55,7 +57,7 @@ class Object {
   std::atomic<int> references_ = 1;
 };
 
-// One object's hold on another.
+// A Ref owns one reference to an object, and releases it when the Ref is destroyed.
 struct Release {
   void operator()(Object* object) const { object->release(); }
 };
@@ -91,8 +93,8 @@ Class::Methods::value_type method(std::string_view selector) {
   return {selector, reinterpret_cast<Implementation>(&Method<member>::call)};
 }
 
-// The receiver of a class's own messages, such as `alloc`. It is null for a class that the mock
-// lacks, as objc_lookUpClass gives for one that the system lacks.
+// Returns the object that receives a class's own messages, such as `alloc`. Like objc_lookUpClass,
+// it returns null for an unknown class.
 Object* find_class(std::string_view name);
 
 template <class T>

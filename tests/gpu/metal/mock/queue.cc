@@ -35,7 +35,8 @@ CommandBuffer::~CommandBuffer() {
   require(status_ < kCompleted || checked_, "nothing checks a command buffer's status");
 }
 
-// Metal tracks hazards by buffer, so it cannot order accesses through two wrappers of one page.
+// Metal tracks hazards for each buffer, so it cannot order accesses to one page through two
+// buffers.
 void CommandBuffer::use(Buffer* buffer) {
   for (const Ref<Buffer>& other : buffers_) {
     if (other.get() == buffer) return;

@@ -10,13 +10,14 @@
 
 namespace metal_mock {
 
-// The work runs only when the host waits for it, so a host that reads too early sees stale memory.
+// The commands run only when the host waits for them, so a host that reads a result too early sees
+// stale memory.
 class CommandBuffer : public Object {
  public:
   CommandBuffer() : Object(kClass) {}
   ~CommandBuffer() override;
 
-  // For its encoder.
+  // The encoders call these.
   void use(Buffer* buffer);
   void add(std::function<void()> command) { commands_.push_back(std::move(command)); }
   void spoil() { error_.reset(new Error("a dispatch broke the rules")); }

@@ -1,5 +1,5 @@
-// Stands between the FFI handlers and run_on_host, which CMakeLists.txt renames for them. It knows
-// what Metal cannot: where a call's arrays really end, and when the call is over.
+// Wraps run_on_host. CMakeLists.txt makes the FFI handlers call this wrapper instead. It tells the
+// mock two things that Metal's API does not: where a call's arrays end, and when the call is over.
 
 #include <algorithm>
 #include <cstring>
@@ -25,7 +25,8 @@ std::vector<HostArray> arrays_of(const gpu::Buffers& buffers) {
   return arrays;
 }
 
-// XLA reuses memory, so a result that is never written could hold the right answer from before.
+// XLA reuses memory, so a result that the kernel never writes could still hold the right answer
+// from an earlier call.
 void poison_results(const gpu::Buffers& buffers) {
   for (const gpu::Buffer& result : buffers) {
     const bool in_place =
@@ -63,7 +64,8 @@ void watched_run_on_host(const Work& work, const cpu::ThreadPool& pool) {
   set_host_arrays({});
   check_for_leaks(first_object);
 
-  // This is outside the fallback to the CPU, which would otherwise hide them.
+  // The violations are thrown from here because run_on_host would catch them and fall back to the
+  // CPU.
   std::string report;
   for (const std::string& violation : take_thread_violations()) report += "\n" + violation;
   if (!report.empty()) throw std::logic_error("the Metal mock found:" + report);

@@ -1,6 +1,7 @@
 #pragma once
 
-// Every part of metal-cpp includes this first, and expects two of Apple's predefined macros.
+// metal-cpp expects Apple's compiler to predefine these two macros. They are defined here because
+// every part of metal-cpp includes this header first.
 #define __MAC_OS_X_VERSION_MIN_REQUIRED 140000
 #ifdef __aarch64__
 #define __arm64__ 1

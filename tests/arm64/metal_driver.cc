@@ -14,6 +14,7 @@
 #include "tests/gpu/metal/mock/library.h"
 
 const emulator::Kernel& metal_mock::compile(const std::string&) { return emulator_kernel; }
+std::string emulator::source_lines(const Kernel&, const std::vector<uintptr_t>&) { return "?"; }
 
 using namespace jmo;
 

@@ -1,11 +1,5 @@
-"""Meets a fault in a new process, since the runtime keeps its device, pipelines and warning.
+"""The calls that the tests of faults make in a fresh process."""
 
-Takes the mock's settings as JSON, then the op if it is not softmax. It prints what came of each
-call as JSON.
-"""
-
-import json
-import sys
 from collections.abc import Callable
 
 import _jax_metal_ops as native
@@ -45,9 +39,9 @@ def outcome(op: Callable[[str | None], None], implementation: str | None) -> str
     return "metal" if metal_calls() > before else "cpu"
 
 
-if __name__ == "__main__":
-    op = attention if sys.argv[2:] == ["attention"] else softmax
-    with mock.settings(**json.loads(sys.argv[1])):
+def probe(settings: dict[str, int], op: Callable[[str | None], None] = softmax) -> dict:
+    """Reports the outcomes of calls with the mock's settings changed, and of one afterwards."""
+    with mock.settings(**settings):
         report = {
             "listed": "metal" in jmo.implementations(),
             "named": outcome(op, "metal"),
@@ -55,5 +49,4 @@ if __name__ == "__main__":
         }
         if op is attention:
             report["softmax"] = outcome(softmax, None)
-    report |= {"afterwards": outcome(op, "metal"), "violations": mock.take_violations()}
-    print(json.dumps(report))
+    return report | {"afterwards": outcome(op, "metal"), "violations": mock.take_violations()}

@@ -1,7 +1,5 @@
 """What the Metal host does for attention: the probe, the watchdog, and memory limits."""
 
-import json
-
 import _jax_metal_ops as native
 import jax.numpy as jnp
 import pytest
@@ -9,7 +7,8 @@ import pytest
 import jax_metal_ops as jmo
 from tests.backends import Backend
 from tests.gpu.metal import mock
-from tests.gpu.metal.test_faults import WARNING, python
+from tests.gpu.metal.fault_probe import attention, probe
+from tests.gpu.metal.test_faults import WARNING, in_fresh_process
 from tests.ops.attention import harness
 from tests.ops.attention.strategies import DECODING, SPLIT, TILED, WHOLE, Layout, Sizes
 
@@ -23,18 +22,13 @@ def check(layout):
     harness.check(METAL, layout.on(METAL), **harness.vectors(layout))
 
 
-def probe(**settings):
-    process = python("-m", "tests.gpu.metal.fault_probe", json.dumps(settings), "attention")
-    return json.loads(process.stdout), process.stderr
-
-
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [({"row_major_matrices": 1}, "lays them out"), ({"matrices": 0}, "simdgroup_float8x8")],
     ids=["another layout", "no matrices"],
 )
 def test_a_failed_probe_takes_only_attention_from_metal(settings, reason):
-    report, stderr = probe(**settings)
+    report, stderr = in_fresh_process(probe, settings, attention)
     assert "Metal has no attention" in report["named"] and reason in report["named"]
     assert report["automatic"] == ["cpu", "cpu"]
     assert stderr.count(WARNING) == 1 and reason in stderr
@@ -43,7 +37,7 @@ def test_a_failed_probe_takes_only_attention_from_metal(settings, reason):
 
 
 def test_a_probe_that_could_not_run_is_tried_again():
-    report, _ = probe(fail_execution=1)
+    report, _ = in_fresh_process(probe, {"fail_execution": 1}, attention)
     assert "injected GPU failure" in report["named"]
     assert report["afterwards"] == "metal"
 
@@ -84,8 +78,7 @@ def test_tiles_fit_beside_a_pipelines_own_memory():
 
 def test_tiles_fit_under_shader_validation():
     """Sixteen of these keys and values take over half of the memory."""
-    script = f"import {__name__} as test; test.check(test.WIDE_HEADS)"
-    python("-c", script, MTL_SHADER_VALIDATION="1")
+    in_fresh_process(check, WIDE_HEADS, MTL_SHADER_VALIDATION="1")
 
 
 def test_a_window_far_past_the_keys_overflows_nothing():

@@ -1,44 +1,31 @@
 """Whatever goes wrong in Metal, a call ends in the right answer or a clear error."""
 
-import json
 import os
-import subprocess
-import sys
 
+import numpy as np
 import pytest
 
-from tests.gpu.metal import paths
+import jax_metal_ops as jmo
+from tests.commands import python
+from tests.gpu.metal import fresh_process, mock
+from tests.gpu.metal.fault_probe import X, outcome, probe, softmax
 
 pytestmark = pytest.mark.usefixtures("metal_mock")
 
 WARNING = "jax_metal_ops: warning"
 
 
-def python(*arguments, **settings):
+def in_fresh_process(function, *arguments, **settings):
     environment = os.environ | {"JAX_METAL_OPS_METAL_MIN_BYTES": "0", "JAX_PLATFORMS": "cpu"}
     environment |= settings
-    process = subprocess.run(
-        [sys.executable, *arguments],
-        cwd=paths.ROOT,
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert process.returncode == 0, process.stderr
-    return process
-
-
-def probe(settings):
-    process = python("-m", "tests.gpu.metal.fault_probe", json.dumps(settings))
-    return json.loads(process.stdout), process.stderr
+    return fresh_process.run(function, arguments, environment)
 
 
 @pytest.mark.parametrize(
     "settings", [{"default_device": 0}, {"macos_version": 14}, {"max_threads": 96}], ids=str
 )
 def test_metal_copes(settings):
-    report, stderr = probe(settings)
+    report, stderr = in_fresh_process(probe, settings)
     assert report == {
         "listed": True,
         "named": "metal",
@@ -49,21 +36,22 @@ def test_metal_copes(settings):
     assert WARNING not in stderr
 
 
+def sample_on_both(static_bytes):
+    key, x = np.uint32([1, 2]), np.random.default_rng(0).normal(size=(2, 9000)).astype("f4")
+    with mock.settings(static_threadgroup_bytes=static_bytes):
+        return [
+            jmo.sample(key, x, top_k=500, top_p=0.7, implementation=name).tolist()
+            for name in ("metal", "cpu")
+        ]
+
+
 @pytest.mark.parametrize(
     ("static_bytes", "settings"),
     [(20_000, {}), (0, {"MTL_SHADER_VALIDATION": "1"})],
     ids=["static memory", "validation"],
 )
 def test_a_plan_fits_the_threadgroup_memory_that_is_left(static_bytes, settings):
-    script = f"""
-import numpy as np, jax_metal_ops as jmo
-from tests.gpu.metal import mock
-key, x = np.uint32([1, 2]), np.random.default_rng(0).normal(size=(2, 9000)).astype("f4")
-with mock.settings(static_threadgroup_bytes={static_bytes}):
-    for name in ("metal", "cpu"):
-        print(jmo.sample(key, x, top_k=500, top_p=0.7, implementation=name))
-"""
-    on_metal, on_the_cpu = python("-c", script, **settings).stdout.splitlines()
+    (on_metal, on_the_cpu), _ = in_fresh_process(sample_on_both, static_bytes, **settings)
     assert on_metal == on_the_cpu
 
 
@@ -84,7 +72,7 @@ FAULTS = [
 
 @pytest.mark.parametrize(("settings", "reason", "kind"), FAULTS, ids=[f[1] for f in FAULTS])
 def test_named_metal_raises_and_the_default_falls_back(settings, reason, kind):
-    report, stderr = probe(settings)
+    report, stderr = in_fresh_process(probe, settings)
     assert reason in report["named"]
     assert report["listed"] == (kind != "absent")
     assert report["automatic"] == ["cpu", "cpu"]
@@ -93,39 +81,35 @@ def test_named_metal_raises_and_the_default_falls_back(settings, reason, kind):
     assert report["violations"] == []
 
 
+def calls_skipped_after(failure_counts):
+    """After each number of calls under a fault, counts the calls that pass before Metal runs."""
+
+    def smaller(implementation):
+        jmo.softmax(X[:1], implementation=implementation).block_until_ready()
+
+    def other_op(implementation):
+        jmo.log_softmax(X, implementation=implementation).block_until_ready()
+
+    skipped = []
+    for failures in failure_counts:
+        with mock.settings(fail_execution=1):
+            assert {outcome(softmax, None) for _ in range(failures)} == {"cpu"}
+        others = [outcome(softmax, "metal"), outcome(smaller, None), outcome(other_op, None)]
+        assert others == 3 * ["metal"], others
+        with mock.settings(fail_execution=1):
+            assert "injected" in outcome(softmax, "metal")
+        skipped.append(next(n for n in range(100) if outcome(softmax, None) == "metal"))
+    return skipped
+
+
 def test_the_default_skips_metal_for_calls_that_keep_failing():
-    script = """
-import jax_metal_ops as jmo
-from tests.gpu.metal import mock
-from tests.gpu.metal.fault_probe import X, outcome, softmax
-
-def smaller(implementation):
-    jmo.softmax(X[:1], implementation=implementation).block_until_ready()
-
-def other_op(implementation):
-    jmo.log_softmax(X, implementation=implementation).block_until_ready()
-
-def calls(count, **settings):
-    with mock.settings(**settings):
-        return [outcome(softmax, None) for _ in range(count)]
-
-def calls_until_metal():
-    return next(count for count in range(100) if calls(1) == ["metal"])
-
-for failing_calls in (2, 3, 3 + 16 + 1, 3):
-    assert set(calls(failing_calls, fail_execution=1)) == {"cpu"}
-    others = [outcome(softmax, "metal"), outcome(smaller, None), outcome(other_op, None)]
-    assert others == 3 * ["metal"], others
-    with mock.settings(fail_execution=1):
-        assert "injected" in outcome(softmax, "metal")
-    print(calls_until_metal())
-"""
-    # A fourth failure doubles the calls that are skipped, and a success forgets them all.
-    assert python("-c", script).stdout.split() == ["0", "16", "32", "16"]
+    """A fourth failure doubles the number of calls that are skipped, and a success resets it."""
+    skipped, _ = in_fresh_process(calls_skipped_after, [2, 3, 3 + 16 + 1, 3])
+    assert skipped == [0, 16, 32, 16]
 
 
 def test_the_fallback_does_not_hide_the_emulators_findings():
-    report, _ = probe({"fuel": 10})
+    report, _ = in_fresh_process(probe, {"fuel": 10})
     assert all("does not end" in outcome for outcome in report["automatic"])
 
 

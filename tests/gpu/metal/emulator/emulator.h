@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <stdexcept>
+#include <string>
 #include <vector>
 
 #include "tests/gpu/metal/emulator/kernel.h"
@@ -44,5 +45,9 @@ struct Dispatch {
 
 // Runs the dispatch, and throws Fault at the first finding. Callers on several threads take turns.
 void run(const Dispatch& dispatch);
+
+// Returns the files and lines of these offsets into the kernel's library, for a Fault's message.
+// Only the code that compiled the kernel knows them, so mock/compile.cc defines this.
+std::string source_lines(const Kernel& kernel, const std::vector<uintptr_t>& offsets);
 
 }  // namespace emulator

@@ -16,8 +16,8 @@ using emulator::LanePair;
 
 emulator::Scheduler& scheduler() { return *emulator::Scheduler::current; }
 
-void read(const void* address, size_t size) { scheduler().access(Access::kRead, address, size); }
-void write(const void* address, size_t size) { scheduler().access(Access::kWrite, address, size); }
+void on_read(const void* address, size_t size) { scheduler().access(Access::kRead, address, size); }
+void on_write(const void* address, size_t size) { scheduler().access(Access::kWrite, address, size); }
 
 uint32_t checked_lane(uint32_t lane) {
   if (lane >= kLanes) scheduler().fail("a shuffle from lane " + std::to_string(lane));
@@ -70,10 +70,10 @@ void __emulator_check_alignment(uintptr_t address, uintptr_t alignment) {
 void __tsan_init() {}
 
 #define DEFINE_ACCESSES(size)                                                    \
-  void __tsan_read##size(const void* address) { read(address, size); }           \
-  void __tsan_write##size(const void* address) { write(address, size); }         \
-  void __tsan_unaligned_read##size(const void* address) { read(address, size); } \
-  void __tsan_unaligned_write##size(const void* address) { write(address, size); }
+  void __tsan_read##size(const void* address) { on_read(address, size); }           \
+  void __tsan_write##size(const void* address) { on_write(address, size); }         \
+  void __tsan_unaligned_read##size(const void* address) { on_read(address, size); } \
+  void __tsan_unaligned_write##size(const void* address) { on_write(address, size); }
 DEFINE_ACCESSES(1)
 DEFINE_ACCESSES(2)
 DEFINE_ACCESSES(4)
@@ -82,13 +82,13 @@ DEFINE_ACCESSES(16)
 #undef DEFINE_ACCESSES
 
 void* __tsan_memcpy(void* to, const void* from, size_t size) {
-  read(from, size);
-  write(to, size);
+  on_read(from, size);
+  on_write(to, size);
   return std::memmove(to, from, size);
 }
 
 void* __tsan_memset(void* to, int byte, size_t size) {
-  write(to, size);
+  on_write(to, size);
   return std::memset(to, byte, size);
 }
 

@@ -7,8 +7,6 @@
 #include <numeric>
 #include <string_view>
 
-#include "tests/gpu/metal/emulator/backtrace.h"
-
 namespace emulator {
 namespace {
 
@@ -118,9 +116,13 @@ void Scheduler::check_together(const Thread& a, const Thread& b) const {
 std::string Scheduler::locate(const Thread& thread) const {
   const std::string name = "\n  thread " + std::to_string(thread.index);
   if (thread.state == State::kEnded) return name + " has ended";
+  const auto begin = reinterpret_cast<uintptr_t>(dispatch_.kernel->image_begin);
+  const auto end = reinterpret_cast<uintptr_t>(dispatch_.kernel->image_end);
   std::vector<uintptr_t> calls;
-  thread.fiber.walk_calls(thread.frame, [&](uintptr_t address) { calls.push_back(address); });
-  return name + " is at" + name_calls(*dispatch_.kernel, calls);
+  thread.fiber.walk_calls(thread.frame, [&](uintptr_t return_address) {
+    if (begin < return_address && return_address < end) calls.push_back(return_address - begin - 1);
+  });
+  return name + " is at " + source_lines(*dispatch_.kernel, calls);
 }
 
 void Scheduler::thread_main() {

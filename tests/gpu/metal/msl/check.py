@@ -5,13 +5,13 @@ stand-in library, and the rules below find the rest in its syntax tree.
 """
 
 import dataclasses
+import functools
 import re
 import subprocess
 from collections.abc import Iterator
 
 from tests.gpu.metal import paths
-from tests.gpu.metal.msl import tree
-from tests.gpu.metal.msl.tree import Node
+from tests.gpu.metal.msl.tree import Node, Tree
 
 LANGUAGE = [
     *("-x", "c++", "-std=c++14", "-fsigned-char", "-fno-exceptions", "-fno-rtti"),
@@ -46,6 +46,16 @@ _FUNCTIONS = {"FunctionDecl", "CXXMethodDecl", "CXXConstructorDecl", "CXXConvers
 _CASTS = {f"{kind}CastExpr" for kind in ("CStyle", "CXXFunctional", "CXXStatic", "CXXReinterpret")}
 _TYPED = {"VarDecl", "ParmVarDecl", "FieldDecl", "TypeAliasDecl", "TypedefDecl"}
 _TYPED |= _CASTS | _FUNCTIONS
+# Applying the rules to every node would take as long as clang does. So they see only the lines of
+# the tree that match one of these patterns, and a new rule may need a new pattern.
+_SUSPECTS = [
+    *(f"{kind} " for kind in sorted({"VarDecl", *_FUNCTIONS, *_CASTS})),
+    "(?:LambdaExpr|CXXDeleteExpr|AnnotateAttr|public|protected|private) ",
+    "(?:ParmVar|Field|TypeAlias|Typedef)Decl [^'\n]*'.*(?:[*&]|long long|__int128|_t\\b)",
+    "(?:Integer|Floating)Literal .*long (?:long|double)",
+    "ImplicitCastExpr .*<(?:AddressSpaceConversion|FloatingCast|IntegralToFloating)>",
+    "TemplateArgument .*address_space",
+]
 
 
 class InvalidMSL(Exception):
@@ -92,31 +102,32 @@ def check(text: str) -> Kernel:
     if start < 0:
         raise InvalidMSL("error: the text does not include <metal_stdlib>")
 
-    nodes = tree.parse(dump, start)
-    kernels = [node for node in nodes if node.kind in _FUNCTIONS and "kernel" in node.annotations]
-    if len(kernels) != 1 or kernels[0].parent:
+    nodes = Tree(dump).find("|".join(_SUSPECTS), start)
+    kernels = [n.parent for n in nodes if n.kind == "AnnotateAttr" and '"kernel"' in n.text]
+    if len(kernels) != 1 or kernels[0].parent or kernels[0].kind != "FunctionDecl":
         raise InvalidMSL("error: the text must have one [[kernel]], a plain global function")
+    (kernel,) = kernels
 
     faults = [(node, fault) for node in nodes for fault in _language_faults(node)]
-    faults += _signature_faults(kernels[0])
+    faults = [(node, fault) for node, fault in faults if not node.is_implicit()]
+    faults += _signature_faults(kernel)
     if faults:
-        reports = (f"{tree.locate(node, dump)}: error: {fault}" for node, fault in faults[:20])
+        reports = (f"{node.location()}: error: {fault}" for node, fault in faults[:20])
         raise InvalidMSL(_readable("\n".join(dict.fromkeys(reports))))
-    (kernel,) = kernels
-    parameters = tuple(_parameter(node) for node in _parameters(kernel))
+    parameters = tuple(_parameter(node) for node in kernel.children("ParmVarDecl"))
     calls = (node.name for node in nodes if node is not kernel and _may_stay_a_call(node))
     return Kernel(kernel.name, parameters, _max_threads(kernel), tuple(dict.fromkeys(calls)))
 
 
 def _may_stay_a_call(node: Node) -> bool:
-    return node.kind in _FUNCTIONS and all(c.kind != "AlwaysInlineAttr" for c in node.children)
+    return node.kind in _FUNCTIONS and not (node.children("AlwaysInlineAttr") or node.is_implicit())
 
 
 def _max_threads(kernel: Node) -> int:
-    for attribute in kernel.children:
-        if attribute.kind == "AnnotateAttr" and _MAX_THREADS in attribute.text:
+    for attribute in kernel.children("AnnotateAttr"):
+        if _MAX_THREADS in attribute.text:
             # The constant's first child gives its value.
-            return int(attribute.children[0].children[0].text.split()[-1])
+            return int(attribute.children()[0].children()[0].text.split()[-1])
     return 0
 
 
@@ -160,7 +171,7 @@ def _type_faults(node: Node) -> Iterator[str]:
     if node.kind == "FieldDecl" and re.search(r"\b(size_t|ptrdiff_t)\b", node.written_type):
         yield f"a struct that holds a {node.written_type} cannot be a kernel's argument"
     if node.kind in _CASTS:
-        operand = node.children[-1].type
+        operand = node.children()[-1].type
         if "*" in operand and "*" in node.type and _space(operand) != _space(node.type):
             yield f"a cast from '{operand}' to '{node.type}' changes the address space"
         elif "<LValueBitCast>" in node.text or (
@@ -171,28 +182,30 @@ def _type_faults(node: Node) -> Iterator[str]:
     written = node.written_type
     if node.kind in _FUNCTIONS:
         written = re.sub(r"(?<![\w(])\(.*", "", written)
-    pointee = re.match(r"[^*&]*(?=[*&])", _without_template_arguments(written))
-    if pointee and not _ANY_SPACE.search(pointee[0]) and not _is_deduced(node):
+    if _lacks_a_space(written) and not _is_deduced(node):
         yield f"'{written}' needs an address space"
 
 
-def _without_template_arguments(type_: str) -> str:
-    """Also drops array bounds. Either can hold a `*` that multiplies."""
+@functools.cache
+def _lacks_a_space(type_: str) -> bool:
+    """Whether the type is a pointer or a reference that names no address space."""
+    # Template arguments and array bounds are dropped first, since a `*` in them may be a product.
     count = 1
     while count:
         type_, count = re.subn(r"<[^<>]*>|\[[^\[\]]*\]", "", type_)
-    return type_
+    pointee = re.match(r"[^*&]*(?=[*&])", type_)
+    return bool(pointee) and not _ANY_SPACE.search(pointee[0])
 
 
 def _is_deduced(node: Node) -> bool:
     """Whether the compiler wrote this type. A template's own text is checked where it stands."""
     return "auto" in node.annotations or any(
-        "implicit_instantiation" in outer.text for outer in (node, *node.ancestors())
+        "implicit_instantiation" in outer.text for outer in node.lineage()
     )
 
 
 def _storage_faults(node: Node) -> Iterator[str]:
-    local = any(outer.kind in _FUNCTIONS for outer in node.ancestors())
+    local = any(outer.kind in _FUNCTIONS for outer in node.lineage())
     if local and re.search(r"' .*\bstatic\b", node.text):
         yield f"the local variable '{node.name}' is static"
     if not local and _space(node.type) != "constant":
@@ -202,22 +215,18 @@ def _storage_faults(node: Node) -> Iterator[str]:
 def _conversion_faults(node: Node) -> Iterator[str]:
     if "<AddressSpaceConversion>" in node.text:
         if not _is_copied(node):
-            yield f"'{node.children[0].type}' is used as '{node.type}', in another address space"
+            yield f"'{node.children()[0].type}' is used as '{node.type}', in another address space"
     elif "__bf16" in node.type and re.search("<(FloatingCast|IntegralToFloating)>$", node.text):
         yield "only an explicit conversion gives a bfloat"
 
 
 def _is_copied(operand: Node) -> bool:
     """Whether this is an operand of a struct's own copy or assignment, which take any space."""
-    user = next(outer for outer in operand.ancestors() if outer.kind != "ImplicitCastExpr")
+    user = next(outer for outer in operand.lineage() if outer.kind != "ImplicitCastExpr")
     if user.kind == "CXXOperatorCallExpr":
-        return user.text.endswith("'='") and "noexcept" in user.children[0].type
+        return user.text.endswith("'='") and "noexcept" in user.children()[0].type
     # `noexcept` is not MSL, so only members that the compiler adds have it.
     return user.kind == "CXXConstructExpr" and "noexcept" in user.text
-
-
-def _parameters(kernel: Node) -> list[Node]:
-    return [child for child in kernel.children if child.kind == "ParmVarDecl"]
 
 
 def _parameter(node: Node) -> Parameter:
@@ -234,7 +243,7 @@ def _signature_faults(kernel: Node) -> Iterator[tuple[Node, str]]:
     if _max_threads(kernel) > 1024:
         yield kernel, "no GPU of Apple's has groups of more than 1024 threads"
     seen = set()
-    for node in _parameters(kernel):
+    for node in kernel.children("ParmVarDecl"):
         parameter = _parameter(node)
         attribute, index = parameter.attribute, parameter.index
         if attribute in _POSITIONS:

@@ -12,7 +12,7 @@ from tests.gpu.metal.msl import check
 # The sanitizers' calls go to emulator/hooks.cc, not to their usual libraries.
 _INSTRUMENTED = [
     *("-O0", "-w", "-fPIC", "-fno-plt", "-fvisibility=hidden", "-fno-omit-frame-pointer"),
-    *("-gline-tables-only", "-gdwarf-4", "-fstrict-flex-arrays=3"),
+    "-fstrict-flex-arrays=3",
     "-Dalways_inline=",  # which clang obeys even here
     "-ftrivial-auto-var-init=pattern",
     "-fsanitize=thread,array-bounds,integer-divide-by-zero,shift-exponent",
@@ -24,7 +24,7 @@ _INSTRUMENTED = [
 _MACHINE = {"x86_64": ["-mfma", "-mf16c"], "aarch64": []}
 
 
-def compile_object(text: str, output: Path, machine: str) -> None:
+def compile_object(text: str, output: Path, machine: str, *options: str) -> None:
     """Checks the text, and compiles it together with a description of its kernel."""
     kernel = check.check(text)
     parameters = "".join(
@@ -40,19 +40,21 @@ def compile_object(text: str, output: Path, machine: str) -> None:
     )
     target = ["-target", f"{machine}-linux-gnu", *_MACHINE[machine]]
     entry = ["-I", paths.ROOT, "-include", "tests/gpu/metal/emulator/entry.h"]
-    flags = [*check.LANGUAGE, *_INSTRUMENTED, *target, *entry]
+    flags = [*check.LANGUAGE, *_INSTRUMENTED, *target, *entry, *options]
     _zig("clang", *flags, "-c", "-", "-o", output, stdin=source)
 
 
-def compile_library(text: str, output: Path) -> None:
+def compile_library(text: str, output: Path, *options: str) -> None:
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output.parent) as folder:
         code, library = Path(folder, "kernel.o"), Path(folder, "kernel.so")
-        compile_object(text, code, os.uname().machine)
+        compile_object(text, code, os.uname().machine, *options)
         _zig("ld.lld", "-shared", "-z", "now", code, "-o", library)
         # Renaming is atomic, so processes that race to build one text each see a whole file.
         library.replace(output)
 
 
 def _zig(*arguments: str | Path, stdin: str = "") -> None:
-    subprocess.run([paths.zig(), *arguments], input=stdin, text=True, check=True)
+    result = subprocess.run([paths.zig(), *arguments], input=stdin, text=True, capture_output=True)
+    if result.returncode:
+        raise check.InvalidMSL(result.stderr)

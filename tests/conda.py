@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-BUILD = Path(__file__).resolve().parents[1] / "build"
+from tests.gpu.metal.paths import BUILD
 
 
 def environment(name: str, *packages: str, platform: str | None = None) -> Path:

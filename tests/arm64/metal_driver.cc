@@ -41,7 +41,7 @@ int main(int argc, char** argv) {
                                 {gpu::Buffer::kResult, output.data(), bytes},
                                 {gpu::Buffer::kWorkspace, nullptr, 0}};
   metal_mock::set_host_arrays({{reinterpret_cast<uint8_t*>(input.data()), bytes},
-                                 {reinterpret_cast<uint8_t*>(output.data()), bytes}});
+                               {reinterpret_cast<uint8_t*>(output.data()), bytes}});
   const auto planner = [&](const gpu::Limits& limits) {
     return gpu::plan(problem, gpu::tuning_for(gpu::Maker::kApple, limits));
   };

@@ -68,11 +68,8 @@ class Case:
         operands += [self.flagged[name] for name in FLAGGED if name in self.flagged]
 
         def send(op, more, results):
-            everything = results | dict(workspace=("uint8", (0,)))
-            request = Request(f"jax_metal_ops_{op}", op, attributes, operands + more, everything)
-            strategy, data, scheduled = driver.send(request, str(self), **pool)
-            arrays = {k: np.frombuffer(data[k], t).reshape(s) for k, (t, s) in results.items()}
-            return strategy, arrays, scheduled
+            request = Request(f"jax_metal_ops_{op}", op, attributes, operands + more, results)
+            return driver.send(request, str(self), **pool)
 
         like_query, like_key = ((x.dtype, x.shape) for x in (self.query, self.key))
         pairs = F32, (*self.scores[:3], 2)
@@ -193,7 +190,9 @@ class AttentionSuite:
     def test_attention_has_the_same_bits_with_any_pool(self, driver):
         for case, strategy in shared_cases():
             pools = [(1, False), (2, False), (16, False), (7, True)]
-            outcomes = [case.run(driver, threads=threads, delayed=delayed) for threads, delayed in pools]
+            outcomes = [
+                case.run(driver, threads=threads, delayed=delayed) for threads, delayed in pools
+            ]
             case.check(outcomes[0])
             bits = {b"".join(a.tobytes() for a in outcome.arrays.values()) for outcome in outcomes}
             last = outcomes[-1]

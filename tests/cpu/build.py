@@ -1,22 +1,20 @@
 """Builds the test programs under build/, with the package's own CMake files."""
 
 import fcntl
-import os
-import subprocess
-import sysconfig
 from pathlib import Path
 
+from tests.gpu.metal.build import cmake
+from tests.gpu.metal.paths import BUILD
+
 HERE = Path(__file__).resolve().parent
-BUILD = HERE.parents[1] / "build"
 
 
 def with_sanitizers(names: str, program: str = "driver") -> Path:
     # The build would be several times slower with flattened loops, or with UBSan's checks of
     # pointers, which ASan already covers.
     flags = f"-fsanitize={names} -fno-sanitize-recover=all -Dflatten=hot"
-    flags += (
-        " -fno-sanitize=null,object-size,pointer-overflow -fno-sanitize-address-use-after-scope"
-    )
+    flags += " -fno-sanitize=null,object-size,pointer-overflow"
+    flags += " -fno-sanitize-address-use-after-scope"
     return _build("cpu-" + names.replace(",", "-"), {"CMAKE_CXX_FLAGS": flags}, program)
 
 
@@ -31,10 +29,8 @@ def _build(name: str, settings: dict[str, str], program: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     configure = ["-S", HERE, "-B", folder, "-G", "Ninja", "-DCMAKE_BUILD_TYPE=Release"]
     configure += [f"-D{key}={value}" for key, value in settings.items()]
-    # cmake and ninja are installed beside this Python.
-    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # The workers of pytest share this folder.
-        for arguments in (configure, ["--build", folder, "--target", program]):
-            subprocess.run(["cmake", *arguments], env=os.environ | {"PATH": path}, check=True)
+        cmake(*configure)
+        cmake("--build", folder, "--target", program)
     return folder / program

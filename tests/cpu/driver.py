@@ -63,7 +63,7 @@ class Request:
     op: str
     attributes: dict[str, bool | int | float | tuple[int, ...]]
     operands: list[np.ndarray]
-    results: dict[str, tuple]  # Each result is given as a dtype and a shape.
+    results: dict[str, tuple]  # Each is a dtype and a shape. The driver adds the workspace.
     fused: bool = False
 
 
@@ -86,14 +86,8 @@ class Driver:
         self._process.communicate()
         assert self._process.returncode == 0
 
-    def run(
-        self, call: Call, threads: int = 2, delayed: bool = False, callers: int = 1, poison: int = 0x5A
-    ) -> Reply:
-        """With `delayed`, the pool starts its tasks only after the call has returned.
-
-        Several `callers` each make the call at once, and must get the same bits. The results start
-        as bytes of `poison`, so that an element that was never written shows.
-        """
+    def run(self, call: Call, **options) -> Reply:
+        """Makes a call of a softmax, a reduction, a fill or sampling. `send` has the options."""
         kept = tuple(size for axis, size in enumerate(call.x.shape) if axis not in call.axes)
         count = _VALUES.get(call.op, 1)
         reduces = call.op in (*REDUCTIONS, "sample")
@@ -101,7 +95,6 @@ class Driver:
         results = {"values": (call.output, shape)} if count else {}
         if call.op in (*INDEXED, "sample"):
             results["positions"] = call.index, kept
-        results["workspace"] = "uint8", (0,)
         x = None if call.op in (*FILLS, "randint4") and call.op not in MAPS else call.x
         flagged = None if call.mask is None else call.mask.view(bool), call.scale, call.lengths
         operands = [a for a in (x, call.tangent, *flagged, call.settings) if a is not None]
@@ -110,13 +103,9 @@ class Driver:
         for name, operand in zip(("mask", "scale", "lengths"), flagged, strict=True):
             attributes[f"has_{name}"] = operand is not None
         request = Request(_TARGETS[call.op], call.op, attributes, operands, results, call.fused)
-        strategy, written, scheduled = self.send(request, str(call), threads, delayed, callers, poison)
-        return Reply(
-            strategy,
-            np.frombuffer(written.get("values", b""), call.output),
-            np.frombuffer(written.get("positions", b""), call.index),
-            scheduled,
-        )
+        strategy, written, scheduled = self.send(request, str(call), **options)
+        values, positions = (written.get(k, np.empty(0)).ravel() for k in ("values", "positions"))
+        return Reply(strategy, values, positions, scheduled)
 
     def send(
         self,
@@ -126,15 +115,21 @@ class Driver:
         delayed: bool = False,
         callers: int = 1,
         poison: int = 0x5A,
-    ) -> tuple[str, dict[str, bytes], int]:
-        """Returns the strategy, each result's bytes, and the number of tasks given to the pool."""
+    ) -> tuple[str, dict[str, np.ndarray], int]:
+        """Returns the strategy, the results, and the number of tasks given to the pool.
+
+        A `delayed` pool starts its tasks only after the call has returned. With several `callers`,
+        each makes the call at the same time, and all must get the same bits. The results start as
+        bytes of `poison`, so that an element that is never written stands out.
+        """
+        results = request.results | {"workspace": ("uint8", (0,))}
         message = [_words(threads, delayed, callers), _text(request.target), _text(request.op)]
         message += [_words(len(request.attributes))]
         message += [_text(name) + _attribute(value) for name, value in request.attributes.items()]
         message += [_words(request.fused, len(request.operands))]
         message += [_array(a.dtype, a.shape, a.tobytes()) for a in request.operands]
-        message += [_words(len(request.results))]
-        for dtype, sizes in request.results.values():
+        message += [_words(len(results))]
+        for dtype, sizes in results.values():
             size = math.prod(sizes) * np.dtype(dtype).itemsize
             size = (size + 1) // 2 if request.op == "randint4" else size
             message += [_array(dtype, sizes, bytes([poison]) * size)]
@@ -142,13 +137,17 @@ class Driver:
         self._process.stdin.flush()
 
         strategy = self._receive(label).decode().removeprefix("cpu/")
-        written = {name: self._receive(label) for name in request.results}
+        written = {}
+        for name, (dtype, shape) in results.items():
+            array = np.frombuffer(self._receive(label), dtype)
+            written[name] = array if request.op == "randint4" else array.reshape(shape)
+        del written["workspace"]
         return strategy, written, *struct.unpack("q", self._receive(label))
 
     def run_with_any_pool(self, call: Call) -> Reply:
         """Checks that the call is shared between threads, and that no pool changes its bits."""
-        pools = [(0, False), (1, False), (2, False), (7, False), (7, True)]
-        replies = [self.run(call, threads, delayed) for threads, delayed in pools]
+        replies = [self.run(call, threads=threads) for threads in (0, 1, 2, 7)]
+        replies.append(self.run(call, threads=7, delayed=True))
         assert len({r.values.tobytes() + r.positions.tobytes() for r in replies}) == 1, str(call)
         assert replies[-1].scheduled > 0, str(call)
         return replies[-1]

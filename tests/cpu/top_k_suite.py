@@ -14,13 +14,12 @@ SHARED = [(12, 20_001), (3, 530_003)]
 def run(driver, x, k, **pool):
     """Checks the results, and returns the strategy and the number of tasks given to the pool."""
     results = dict(values=(x.dtype, (len(x), k)), positions=("int32", (len(x), k)))
-    results["workspace"] = "uint8", (0,)
     request = Request("jax_metal_ops_top_k", "top_k", dict(axes=(1,)), [x], results)
     label = f"top {k} of {x.dtype}{x.shape}"
     strategy, written, scheduled = driver.send(request, label, **pool)
     values, positions = oracle(x, k)
-    assert written["values"] == values.tobytes(), label
-    assert written["positions"] == np.int32(positions).tobytes(), label
+    assert written["values"].tobytes() == values.tobytes(), label
+    assert written["positions"].tobytes() == np.int32(positions).tobytes(), label
     return strategy, scheduled
 
 

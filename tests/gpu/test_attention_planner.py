@@ -9,9 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jax_metal_ops._src.backends import cuda
 from tests import plans
-from tests.gpu.test_planner import GPUS, assert_within_limits
+from tests.gpu.test_planner import GPUS, assert_nvrtc_compiles, assert_within_limits
 
 OPS = ["attention", "attention_gradient"]
 LENGTHS = st.one_of(st.integers(1, 70), st.integers(1, 5000))
@@ -151,9 +150,6 @@ def test_a_lane_holds_about_64_sums_on_apples_gpus(size):
 
 @pytest.mark.parametrize(("op", "dtype"), [(OPS[0], "float32"), (OPS[1], "bfloat16")])
 def test_nvrtc_compiles_attention_for_the_oldest_gpus(op, dtype):
-    if not cuda.load_nvrtc(13, [80]):
-        pytest.skip("needs NVRTC")
     shape, scores = (1, 16, 1, 16), (1, 1, 16, 16)
     problem = dict(query=shape, key=shape, bias=scores, bias_gradient=scores, exact=True)
-    for launch in plan("cuda", op, dtype=dtype, **problem).launches:
-        assert launch.name.encode() in launch.cubin(80)
+    assert_nvrtc_compiles(plan("cuda", op, dtype=dtype, **problem))

@@ -24,9 +24,7 @@ ITEM_BYTES = {"int8": 1, "bfloat16": 2, "float32": 4, "int64": 8}
 def assert_within_limits(gpu, plan):
     assert plan.launches
     for launch in plan.launches:
-        assert launch.threads % 32 == 0 and 32 <= launch.threads <= (
-            256 if gpu == "metal" else 1024
-        )
+        assert launch.threads in range(32, (256 if gpu == "metal" else 1024) + 1, 32)
         assert 0 < launch.groups < 2**31
         assert launch.shared_bytes % 16 == 0
         assert 0 < launch.shared_bytes <= (32 if gpu == "metal" else 227) * 1024
@@ -147,14 +145,20 @@ def test_a_size_that_no_device_could_address_is_refused(shape):
         plans.plan("metal", "sum", "float32", shape, (1,))
 
 
-@pytest.fixture
-def nvrtc():
+def require_nvrtc():
     if not cuda.load_nvrtc(13, [80]):
         pytest.skip("needs NVRTC")
 
 
+def assert_nvrtc_compiles(plan):
+    require_nvrtc()
+    for name, launch in {launch.name: launch for launch in plan.launches}.items():
+        assert name.encode() in launch.cubin(80)
+
+
 @pytest.mark.parametrize("capability, usable", [("9.0", True), ("12.0", True), ("99.0", False)])
-def test_an_nvrtc_must_know_the_gpu(nvrtc, monkeypatch, capability, usable):
+def test_an_nvrtc_must_know_the_gpu(monkeypatch, capability, usable):
+    require_nvrtc()
     gpus = [types.SimpleNamespace(compute_capability=c) for c in ("8.6", capability)]
     monkeypatch.setattr(jax, "local_devices", lambda backend: gpus)
     monkeypatch.setattr(native, "cuda_driver_version", lambda: 13000)
@@ -164,19 +168,16 @@ def test_an_nvrtc_must_know_the_gpu(nvrtc, monkeypatch, capability, usable):
 
 @pytest.mark.parametrize("op", ["softmax", "log_softmax_vjp", "var", "logsumexp", "max_with_index"])
 @pytest.mark.parametrize("shape, axes", [((3, 400_001), (1,)), ((9, 9, 9, 16), (0, 2))])
-def test_nvrtc_compiles_the_same_text(nvrtc, op, shape, axes):
-    plan = plans.plan("cuda", op, "bfloat16", shape, axes, mask=shape)
-    for launch in plan.launches:
-        assert launch.name.encode() in launch.cubin(80)
+def test_nvrtc_compiles_the_same_text(op, shape, axes):
+    assert_nvrtc_compiles(plans.plan("cuda", op, "bfloat16", shape, axes, mask=shape))
 
 
 @pytest.mark.parametrize(
     "op", ["sample", "sequence", "trig", "normal", "randint4", "cross_entropy_gradient"]
 )
-def test_nvrtc_compiles_the_ops_with_settings(nvrtc, op):
+def test_nvrtc_compiles_the_ops_with_settings(op):
     dtype = "uint4" if op == "randint4" else "float32"
-    for launch in plans.plan("cuda", op, dtype, (3, 4002), (1,), settings=(1,)).launches:
-        assert launch.name.encode() in launch.cubin(80)
+    assert_nvrtc_compiles(plans.plan("cuda", op, dtype, (3, 4002), (1,), settings=(1,)))
 
 
 @pytest.mark.parametrize(
@@ -188,7 +189,5 @@ def test_nvrtc_compiles_the_ops_with_settings(nvrtc, op):
         ("sample_with_min_p", "float16", 100_001, dict(settings=(1,), output="float32")),
     ],
 )
-def test_nvrtc_compiles_the_searches(nvrtc, op, dtype, length, options):
-    launches = plans.plan("cuda", op, dtype, (3, length), (1,), **options).launches
-    for name, launch in {launch.name: launch for launch in launches}.items():
-        assert name.encode() in launch.cubin(80)
+def test_nvrtc_compiles_the_searches(op, dtype, length, options):
+    assert_nvrtc_compiles(plans.plan("cuda", op, dtype, (3, length), (1,), **options))

@@ -19,7 +19,7 @@ list(FILTER sources EXCLUDE REGEX "watch.cc$")
 add_library(metal_mock SHARED ${sources})
 target_compile_definitions(metal_mock PRIVATE
   "PROJECT_ROOT=\"${root}\"" "PYTHON_EXECUTABLE=\"${Python_EXECUTABLE}\"")
-# The emulator tells barriers apart by walking frame pointers.
+# The emulator tells one barrier from another by walking the frame pointers.
 target_compile_options(metal_mock PRIVATE -fno-omit-frame-pointer)
 target_link_options(metal_mock PRIVATE LINKER:-Bsymbolic LINKER:--no-undefined)
 target_link_libraries(metal_mock PRIVATE ${CMAKE_DL_LIBS})
@@ -36,6 +36,7 @@ target_compile_options(jmo_metal PRIVATE
 target_link_options(jmo_metal INTERFACE LINKER:--gc-sections)
 target_link_libraries(jmo_metal PUBLIC jmo_core metal_mock)
 
+# The FFI handlers call the wrapper in watch.cc in place of run_on_host.
 target_sources(_jax_metal_ops PRIVATE mock/watch.cc)
 set_source_files_properties("${root}/csrc/ffi/handlers.cc" TARGET_DIRECTORY _jax_metal_ops
   PROPERTIES COMPILE_DEFINITIONS run_on_host=watched_run_on_host)

@@ -1,1 +1,1 @@
-"""Runs the Metal path on Linux. docs/verification.md describes the parts."""
+"""Runs the Metal path on Linux. docs/verification.md explains how the parts fit together."""

@@ -1,4 +1,4 @@
-"""Builds the extension against the Metal mock: python -m tests.gpu.metal.build
+"""Builds the extension against the Metal mock. Run it as `python -m tests.gpu.metal.build`.
 
 With build/metal-mock on PYTHONPATH, `implementation="metal"` then works on Linux.
 """
@@ -18,7 +18,10 @@ OUTPUT = paths.BUILD / "metal-mock"
 
 
 def metal_cpp() -> Path:
-    """Apple's headers, from the wheel that a Mac builds with. The first call downloads it."""
+    """Returns the folder of Apple's metal-cpp headers.
+
+    The first call downloads them, in the same wheel that a Mac builds with.
+    """
     project = tomllib.loads((paths.ROOT / "pyproject.toml").read_text())
     requirements = (line.partition(";")[0].strip() for line in project["build-system"]["requires"])
     pin = next(line for line in requirements if line.startswith("mlx-metal"))
@@ -34,7 +37,7 @@ def metal_cpp() -> Path:
         inside = "mlx/include/metal_cpp/"
         with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
             wheel.extractall(scratch, [n for n in wheel.namelist() if n.startswith(inside)])
-        if not folder.exists():  # another process may have been quicker
+        if not folder.exists():  # Another process may have finished first.
             Path(scratch, inside).rename(folder)
     return folder
 
@@ -55,7 +58,11 @@ def configure(source: Path, output: Path, **settings: str) -> None:
 def configure_with_zig(
     source: Path, output: Path, target: str, flags: str, **settings: str
 ) -> None:
-    """CMake would link a program to tell which compiler it has, and zig build a libc++ for that."""
+    """Configures a cross build with `zig c++`.
+
+    CMake identifies a compiler by linking a program, and zig would build all of libc++ for that. So
+    the first configuration adds `-c`, which prevents the link.
+    """
     settings |= {
         "CMAKE_CXX_COMPILER": f"{paths.zig()};c++;-target;{target}",
         "CMAKE_TRY_COMPILE_TARGET_TYPE": "STATIC_LIBRARY",
@@ -67,7 +74,7 @@ def configure_with_zig(
 
 
 def main() -> None:
-    # Unlike `zig c++`, this uses the system's C++ library, as the rest of the process does.
+    # Unlike `zig c++`, `zig clang` uses the system's C++ library, as the rest of the process does.
     clang = f"{paths.zig()};clang;-resource-dir={paths.zig().parent / 'lib'}"
     compilers = {"CMAKE_ASM_COMPILER": clang, "CMAKE_CXX_COMPILER": f"{clang};--driver-mode=g++"}
     configure(paths.HERE, OUTPUT, **compilers)

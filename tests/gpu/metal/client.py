@@ -1,4 +1,4 @@
-"""Sends Objective-C messages to the mock, so that tests can break the runtime's rules."""
+"""Sends Objective-C messages straight to the mock, so that tests can break Metal's rules."""
 
 import contextlib
 import ctypes
@@ -19,7 +19,7 @@ class Size(ctypes.Structure):
 
 
 def call(function: str, *arguments) -> int:
-    """Calls a C function whose result, and every argument that is an int, is one word."""
+    """Calls one of the mock's C functions. Its result and each int argument are one word wide."""
     words = (ctypes.c_size_t(a) if isinstance(a, int) else a for a in arguments)
     pointer = mock.library()[function]
     pointer.restype = ctypes.c_size_t
@@ -49,7 +49,7 @@ def pages(count: int) -> np.ndarray:
 
 
 def kernel_text(body: str, declarations: str = "") -> str:
-    """A kernel named `test`. Its body starts on line 1 of a file named `body`."""
+    """Returns a kernel named `test`. Errors place its body at line 1 of a file named `body`."""
     return f"""#include <metal_stdlib>
 using namespace metal;
 {declarations}
@@ -65,7 +65,7 @@ using namespace metal;
 
 
 class Client:
-    """One well-behaved use of Metal, in steps. Everything that it makes is autoreleased."""
+    """The steps of one correct use of Metal. Every object that it creates is autoreleased."""
 
     def __init__(self):
         self.device = send(call("MTLCreateSystemDefaultDevice"), "autorelease")
@@ -103,7 +103,10 @@ class Client:
         send(self.encoder, "setThreadgroupMemoryLength:atIndex:", length, index)
 
     def prepare(self, text: str, count: int) -> np.ndarray:
-        """Binds `count` words to each array of a kernel_text(). `in` counts up. Returns `out`."""
+        """Sets up a kernel from `kernel_text`, with `count` words in each of its arrays.
+
+        The array `in` holds 0, 1, 2 and so on. The result is a view of `out`.
+        """
         send(self.encoder, "setComputePipelineState:", self.pipeline(text))
         arrays = []
         for index in range(2):
@@ -121,7 +124,7 @@ class Client:
         send(self.encoder, selector, Size(groups, height, 1), Size(threads, 1, 1))
 
     def finish(self) -> int:
-        """Runs what was encoded, and returns the command buffer's status."""
+        """Runs the encoded commands, and returns the command buffer's status."""
         send(self.encoder, "endEncoding")
         send(self.commands, "commit")
         send(self.commands, "waitUntilCompleted")

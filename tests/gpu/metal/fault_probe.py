@@ -19,7 +19,7 @@ def softmax(implementation: str | None) -> None:
 
 
 def attention(implementation: str | None) -> None:
-    x = X[0, :512].reshape(64, 1, 8)  # the default leaves a much smaller one to XLA
+    x = X[0, :512].reshape(64, 1, 8)  # The default would leave a much smaller array to XLA.
     y = jmo.dot_product_attention(x, x, x, implementation=implementation)
     np.testing.assert_allclose(np.asarray(y), oracle.attention(x, x, x), atol=1e-5)
 
@@ -30,11 +30,11 @@ def metal_calls() -> int:
 
 
 def outcome(op: Callable[[str | None], None], implementation: str | None) -> str:
-    """The implementation that gave the right answer, or the error."""
+    """Returns the name of the implementation that gave the right answer, or else the error."""
     before = metal_calls()
     try:
         op(implementation)
-    except (RuntimeError, ValueError) as error:  # JAX raises the second from a repeated call
+    except (RuntimeError, ValueError) as error:  # JAX raises ValueError when a repeated call fails.
         return str(error)
     return "metal" if metal_calls() > before else "cpu"
 

@@ -5,43 +5,22 @@ import contextlib
 import ctypes
 import functools
 import importlib.util
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
+_HEADER = Path(__file__).with_name("mock") / "control.h"
+
 
 class Settings(ctypes.Structure):
-    """As in mock/control.h."""
+    """The struct in mock/control.h, which describes each setting."""
 
-    _fields_ = [
-        (name, ctypes.c_uint64)
-        for name in (
-            "seed",  # of the next dispatch's thread order
-            "fuel",  # the accesses and waits after which a group counts as hung
-            "macos_version",
-            "default_device",  # whether MTLCreateSystemDefaultDevice finds one
-            "listed_device",  # whether MTLCopyAllDevices does
-            "max_buffer_length",
-            "max_threads",  # of new pipelines; zero gives each 768, 896 or 1024
-            "simd_width",
-            "static_threadgroup_bytes",  # that every pipeline takes for itself
-            "matrices",  # whether a kernel that uses simdgroup matrices compiles
-            "row_major_matrices",  # whether lanes hold them in that order, and not in Apple's
-            "watchdog",  # the dispatches beyond which a command buffer times out; zero for never
-            # Each of these makes one call fail, as Metal reports it.
-            "fail_queue",
-            "fail_library",
-            "fail_pipeline",
-            "fail_no_copy",
-            "fail_allocation",
-            "fail_command_buffer",
-            "fail_execution",
-        )
-    ]
+    _fields_ = [(n, ctypes.c_uint64) for n in re.findall(r"uint64_t (\w+) =", _HEADER.read_text())]
 
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    """The mock, if the extension on the path is the one that links it."""
+    """Returns the mock's library, or None if the extension on the path was built without it."""
     extension = importlib.util.find_spec("_jax_metal_ops")
     path = extension and Path(extension.origin).with_name("libmetal_mock.so")
     if not (path and path.exists()):
@@ -67,12 +46,12 @@ def settings(**changes: int) -> Iterator[None]:
 
 
 def take_violations() -> list[str]:
-    """The rules broken, and the emulator's findings, since the last call."""
+    """Returns the broken rules and the emulator's findings since the last call."""
     return _split(library().metal_mock_take_violations())
 
 
 def live_objects() -> collections.Counter[str]:
-    """How many objects of each class are alive."""
+    """Counts the live objects of each class."""
     return collections.Counter(_split(library().metal_mock_live_objects()))
 
 

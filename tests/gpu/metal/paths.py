@@ -1,4 +1,4 @@
-"""Where things are."""
+"""The paths of the project, its build folder and its tools."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ def sources(*patterns: str, but: Sequence[str] = ()) -> list[Path]:
 
 
 def zig() -> Path:
-    """The program in the ziglang wheel. `zig clang` is a whole clang, and `zig ld.lld` a linker."""
+    """Returns the program in the ziglang wheel. `zig clang` runs clang, and `zig ld.lld` links."""
     spec = importlib.util.find_spec("ziglang")
     if spec is None or spec.origin is None:
         raise ModuleNotFoundError("the Metal tests take their clang from the ziglang package")

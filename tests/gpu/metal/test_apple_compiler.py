@@ -1,11 +1,11 @@
-"""Apple's own compiler takes the text of every op and dtype. It needs Xcode."""
+"""Compiles the kernels of every op and dtype with Apple's own compiler, which needs Xcode."""
 
 import subprocess
 
 import pytest
 
 from tests.gpu.metal import paths
-from tests.gpu.metal.test_kernels import PAIRS, VARIANTS, plans
+from tests.gpu.metal.test_kernels import PAIRS, VARIANTS, distinct_launches
 
 pytestmark = pytest.mark.apple
 
@@ -22,10 +22,9 @@ def assert_compiles(source, text):
 @pytest.mark.parametrize(("op", "dtype"), PAIRS)
 def test_text_compiles(op, dtype, tmp_path):
     start = PAIRS.index((op, dtype))
-    for masked, layout in VARIANTS[start % 6 :: 6]:
-        launches = next(plans(op, dtype, layout, masked)).launches
-        for name, launch in {launch.name: launch for launch in launches}.items():
-            assert_compiles(tmp_path / f"{name}.metal", launch.metal_source())
+    for variant in VARIANTS[start % 6 :: 6]:
+        for launch in distinct_launches(op, dtype, *variant):
+            assert_compiles(tmp_path / f"{launch.name}.metal", launch.metal_source())
 
 
 def test_the_probe_compiles(tmp_path):

@@ -1,4 +1,4 @@
-"""What the Metal host does for attention: the probe, the watchdog, and memory limits."""
+"""Tests the runtime's care of attention: the probe of matrices, the watchdog and memory limits."""
 
 import _jax_metal_ops as native
 import jax.numpy as jnp
@@ -59,13 +59,14 @@ def test_only_a_long_plan_takes_a_command_buffer_for_each_launch():
 
 def test_idle_workspaces_take_at_most_64_mib():
     def buffers_kept_after(mebibytes):
-        """A split of 4096 parts takes 160 KiB for each query. The GPU need not run it."""
+        """A split into 4096 parts takes 160 KiB for each query. The injected failure saves running
+        it, since the workspace is allocated first."""
         query, key = jnp.ones((1, 6 * mebibytes, 1, 8)), jnp.ones((1, 2**17, 1, 8))
         with mock.settings(fail_execution=1), pytest.raises(RuntimeError, match="injected"):
             jmo.dot_product_attention(query, key, key, implementation="metal").block_until_ready()
         return mock.live_objects()["private MTLBuffer"]
 
-    check(DECODING)  # the probe must have run
+    check(DECODING)  # This runs the probe, which the injected failure would stop.
     native.override_tuning(SPLIT)
     assert buffers_kept_after(64) == 1
     assert buffers_kept_after(70) == 1
@@ -77,12 +78,13 @@ def test_tiles_fit_beside_a_pipelines_own_memory():
 
 
 def test_tiles_fit_under_shader_validation():
-    """Sixteen of these keys and values take over half of the memory."""
+    """Sixteen of these keys and values take more than half of the threadgroup memory."""
     in_fresh_process(check, WIDE_HEADS, MTL_SHADER_VALIDATION="1")
 
 
 def test_a_window_far_past_the_keys_overflows_nothing():
-    """The empty range of queries ends near -2^21, and each query is 2^11 rows."""
+    """The range of queries is empty and ends near -2^21, and each query has 2^11 rows. The product
+    of the two would overflow 32 bits."""
     query, key = jnp.ones((1, 1, 2**11, 1), "bfloat16"), jnp.ones((1, 2**21, 1, 1), "bfloat16")
     native.override_tuning(WHOLE)
     output = jmo.dot_product_attention(

@@ -1,12 +1,10 @@
-"""Attention's planner gives each kernel the threadgroup memory that it asserts."""
+"""Checks that attention's planner gives each kernel the threadgroup memory that it asserts."""
 
 import itertools
-import subprocess
 
 import _jax_metal_ops as native
 import pytest
 
-from tests.gpu.metal import paths
 from tests.gpu.metal.msl import check
 from tests.gpu.test_attention_planner import OPS, plan
 
@@ -36,11 +34,9 @@ def test_every_width_of_head_has_the_memory_that_its_kernels_assert(gpu, kibibyt
                 start = text.index("struct Config {")
                 specializations.add(text[start : text.index("}  // namespace jmo", start)])
 
-        # Asking for a kernel's size evaluates its assertions, and compiles none of its functions.
+        # Taking a kernel's size evaluates its static assertions without compiling its functions.
         source = text[:start] + "".join(
             f'namespace n{i} {{ {specialization} static_assert(sizeof(Kernel) > 0, ""); }}\n'
             for i, specialization in enumerate(sorted(specializations))
         )
-        command = [paths.zig(), "clang", *check.LANGUAGE, "-w", "-fsyntax-only", "-"]
-        result = subprocess.run(command, input=source + "}", capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr[:2000]
+        check.clang("-w", "-fsyntax-only", source=source + "}")

@@ -1,4 +1,4 @@
-"""What the MSL check must reject, each for its own reason, and what it must let through."""
+"""Sources that the MSL check must reject, each for a stated reason, and some it must accept."""
 
 import pytest
 
@@ -96,7 +96,8 @@ REJECTED = {
         "static member": kernel(before="template <int> struct Q { static constexpr int n = 4; };"),
     },
     "is static": {"static local": kernel("static int n = 0;")},
-    # All threadgroup memory is dynamic here, so that the planner and the mock can count it.
+    # The kernels take all their threadgroup memory as an argument, so that the planner and the mock
+    # can count it.
     "qualified with an address space": {"threadgroup array": kernel("threadgroup float t[16384];")},
     "explicit conversion": {
         "float to bfloat": kernel("b[0] = o[0];"),

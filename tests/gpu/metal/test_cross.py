@@ -15,7 +15,7 @@ from tests.gpu.metal import build, paths
 pytestmark = [pytest.mark.cross, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")]
 
 FOLDER = paths.BUILD / "macos"
-# As with Apple's compiler, libc++'s headers then use only what macOS 14 has.
+# With this macro, libc++'s headers use only what macOS 14 has, as they do under Apple's compiler.
 AVAILABILITY = "_LIBCPP_HAS_VENDOR_AVAILABILITY_ANNOTATIONS"
 ARM64_BUNDLE = bytes.fromhex("cffaedfe 0c000001 00000000 08000000")
 
@@ -23,7 +23,7 @@ ARM64_BUNDLE = bytes.fromhex("cffaedfe 0c000001 00000000 08000000")
 @pytest.fixture(scope="module")
 def objects():
     flags = f"-isystem '{paths.SDK / 'frameworks'}' -g0 -Wunguarded-availability"
-    flags += " -fno-sanitize=undefined"  # which zig turns on for unoptimised code
+    flags += " -fno-sanitize=undefined"  # zig turns UBSan on for unoptimised code.
     build.configure_with_zig(
         paths.ROOT,
         FOLDER,
@@ -33,7 +33,7 @@ def objects():
         CMAKE_SYSTEM_PROCESSOR="arm64",
         CMAKE_INSTALL_NAME_TOOL="true",
         CMAKE_EXPORT_COMPILE_COMMANDS="ON",
-        JMO_UNOPTIMIZED_KERNELS="ON",  # tests/arm64 optimises them, with the same compiler
+        JMO_UNOPTIMIZED_KERNELS="ON",  # tests/arm64 covers the optimised build with this compiler.
     )
     commands = json.loads((FOLDER / "compile_commands.json").read_text())
     made = {Path(c["file"]): Path(FOLDER, c["output"]).relative_to(FOLDER) for c in commands}
@@ -43,7 +43,7 @@ def objects():
 
 
 def write_stub(sdk, install_name, symbols):
-    """A library that exports only these."""
+    """Writes a stub of a library that exports only these symbols."""
     path = (sdk / install_name.lstrip("/")).with_suffix(".tbd")
     path.parent.mkdir(parents=True, exist_ok=True)
     names = ", ".join(f"_{symbol}" for symbol in symbols)
@@ -53,14 +53,15 @@ def write_stub(sdk, install_name, symbols):
 
 
 def constants(framework):
-    """Those that metal-cpp imports, weakly."""
+    """Returns the framework's constants that metal-cpp imports as weak symbols."""
     text = "".join(path.read_text() for path in (build.metal_cpp() / framework).glob("*.hpp"))
     found = re.findall(r"^_(MTL|NS)_PRIVATE_DEF_(?:CONST|STR)\(.*, (\w+)\)", text, re.MULTILINE)
     return ["".join(parts) for parts in found]
 
 
 def make_sdk(sdk):
-    """Apple's own libSystem, as zig ships it, and stand-ins for the rest."""
+    """Writes an SDK with Apple's own stub of libSystem, which zig ships, and stand-ins for the
+    rest."""
     frameworks = {
         "Metal": [*constants("Metal"), "MTLCopyAllDevices", "MTLCreateSystemDefaultDevice"],
         "Foundation": constants("Foundation"),
@@ -71,12 +72,12 @@ def make_sdk(sdk):
     runtime = ["objc_getProtocol", "objc_lookUpClass", "objc_msgSend", "sel_registerName"]
     write_stub(sdk, "/usr/lib/libobjc.dylib", runtime)
     system = (paths.zig().parent / "lib/libc/darwin/libSystem.tbd").read_text()
-    # This linker is older than that architecture.
+    # The linker is too old to know the architecture arm64e.x1.
     (sdk / "usr/lib/libSystem.tbd").write_text(system.replace("arm64e.x1", "arm64"))
 
 
 def link_flags():
-    """From the command that CMake wrote, less its files."""
+    """Returns the flags of the link command that CMake generated, without its files."""
     listing = ["ninja", "-C", FOLDER, "-t", "commands", "_jax_metal_ops"]
     command = subprocess.run(listing, check=True, capture_output=True, text=True).stdout
     words = shlex.split(command.splitlines()[-1].split("&&")[1])
@@ -86,7 +87,7 @@ def link_flags():
 def link(objects, flags, folder):
     make_sdk(folder)
     ld64 = next(conda.environment("ld64", "ld64_osx-arm64").glob("bin/arm64-apple-darwin*-ld"))
-    # macOS 14's own is of about this version.
+    # The libc++ in macOS 14 is of about this version.
     libcxx = conda.environment("libcxx-macos", "libcxx=16", platform="osx-arm64") / "lib"
     command = [paths.zig(), "clang", "--driver-mode=g++", "-target", "arm64-apple-macos14"]
     command += [f"--ld-path={ld64}", "-mlinker-version=900", "-isysroot", folder, "-L", libcxx]

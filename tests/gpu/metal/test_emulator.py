@@ -1,4 +1,4 @@
-"""The emulator computes what a GPU would, and stops where a GPU's result is undefined."""
+"""Checks that the emulator computes what a GPU would, and stops where that is undefined."""
 
 import re
 
@@ -32,7 +32,7 @@ INDEX = np.arange(GROUPS * THREADS, dtype=np.uint32)
 
 
 def run(body, private_output=False):
-    """The kernel's output, or the error of its command buffer."""
+    """Returns the kernel's output, or else the error of its command buffer."""
     with client.connect() as metal:
         out = metal.prepare(client.kernel_text(body, DECLARATIONS), INDEX.size)
         if private_output:
@@ -62,7 +62,7 @@ RESULTS = {
     "out[i] = as_type<ushort>(bfloat(i * 1.001f));": rounded(ml_dtypes.bfloat16),
     "out[i] = as_type<ushort>(half(i * 1.001f));": rounded(np.float16),
     "out[i] = isnan(bfloat(as_type<float>(0x7f800001 + i)));": np.ones(128),
-    "out[i] = as_type<uint>(as_type<float>(i) * 2.0f);": np.zeros(128),  # subnormals
+    "out[i] = as_type<uint>(as_type<float>(i) * 2.0f);": np.zeros(128),  # Subnormals flush to zero.
     "out[i] = threads + clz(uchar(i)) + 100 * ctz(i) + 10000 * popcount(i);": [
         72 - i.bit_length() + 100 * ((i & -i).bit_length() - 1 if i else 32) + 10000 * i.bit_count()
         for i in range(128)
@@ -82,7 +82,7 @@ def test_computes(body):
     np.testing.assert_array_equal(run(body), RESULTS[body])
 
 
-# The lane that holds each pair of neighbours.
+# On Apple's GPUs, these lanes hold the four pairs of adjacent elements in each row of a matrix.
 APPLE_LANES = [
     [0, 1, 8, 9],
     [2, 3, 10, 11],

@@ -1,4 +1,4 @@
-"""Whatever goes wrong in Metal, a call ends in the right answer or a clear error."""
+"""Checks that whatever goes wrong in Metal, a call ends in the right answer or a clear error."""
 
 import os
 
@@ -55,7 +55,9 @@ def test_a_plan_fits_the_threadgroup_memory_that_is_left(static_bytes, settings)
     assert on_metal == on_the_cpu
 
 
-# A kernel that has failed to compile three times is given up. After any other fault Metal is tried.
+# Each entry has the mock's settings, part of the error, and how long the fault lasts. The runtime
+# gives up on a kernel that fails to compile three times, so those faults outlast the settings.
+# After any other fault, the runtime tries Metal again.
 FAULTS = [
     ({"default_device": 0, "listed_device": 0}, "no Metal device", "absent"),
     ({"fail_queue": 1}, "command queue", "absent"),

@@ -1,19 +1,18 @@
-"""The exact texts that the runtime gives to Metal pass the check, for every op and dtype."""
+"""Runs the MSL check on the exact source that the runtime gives Metal, for every op and dtype."""
 
 import contextlib
 import itertools
 import math
 import re
-import subprocess
 
 import _jax_metal_ops as native
 import pytest
 
 from tests.gpu.metal import paths
-from tests.gpu.metal.msl.check import LANGUAGE, check
+from tests.gpu.metal.msl.check import check, clang
 from tests.plans import OPS, plan, plan_attention
 
-# All but float64, which has no GPU type.
+# These are all the dtypes except float64, which has no GPU type.
 DTYPES = re.findall(r'\{"(\w+)", "\w+", ', (paths.ROOT / "csrc/core/dtype.h").read_text())
 
 LAYOUTS = [
@@ -29,7 +28,7 @@ LAYOUTS = [
 ]
 
 
-# The shapes of a query and a key, to take the place of each layout.
+# For attention, these shapes of a query and a key take the place of the layouts above.
 ATTENTION = [
     ((8, 1024, 12, 64), (8, 1024, 12, 64)),
     ((1, 4096, 8, 128), (1, 4096, 2, 128)),
@@ -57,7 +56,7 @@ def attention_plans(op, dtype, layout, masked):
 
 
 def plans(op, dtype, layout, masked):
-    """A plan for each output dtype that the op can give."""
+    """Yields a plan for each output dtype that the op can give."""
     if op.startswith("attention"):
         yield from attention_plans(op, dtype, layout, masked)
         return
@@ -85,15 +84,20 @@ PAIRS = [pair for pair in itertools.product(OPS, DTYPES) if any(plans(*pair, LAY
 VARIANTS = list(itertools.product((False, True), LAYOUTS))
 
 
+def distinct_launches(op, dtype, masked, layout):
+    """Returns one launch of each kernel that the variant's plans use."""
+    found = {each.name: each for plan in plans(op, dtype, layout, masked) for each in plan.launches}
+    assert found
+    return found.values()
+
+
 def check_variant(op, dtype, masked, layout):
-    launches = [launch for plan in plans(op, dtype, layout, masked) for launch in plan.launches]
-    assert launches
-    for name, launch in {launch.name: launch for launch in launches}.items():
+    for launch in distinct_launches(op, dtype, masked, layout):
         kernel = check(text := launch.metal_source())
-        assert (kernel.name, kernel.max_threads) == (name, launch.threads)
+        assert (kernel.name, kernel.max_threads) == (launch.name, launch.threads)
         assert not kernel.calls, "declare these inline"
         assert "#pragma unroll\n" not in text and "#pragma clang loop unroll(full)\n" in text
-        # The runtime binds them in the order of the declaration, after the constants.
+        # The runtime binds the constants first, and then the operands in their declared order.
         buffers = [(p.index, p.name) for p in kernel.parameters if p.attribute == "buffer"][1:]
         declared = [*enumerate((operand.name for operand in native.operands(OPS[op].target)), 1)]
         assert buffers in (declared, declared[:-1])
@@ -131,17 +135,13 @@ def test_text_is_valid_in_every_variant(op, dtype):
     ids=str,
 )
 def test_an_optimizer_leaves_no_call_and_nothing_on_the_stack(op, masked, layout):
-    """Apple's compiler is built on LLVM too, though it is not this one."""
-    command = [paths.zig(), "clang", *LANGUAGE, "-O2", "-Wno-everything", "-Werror=pass-failed"]
-    command += ["-S", "-emit-llvm", "-o", "-", "-"]
-    launches = next(plans(op, "bfloat16", layout, masked)).launches
-    for launch in {launch.name: launch for launch in launches}.values():
-        text = re.sub(r"\[\[.*?\]\]", "", launch.metal_source())
-        result = subprocess.run(command, input=text, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
-        assert len(re.findall("^define ", result.stdout, re.MULTILINE)) == 1
+    """This clang is not Apple's compiler, but both are built on LLVM."""
+    flags = ["-O2", "-Wno-everything", "-Werror=pass-failed", "-S", "-emit-llvm", "-o", "-"]
+    for launch in distinct_launches(op, "bfloat16", masked, layout):
+        code = clang(*flags, source=re.sub(r"\[\[.*?\]\]", "", launch.metal_source()))
+        assert len(re.findall("^define ", code, re.MULTILINE)) == 1
         # The stand-in for Metal's library passes its matrices to the emulator by address.
-        slots = re.findall(r"= alloca (?!.*simdgroup_float8x8|<2 x float>).*", result.stdout)
+        slots = re.findall(r"= alloca (?!.*simdgroup_float8x8|<2 x float>).*", code)
         assert not slots, launch.name
 
 
@@ -149,8 +149,8 @@ def test_every_attention_kernel_is_among_the_variants():
     names = {
         launch.name.split("_")[1]
         for op in ("attention", "attention_gradient")
-        for masked, layout in VARIANTS
-        for launch in next(plans(op, "float32", layout, masked)).launches
+        for variant in VARIANTS
+        for launch in distinct_launches(op, "float32", *variant)
     }
     texts = "".join(path.read_text() for path in paths.sources("kernels/attention/*.h"))
     assert names == set(
@@ -163,7 +163,5 @@ HEADERS = [path for path in paths.sources("kernels/*/*.h") if path.parent.name !
 
 @pytest.mark.parametrize("header", HEADERS, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_a_header_includes_what_it_uses(header):
-    prelude = ["-I", paths.ROOT, "-include", "kernels/prelude/metal.h"]
-    command = [paths.zig(), "clang", *LANGUAGE, "-w", "-fsyntax-only", *prelude, header]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    source = f'#include "kernels/prelude/metal.h"\n#include "{header}"\n'
+    clang("-w", "-fsyntax-only", "-I", paths.ROOT, source=source)

@@ -1,4 +1,4 @@
-"""Each rule that the mock enforces, broken on purpose."""
+"""Breaks each rule that the mock enforces, and checks that the mock reports it."""
 
 import threading
 
@@ -69,7 +69,8 @@ def divide_one_buffer(metal, output_offset):
     metal.bind(buffer, 1, output_offset)
 
 
-# Each acts on an encoder that is ready to dispatch.
+# Each key is part of a violation's message. Its function misuses an encoder that is ready to
+# dispatch.
 MISUSES = {
     "pointer is not aligned": lambda m: m.wrap(START + 4096, PAGE),
     "length is not whole": lambda m: m.wrap(START, 4096),
@@ -102,7 +103,7 @@ MISUSES = {
     "2^32 threads": lambda m: m.dispatch(1 << 27, 32),
     "one-dimensional": lambda m: m.dispatch(1, 32, height=2),
     "whole SIMD groups": lambda m: m.dispatch(1, 48),
-    # These show at the next dispatch.
+    # The mock reports the remaining misuses only at the next dispatch.
     "exceeds 32 KiB": lambda m: m.share(32 * 1024, index=1),
     "tile has no threadgroup memory": lambda m: m.share(0),
     "in is bound at a misaligned": lambda m: m.bind(m.buffer(1024), 0, offset=2),

@@ -1,4 +1,4 @@
-"""The net holds: each of these bugs, put into a copy of the project, fails the Metal tests."""
+"""Puts each of these bugs into a copy of the project, and checks that the Metal tests catch it."""
 
 import fcntl
 import os
@@ -15,7 +15,8 @@ pytestmark = [pytest.mark.mutation, pytest.mark.usefixtures("metal_mock")]
 
 COPY = paths.BUILD / "mutant"
 COPIED = ["CMakeLists.txt", "pyproject.toml", "cmake", "csrc", "kernels", "jax_metal_ops", "tests"]
-# No bug goes into the CPU kernels, and they would take most of the copy's build.
+# No bug goes into the CPU kernels, so the copy links the ones that are already built. Compiling
+# them would take most of its build.
 BUILT_CPU_KERNELS = {
     "csrc/cpu/CMakeLists.txt": f"""
 add_library(jmo_cpu STATIC IMPORTED GLOBAL)
@@ -24,8 +25,9 @@ set_target_properties(jmo_cpu PROPERTIES
 """
 }
 
-# The file, a pattern whose first match is replaced, the replacement, and how the tests must fail.
-MUTATIONS = {
+# Each mutation is a file, a pattern whose first match is replaced, the replacement, and a pattern
+# that the failing tests must print.
+RUNTIME_MUTATIONS = {
     "a barrier removed": (
         "kernels/lines/rows.h",
         r"metal::threadgroup_barrier\(.*\);",
@@ -72,7 +74,7 @@ MUTATIONS = {
         "csrc/gpu/metal/runtime.cc",
         r"bindings\.copy_back\(\);",
         "",
-        r"-2\.6\d*e\+36",  # the poison
+        r"-2\.6\d*e\+36",  # The emulator's poison reads as this float.
     ),
 }
 
@@ -95,7 +97,7 @@ ATTENTION_MUTATIONS = {
         "offset - params.shape.left - 1",
         "output: .* are wrong",
     ),
-    "sums not rescaled to a new peak": (
+    "sums not rescaled to a new max": (
         "kernels/attention/forward.h",
         r"sums\(i, j\) \*= shrink",
         "sums(i, j) *= 1",
@@ -127,25 +129,38 @@ ATTENTION_MUTATIONS = {
     ),
 }
 
-# Each of these is caught in a different way. The slow tier has the others.
+TOP_K_MUTATIONS = {
+    "a batch of top_k that repeats the last one's smallest entry": (
+        "kernels/top_k/select.h",
+        r"(Gather\{self\.storage\}\)) - 1",
+        r"\1",
+        "Arrays are not equal",
+    ),
+}
+
+# Each group of bugs is paired with the tests that must catch them.
+ATTENTION_TEST = "tests/ops/attention/test_values.py::test_all_options_together"
+GROUPS = [
+    (RUNTIME_MUTATIONS, ["tests/gpu/metal/test_runtime.py"]),
+    (ATTENTION_MUTATIONS, [f"{ATTENTION_TEST}[metal-tiled]", f"{ATTENTION_TEST}[metal-split]"]),
+    (TOP_K_MUTATIONS, ["tests/ops/top_k/test_values.py::test_every_strategy"]),
+]
+MUTATIONS = {bug: (*change, tests) for bugs, tests in GROUPS for bug, change in bugs.items()}
+
+# The quick tier takes these bugs, which are caught in different ways. The slow tier has the others.
 QUICK = [
     "a barrier removed",
     "an address space dropped",
     "a tail one too long",
     "a wrapper leaked",
     "a window one too wide",
+    *TOP_K_MUTATIONS,
 ]
-SLOW = [bug for bug in MUTATIONS | ATTENTION_MUTATIONS if bug not in QUICK]
-
-RUNTIME_TESTS = ["tests/gpu/metal/test_runtime.py"]
-ATTENTION_TESTS = [
-    f"tests/ops/attention/test_values.py::test_all_options_together[metal-{layout}]"
-    for layout in ("tiled", "split")
-]
+SLOW = [bug for bug in MUTATIONS if bug not in QUICK]
 
 
 def copy_project(changes: dict[str, str]) -> None:
-    """Writes only the files that differ, so that the copy's build is incremental."""
+    """Copies the project. Only files that differ are written, so that its build is incremental."""
     files = [
         path for name in COPIED for path in [paths.ROOT / name, *paths.ROOT.glob(f"{name}/**/*")]
     ]
@@ -169,14 +184,15 @@ def copy_project(changes: dict[str, str]) -> None:
 
 
 def run_tests(changes: dict[str, str], tests: list[str]) -> subprocess.CompletedProcess:
-    """Does what `make test-metal` does, for a few of its tests."""
+    """Builds the changed copy, and runs the given tests on it as `make test-metal` would."""
+    options = ["--implementation=metal", "-x", "--tb=line", "-m", ""]  # No case is thinned out.
     COPY.mkdir(parents=True, exist_ok=True)
     with open(COPY / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         copy_project(BUILT_CPU_KERNELS | changes)
         subprocess.run([sys.executable, "-m", "tests.gpu.metal.build"], cwd=COPY, check=True)
         return subprocess.run(
-            [sys.executable, "-m", "pytest", *tests, "--implementation=metal", "-x", "--tb=line"],
+            [sys.executable, "-m", "pytest", *tests, *options],
             cwd=COPY,
             env=os.environ | {"PYTHONPATH": str(COPY / build.OUTPUT.relative_to(paths.ROOT))},
             capture_output=True,
@@ -185,7 +201,7 @@ def run_tests(changes: dict[str, str], tests: list[str]) -> subprocess.Completed
 
 
 def test_the_unchanged_copy_passes():
-    process = run_tests({}, RUNTIME_TESTS + ATTENTION_TESTS)
+    process = run_tests({}, [test for _, tests in GROUPS for test in tests])
     assert process.returncode == 0 and "skipped" not in process.stdout, process.stdout
 
 
@@ -193,9 +209,9 @@ def test_the_unchanged_copy_passes():
     "bug", [*QUICK, *(pytest.param(bug, marks=pytest.mark.slow) for bug in SLOW)]
 )
 def test_the_bug_is_caught(bug):
-    file, pattern, replacement, finding = (MUTATIONS | ATTENTION_MUTATIONS)[bug]
+    file, pattern, replacement, finding, tests = MUTATIONS[bug]
     mutated, count = re.subn(pattern, replacement, (paths.ROOT / file).read_text(), count=1)
     assert count, f"{file} has changed: update this mutation"
-    process = run_tests({file: mutated}, RUNTIME_TESTS if bug in MUTATIONS else ATTENTION_TESTS)
+    process = run_tests({file: mutated}, tests)
     assert process.returncode == pytest.ExitCode.TESTS_FAILED, process.stdout
     assert re.search(finding, process.stdout), process.stdout

@@ -1,4 +1,4 @@
-"""The whole path from Python to the emulator: what it does with memory, and with threads."""
+"""Tests how the whole path from Python to the emulator handles memory and threads."""
 
 import concurrent.futures
 
@@ -22,7 +22,7 @@ def assert_softmax(x, axis=-1):
     np.testing.assert_allclose(actual, jax.nn.softmax(x, axis), rtol=1e-5)
 
 
-# Each ends partway into a tile. Between them they pass every barrier, and use a workspace.
+# Each shape ends partway through a tile. Together they reach every barrier and use a workspace.
 @pytest.mark.parametrize(
     ("shape", "axis"), [((3, 7), 1), ((3, 1001), 1), ((1, 20_001), 1), ((301, 12), 0)]
 )
@@ -44,7 +44,7 @@ def test_every_operand_and_result_arrives(fail_no_copy):
 
 
 def test_an_input_and_an_output_share_a_page():
-    # XLA packs a program's temporaries into one block, so these lie side by side.
+    # XLA packs a program's temporaries into one block, so the inputs and outputs here are adjacent.
     def chain(softmax, x):
         return softmax(softmax(softmax(2 * x))) + 1
 

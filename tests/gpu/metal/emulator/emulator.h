@@ -38,8 +38,8 @@ struct Dispatch {
   std::vector<Span> spans;  // There is one for each of the kernel's parameters.
   uint32_t groups = 0;
   uint32_t threads = 0;  // The size of a group is a multiple of kLanes.
-  uint64_t seed = 0;  // The seed orders the groups, SIMD groups and lanes.
-  uint64_t fuel = 0;  // A group counts as hung after this many accesses and waits.
+  uint64_t seed = 0;     // The seed orders the groups, SIMD groups and lanes.
+  uint64_t fuel = 0;     // A group counts as hung after this many accesses and waits.
   MatrixLayout matrix_layout = MatrixLayout::kApple;
 };
 

@@ -18,7 +18,7 @@ class Fiber {
   // return.
   void reset(void (*entry)());
 
-  void resume();  // The scheduler calls this, and it returns when the fiber suspends.
+  void resume();   // The scheduler calls this, and it returns when the fiber suspends.
   void suspend();  // The fiber itself calls this.
 
   bool holds(uintptr_t address) const { return address - bottom_ < kStackBytes; }

@@ -17,7 +17,9 @@ using emulator::LanePair;
 emulator::Scheduler& scheduler() { return *emulator::Scheduler::current; }
 
 void on_read(const void* address, size_t size) { scheduler().access(Access::kRead, address, size); }
-void on_write(const void* address, size_t size) { scheduler().access(Access::kWrite, address, size); }
+void on_write(const void* address, size_t size) {
+  scheduler().access(Access::kWrite, address, size);
+}
 
 uint32_t checked_lane(uint32_t lane) {
   if (lane >= kLanes) scheduler().fail("a shuffle from lane " + std::to_string(lane));
@@ -69,7 +71,7 @@ void __emulator_check_alignment(uintptr_t address, uintptr_t alignment) {
 
 void __tsan_init() {}
 
-#define DEFINE_ACCESSES(size)                                                    \
+#define DEFINE_ACCESSES(size)                                                       \
   void __tsan_read##size(const void* address) { on_read(address, size); }           \
   void __tsan_write##size(const void* address) { on_write(address, size); }         \
   void __tsan_unaligned_read##size(const void* address) { on_read(address, size); } \

@@ -54,7 +54,7 @@ class Scheduler {
     uint16_t index = 0;
     State state = State::kEnded;
     const void* frame = nullptr;  // The thread waits in this stack frame.
-    uint64_t site = 0;  // This is a hash of the calls that led to that frame.
+    uint64_t site = 0;            // This is a hash of the calls that led to that frame.
     // Threads that wait together must agree on this value, which is a matrix's address, a shuffle's
     // mask or a barrier's flags.
     uint32_t uniform = 0;

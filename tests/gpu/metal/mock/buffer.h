@@ -50,7 +50,7 @@ class Buffer : public Object {
   uint8_t* data_;
   size_t length_;
   std::vector<uint8_t> written_;  // A private buffer has a flag for each byte that a kernel wrote.
-  uint64_t last_call_ = 0;  // This is the last call that used the buffer.
+  uint64_t last_call_ = 0;        // This is the last call that used the buffer.
 };
 
 }  // namespace metal_mock

@@ -8,20 +8,22 @@
 
 namespace metal_mock {
 
-// The class of the same name in mock.py describes each field.
+// mock.py reads the names from this struct, so each field must be a uint64_t with a default.
 struct Settings {
-  uint64_t seed = 0;
-  uint64_t fuel = uint64_t{1} << 31;
+  uint64_t seed = 0;                  // This decides the next dispatch's order of threads.
+  uint64_t fuel = uint64_t{1} << 31;  // A group counts as hung after this many accesses and waits.
   uint64_t macos_version = 15;
-  uint64_t default_device = true;
-  uint64_t listed_device = true;
+  uint64_t default_device = true;  // MTLCreateSystemDefaultDevice finds a device.
+  uint64_t listed_device = true;   // MTLCopyAllDevices finds a device.
   uint64_t max_buffer_length = uint64_t{1} << 33;
-  uint64_t max_threads = 0;
+  uint64_t max_threads = 0;  // This limits new pipelines. Zero gives each 768, 896 or 1024.
   uint64_t simd_width = 32;
-  uint64_t static_threadgroup_bytes = 0;
-  uint64_t matrices = true;
-  uint64_t row_major_matrices = false;
-  uint64_t watchdog = 0;
+  uint64_t static_threadgroup_bytes = 0;  // Every pipeline takes this much for itself.
+  uint64_t matrices = true;               // A kernel that uses simdgroup matrices compiles.
+  uint64_t row_major_matrices = false;    // Lanes hold a matrix row by row, unlike on Apple's GPUs.
+  uint64_t watchdog = 0;  // A command buffer with more dispatches times out. Zero means no limit.
+
+  // Each of these makes one of Metal's functions fail, in the way that Metal would report it.
   uint64_t fail_queue = false;
   uint64_t fail_library = false;
   uint64_t fail_pipeline = false;

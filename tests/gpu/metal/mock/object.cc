@@ -135,7 +135,7 @@ Object* objc_getProtocol(const char*) { return nullptr; }
 
 // objc_msgSend, in message_send.S, calls this to find the method.
 [[gnu::visibility("hidden")]] Implementation metal_mock_look_up(Object* receiver,
-                                                                  Selector selector) {
+                                                                Selector selector) {
   if (receiver && require(Object::is_live(receiver),
                           std::string(selector) + " is sent to a deallocated object")) {
     const Class& type = receiver->type();

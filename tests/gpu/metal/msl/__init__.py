@@ -1,1 +1,1 @@
-"""A stand-in for Apple's compiler: a strict check of MSL, and a build of it for the emulator."""
+"""Stands in for Apple's compiler: checks MSL strictly, and compiles it for the emulator."""

@@ -1,7 +1,8 @@
-"""Rejects what Apple's compiler would, and a little more.
+"""Rejects the source that Apple's compiler would reject, and a little more.
 
-MSL is C++14 with address spaces and without some features. Clang checks the first part, given the
-stand-in library, and the rules below find the rest in its syntax tree.
+MSL is C++14 with address spaces added and some features removed. Clang checks the C++ and most uses
+of address spaces, against the stand-in for Metal's library. The rules in this module find the
+remaining faults in clang's syntax tree.
 """
 
 import dataclasses
@@ -9,11 +10,12 @@ import functools
 import re
 import subprocess
 from collections.abc import Iterator
+from pathlib import Path
 
 from tests.gpu.metal import paths
 from tests.gpu.metal.msl.tree import Node, Tree
 
-LANGUAGE = [
+_LANGUAGE = [
     *("-x", "c++", "-std=c++14", "-fsigned-char", "-fno-exceptions", "-fno-rtti"),
     *("-nostdinc", "-isystem", str(paths.HERE / "msl"), "-fno-color-diagnostics"),
     *("-Xclang", "-cl-single-precision-constant"),
@@ -21,10 +23,11 @@ LANGUAGE = [
 _STRICT = [
     *("-target", "nvptx64", "-pedantic-errors", "-Werror=return-type", "-Werror=unknown-pragmas"),
     *("-Wno-ignored-attributes", "-Wno-noderef", "-Wno-duplicate-decl-specifier"),
-    "-Wno-keyword-macro",  # an error only because of -pedantic-errors
+    "-Wno-keyword-macro",  # -pedantic-errors would make this warning an error.
 ]
 
-# Specification 5.2.1 and 5.2.3.6. Grids are one-dimensional, so positions are scalars.
+# These come from sections 5.2.1 and 5.2.3.6 of the MSL specification. The kernels' grids are
+# one-dimensional, so their positions are scalars.
 _SLOTS = {"buffer": 31, "threadgroup": 31}
 _POSITIONS = {
     "thread_position_in_grid",
@@ -65,39 +68,43 @@ class InvalidMSL(Exception):
 @dataclasses.dataclass(frozen=True)
 class Parameter:
     name: str
-    attribute: str  # "buffer", "threadgroup" or a position
+    attribute: str  # This is "buffer", "threadgroup" or the name of a position.
     index: int
-    space: str  # that it points into, if any
+    space: str  # This is the address space that it points into, or empty if it is not a pointer.
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     name: str
     parameters: tuple[Parameter, ...]
-    max_threads: int = 0  # in a group, if it declares that (specification 5.1.3)
-    calls: tuple[str, ...] = ()  # the text's functions that the compiler need not inline
+    max_threads: int = 0  # The kernel may declare a largest group (specification 5.1.3).
+    calls: tuple[str, ...] = ()  # The compiler is not forced to inline these functions.
+
+
+def zig(*arguments: str | Path, stdin: str = "") -> str:
+    """Runs one of zig's tools, and returns its output or raises its errors."""
+    result = subprocess.run([paths.zig(), *arguments], input=stdin, capture_output=True, text=True)
+    if result.returncode:
+        raise InvalidMSL(_readable(result.stderr))
+    return result.stdout
+
+
+def clang(*flags: str | Path, source: str) -> str:
+    """Runs clang on the source, with the dialect and the library of MSL."""
+    return zig("clang", *_LANGUAGE, *flags, "-", stdin=source)
 
 
 def as_cpp(text: str) -> str:
-    """Turns MSL's attributes, which clang would drop, into annotations, which it keeps."""
+    """Rewrites MSL's attributes, which clang would drop, as annotations, which it keeps."""
     text = _BOUNDED_KERNEL.sub(r'[[kernel]] __attribute__((annotate("\1", \2)))', text)
     return _ATTRIBUTE.sub(r'__attribute__((annotate("\1")))', text)
 
 
 def check(text: str) -> Kernel:
     """Returns the signature of the text's one kernel, or raises InvalidMSL."""
-    # The tree shows only what `auto` was deduced to be, so mark it.
+    # The tree shows only the type that `auto` was deduced as, so each `auto` gets an annotation.
     source = re.sub(r"\bauto(?= \w+ =)", "auto [[auto]]", text)
-    clang = subprocess.run(
-        [paths.zig(), "clang", *LANGUAGE, *_STRICT, "-fsyntax-only", "-Xclang", "-ast-dump", "-"],
-        input=as_cpp(source),
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    if clang.returncode:
-        raise InvalidMSL(_readable(clang.stderr))
-    dump = clang.stdout
+    dump = clang(*_STRICT, "-fsyntax-only", "-Xclang", "-ast-dump", source=as_cpp(source))
     start = dump.find("__end_of_library")
     if start < 0:
         raise InvalidMSL("error: the text does not include <metal_stdlib>")
@@ -136,7 +143,7 @@ def _readable(message: str) -> str:
 
 
 def _space(type_: str) -> str:
-    """The address space of an object of this type, or of what it points to."""
+    """Returns the address space of an object of this type, or of what the type points to."""
     match = re.search(r"\b(device|threadgroup|constant)\b", _readable(type_))
     return match[1] if match else "thread"
 
@@ -198,7 +205,7 @@ def _lacks_a_space(type_: str) -> bool:
 
 
 def _is_deduced(node: Node) -> bool:
-    """Whether the compiler wrote this type. A template's own text is checked where it stands."""
+    """Whether the compiler deduced this type. The template that it came from is checked itself."""
     return "auto" in node.annotations or any(
         "implicit_instantiation" in outer.text for outer in node.lineage()
     )
@@ -221,11 +228,11 @@ def _conversion_faults(node: Node) -> Iterator[str]:
 
 
 def _is_copied(operand: Node) -> bool:
-    """Whether this is an operand of a struct's own copy or assignment, which take any space."""
+    """Whether a struct's implicit copy or assignment takes this operand. Both take any space."""
     user = next(outer for outer in operand.lineage() if outer.kind != "ImplicitCastExpr")
     if user.kind == "CXXOperatorCallExpr":
         return user.text.endswith("'='") and "noexcept" in user.children()[0].type
-    # `noexcept` is not MSL, so only members that the compiler adds have it.
+    # MSL has no `noexcept`, so a member that has it was added by the compiler.
     return user.kind == "CXXConstructExpr" and "noexcept" in user.text
 
 

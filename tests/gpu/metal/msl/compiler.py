@@ -1,26 +1,25 @@
-"""Compiles a kernel's text for the emulator."""
+"""Compiles a kernel's source into a shared library that the emulator can run."""
 
 import os
-import subprocess
 import tempfile
 from pathlib import Path
 
 from tests.gpu.metal import paths
 from tests.gpu.metal.msl import check
 
-# Unoptimised code builds several times faster, and keeps every access and call that the text has.
-# The sanitizers' calls go to emulator/hooks.cc, not to their usual libraries.
+# Unoptimised code compiles several times faster, and keeps every access and call in the source. The
+# calls that the sanitizers insert go to emulator/hooks.cc instead of their usual libraries.
 _INSTRUMENTED = [
     *("-O0", "-w", "-fPIC", "-fno-plt", "-fvisibility=hidden", "-fno-omit-frame-pointer"),
     "-fstrict-flex-arrays=3",
-    "-Dalways_inline=",  # which clang obeys even here
+    "-Dalways_inline=",  # Clang would otherwise obey this attribute even at -O0.
     "-ftrivial-auto-var-init=pattern",
     "-fsanitize=thread,array-bounds,integer-divide-by-zero,shift-exponent",
     "-fsanitize=signed-integer-overflow,float-cast-overflow",
     "-fno-sanitize-thread-func-entry-exit",
     *("-mllvm", "-tsan-instrument-read-before-write"),
 ]
-# Metal fuses a multiply and an add within a statement, as clang does where the CPU can.
+# Metal fuses a multiply and an add within one statement. Clang does the same if the CPU has FMA.
 _MACHINE = {"x86_64": ["-mfma", "-mf16c"], "aarch64": []}
 
 
@@ -40,8 +39,7 @@ def compile_object(text: str, output: Path, machine: str, *options: str) -> None
     )
     target = ["-target", f"{machine}-linux-gnu", *_MACHINE[machine]]
     entry = ["-I", paths.ROOT, "-include", "tests/gpu/metal/emulator/entry.h"]
-    flags = [*check.LANGUAGE, *_INSTRUMENTED, *target, *entry, *options]
-    _zig("clang", *flags, "-c", "-", "-o", output, stdin=source)
+    check.clang(*_INSTRUMENTED, *target, *entry, *options, "-c", "-o", output, source=source)
 
 
 def compile_library(text: str, output: Path, *options: str) -> None:
@@ -49,12 +47,6 @@ def compile_library(text: str, output: Path, *options: str) -> None:
     with tempfile.TemporaryDirectory(dir=output.parent) as folder:
         code, library = Path(folder, "kernel.o"), Path(folder, "kernel.so")
         compile_object(text, code, os.uname().machine, *options)
-        _zig("ld.lld", "-shared", "-z", "now", code, "-o", library)
-        # Renaming is atomic, so processes that race to build one text each see a whole file.
+        check.zig("ld.lld", "-shared", "-z", "now", code, "-o", library)
+        # Renaming is atomic, so processes that build one kernel at once never see a partial file.
         library.replace(output)
-
-
-def _zig(*arguments: str | Path, stdin: str = "") -> None:
-    result = subprocess.run([paths.zig(), *arguments], input=stdin, text=True, capture_output=True)
-    if result.returncode:
-        raise check.InvalidMSL(result.stderr)

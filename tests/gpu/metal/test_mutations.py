@@ -130,7 +130,7 @@ ATTENTION_MUTATIONS = {
 }
 
 TOP_K_MUTATIONS = {
-    "a batch of top_k that repeats the last one's smallest entry": (
+    "an entry of top_k repeated in the next batch": (
         "kernels/top_k/select.h",
         r"(Gather\{self\.storage\}\)) - 1",
         r"\1",

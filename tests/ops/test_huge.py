@@ -6,15 +6,12 @@ import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.compat import enable_x64
-from tests import reference_fill
+from jax_metal_ops._src.cases import oracles
+from tests.backends import enable_x64, on_primary_backends
 
 
 @pytest.fixture
 def run(backend):
-    if backend.is_emulated or backend.name == "xla" or backend.instruction_set == "baseline":
-        pytest.skip("too slow at this size")
-
     def run(function, x, **options):
         with backend.expecting_kernels():
             return jax.block_until_ready(function(x, **options, implementation=backend.name))
@@ -23,14 +20,16 @@ def run(backend):
         yield run
 
 
-def test_an_axis_past_2_to_the_32_lowers():
+def test_an_axis_past_2_to_the_32_lowers(on_the_cpu):
+    x = jax.ShapeDtypeStruct((2**32 + 64,), np.uint8)
     with enable_x64(True):
-        lowered = jax.jit(jmo.argmax).lower(jax.ShapeDtypeStruct((2**32 + 64,), np.uint8))
+        lowered = jax.jit(lambda x: jmo.argmax(x, implementation="cpu")).lower(x)
     assert "jax_metal_ops_reduce" in lowered.as_text()
 
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("huge")
+@on_primary_backends
 class TestHuge:
     @pytest.mark.parametrize("power", [31, 32])
     def test_one_long_line(self, run, power):
@@ -76,5 +75,5 @@ class TestHuge:
         words, count = np.uint32([1, 2]), 2**33 + 7
         x = run(jmo.random.randint, words, shape=(count,), minval=0, maxval=16, dtype="uint4")
         low_key = np.asarray(jax.random.split(words)[1])
-        expected = reference_fill.bits(low_key, reference_fill.indices((99,), count - 99), 32) % 16
+        expected = oracles.bits(low_key, oracles.indices((99,), count - 99), 32) % 16
         np.testing.assert_array_equal(jax.jit(lambda x: x[-99:].astype(int))(x), expected)

@@ -5,23 +5,21 @@ import re
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 
 from tests import conda
+from tests.commands import ROOT
 
-ROOT = Path(__file__).parents[2]
 
-
-@pytest.mark.install
+@pytest.mark.target(name="install")
 def test_a_wheel_from_an_sdist_runs_with_no_compiler(tmp_path):
     def run(*command, **options):
         return subprocess.run(
             command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True, **options
         )
 
-    # Asked for neither, `build` makes the sdist and then the wheel from it.
+    # By default, `build` makes the sdist and then builds the wheel from it.
     quickly = "-Ccmake.define.JMO_UNOPTIMIZED_KERNELS=ON"
     run(sys.executable, "-m", "build", quickly, "--outdir", tmp_path, ROOT)
     [wheel] = tmp_path.glob("*.whl")
@@ -45,7 +43,7 @@ def test_a_wheel_from_an_sdist_runs_with_no_compiler(tmp_path):
     assert ("metal: not available" in report) == (sys.platform != "darwin")
 
 
-@pytest.mark.cross
+@pytest.mark.target(name="cross")
 def test_a_macs_own_python_is_told_which_one_it_needs():
     python = conda.environment("python3.9", "python=3.9", "pip") / "bin" / "python"
     result = subprocess.run([python, "-m", "pip", "install", ROOT], capture_output=True, text=True)

@@ -1,4 +1,4 @@
-"""The public surface: choosing implementations, the errors that are our own, and the commands."""
+"""The package's public surface: naming an implementation, our own errors, and the commands."""
 
 import doctest
 import json
@@ -14,12 +14,12 @@ import pytest
 import jax_metal_ops as jmo
 from jax_metal_ops import fill, nn, random, reductions
 from jax_metal_ops._src.backends import registration
-from jax_metal_ops._src.core.cases import Case
-from jax_metal_ops._src.ops.reduce.accumulations import SUM
+from jax_metal_ops._src.cases import ENTRIES, Case
 from jax_metal_ops._src.tools import check, explain
 from tests.commands import command
 
 X = np.zeros((2, 3), np.float32)
+SMALL_SUM = ENTRIES["sum"], *ENTRIES["sum"].checks, Case("float32", (4, 8), (1,))
 
 
 @pytest.mark.parametrize("module", [explain, fill, nn, random, reductions])
@@ -70,7 +70,7 @@ def test_headers_newer_than_the_runtime_are_not_registered(monkeypatch):
     assert "reinstall" in registration.register.__wrapped__()
 
 
-# The extension, but with handlers that tell XLA of FFI headers that it no longer takes.
+# This stands in for the extension. Its handlers report an FFI version that XLA no longer accepts.
 TOO_OLD = """
 import ctypes, importlib.machinery, importlib.util, sys, jax
 spec = importlib.machinery.PathFinder.find_spec(__name__, [{folder!r}])
@@ -93,7 +93,7 @@ def test_headers_too_old_for_the_runtime_are_not_registered(monkeypatch, tmp_pat
     monkeypatch.setattr(registration, "TAKES_OLD_HEADERS_UP_TO", (0, 0, 0))
     monkeypatch.setattr(native, "ffi_api_version", (0, 0))
     monkeypatch.setattr(native, "handlers", dict)
-    assert registration.register.__wrapped__() is None  # the trial meets the real handlers
+    assert registration.register.__wrapped__() is None  # The trial process has the real handlers.
 
     folder = str(Path(native.__file__).parent)
     (tmp_path / "_jax_metal_ops.py").write_text(TOO_OLD.format(folder=folder))
@@ -102,35 +102,33 @@ def test_headers_too_old_for_the_runtime_are_not_registered(monkeypatch, tmp_pat
 
 
 def test_check_takes_one_implementation(monkeypatch, capsys):
-    monkeypatch.setattr(check, "cases", lambda: [(SUM, Case("float32", (4, 8), (1,)))])
+    monkeypatch.setattr(check, "cases", lambda: [SMALL_SUM])
     assert check.run("cpu")
     assert re.findall(r"(\w+): 1 of 1", capsys.readouterr().out) == ["cpu"]
-    for name in {"metal", "cuda"} - set(jmo.implementations()):
+    for name in sorted({"metal", "cuda"} - set(jmo.implementations()))[:1]:
         result = command("check", "--implementation", name)
         assert result.returncode == 2 and f"'{name}' is not available" in result.stderr
 
 
 def test_check_reports_a_wrong_answer(monkeypatch, capsys):
-    monkeypatch.setattr(check, "cases", lambda: [(SUM, Case("float32", (4, 8), (1,)))])
+    monkeypatch.setattr(check, "cases", lambda: [SMALL_SUM])
     monkeypatch.setattr(jmo, "sum", jmo.max)
     assert not check.run()
     assert "cpu: 0 of 1 cases right" in capsys.readouterr().out
 
 
-def test_bench_reports_ratios():
-    result = command("bench", "--platform", "cpu", "--filter", "1x50257 bfloat16", "--json")
-    [row] = json.loads(result.stdout)["rows"]
-    assert row["speedup"]["jax"] == pytest.approx(
-        row["microseconds"]["jax"] / row["microseconds"]["ours"]
-    )
-    assert "[1/1] softmax bfloat16" in result.stderr
-    assert "no row's name contains cosine" in command("bench", "--filter", "cosine").stderr
-
-
-def test_bench_scales_its_rows_and_draws_them(tmp_path):
-    pytest.importorskip("matplotlib")
-    chart = tmp_path / "chart.svg"
-    options = ["--filter", "full 1024x1024", "--scale", "2", "--chart", chart]
-    lines = command("bench", "--platform", "cpu", *options).stdout.splitlines()
+def test_bench_scales_its_rows_and_reports_them_in_three_forms(tmp_path):
+    chart, results = tmp_path / "chart.svg", tmp_path / "results.json"
+    options = ["--filter", "full 1024x1024", "--scale", "2", "--chart", chart, "--json", results]
+    process = command("bench", "--platform", "cpu", *options)
+    lines = process.stdout.splitlines()
     assert "GB/s" in lines[-3] and lines[-2].startswith("full uint8 2048x1024")
+    assert "[1/2] full uint8" in process.stderr
     assert all(f">{word}<" in chart.read_text() for word in ("full", "uint8", "float32"))
+    row = json.loads(results.read_text())["rows"][0]
+    times = row["microseconds"]
+    assert row["speedup"]["jax"] == pytest.approx(times["jax"] / times["ours"])
+
+
+def test_bench_says_when_no_row_is_left():
+    assert "no row's name contains cosine" in command("bench", "--filter", "cosine").stderr

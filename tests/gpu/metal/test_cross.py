@@ -12,7 +12,10 @@ import pytest
 from tests import conda
 from tests.gpu.metal import build, paths
 
-pytestmark = [pytest.mark.cross, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")]
+pytestmark = [
+    pytest.mark.target(name="cross"),
+    pytest.mark.skipif(sys.platform != "linux", reason="needs Linux"),
+]
 
 FOLDER = paths.BUILD / "macos"
 # With this macro, libc++'s headers use only what macOS 14 has, as they do under Apple's compiler.

@@ -1,9 +1,9 @@
-"""The oracle is JAX's attention, wherever every query has a live key."""
+"""The oracle agrees with JAX's attention, as long as every query sees some key."""
 
 import jax
 import numpy as np
 
-from jax_metal_ops._src.ops.attention import oracle
+from jax_metal_ops._src.cases.attention import oracle
 from tests import data
 
 

@@ -1,4 +1,4 @@
-"""full, zeros, ones, sequence, trig and sparsify."""
+"""The fills that draw no random numbers: full, zeros, ones, sequence, trig and sparsify."""
 
 from functools import partial
 
@@ -7,20 +7,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
-from tests import data, plans, reference_fill
-from tests.reference import OPS, assert_close, assert_same_bits
-from tests.reference_fill import indices
+from jax_metal_ops._src.cases import oracles
+from jax_metal_ops._src.cases.oracles import indices
+from jax_metal_ops._src.core.op import DEFINED
+from tests import data, plans
+from tests.backends import enable_x64, on_primary_backends
+from tests.reference import assert_close, assert_same_bits
 from tests.strategies import LENGTHS
 
-DTYPES = ["bool", *data.INTEGERS, *data.FLOATS, "float64"]
 
-
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", data.DTYPES)
 def test_full_of_a_traced_value(backend, dtype):
     value = data.values((), dtype, seed=2)[()]
     with backend.holding(dtype):
@@ -93,6 +94,7 @@ def test_full_is_jaxs(backend, shape, value, dtype):
 @pytest.mark.parametrize("name", ["zeros", "ones"])
 @pytest.mark.parametrize("dtype", [None, int, bool, "complex64", "float8_e4m3fn"])
 @pytest.mark.parametrize("shape", [(), (0, 3), (2, 3)])
+@pytest.mark.usefixtures("kernels_by_default")
 def test_zeros_and_ones_are_jaxs(name, shape, dtype):
     actual, expected = (getattr(module, name)(shape, dtype) for module in (jmo, jnp))
     assert not actual.weak_type
@@ -127,11 +129,12 @@ def test_f64_without_x64_warns_as_jax_does():
         (-(2**62), 2**51 + 1, "int64"),
     ],
 )
+@pytest.mark.real_xla
 def test_a_sequence_is_rounded_once(backend, start, step, dtype):
     length = 3001 if backend.is_emulated else 10**6
     with backend.holding(dtype):
         actual = backend.run(partial(jmo.sequence, length, start, step, dtype=dtype))
-    expected = reference_fill.sequence(indices((length,)), start, step)
+    expected = oracles.sequence(indices((length,)), start, step)
     if dtype == "float64":
         return assert_close(actual, expected, ulps=1)
     if not jnp.issubdtype(actual.dtype, jnp.floating):
@@ -144,7 +147,7 @@ def test_a_sequence_is_rounded_once(backend, start, step, dtype):
     assert ((actual == low) | (actual == high)).all()
 
 
-def test_a_half_sequence_is_not_rounded_through_f32(backend):
+def test_an_f16_sequence_is_not_rounded_through_f32(backend):
     """Each value lies just off a tie between two f16, and f32 would round it onto the tie."""
     actual = backend.run(partial(jmo.sequence, 8, 2049 + 2**-20, 2.0, dtype="float16"))
     np.testing.assert_array_equal(actual, 2050 + 2 * np.arange(8))
@@ -192,7 +195,7 @@ def test_a_python_integer_past_int32_beside_a_traced_one(backend):
     assert (backend.run(function, np.uint32(2**31)) - 2**31).tolist() == [0, 1, 2, 0]
 
 
-@settings(max_examples=40)
+@on_primary_backends
 @given(
     st.sampled_from([0, -(2**31), 2**31, 2**32, -(2**63), 2**63, 2**70]),
     st.sampled_from([1, -1, 2**30, -(2**31), 2**33, 2**65]),
@@ -200,7 +203,7 @@ def test_a_python_integer_past_int32_beside_a_traced_one(backend):
     st.sets(st.sampled_from(["start", "step", "stop"]), min_size=1),
     st.booleans(),
 )
-def test_a_cycle_of_any_integers(near, step, steps, traced, x64):
+def test_a_cycle_of_any_integers(backend, near, step, steps, traced, x64):
     numbers = dict(start=near - 2, step=step, stop=near - 2 + steps * step + step // 2 * (step > 0))
     kinds = [np.int32, np.uint32, *[np.int64, np.uint64] * x64]
     arrays = {
@@ -209,10 +212,8 @@ def test_a_cycle_of_any_integers(near, step, steps, traced, x64):
         for name in traced
         if np.iinfo(kind).min <= numbers[name] <= np.iinfo(kind).max
     }
-    with compat.enable_x64(x64):
-        actual = jax.jit(lambda arrays: jmo.sequence(12, **numbers | arrays, dtype="uint32"))(
-            arrays
-        )
+    with enable_x64(x64):
+        actual = backend.run(partial(jmo.sequence, 12), **numbers | arrays, dtype="uint32")
     assert actual.tolist() == [(near - 2 + i % (steps + 1) * step) % 2**32 for i in range(12)]
 
 
@@ -225,7 +226,7 @@ def test_a_decimal_sequence_passes_through_zero(backend):
 def test_trig(backend, fn, absolute, dtype):
     with backend.holding(dtype):
         actual = backend.run(partial(jmo.trig, (3, 401), fn, absolute=absolute, dtype=dtype))
-    assert_close(actual, reference_fill.trig(indices((3, 401)), fn, absolute), ulps=3)
+    assert_close(actual, oracles.trig(indices((3, 401)), fn, absolute), ulps=3)
 
 
 @pytest.mark.parametrize("first", [2**24 - 500, 2**32 - 501, 5371151992734 - 500])
@@ -234,15 +235,16 @@ def test_indices_are_64_bits(backend, first):
     i = indices((1203,), first)
 
     def run(op, dtype, *fields):
-        return backend.run(partial(OPS[op].run, i.shape, np.dtype(dtype), [first, *fields]))
+        [fill] = (each for each in DEFINED if each.name == op)
+        return backend.run(partial(fill.run, i.shape, np.dtype(dtype), [first, *fields]))
 
-    expected = reference_fill.trig(i, "sin")
+    expected = oracles.trig(i, "sin")
     assert_close(run("trig", "float32", 1, 0), expected, ulps=3, scale=1e-8)
     half = np.float32(0.5), np.float32(0)
     assert_close(run("sequence", "float32", 0, half, -1), i / 2, ulps=0.5)
     assert_close(run("sequence", "int32", 0, 1, 996), i % np.uint64(997))
     key = np.uint32(7), np.uint32(9)
-    expected = reference_fill.unit(key, i, np.float32)
+    expected = oracles.unit(key, i, np.float32)
     assert_same_bits(run("uniform", "float32", key, 0, np.float32(1), 0), np.float32(expected))
 
 
@@ -251,7 +253,7 @@ def test_sparsify(backend, dtype):
     x = data.values((7, 149), dtype)
     with backend.holding(dtype):
         actual = backend.run(jmo.sparsify, x, start=np.int32(-3))
-    assert_same_bits(actual, reference_fill.sparsify(indices(x.shape, 37), x))
+    assert_same_bits(actual, oracles.sparsify(indices(x.shape, 37), x))
 
 
 def test_sparsify_drops_nan_and_keeps_bits(backend):
@@ -260,11 +262,12 @@ def test_sparsify_drops_nan_and_keeps_bits(backend):
     assert_same_bits(backend.run(jmo.sparsify, x), expected)
 
 
+@on_primary_backends
 @given(st.lists(st.integers(0, 9), max_size=3), st.integers(-(2**70), 2**70))
-def test_sparsify_at_any_shape_and_start(shape, start):
+def test_sparsify_at_any_shape_and_start(backend, shape, start):
     x = data.values(shape)
-    expected = reference_fill.sparsify(indices(shape, start % 40), x)
-    assert_same_bits(jmo.sparsify(x, start=start), expected)
+    expected = oracles.sparsify(indices(shape, start % 40), x)
+    assert_same_bits(jmo.sparsify(x, start=start, implementation=backend.name), expected)
 
 
 @pytest.mark.parametrize("length", [1, 3, 64, 69, 2501])
@@ -282,11 +285,9 @@ def test_vmap_starts_each_index_again(backend, length):
     actual = backend.run(lambda *a, **k: jax.vmap(partial(function, **k), (0, 1))(*a), starts, x)
     for row, start in enumerate(starts):
         i = indices((length,))
-        assert_close(actual[0][row], reference_fill.sequence(i, int(start), 2, 7))
-        assert_same_bits(
-            actual[1][row], reference_fill.sparsify(i + np.uint64(start % 40), x[:, row])
-        )
-        assert_same_bits(actual[2][row], reference_fill.sparsify(i, x[:, row]))
+        assert_close(actual[0][row], oracles.sequence(i, int(start), 2, 7))
+        assert_same_bits(actual[1][row], oracles.sparsify(i + np.uint64(start % 40), x[:, row]))
+        assert_same_bits(actual[2][row], oracles.sparsify(i, x[:, row]))
 
 
 def test_derivatives():
@@ -294,7 +295,7 @@ def test_derivatives():
     j = np.arange(12).reshape(2, 6) % 5
 
     def gradient(function, at):
-        return jax.grad(lambda v: (function(v) ** 2 * weights).sum() / 2)(at)
+        return jax.jit(jax.grad(lambda v: (function(v) ** 2 * weights).sum() / 2))(at)
 
     assert_close(gradient(partial(jmo.full, (2, 6)), 3.0), 3 * weights.sum(), scale=10)
     column = np.float32([[1], [2]])
@@ -302,9 +303,9 @@ def test_derivatives():
     assert_close(gradient(partial(jmo.full, (2, 6)), column), expected, scale=10)
     line = gradient(lambda v: jmo.sequence((2, 6), v[0], v[1], stop=9.5), np.float32([1, 2]))
     assert_close(line, [((1 + 2 * j) * weights * slope).sum() for slope in (1, j)], scale=100)
-    expected = reference_fill.sparsify(indices((2, 6)), weights * weights)
+    expected = oracles.sparsify(indices((2, 6)), weights * weights)
     assert_close(gradient(jmo.sparsify, weights), expected)
-    assert jax.hessian(lambda v: (jmo.full(4, v) ** 3).sum())(2.0) == 48
+    assert jax.jit(jax.hessian(lambda v: (jmo.full(4, v) ** 3).sum()))(2.0) == 48
 
 
 def test_full_and_sparsify_are_linear():
@@ -318,7 +319,7 @@ def test_full_and_sparsify_are_linear():
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("dtype", ["int32", "uint8"])
-def test_they_are_linear_in_integers_too(dtype, wrap):
+def test_full_and_sparsify_are_linear_in_integers_too(dtype, wrap):
     g = np.ones((2, 4), dtype)
     for value, expected in ((g[0, 0], 8), (g[0], [2] * 4), (g[:, :1], [[4], [4]])):
         [pulled] = jax.linear_transpose(wrap(partial(jmo.full, g.shape)), value)(g)
@@ -339,20 +340,23 @@ def test_vmap_of_full(backend):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda key: jmo.full(2**20, 1.5),
-        lambda key: jmo.sequence(2**20, stop=9),
-        lambda key: jmo.trig(2**20),
-        lambda key: jmo.random.uniform(key, (2**20,), "bfloat16", -3, 3),
-        lambda key: jmo.random.normal(key, (2**20,), stddev=4, integer_valued=True),
-        lambda key: jmo.random.randint(key, (2**20,), 0, 9, "int8"),
+        lambda key, **k: jmo.full(2**20, 1.5, **k),
+        lambda key, **k: jmo.sequence(2**20, stop=9, **k),
+        lambda key, **k: jmo.trig(2**20, **k),
+        lambda key, **k: jmo.random.uniform(key, (2**20,), "bfloat16", -3, 3, **k),
+        lambda key, **k: jmo.random.normal(key, (2**20,), stddev=4, integer_valued=True, **k),
+        lambda key, **k: jmo.random.randint(key, (2**20,), 0, 9, "int8", **k),
         pytest.param(
-            lambda key: jmo.random.randint(key, (1001, 999), 0, 9, "uint4"),
+            lambda key, **k: jmo.random.randint(key, (1001, 999), 0, 9, "uint4", **k),
             marks=pytest.mark.skipif(not compat.FFI_TAKES_NIBBLES, reason="it goes through int8"),
         ),
     ],
 )
-def test_a_fill_needs_no_memory_but_its_output(function):
-    compiled = jax.jit(function).lower(jax.random.key(0)).compile()
+@on_primary_backends
+def test_a_fill_needs_no_memory_but_its_output(backend, function):
+    compiled = (
+        jax.jit(partial(function, implementation=backend.name)).lower(jax.random.key(0)).compile()
+    )
     assert "jax_metal_ops_fill" in compiled.as_text()
     assert compiled.memory_analysis().temp_size_in_bytes < 8192
 

@@ -1,4 +1,4 @@
-"""linear_cross_entropy on four CPU devices."""
+"""linear_cross_entropy on four CPU devices: its results, and what the devices exchange."""
 
 import functools
 import re
@@ -8,12 +8,12 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_metal_ops as jmo
-from jax_metal_ops._src.ops.loss.linear_cases import oracle
+from jax_metal_ops._src.cases.oracles import linear_cross_entropy as oracle
 from tests.calls import exchanges
 from tests.meshes import kernels, make_mesh, put, run
 from tests.ops.loss.test_linear import assert_near, operands, small_chunks  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("on_the_cpu", "small_chunks")
+pytestmark = pytest.mark.usefixtures("on_the_cpu", "kernels_by_default", "small_chunks")
 X, W, LABELS = operands((4, 44), 8, 30)
 LOSSES, *GRADIENTS = oracle(X, W, LABELS, 1 / LABELS.size)
 
@@ -63,7 +63,7 @@ def test_shard_map():
     assert_near(jax.jit(jax.grad(mapped, (0, 1)))(X, W, LABELS), GRADIENTS)
 
 
-def test_a_saved_program_gathers_no_tokens(mesh):
+def test_an_exported_program_gathers_no_tokens(mesh):
     arrays = put(X, mesh, ("a", "b")), put(W, mesh), put(LABELS, mesh, ("a", "b"))
     exported = jax.export.export(jax.jit(training), platforms=["cpu"])(*arrays)
     actual, text = run(exported.call, *arrays)

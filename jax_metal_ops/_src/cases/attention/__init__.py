@@ -1,0 +1,1 @@
+"""The cases and the oracle of attention."""

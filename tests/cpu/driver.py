@@ -1,6 +1,6 @@
-"""The Python end of driver.cc.
+"""Sends calls to the program in driver.cc, and reads its replies.
 
-Numbers travel as native 64-bit words, and a sequence follows its length.
+Numbers are sent as native 64-bit words, and each sequence is preceded by its length.
 """
 
 import math
@@ -22,13 +22,13 @@ FILLS = ("full", "sequence", "trig", "uniform", "normal", "randint", *MAPS)
 _FAMILIES = dict(softmax=SOFTMAXES, softmax_tangent=TANGENTS, reduce=REDUCTIONS)
 _FAMILIES |= dict(sample=["sample"], fill=[*FILLS, "randint4"])
 _TARGETS = {op: f"jax_metal_ops_{family}" for family, ops in _FAMILIES.items() for op in ops}
-# For each line, where it is not 1.
+# These ops give a number of values for each line that is not one.
 _VALUES = {"argmax": 0, "argmin": 0, "sample": 2, STATISTICS[0]: 2, STATISTICS[1]: 3}
 
 
 @dataclass
 class Call:
-    """A problem and its inputs. The side operands have the rank of `x`.
+    """An op and its inputs. The mask, scale, lengths and settings have the same rank as `x`.
 
     A fill that reads no array takes only its shape and dtype from `x`.
     """
@@ -57,22 +57,22 @@ class Call:
 
 @dataclass
 class Request:
-    """Any family's call, as XLA would make it."""
+    """A call to any family's handler, in the form that XLA would make it."""
 
     target: str
     op: str
     attributes: dict[str, bool | int | float | tuple[int, ...]]
     operands: list[np.ndarray]
-    results: dict[str, tuple]  # the dtype and the shape of each
+    results: dict[str, tuple]  # Each is a dtype and a shape. The driver adds the workspace.
     fused: bool = False
 
 
 @dataclass
 class Reply:
     strategy: str
-    values: np.ndarray  # flat, and empty if the op has none
+    values: np.ndarray  # The values are flattened, and are empty if the op gives none.
     positions: np.ndarray
-    scheduled: int  # tasks given to the pool
+    scheduled: int  # This is the number of tasks that were given to the pool.
 
 
 class Driver:
@@ -86,14 +86,8 @@ class Driver:
         self._process.communicate()
         assert self._process.returncode == 0
 
-    def run(
-        self, call: Call, threads: int = 2, late: bool = False, callers: int = 1, poison: int = 0x5A
-    ) -> Reply:
-        """With `late`, the pool starts its tasks only after the call has returned.
-
-        Several `callers` each make the call at once, and must get the same bits. The results start
-        as bytes of `poison`, so that an element that was never written shows.
-        """
+    def run(self, call: Call, **options) -> Reply:
+        """Makes a call of a softmax, a reduction, a fill or sampling. `send` has the options."""
         kept = tuple(size for axis, size in enumerate(call.x.shape) if axis not in call.axes)
         count = _VALUES.get(call.op, 1)
         reduces = call.op in (*REDUCTIONS, "sample")
@@ -101,7 +95,6 @@ class Driver:
         results = {"values": (call.output, shape)} if count else {}
         if call.op in (*INDEXED, "sample"):
             results["positions"] = call.index, kept
-        results["workspace"] = "uint8", (0,)
         x = None if call.op in (*FILLS, "randint4") and call.op not in MAPS else call.x
         flagged = None if call.mask is None else call.mask.view(bool), call.scale, call.lengths
         operands = [a for a in (x, call.tangent, *flagged, call.settings) if a is not None]
@@ -110,31 +103,33 @@ class Driver:
         for name, operand in zip(("mask", "scale", "lengths"), flagged, strict=True):
             attributes[f"has_{name}"] = operand is not None
         request = Request(_TARGETS[call.op], call.op, attributes, operands, results, call.fused)
-        strategy, written, scheduled = self.send(request, str(call), threads, late, callers, poison)
-        return Reply(
-            strategy,
-            np.frombuffer(written.get("values", b""), call.output),
-            np.frombuffer(written.get("positions", b""), call.index),
-            scheduled,
-        )
+        strategy, written, scheduled = self.send(request, str(call), **options)
+        values, positions = (written.get(k, np.empty(0)).ravel() for k in ("values", "positions"))
+        return Reply(strategy, values, positions, scheduled)
 
     def send(
         self,
         request: Request,
         label: str,
         threads: int = 2,
-        late: bool = False,
+        delayed: bool = False,
         callers: int = 1,
         poison: int = 0x5A,
-    ) -> tuple[str, dict[str, bytes], int]:
-        """Returns the strategy, each result, and how many tasks the pool was given."""
-        message = [_words(threads, late, callers), _text(request.target), _text(request.op)]
+    ) -> tuple[str, dict[str, np.ndarray], int]:
+        """Returns the strategy, the results, and the number of tasks given to the pool.
+
+        A `delayed` pool starts its tasks only after the call has returned. With several `callers`,
+        each makes the call at the same time, and all must get the same bits. The results start as
+        bytes of `poison`, so that an element that is never written stands out.
+        """
+        results = request.results | {"workspace": ("uint8", (0,))}
+        message = [_words(threads, delayed, callers), _text(request.target), _text(request.op)]
         message += [_words(len(request.attributes))]
         message += [_text(name) + _attribute(value) for name, value in request.attributes.items()]
         message += [_words(request.fused, len(request.operands))]
         message += [_array(a.dtype, a.shape, a.tobytes()) for a in request.operands]
-        message += [_words(len(request.results))]
-        for dtype, sizes in request.results.values():
+        message += [_words(len(results))]
+        for dtype, sizes in results.values():
             size = math.prod(sizes) * np.dtype(dtype).itemsize
             size = (size + 1) // 2 if request.op == "randint4" else size
             message += [_array(dtype, sizes, bytes([poison]) * size)]
@@ -142,13 +137,17 @@ class Driver:
         self._process.stdin.flush()
 
         strategy = self._receive(label).decode().removeprefix("cpu/")
-        written = {name: self._receive(label) for name in request.results}
+        written = {}
+        for name, (dtype, shape) in results.items():
+            array = np.frombuffer(self._receive(label), dtype)
+            written[name] = array if request.op == "randint4" else array.reshape(shape)
+        del written["workspace"]
         return strategy, written, *struct.unpack("q", self._receive(label))
 
     def run_with_any_pool(self, call: Call) -> Reply:
-        """Demands that threads get a share of the call, and that they change no bit."""
-        pools = [(0, False), (1, False), (2, False), (7, False), (7, True)]
-        replies = [self.run(call, threads, late) for threads, late in pools]
+        """Checks that the call is shared between threads, and that no pool changes its bits."""
+        replies = [self.run(call, threads=threads) for threads in (0, 1, 2, 7)]
+        replies.append(self.run(call, threads=7, delayed=True))
         assert len({r.values.tobytes() + r.positions.tobytes() for r in replies}) == 1, str(call)
         assert replies[-1].scheduled > 0, str(call)
         return replies[-1]

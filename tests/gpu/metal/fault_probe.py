@@ -1,11 +1,5 @@
-"""Meets a fault in a new process, since the runtime keeps its device, pipelines and warning.
+"""The calls that the tests of faults make in a fresh process."""
 
-Takes the double's settings as JSON, then the op if it is not softmax. It prints what came of each
-call as JSON.
-"""
-
-import json
-import sys
 from collections.abc import Callable
 
 import _jax_metal_ops as native
@@ -13,7 +7,7 @@ import numpy as np
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src.cases.attention import oracle
-from tests.gpu.metal import double
+from tests.gpu.metal import mock
 
 X = np.random.default_rng(0).normal(size=(4, 3000)).astype(np.float32)
 EXPECTED = np.exp(X) / np.exp(X).sum(1, keepdims=True)
@@ -25,7 +19,7 @@ def softmax(implementation: str | None) -> None:
 
 
 def attention(implementation: str | None) -> None:
-    x = X[0, :512].reshape(64, 1, 8)  # the default leaves a much smaller one to XLA
+    x = X[0, :512].reshape(64, 1, 8)  # The default would leave a much smaller array to XLA.
     y = jmo.dot_product_attention(x, x, x, implementation=implementation)
     np.testing.assert_allclose(np.asarray(y), oracle.attention(x, x, x), atol=1e-5)
 
@@ -36,18 +30,18 @@ def metal_calls() -> int:
 
 
 def outcome(op: Callable[[str | None], None], implementation: str | None) -> str:
-    """The implementation that gave the right answer, or the error."""
+    """Returns the name of the implementation that gave the right answer, or else the error."""
     before = metal_calls()
     try:
         op(implementation)
-    except (RuntimeError, ValueError) as error:  # JAX raises the second from a repeated call
+    except (RuntimeError, ValueError) as error:  # JAX raises ValueError when a repeated call fails.
         return str(error)
     return "metal" if metal_calls() > before else "cpu"
 
 
-if __name__ == "__main__":
-    op = attention if sys.argv[2:] == ["attention"] else softmax
-    with double.settings(**json.loads(sys.argv[1])):
+def probe(settings: dict[str, int], op: Callable[[str | None], None] = softmax) -> dict:
+    """Reports the outcomes of calls with the mock's settings changed, and of one afterwards."""
+    with mock.settings(**settings):
         report = {
             "listed": "metal" in jmo.implementations(),
             "named": outcome(op, "metal"),
@@ -55,5 +49,4 @@ if __name__ == "__main__":
         }
         if op is attention:
             report["softmax"] = outcome(softmax, None)
-    report |= {"afterwards": outcome(op, "metal"), "violations": double.take_violations()}
-    print(json.dumps(report))
+    return report | {"afterwards": outcome(op, "metal"), "violations": mock.take_violations()}

@@ -1,4 +1,4 @@
-"""The emulator computes what a GPU would, and stops where a GPU's result is undefined."""
+"""Checks that the emulator computes what a GPU would, and stops where that is undefined."""
 
 import re
 
@@ -6,9 +6,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.gpu.metal import client, double
+from tests.gpu.metal import client, mock
 
-pytestmark = pytest.mark.usefixtures("metal_double")
+pytestmark = pytest.mark.usefixtures("metal_mock")
 
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 DECLARATIONS = """
@@ -32,7 +32,7 @@ INDEX = np.arange(GROUPS * THREADS, dtype=np.uint32)
 
 
 def run(body, private_output=False):
-    """The kernel's output, or the error of its command buffer."""
+    """Returns the kernel's output, or else the error of its command buffer."""
     with client.connect() as metal:
         out = metal.prepare(client.kernel_text(body, DECLARATIONS), INDEX.size)
         if private_output:
@@ -41,7 +41,7 @@ def run(body, private_output=False):
         if metal.finish() == client.COMPLETED:
             return out.copy()
         error = client.describe(client.send(metal.commands, "error"))
-    assert double.take_violations() == [error]
+    assert mock.take_violations() == [error]
     return error
 
 
@@ -62,7 +62,7 @@ RESULTS = {
     "out[i] = as_type<ushort>(bfloat(i * 1.001f));": rounded(ml_dtypes.bfloat16),
     "out[i] = as_type<ushort>(half(i * 1.001f));": rounded(np.float16),
     "out[i] = isnan(bfloat(as_type<float>(0x7f800001 + i)));": np.ones(128),
-    "out[i] = as_type<uint>(as_type<float>(i) * 2.0f);": np.zeros(128),  # subnormals
+    "out[i] = as_type<uint>(as_type<float>(i) * 2.0f);": np.zeros(128),  # Subnormals flush to zero.
     "out[i] = threads + clz(uchar(i)) + 100 * ctz(i) + 10000 * popcount(i);": [
         72 - i.bit_length() + 100 * ((i & -i).bit_length() - 1 if i else 32) + 10000 * i.bit_count()
         for i in range(128)
@@ -82,7 +82,7 @@ def test_computes(body):
     np.testing.assert_array_equal(run(body), RESULTS[body])
 
 
-# The lane that holds each pair of neighbours.
+# On Apple's GPUs, these lanes hold the four pairs of adjacent elements in each row of a matrix.
 APPLE_LANES = [
     [0, 1, 8, 9],
     [2, 3, 10, 11],
@@ -108,7 +108,7 @@ def test_stores_loads_and_multiplies_matrices(row_major):
     def pair(first, second):
         return np.stack(np.broadcast_arrays(first, second), -1).reshape(8, 8)
 
-    with double.settings(row_major_matrices=row_major):
+    with mock.settings(row_major_matrices=row_major):
         stored, product = run(body).view(np.float32).reshape(2, 8, 8)
     np.testing.assert_array_equal(stored, pair(lanes**2, 7))
     np.testing.assert_array_equal(
@@ -167,7 +167,7 @@ FAULTS = {
 @pytest.mark.parametrize("body", FAULTS)
 @pytest.mark.parametrize("seed", range(2))
 def test_finds(body, seed):
-    with double.settings(seed=seed):
+    with mock.settings(seed=seed):
         assert re.search(FAULTS[body], run(body))
 
 
@@ -177,7 +177,7 @@ def test_finds_a_read_of_unwritten_workspace():
 
 
 def test_finds_a_hang():
-    with double.settings(fuel=100_000):
+    with mock.settings(fuel=100_000):
         assert "does not end" in run("while (in[0] == 0) {}")
 
 
@@ -187,7 +187,7 @@ def test_names_the_thread_and_line():
 
 def test_the_seed_orders_groups_and_threads():
     def first_to_run(seed):
-        with double.settings(seed=seed):
+        with mock.settings(seed=seed):
             found = re.search(r"group (\d+).*thread (\d+)", run("in[count] + 0;"), re.DOTALL)
         return int(found[1]), *divmod(int(found[2]), 32)
 

@@ -1,19 +1,21 @@
-"""Rejects what Apple's compiler would, and a little more.
+"""Rejects the source that Apple's compiler would reject, and a little more.
 
-MSL is C++14 with address spaces and without some features. Clang checks the first part, given the
-stand-in library, and the rules below find the rest in its syntax tree.
+MSL is C++14 with address spaces added and some features removed. Clang checks the C++ and most uses
+of address spaces, against the stand-in for Metal's library. The rules in this module find the
+remaining faults in clang's syntax tree.
 """
 
 import dataclasses
+import functools
 import re
 import subprocess
 from collections.abc import Iterator
+from pathlib import Path
 
 from tests.gpu.metal import paths
-from tests.gpu.metal.msl import tree
-from tests.gpu.metal.msl.tree import Node
+from tests.gpu.metal.msl.tree import Node, Tree
 
-LANGUAGE = [
+_LANGUAGE = [
     *("-x", "c++", "-std=c++14", "-fsigned-char", "-fno-exceptions", "-fno-rtti"),
     *("-nostdinc", "-isystem", str(paths.HERE / "msl"), "-fno-color-diagnostics"),
     *("-Xclang", "-cl-single-precision-constant"),
@@ -21,10 +23,11 @@ LANGUAGE = [
 _STRICT = [
     *("-target", "nvptx64", "-pedantic-errors", "-Werror=return-type", "-Werror=unknown-pragmas"),
     *("-Wno-ignored-attributes", "-Wno-noderef", "-Wno-duplicate-decl-specifier"),
-    "-Wno-keyword-macro",  # an error only because of -pedantic-errors
+    "-Wno-keyword-macro",  # -pedantic-errors would make this warning an error.
 ]
 
-# Specification 5.2.1 and 5.2.3.6. Grids are one-dimensional, so positions are scalars.
+# These come from sections 5.2.1 and 5.2.3.6 of the MSL specification. The kernels' grids are
+# one-dimensional, so their positions are scalars.
 _SLOTS = {"buffer": 31, "threadgroup": 31}
 _POSITIONS = {
     "thread_position_in_grid",
@@ -46,6 +49,16 @@ _FUNCTIONS = {"FunctionDecl", "CXXMethodDecl", "CXXConstructorDecl", "CXXConvers
 _CASTS = {f"{kind}CastExpr" for kind in ("CStyle", "CXXFunctional", "CXXStatic", "CXXReinterpret")}
 _TYPED = {"VarDecl", "ParmVarDecl", "FieldDecl", "TypeAliasDecl", "TypedefDecl"}
 _TYPED |= _CASTS | _FUNCTIONS
+# Applying the rules to every node would take as long as clang does. So they see only the lines of
+# the tree that match one of these patterns, and a new rule may need a new pattern.
+_SUSPECTS = [
+    *(f"{kind} " for kind in sorted({"VarDecl", *_FUNCTIONS, *_CASTS})),
+    "(?:LambdaExpr|CXXDeleteExpr|AnnotateAttr|public|protected|private) ",
+    "(?:ParmVar|Field|TypeAlias|Typedef)Decl [^'\n]*'.*(?:[*&]|long long|__int128|_t\\b)",
+    "(?:Integer|Floating)Literal .*long (?:long|double)",
+    "ImplicitCastExpr .*<(?:AddressSpaceConversion|FloatingCast|IntegralToFloating)>",
+    "TemplateArgument .*address_space",
+]
 
 
 class InvalidMSL(Exception):
@@ -55,68 +68,73 @@ class InvalidMSL(Exception):
 @dataclasses.dataclass(frozen=True)
 class Parameter:
     name: str
-    attribute: str  # "buffer", "threadgroup" or a position
+    attribute: str  # This is "buffer", "threadgroup" or the name of a position.
     index: int
-    space: str  # that it points into, if any
+    space: str  # This is the address space that it points into, or empty if it is not a pointer.
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     name: str
     parameters: tuple[Parameter, ...]
-    max_threads: int = 0  # in a group, if it declares that (specification 5.1.3)
-    calls: tuple[str, ...] = ()  # the text's functions that the compiler need not inline
+    max_threads: int = 0  # The kernel may declare a largest group (specification 5.1.3).
+    calls: tuple[str, ...] = ()  # The compiler is not forced to inline these functions.
+
+
+def zig(*arguments: str | Path, stdin: str = "") -> str:
+    """Runs one of zig's tools, and returns its output or raises its errors."""
+    result = subprocess.run([paths.zig(), *arguments], input=stdin, capture_output=True, text=True)
+    if result.returncode:
+        raise InvalidMSL(_readable(result.stderr))
+    return result.stdout
+
+
+def clang(*flags: str | Path, source: str) -> str:
+    """Runs clang on the source, with the dialect and the library of MSL."""
+    return zig("clang", *_LANGUAGE, *flags, "-", stdin=source)
 
 
 def as_cpp(text: str) -> str:
-    """Turns MSL's attributes, which clang would drop, into annotations, which it keeps."""
+    """Rewrites MSL's attributes, which clang would drop, as annotations, which it keeps."""
     text = _BOUNDED_KERNEL.sub(r'[[kernel]] __attribute__((annotate("\1", \2)))', text)
     return _ATTRIBUTE.sub(r'__attribute__((annotate("\1")))', text)
 
 
 def check(text: str) -> Kernel:
     """Returns the signature of the text's one kernel, or raises InvalidMSL."""
-    # The tree shows only what `auto` was deduced to be, so mark it.
+    # The tree shows only the type that `auto` was deduced as, so each `auto` gets an annotation.
     source = re.sub(r"\bauto(?= \w+ =)", "auto [[auto]]", text)
-    clang = subprocess.run(
-        [paths.zig(), "clang", *LANGUAGE, *_STRICT, "-fsyntax-only", "-Xclang", "-ast-dump", "-"],
-        input=as_cpp(source),
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    if clang.returncode:
-        raise InvalidMSL(_readable(clang.stderr))
-    dump = clang.stdout
+    dump = clang(*_STRICT, "-fsyntax-only", "-Xclang", "-ast-dump", source=as_cpp(source))
     start = dump.find("__end_of_library")
     if start < 0:
         raise InvalidMSL("error: the text does not include <metal_stdlib>")
 
-    nodes = tree.parse(dump, start)
-    kernels = [node for node in nodes if node.kind in _FUNCTIONS and "kernel" in node.annotations]
-    if len(kernels) != 1 or kernels[0].parent:
+    nodes = Tree(dump).find("|".join(_SUSPECTS), start)
+    kernels = [n.parent for n in nodes if n.kind == "AnnotateAttr" and '"kernel"' in n.text]
+    if len(kernels) != 1 or kernels[0].parent or kernels[0].kind != "FunctionDecl":
         raise InvalidMSL("error: the text must have one [[kernel]], a plain global function")
+    (kernel,) = kernels
 
     faults = [(node, fault) for node in nodes for fault in _language_faults(node)]
-    faults += _signature_faults(kernels[0])
+    faults = [(node, fault) for node, fault in faults if not node.is_implicit()]
+    faults += _signature_faults(kernel)
     if faults:
-        reports = (f"{tree.locate(node, dump)}: error: {fault}" for node, fault in faults[:20])
+        reports = (f"{node.location()}: error: {fault}" for node, fault in faults[:20])
         raise InvalidMSL(_readable("\n".join(dict.fromkeys(reports))))
-    (kernel,) = kernels
-    parameters = tuple(_parameter(node) for node in _parameters(kernel))
+    parameters = tuple(_parameter(node) for node in kernel.children("ParmVarDecl"))
     calls = (node.name for node in nodes if node is not kernel and _may_stay_a_call(node))
     return Kernel(kernel.name, parameters, _max_threads(kernel), tuple(dict.fromkeys(calls)))
 
 
 def _may_stay_a_call(node: Node) -> bool:
-    return node.kind in _FUNCTIONS and all(c.kind != "AlwaysInlineAttr" for c in node.children)
+    return node.kind in _FUNCTIONS and not (node.children("AlwaysInlineAttr") or node.is_implicit())
 
 
 def _max_threads(kernel: Node) -> int:
-    for attribute in kernel.children:
-        if attribute.kind == "AnnotateAttr" and _MAX_THREADS in attribute.text:
+    for attribute in kernel.children("AnnotateAttr"):
+        if _MAX_THREADS in attribute.text:
             # The constant's first child gives its value.
-            return int(attribute.children[0].children[0].text.split()[-1])
+            return int(attribute.children()[0].children()[0].text.split()[-1])
     return 0
 
 
@@ -125,7 +143,7 @@ def _readable(message: str) -> str:
 
 
 def _space(type_: str) -> str:
-    """The address space of an object of this type, or of what it points to."""
+    """Returns the address space of an object of this type, or of what the type points to."""
     match = re.search(r"\b(device|threadgroup|constant)\b", _readable(type_))
     return match[1] if match else "thread"
 
@@ -144,7 +162,7 @@ def _language_faults(node: Node) -> Iterator[str]:
     elif node.kind == "CXXDeleteExpr":
         yield "MSL has no delete operator"
     elif node.kind in ("IntegerLiteral", "FloatingLiteral"):
-        if re.search("long long|long double", node.type):
+        if re.search("long long|long mock", node.type):
             yield f"MSL has no {node.type}"
     elif node.kind == "AnnotateAttr":
         attribute = node.text.split('"')[1]
@@ -160,7 +178,7 @@ def _type_faults(node: Node) -> Iterator[str]:
     if node.kind == "FieldDecl" and re.search(r"\b(size_t|ptrdiff_t)\b", node.written_type):
         yield f"a struct that holds a {node.written_type} cannot be a kernel's argument"
     if node.kind in _CASTS:
-        operand = node.children[-1].type
+        operand = node.children()[-1].type
         if "*" in operand and "*" in node.type and _space(operand) != _space(node.type):
             yield f"a cast from '{operand}' to '{node.type}' changes the address space"
         elif "<LValueBitCast>" in node.text or (
@@ -171,28 +189,30 @@ def _type_faults(node: Node) -> Iterator[str]:
     written = node.written_type
     if node.kind in _FUNCTIONS:
         written = re.sub(r"(?<![\w(])\(.*", "", written)
-    pointee = re.match(r"[^*&]*(?=[*&])", _without_template_arguments(written))
-    if pointee and not _ANY_SPACE.search(pointee[0]) and not _is_deduced(node):
+    if _lacks_a_space(written) and not _is_deduced(node):
         yield f"'{written}' needs an address space"
 
 
-def _without_template_arguments(type_: str) -> str:
-    """Also drops array bounds. Either can hold a `*` that multiplies."""
+@functools.cache
+def _lacks_a_space(type_: str) -> bool:
+    """Whether the type is a pointer or a reference that names no address space."""
+    # Template arguments and array bounds are dropped first, since a `*` in them may be a product.
     count = 1
     while count:
         type_, count = re.subn(r"<[^<>]*>|\[[^\[\]]*\]", "", type_)
-    return type_
+    pointee = re.match(r"[^*&]*(?=[*&])", type_)
+    return bool(pointee) and not _ANY_SPACE.search(pointee[0])
 
 
 def _is_deduced(node: Node) -> bool:
-    """Whether the compiler wrote this type. A template's own text is checked where it stands."""
+    """Whether the compiler deduced this type. The template that it came from is checked itself."""
     return "auto" in node.annotations or any(
-        "implicit_instantiation" in outer.text for outer in (node, *node.ancestors())
+        "implicit_instantiation" in outer.text for outer in node.lineage()
     )
 
 
 def _storage_faults(node: Node) -> Iterator[str]:
-    local = any(outer.kind in _FUNCTIONS for outer in node.ancestors())
+    local = any(outer.kind in _FUNCTIONS for outer in node.lineage())
     if local and re.search(r"' .*\bstatic\b", node.text):
         yield f"the local variable '{node.name}' is static"
     if not local and _space(node.type) != "constant":
@@ -202,22 +222,18 @@ def _storage_faults(node: Node) -> Iterator[str]:
 def _conversion_faults(node: Node) -> Iterator[str]:
     if "<AddressSpaceConversion>" in node.text:
         if not _is_copied(node):
-            yield f"'{node.children[0].type}' is used as '{node.type}', in another address space"
+            yield f"'{node.children()[0].type}' is used as '{node.type}', in another address space"
     elif "__bf16" in node.type and re.search("<(FloatingCast|IntegralToFloating)>$", node.text):
         yield "only an explicit conversion gives a bfloat"
 
 
 def _is_copied(operand: Node) -> bool:
-    """Whether this is an operand of a struct's own copy or assignment, which take any space."""
-    user = next(outer for outer in operand.ancestors() if outer.kind != "ImplicitCastExpr")
+    """Whether a struct's implicit copy or assignment takes this operand. Both take any space."""
+    user = next(outer for outer in operand.lineage() if outer.kind != "ImplicitCastExpr")
     if user.kind == "CXXOperatorCallExpr":
-        return user.text.endswith("'='") and "noexcept" in user.children[0].type
-    # `noexcept` is not MSL, so only members that the compiler adds have it.
+        return user.text.endswith("'='") and "noexcept" in user.children()[0].type
+    # MSL has no `noexcept`, so a member that has it was added by the compiler.
     return user.kind == "CXXConstructExpr" and "noexcept" in user.text
-
-
-def _parameters(kernel: Node) -> list[Node]:
-    return [child for child in kernel.children if child.kind == "ParmVarDecl"]
 
 
 def _parameter(node: Node) -> Parameter:
@@ -234,7 +250,7 @@ def _signature_faults(kernel: Node) -> Iterator[tuple[Node, str]]:
     if _max_threads(kernel) > 1024:
         yield kernel, "no GPU of Apple's has groups of more than 1024 threads"
     seen = set()
-    for node in _parameters(kernel):
+    for node in kernel.children("ParmVarDecl"):
         parameter = _parameter(node)
         attribute, index = parameter.attribute, parameter.index
         if attribute in _POSITIONS:

@@ -1,11 +1,12 @@
+// The classes of Apple's Foundation framework that the runtime uses.
 #pragma once
 
 #include <string>
 #include <vector>
 
-#include "tests/gpu/metal/double/object.h"
+#include "tests/gpu/metal/mock/object.h"
 
-namespace metal_double {
+namespace metal_mock {
 
 class String : public Object {
  public:
@@ -30,7 +31,8 @@ class Error : public Object {
   Ref<String> description_;
 };
 
-// Fills an `NSError**`, which may be null, and gives the nil that goes with it.
+// Stores an error through an `NSError**`, unless that is null, and returns nil as a failed call
+// does.
 std::nullptr_t fail_with(Error** error, const std::string& description);
 
 class Array : public Object {
@@ -45,4 +47,4 @@ class Array : public Object {
   std::vector<Ref<Object>> items_;
 };
 
-}  // namespace metal_double
+}  // namespace metal_mock

@@ -1,14 +1,14 @@
-"""Each rule that the double enforces, broken on purpose."""
+"""Breaks each rule that the mock enforces, and checks that the mock reports it."""
 
 import threading
 
 import numpy as np
 import pytest
 
-from tests.gpu.metal import client, double
+from tests.gpu.metal import client, mock
 from tests.gpu.metal.client import PAGE, PRIVATE, new, send
 
-pytestmark = pytest.mark.usefixtures("metal_double")
+pytestmark = pytest.mark.usefixtures("metal_mock")
 
 COPY = client.kernel_text("out[i] = in[i];")
 MEMORY = client.pages(2)
@@ -16,22 +16,22 @@ START = MEMORY.ctypes.data
 
 
 def assert_violates(rule):
-    violations = double.take_violations()
+    violations = mock.take_violations()
     assert len(violations) == 1 and rule in violations[0], violations
 
 
 def test_a_lawful_run_works_and_leaks_nothing():
     with client.connect() as metal:
         metal.finish()
-    before = double.live_objects()
+    before = mock.live_objects()
     with client.connect() as metal:
         metal.prepare(COPY, 64)
         metal.bind(metal.wrap(START, PAGE), 1, offset=64)
         metal.dispatch(2, 32)
-        assert double.live_objects()["MTLCommandBuffer"] == before["MTLCommandBuffer"] + 1
+        assert mock.live_objects()["MTLCommandBuffer"] == before["MTLCommandBuffer"] + 1
         assert metal.finish() == client.COMPLETED
     np.testing.assert_array_equal(MEMORY.view(np.uint32)[16:80], np.arange(64))
-    assert double.live_objects() == before
+    assert mock.live_objects() == before
 
 
 def test_dispatches_run_in_order_and_only_when_awaited():
@@ -69,7 +69,8 @@ def divide_one_buffer(metal, output_offset):
     metal.bind(buffer, 1, output_offset)
 
 
-# Each acts on an encoder that is ready to dispatch.
+# Each key is part of a violation's message. Its function misuses an encoder that is ready to
+# dispatch.
 MISUSES = {
     "pointer is not aligned": lambda m: m.wrap(START + 4096, PAGE),
     "length is not whole": lambda m: m.wrap(START, 4096),
@@ -102,7 +103,7 @@ MISUSES = {
     "2^32 threads": lambda m: m.dispatch(1 << 27, 32),
     "one-dimensional": lambda m: m.dispatch(1, 32, height=2),
     "whole SIMD groups": lambda m: m.dispatch(1, 48),
-    # These show at the next dispatch.
+    # The mock reports the remaining misuses only at the next dispatch.
     "exceeds 32 KiB": lambda m: m.share(32 * 1024, index=1),
     "tile has no threadgroup memory": lambda m: m.share(0),
     "in is bound at a misaligned": lambda m: m.bind(m.buffer(1024), 0, offset=2),
@@ -165,14 +166,14 @@ def test_a_private_buffer_is_unwritten_again_in_the_next_call():
     with client.connect() as owner:
         workspace = owner.buffer(128, client.PRIVATE)
         assert copy(target=workspace) == copy(source=workspace) == client.COMPLETED
-        double.library().metal_double_start_call()
+        mock.library().metal_mock_start_call()
         assert copy(source=workspace) == client.FAILED
         owner.finish()
     assert_violates("unwritten memory")
 
 
 def test_thread_limit():
-    with double.settings(max_threads=768), client.connect() as metal:
+    with mock.settings(max_threads=768), client.connect() as metal:
         metal.prepare(COPY, 1024)
         metal.dispatch(1, 768)
         metal.dispatch(1, 800)
@@ -188,7 +189,7 @@ def test_a_kernel_may_lower_its_thread_limit():
 
 
 def test_math_mode_is_absent_from_macos_14():
-    with double.settings(macos_version=14), client.connect() as metal:
+    with mock.settings(macos_version=14), client.connect() as metal:
         send(metal.options, "setMathMode:", 0)
         metal.finish()
     assert_violates("needs macOS 15")

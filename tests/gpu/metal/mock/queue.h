@@ -4,19 +4,20 @@
 #include <functional>
 #include <vector>
 
-#include "tests/gpu/metal/double/buffer.h"
-#include "tests/gpu/metal/double/foundation.h"
+#include "tests/gpu/metal/mock/buffer.h"
+#include "tests/gpu/metal/mock/foundation.h"
 #include "tests/gpu/metal/emulator/emulator.h"
 
-namespace metal_double {
+namespace metal_mock {
 
-// The work runs only when the host waits for it, so a host that reads too early sees stale memory.
+// The commands run only when the host waits for them, so a host that reads a result too early sees
+// stale memory.
 class CommandBuffer : public Object {
  public:
   CommandBuffer() : Object(kClass) {}
   ~CommandBuffer() override;
 
-  // For its encoder.
+  // The encoders call these.
   void use(Buffer* buffer);
   void add(std::function<void()> command) { commands_.push_back(std::move(command)); }
   void spoil() { error_.reset(new Error("a dispatch broke the rules")); }
@@ -52,4 +53,4 @@ class CommandQueue : public Object {
   static const Class kClass;
 };
 
-}  // namespace metal_double
+}  // namespace metal_mock

@@ -13,7 +13,7 @@ objc_msgSend:
   .irp n, 0, 1, 2, 3, 4, 5, 6, 7
   movaps %xmm\n, 16 * \n(%rsp)
   .endr
-  call metal_double_look_up
+  call metal_mock_look_up
   .irp n, 0, 1, 2, 3, 4, 5, 6, 7
   movaps 16 * \n(%rsp), %xmm\n
   .endr
@@ -29,7 +29,7 @@ objc_msgSend:
   \op x2, x3, [sp, 32]
   \op x4, x5, [sp, 48]
   \op x6, x7, [sp, 64]
-  \op x8, x9, [sp, 80]  // x8 points to room for a large result
+  \op x8, x9, [sp, 80]  // x8 holds the address for a large result.
   \op q0, q1, [sp, 96]
   \op q2, q3, [sp, 128]
   \op q4, q5, [sp, 160]
@@ -37,13 +37,13 @@ objc_msgSend:
   .endm
   sub sp, sp, 224
   each_pair stp
-  bl metal_double_look_up
+  bl metal_mock_look_up
   mov x16, x0
   each_pair ldp
   add sp, sp, 224
   br x16
 #else
-#error "the double runs on x86-64 and arm64"
+#error "the mock runs on x86-64 and arm64"
 #endif
 
   .section .note.GNU-stack, "", %progbits

@@ -1,10 +1,10 @@
-#include "tests/gpu/metal/double/queue.h"
+#include "tests/gpu/metal/mock/queue.h"
 
-#include "tests/gpu/metal/double/blit.h"
-#include "tests/gpu/metal/double/control.h"
-#include "tests/gpu/metal/double/encoder.h"
+#include "tests/gpu/metal/mock/blit.h"
+#include "tests/gpu/metal/mock/control.h"
+#include "tests/gpu/metal/mock/encoder.h"
 
-namespace metal_double {
+namespace metal_mock {
 
 const Class CommandQueue::kClass = {"MTLCommandQueue",
                                     {method<&CommandQueue::command_buffer>("commandBuffer")}};
@@ -35,7 +35,8 @@ CommandBuffer::~CommandBuffer() {
   require(status_ < kCompleted || checked_, "nothing checks a command buffer's status");
 }
 
-// Metal tracks hazards by buffer, so it cannot order accesses through two wrappers of one page.
+// Metal tracks hazards for each buffer, so it cannot order accesses to one page through two
+// buffers.
 void CommandBuffer::use(Buffer* buffer) {
   for (const Ref<Buffer>& other : buffers_) {
     if (other.get() == buffer) return;
@@ -76,4 +77,4 @@ CommandBuffer::Status CommandBuffer::status() {
 
 Error* CommandBuffer::error() { return status() == kError ? error_.get() : nullptr; }
 
-}  // namespace metal_double
+}  // namespace metal_mock

@@ -1,15 +1,16 @@
-// From a text to a pipeline.
+// The objects that turn MSL source into a pipeline.
 #pragma once
 
 #include <cstddef>
 #include <string>
 
-#include "tests/gpu/metal/double/foundation.h"
+#include "tests/gpu/metal/mock/foundation.h"
 #include "tests/gpu/metal/emulator/kernel.h"
 
-namespace metal_double {
+namespace metal_mock {
 
-// Checks a text and builds it for the emulator. Throws std::runtime_error with the errors.
+// Checks the source and compiles it for the emulator. If the source is invalid, this throws
+// std::runtime_error with the compiler's messages.
 const emulator::Kernel& compile(const std::string& text);
 
 class CompileOptions : public Object {
@@ -67,4 +68,4 @@ class Pipeline : public Object {
   size_t max_threads_;
 };
 
-}  // namespace metal_double
+}  // namespace metal_mock

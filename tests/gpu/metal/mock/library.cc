@@ -1,16 +1,17 @@
-#include "tests/gpu/metal/double/library.h"
+#include "tests/gpu/metal/mock/library.h"
 
 #include <algorithm>
 #include <functional>
 #include <stdexcept>
 #include <string_view>
 
-#include "tests/gpu/metal/double/control.h"
+#include "tests/gpu/metal/mock/control.h"
 
-namespace metal_double {
+namespace metal_mock {
 namespace {
 
-// Real limits depend on a kernel's registers. These vary by kernel too, and all occur on Macs.
+// On a Mac, a pipeline's thread limit depends on how many registers its kernel uses, and each of
+// these values occurs. The mock picks one by the kernel's name.
 size_t thread_limit(const emulator::Kernel& kernel) {
   constexpr size_t kLimits[] = {768, 896, 1024};
   return kLimits[std::hash<std::string_view>()(kernel.name) % std::size(kLimits)];
@@ -83,4 +84,4 @@ size_t Pipeline::static_threadgroup_bytes() { return settings().static_threadgro
 
 size_t Pipeline::simd_width() { return settings().simd_width; }
 
-}  // namespace metal_double
+}  // namespace metal_mock

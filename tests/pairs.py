@@ -11,7 +11,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src.cases import ENTRIES
@@ -231,15 +230,6 @@ _ALL = [
     _linear_loss("linear_cross_entropy unreduced", "none"),
 ]
 PAIRS = {pair.name: pair for pair in _ALL}
-
-
-def paired_with(modes, where=lambda pair, mode: True):
-    """Combines every pair with every mode. The quick tier takes a quarter of the combinations."""
-    return [
-        pytest.param(pair, mode, marks=[pytest.mark.exhaustive] * ((i + j) % 4 > 0))
-        for i, pair in enumerate(_ALL)
-        for j, mode in enumerate(mode for mode in modes if where(pair, mode))
-    ]
 
 
 def is_float(x):

@@ -1,6 +1,6 @@
 // Cuts a walk that would keep the GPU busy for too long into chunks, with one launch for each.
 // Between two chunks a thread's sums wait in the workspace, so the cuts change no bit of the
-// result. The planner sets C::in_legs if there is more than one chunk.
+// result. The planner sets C::chunked if there is more than one chunk.
 #pragma once
 
 #include "kernels/attention/entry.h"
@@ -15,12 +15,12 @@ struct Chunk {
 
   // The last chunk takes all the steps that are left.
   static inline Chunk of(constant AttentionParams& params) {
-    if (!C::in_legs) return {};
+    if (!C::chunked) return {};
     const ulong first = params.chunk * params.chunk_steps;
     return {first, params.chunk + 1 == params.chunks ? ~ulong(0) : first + params.chunk_steps};
   }
 
-  inline bool ends_before(ulong step) const { return C::in_legs && step >= end; }
+  inline bool ends_before(ulong step) const { return C::chunked && step >= end; }
 };
 
 // Saves a thread's floats to the workspace, or loads them, in the order in which they are passed to
@@ -57,14 +57,14 @@ struct Carrier {
 template <typename C, typename State>
 inline void resume(thread State& state, Inputs inputs, constant AttentionParams& params,
                    Worker worker) {
-  if (C::in_legs && params.chunk > 0) state.carry(Carrier<C, false>::of(inputs, params, worker));
+  if (C::chunked && params.chunk > 0) state.carry(Carrier<C, false>::of(inputs, params, worker));
 }
 
 // If another chunk follows, saves the state and returns true.
 template <typename C, typename State>
 inline bool suspend(thread State& state, Inputs inputs, constant AttentionParams& params,
                     Worker worker) {
-  if (!C::in_legs || params.chunk + 1 == params.chunks) return false;
+  if (!C::chunked || params.chunk + 1 == params.chunks) return false;
   state.carry(Carrier<C, true>::of(inputs, params, worker));
   return true;
 }

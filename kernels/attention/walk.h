@@ -37,7 +37,7 @@ struct Walk {
     // Starting at a multiple of 8 keys keeps the packs of a staged bias aligned.
     constexpr int unit = C::stages_bias && !Transposed ? 8 : 1;
     const int first = passing.first / unit * unit;
-    if (!C::in_legs) return from({first_head, first + part * C::columns});
+    if (!C::chunked) return from({first_head, first + part * C::columns});
     // A later chunk may start many heads in, or even after the last head.
     const int number = int(chunk.first), tile = part + number * parts;
     const int heads = Transposed ? smaller(tile / tiles(), int(C::group)) : 0;

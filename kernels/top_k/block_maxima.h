@@ -13,7 +13,7 @@ namespace jmo {
 // A block is one tile, and has a team to itself. The kernel writes the key of each block's max to
 // the workspace, row by row.
 template <typename Walk>
-struct Peaks {
+struct BlockMaxima {
   using C = typename Walk::Config;
 
   static inline uint tile_max(Tile<C> tile) {

@@ -7,14 +7,13 @@ import _jax_metal_ops as native
 import jax
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_metal_ops._src import compat
 from jax_metal_ops._src.cases import workloads
 from jax_metal_ops._src.dispatch.crossovers import KINDS
 from jax_metal_ops._src.ops.fill import Fill
 from jax_metal_ops._src.ops.reduce.family import Lines, Reduction
 from jax_metal_ops._src.primitives import DEFINED
+from tests.meshes import make_mesh, put
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
@@ -40,15 +39,12 @@ def test_a_missing_rule_is_an_error():
         Fill("full", KINDS["any"])
 
 
-@pytest.mark.skipif(not compat.PARTITIONS, reason="this jax cannot split the kernels")
 def test_only_split_lines_need_a_merge():
-    mesh = jax.make_mesh(
-        (4,), ("a",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")
-    )
+    mesh = make_mesh("Explicit", "Explicit")
     function = jax.jit(bare_reduction("cpu"))
-    function.lower(jax.device_put(X, NamedSharding(mesh, PartitionSpec("a"))))
+    function.lower(put(X, mesh, "a"))
     with pytest.raises(NotImplementedError, match="logsumexp has no merge across shards"):
-        function.lower(jax.device_put(X, NamedSharding(mesh, PartitionSpec(None, "a"))))
+        function.lower(put(X, mesh, None, "a"))
 
 
 def test_a_copy_of_a_definition_is_the_definition():

@@ -1,4 +1,4 @@
-"""Every op with each operand, in turn, the only one that is mapped or sharded."""
+"""Runs every op with each operand in turn as the only one that is mapped or sharded."""
 
 import functools
 
@@ -9,17 +9,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
-from tests.backends import Backend
+from tests.backends import CPU
 from tests.calls import assert_same, jit
 from tests.meshes import make_mesh, put
-from tests.pairs import paired_with, scalar_of
+from tests.pairs import PAIRS, scalar_of
 
 pytestmark = pytest.mark.usefixtures("kernels_by_default")
-CPU = Backend("cpu")
 
 
 def mapped(function, name):
-    """`function` of the other operands, and of each entry of this one."""
+    """Maps `function` over the operand of that name alone."""
     return lambda **operands: jax.vmap(lambda x: function(**operands | {name: x}))(operands[name])
 
 
@@ -75,9 +74,6 @@ def cases_of(pair, transform, seed):
     return {name: first | {name: np.stack([first[name], second[name]])} for name in first}
 
 
-CASES = paired_with(MODES, where=lambda pair, mode: cases_of(pair, MODES[mode][0], 0))
-
-
 def split(cases, mesh):
     return {name: case | {name: put(case[name], mesh, "a")} for name, case in cases.items()}
 
@@ -91,7 +87,7 @@ def error_of(function, transform, cases):
 
 
 def accepted(pair, transform, cases):
-    """JAX cannot follow an explicit sharding through everything. Ours may fail only there."""
+    """JAX cannot follow an explicit sharding through everything. Ours may fail only if JAX does."""
     if not error_of(pair.ours, transform, cases):
         return cases
     errors = {name: error_of(pair.ours, transform, {name: cases[name]}) for name in cases}
@@ -101,15 +97,18 @@ def accepted(pair, transform, cases):
     return {name: case for name, case in cases.items() if not errors[name]}
 
 
-@pytest.mark.parametrize("pair, mode", CASES, ids=str)
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("pair", PAIRS.values(), ids=str)
 def test_it_gives_what_jax_does(pair, mode):
     transform, kind = MODES[mode]
+    if not cases_of(pair, transform, 0):
+        transform = mapped  # The op takes only scalars and a key, which can be split once mapped.
     mesh = make_mesh(kind, kind)
     with jax.set_mesh(mesh):
         names = accepted(pair, transform, split(cases_of(pair, transform, 0), mesh)).keys()
     assert names
 
-    @settings(max_examples=3)
+    @settings(max_examples=8)
     @given(st.integers(0, 2**16))
     def holds(seed):
         cases = {name: cases_of(pair, transform, seed)[name] for name in names}

@@ -119,8 +119,8 @@ def test_metals_launches_and_their_groups_hold_their_budgets(op, query, key, bia
         in_a_group = leg_steps * steps[launch.name]
         assert in_a_group <= 2**25 and launch.groups * in_a_group <= 2**33
         total += launch.groups * in_a_group
-    # A long walk is cut into legs, and the last leg takes whatever is left. So the budgets hold
-    # only if the legs together account for every product.
+    # A long walk is cut into chunks, and the last chunk takes whatever is left. So the budgets hold
+    # only if the chunks together account for every product.
     products = 2 if op == "attention" else 9 if bias else 7
     assert total >= products * math.prod(query) * key[1]
 

@@ -201,7 +201,7 @@ class Builder {
     config.flag("masked", bool(mask));
     config.flag("summarized", params_.partials > 0);
     config.flag("split", params_.parts > 1);
-    config.flag("in_legs", params_.chunks > 1);
+    config.flag("chunked", params_.chunks > 1);
 
     // With eight SIMD groups or fewer on a multiprocessor, each thread can have all the registers
     // that it can address, and a bound would only mislead the compiler.

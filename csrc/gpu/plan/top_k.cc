@@ -93,7 +93,7 @@ Plan plan(const TopKProblem& problem, const Tuning& tuning) {
   plan.workspace_bytes = form_blocks(rows, problem);
   plan.strategy = plan.workspace_bytes ? "split_top_k" : "top_k";
   if (plan.workspace_bytes) {
-    rows.launch(plan, "Peaks", ceil_div(rows.params.lines * rows.params.tiles, rows.teams()));
+    rows.launch(plan, "BlockMaxima", ceil_div(rows.params.lines * rows.params.tiles, rows.teams()));
   }
   launch_select(plan, rows, problem.k,
                 plan.workspace_bytes ? rows.lanes * rows.depth * rows.width : 0);

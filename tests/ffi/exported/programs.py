@@ -133,7 +133,7 @@ def _export(name, platform, implementation):
 
 
 def load(name, kernels):
-    """The saved program for one set of kernels, and the answers that it gave on the CPU."""
+    """The exported program for one set of kernels, and the answers that it gave on the CPU."""
     with np.load(_path(name)) as saved:
         signature = _export(name, EXPORTED_FOR[kernels][0], "xla")
         answers = [saved[f"arr_{i}"] for i in range(len(signature.out_avals))]

@@ -40,8 +40,8 @@ PIPELINED = APPLE | dict(
 TALL = dict(tile_blocks=2, tall_from=0)
 WHOLE = dict(multiprocessors=0, summary_from=0)
 SPLIT = dict(multiprocessors=2**20, part_steps=1, summary_from=0)
-# This makes each step of a walk a leg of its own, and puts only a few groups in each launch.
-LEGS = dict(group_products=1, launch_products=200_000)
+# This makes each step of a walk a chunk of its own, and puts only a few groups in each launch.
+CHUNKED = dict(group_products=1, launch_products=200_000)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -45,12 +45,12 @@ def test_every_arrangement_is_reached(gpu):
 
 @pytest.mark.parametrize("gpu", ["metal", "cuda"])
 def test_every_kernel_that_walks_can_be_cut_into_legs(gpu):
-    native.override_tuning(strategies.TILED.tuning | strategies.LEGS)
+    native.override_tuning(strategies.TILED.tuning | strategies.CHUNKED)
     sizes = strategies.TILED.sizes
     problem, bias = ("float32", sizes.query, sizes.key), (1, 1, *sizes.scores[2:])
     forward = plan_attention(gpu, "attention", *problem, bias=bias)
     backward = plan_attention(gpu, "attention_gradient", *problem, bias=bias, bias_gradient=bias)
-    assert all("_in_legs" in launch.name for launch in forward.launches + backward.launches)
+    assert all("_chunked" in launch.name for launch in forward.launches + backward.launches)
 
 
 @pytest.mark.parametrize("size", [8, 64, 128, 256])

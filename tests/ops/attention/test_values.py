@@ -115,11 +115,11 @@ def test_cutting_a_walk_into_legs_changes_no_bit(backend, layout):
     if not layout.takes_no_bias_or_mask:
         arguments["bias"] = arguments["bias"][:1, :1]  # Its gradient then has several terms.
     whole = harness.run(backend, layout.on(backend), **arguments)
-    # The larger budgets give legs of several steps.
+    # The larger budgets give chunks of several steps.
     for products in 1, 2**16, 2**17:
-        tuning = layout.tuning | strategies.LEGS | dict(group_products=products)
-        in_legs = dataclasses.replace(layout, tuning=tuning).on(backend)
-        for name, result in harness.run(backend, in_legs, **arguments).items():
+        tuning = layout.tuning | strategies.CHUNKED | dict(group_products=products)
+        chunked = dataclasses.replace(layout, tuning=tuning).on(backend)
+        for name, result in harness.run(backend, chunked, **arguments).items():
             assert_same_bits(result, whole[name])
 
 
@@ -334,7 +334,7 @@ def large_layout(seed):
 @pytest.mark.parametrize(
     "tuning",
     [{}, APPLE, APPLE | dict(group_products=2**18, launch_products=2**24), strategies.TALL],
-    ids=["own", "apple", "apple_in_legs", "tall"],
+    ids=["own", "apple", "apple_chunked", "tall"],
 )
 @pytest.mark.parametrize("seed", range(44))
 @pytest.mark.backends(where=lambda backend: backend.is_gpu and not backend.is_emulated)

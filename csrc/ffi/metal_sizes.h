@@ -3,14 +3,17 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "csrc/families/attention.h"
-#include "csrc/families/problem.h"
 
 namespace jmo {
 
 // Most calls are measured by the bytes of their main array.
-inline uint64_t metal_size(const Problem& problem) { return problem.bytes(); }
+template <typename P, typename = std::enable_if_t<!std::is_base_of_v<AttentionProblem, P>>>
+uint64_t metal_size(const P& problem) {
+  return problem.bytes();
+}
 
 // Attention is measured by the time that Metal would save. The unit is the multiply-adds that would
 // save as much time, if the GPU did no more of them than the CPU and wrapping the arrays were free.

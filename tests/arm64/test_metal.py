@@ -21,11 +21,7 @@ def test_the_mock_and_the_emulator_run_on_arm64(tmp_path):
 
     files = paths.sources(
         "csrc/gpu/metal/*.cc",
-        *(
-            f"tests/gpu/metal/{folder}/*.{e}"
-            for folder in ("mock", "emulator")
-            for e in ("cc", "S")
-        ),
+        *(f"tests/gpu/metal/{part}/*.{e}" for part in ("mock", "emulator") for e in ("cc", "S")),
         "tests/arm64/metal_driver.cc",
         but=["unavailable.cc", "compile.cc", "watch.cc"],
     )

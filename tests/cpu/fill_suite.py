@@ -72,9 +72,8 @@ class FillSuite:
 
     def test_sequence_passes_through_zero(self, driver):
         start, step = map(fill_cases.two_floats, [0.7, -0.1])
-        assert (
-            driver.run(fill_cases.make("sequence", "f4", (8,), 0, start, step, -1)).values[7] == 0
-        )
+        reply = driver.run(fill_cases.make("sequence", "f4", (8,), 0, start, step, -1))
+        assert reply.values[7] == 0
 
     @pytest.mark.parametrize("sine", [0, 1])
     def test_trig_beside_its_zeros(self, driver, sine):

@@ -49,15 +49,13 @@ def test_callers_share_a_pool(sanitizers, op):
         calls = [sample_suite.random_call(cases.generator(op), cases.FLOATS[0], 40, 5001)]
     else:
         calls = fill_cases.large(op) if op in FILLS else (call for call, _ in cases.split(op))
-    program = build.with_sanitizers(sanitizers)
-    with start(program) as driver:
+    with start(build.with_sanitizers(sanitizers)) as driver:
         for call in calls:
             assert driver.run(call, threads=4, callers=3).scheduled > 0, str(call)
 
 
 def test_callers_of_attention_share_a_pool(sanitizers):
-    program = build.with_sanitizers(sanitizers)
-    with start(program) as driver:
+    with start(build.with_sanitizers(sanitizers)) as driver:
         for case, _ in attention_suite.shared_cases():
             assert case.run(driver, threads=4, callers=3).scheduled > 0, str(case)
 

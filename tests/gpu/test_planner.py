@@ -101,16 +101,14 @@ def test_a_grid_too_large_for_metal_is_launched_in_pieces():
 
 
 def test_ordinals_widen_only_when_they_must():
-    def name(length):
-        return (
-            plans.plan("cuda", "argmax", "uint8", (length,), (0,), index="int64").launches[0].name
-        )
+    def are_wide(*shape):
+        plan = plans.plan("cuda", "argmax", "uint8", shape, (0,), index="int64")
+        return ["_wide" in launch.name for launch in plan.launches]
 
-    assert "_wide" not in name(2**31 + 8)
-    assert "_wide" in name(2**32)
+    assert not are_wide(2**31 + 8)[0]
+    assert are_wide(2**32)[0]
     # Bundling rounds the length up past 2^32, and the launch that merges the parts must widen too.
-    plan = plans.plan("cuda", "argmax", "uint8", (2**32 - 100, 3), (0,), index="int64")
-    assert all("_wide" in launch.name for launch in plan.launches)
+    assert all(are_wide(2**32 - 100, 3))
 
 
 def kernels(gpu, op, shapes):

@@ -104,16 +104,20 @@ def check_variant(op, dtype, masked, layout):
         assert not re.search(r"\bbfloat\b", text), "the virtual GPU of a macOS guest lacks the type"
 
 
-def test_the_tables_are_read_whole():
-    assert (
-        {op for op, _ in PAIRS}
-        == set(OPS)
-        >= {"softmax", "min_with_index", "cross_entropy_gradient"}
-    )
-    assert {dtype for _, dtype in PAIRS} == set(DTYPES) >= {"bool", "float32"}
+def quick_pairs():
+    """An op with over three dtypes gets a third of them. The slow tier has every pair."""
+    for number, op in enumerate(OPS):
+        pairs = [pair for pair in PAIRS if pair[0] == op]
+        yield from pairs[number % 3 :: 3] if len(pairs) > 3 else pairs
 
 
-@pytest.mark.parametrize(("op", "dtype"), PAIRS)
+def test_the_quick_pairs_have_every_op_and_dtype():
+    ops, dtypes = map(set, zip(*quick_pairs(), strict=True))
+    assert ops == set(OPS) >= {"softmax", "min_with_index", "cross_entropy_gradient"}
+    assert dtypes == set(DTYPES) >= {"bool", "float32"}
+
+
+@pytest.mark.parametrize(("op", "dtype"), [*quick_pairs()])
 def test_text_is_valid_in_one_variant(op, dtype):
     check_variant(op, dtype, *VARIANTS[PAIRS.index((op, dtype)) * 5 % len(VARIANTS)])
 

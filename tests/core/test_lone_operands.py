@@ -98,7 +98,7 @@ def accepted(pair, transform, cases):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("pair", PAIRS.values(), ids=str)
+@pytest.mark.parametrize("pair", [pair for pair in PAIRS.values() if pair.operands(0)], ids=str)
 def test_it_gives_what_jax_does(pair, mode):
     transform, kind = MODES[mode]
     if not cases_of(pair, transform, 0):

@@ -11,6 +11,7 @@ from tests.commands import ROOT
 
 CONFIG = tomllib.loads((ROOT / "pyproject.toml").read_text())
 OURS = {"jax_metal_ops", "_jax_metal_ops", "tests", "attentions", "llama"}
+OPTIONAL = {"matplotlib"}  # Only `bench --chart` imports it, after checking that it is installed.
 
 
 def modules(requirements):
@@ -38,4 +39,4 @@ def test_every_import_is_declared(folder, groups):
     requirements = [*CONFIG["project"]["dependencies"], *({"include-group": g} for g in groups)]
     found = set(imports(folder))
     assert "jax" in found
-    assert found - sys.stdlib_module_names - OURS - set(modules(requirements)) == set()
+    assert found - sys.stdlib_module_names - OURS - OPTIONAL - set(modules(requirements)) == set()

@@ -10,6 +10,8 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <deque>
+
 #include "csrc/core/counters.h"
 #include "csrc/cpu/isa/dispatch.h"
 #include "csrc/families/all.h"
@@ -107,18 +109,18 @@ using AxisFacts = std::tuple<std::string, std::string, bool, bool, bool>;
 // Takes each array's pattern and rank, with the main array first. Sizes may still be symbolic.
 std::vector<std::vector<AxisFacts>> axis_facts(
     const std::vector<std::pair<std::string_view, size_t>>& patterns, const Shape& along) {
-  std::vector<Shape> shapes;
-  std::vector<Patterned> arrays;
-  shapes.reserve(patterns.size());
-  for (const auto& [pattern, rank] : patterns) {
-    arrays.push_back({"array", pattern, shapes.emplace_back(rank, -1)});
-  }
+  std::deque<Pattern> parsed;  // A deque does not move its elements, to which `axes` refers.
+  std::deque<Shape> shapes;
+  NamedAxes axes([&] { return along; }, patterns.size(), 0);
   std::vector<std::vector<AxisFacts>> facts;
-  for (const Axes& axes : name_axes(arrays, along)) {
+  for (const auto& [text, rank] : patterns) {
+    const size_t first =
+        axes.add("array", parsed.emplace_back(text), shapes.emplace_back(rank, -1));
     facts.emplace_back();
-    for (const Axis& axis : axes) {
-      facts.back().emplace_back(axis.label(), axis.divides, axis.place >= 0, axis.broadcasts,
-                                axis.fixed_size >= 0);
+    for (size_t i = first; i < first + rank; ++i) {
+      const Word& word = *axes[i].word;
+      facts.back().emplace_back(axes.label(i), word.divides, axes[i].place >= 0, word.broadcasts,
+                                word.fixed_size >= 0);
     }
   }
   return facts;
@@ -129,7 +131,7 @@ void bind_families(nb::module_& m) {
   static constexpr const char* kRoles[] = {"input", "setting", "result", "workspace"};
   nb::class_<Operand>(m, "Operand")
       .def_ro("name", &Operand::name)
-      .def_ro("axes", &Operand::axes)
+      .def_prop_ro("axes", [](const Operand& o) { return o.axes.text; })
       .def_prop_ro("role", [](const Operand& o) { return kRoles[static_cast<size_t>(o.role)]; })
       .def_prop_ro("dtype", [](const Operand& o) { return o.dtype ? info(*o.dtype).name : ""; })
       .def_prop_ro("flagged", [](const Operand& o) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <charconv>
-#include <optional>
 #include <utility>
 
 #include "csrc/core/error.h"
@@ -10,122 +9,18 @@
 namespace jmo {
 namespace {
 
-[[noreturn]] void refuse(const Patterned& array, const std::string& why) {
-  throw InvalidArgument("the " + std::string(array.name) + " of shape " + describe(array.shape) +
-                        " does not fit the axes '" + std::string(array.pattern) + "': " + why);
-}
-
-// One word of a pattern. For a group, `axis` describes each of its axes.
-struct Word {
-  Axis axis;
-  bool is_group = false;
-};
-
 Word parse_word(std::string_view text) {
   Word word;
-  Axis& axis = word.axis;
   const char* end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, axis.fixed_size).ptr == end) return word;
+  if (std::from_chars(text.data(), end, word.fixed_size).ptr == end) return word;
   word.is_group = text[0] == '*';
   const size_t suffix = std::min(text.find_first_of("?=/"), text.size());
-  axis.name = text.substr(word.is_group, suffix - word.is_group);
+  word.name = text.substr(word.is_group, suffix - word.is_group);
   text.remove_prefix(suffix);
-  axis.broadcasts = text == "?";
-  axis.fixed_size = text == "=1" ? 1 : -1;
-  if (text.substr(0, 1) == "/") axis.divides = text.substr(1);
+  word.broadcasts = text == "?";
+  word.fixed_size = text == "=1" ? 1 : -1;
+  if (text.substr(0, 1) == "/") word.divides = text.substr(1);
   return word;
-}
-
-std::vector<Word> parse(std::string_view pattern) {
-  std::vector<Word> words;
-  while (!pattern.empty()) {
-    const size_t length = std::min(pattern.find(' '), pattern.size());
-    if (length) words.push_back(parse_word(pattern.substr(0, length)));
-    pattern.remove_prefix(std::min(length + 1, pattern.size()));
-  }
-  return words;
-}
-
-// The groups whose axes are known so far.
-class Groups {
- public:
-  // A group that is new takes all the axes that the pattern's other words leave.
-  Axes expand(const Patterned& array) {
-    const std::vector<Word> words = parse(array.pattern);
-    size_t known = 0;
-    const Word* fresh = nullptr;
-    for (const Word& word : words) {
-      const Axes* group = word.is_group ? find(word.axis.name) : nullptr;
-      known += group ? group->size() : !word.is_group;
-      if (!word.is_group || group) continue;
-      if (fresh) refuse(array, "two of its groups are new, so their ranks are ambiguous");
-      fresh = &word;
-    }
-    const size_t rank = array.shape.size();
-    if (fresh ? rank < known : rank != known) {
-      refuse(array,
-             "its rank must be " + std::string(fresh ? "at least " : "") + std::to_string(known));
-    }
-    if (fresh) {
-      Axes& group = groups_.emplace_back(fresh->axis.name, Axes()).second;
-      for (size_t place = 0; place < rank - known; ++place) {
-        group.push_back({fresh->axis.name, static_cast<int>(place)});
-      }
-    }
-    Axes axes;
-    axes.reserve(rank);
-    for (const Word& word : words) {
-      if (!word.is_group) {
-        axes.push_back(word.axis);
-        continue;
-      }
-      for (const Axis& member : *find(word.axis.name)) {
-        axes.push_back(word.axis);
-        axes.back().name = member.name;
-        axes.back().place = member.place;
-      }
-    }
-    return axes;
-  }
-
-  void add_parts_of(const Axes& main, const Shape& along) {
-    int64_t previous = -1;
-    for (int64_t axis : along) {
-      if (axis <= std::exchange(previous, axis) || axis >= static_cast<int64_t>(main.size())) {
-        throw InvalidArgument("axes must ascend without repeats and lie within the input's rank");
-      }
-    }
-    const auto first = along.empty() ? main.end() : main.begin() + along.front();
-    Axes kept = main;
-    for (size_t i = along.size(); i-- > 0;) kept.erase(kept.begin() + along[i]);
-    groups_.emplace_back("kept", std::move(kept));
-    groups_.emplace_back("outer", Axes(main.begin(), first));
-    groups_.emplace_back("inner", Axes(first, main.end()));
-  }
-
- private:
-  const Axes* find(std::string_view name) const {
-    for (const auto& [known, axes] : groups_) {
-      if (known == name) return &axes;
-    }
-    return nullptr;
-  }
-
-  std::vector<std::pair<std::string_view, Axes>> groups_;
-};
-
-// A name's size is that of the first axis that has the name, and neither broadcasts nor is fixed.
-std::optional<int64_t> size_of(const Axis& wanted, const std::vector<Patterned>& arrays,
-                               const std::vector<Axes>& axes) {
-  for (size_t i = 0; i < arrays.size(); ++i) {
-    for (size_t j = 0; j < axes[i].size(); ++j) {
-      const Axis& axis = axes[i][j];
-      if (axis.same_as(wanted) && !axis.broadcasts && axis.fixed_size < 0) {
-        return arrays[i].shape[j];
-      }
-    }
-  }
-  return std::nullopt;
 }
 
 }  // namespace
@@ -136,39 +31,124 @@ std::string describe(const Shape& shape) {
   return "(" + sizes + ")";
 }
 
-std::string Axis::label() const {
-  return place < 0 ? std::string(name) : std::string(name) + "." + std::to_string(place);
-}
-
-std::vector<Axes> name_axes(const std::vector<Patterned>& arrays, const Shape& along) {
-  Groups groups;
-  std::vector<Axes> axes;
-  axes.reserve(arrays.size());
-  for (const Patterned& array : arrays) {
-    axes.push_back(groups.expand(array));
-    if (axes.size() == 1) groups.add_parts_of(axes[0], along);
-  }
-  return axes;
-}
-
-void check_sizes(const std::vector<Patterned>& arrays, const std::vector<Axes>& axes) {
-  for (size_t i = 0; i < arrays.size(); ++i) {
-    for (size_t j = 0; j < axes[i].size(); ++j) {
-      const Axis& axis = axes[i][j];
-      const int64_t size = arrays[i].shape[j];
-      const auto fail = [&](const char* must, int64_t number) {
-        refuse(arrays[i], "axis " + std::to_string(j) + must + std::to_string(number));
-      };
-      if (axis.broadcasts && size == 1) continue;
-      const int64_t wanted =
-          axis.fixed_size >= 0 ? axis.fixed_size : size_of(axis, arrays, axes).value_or(1);
-      if (size != wanted)
-        fail(axis.broadcasts ? " must have size 1 or " : " must have size ", wanted);
-      if (axis.divides.empty()) continue;
-      const int64_t multiple = size_of({axis.divides}, arrays, axes).value_or(1);
-      if (size == 0 || multiple % size) fail(" must have a size that divides ", multiple);
+void check_axes(const Shape& axes, size_t rank) {
+  int64_t previous = -1;
+  for (int64_t axis : axes) {
+    if (axis <= std::exchange(previous, axis) || axis >= static_cast<int64_t>(rank)) {
+      throw InvalidArgument("axes must ascend without repeats and lie within the input's rank");
     }
   }
+}
+
+Pattern::Pattern(std::string_view rest) : text(rest) {
+  while (!rest.empty()) {
+    const size_t length = std::min(rest.find(' '), rest.size());
+    if (length) words.push_back(parse_word(rest.substr(0, length)));
+    rest.remove_prefix(std::min(length + 1, rest.size()));
+  }
+}
+
+NamedAxes::NamedAxes(std::function<Shape()> along, size_t arrays, size_t axes)
+    : read_along_(std::move(along)) {
+  arrays_.reserve(arrays);
+  groups_.reserve(arrays);
+  axes_.reserve(axes);
+}
+
+// Calls visit(index) for each axis of a group. It returns false if the group is not yet known.
+template <typename Visit>
+bool NamedAxes::for_each_member(std::string_view group, Visit visit) {
+  if (arrays_.size() > 1 && (group == "kept" || group == "outer" || group == "inner")) {
+    const int rank = arrays_[0].shape.size();
+    if (!along_) check_axes(along_.emplace(read_along_()), rank);
+    const int inner = along_->empty() ? rank : along_->front();
+    for (int i = 0; i < rank; ++i) {
+      const bool is_kept = !std::binary_search(along_->begin(), along_->end(), i);
+      if (group == "kept" ? is_kept : (group == "outer") == (i < inner)) visit(i);
+    }
+    return true;
+  }
+  if (std::find(groups_.begin(), groups_.end(), group) == groups_.end()) return false;
+  for (int i = 0, end = axes_.size(); i < end; ++i) {
+    if (axes_[i].first == i && axes_[i].place >= 0 && axes_[i].word->name == group) visit(i);
+  }
+  return true;
+}
+
+// Finds the first axis that has this name of its own, or gives the index that the next axis gets.
+int NamedAxes::find(std::string_view name) const {
+  const auto is_named = [&](const Axis& axis) { return axis.place < 0 && axis.word->name == name; };
+  return std::find_if(axes_.begin(), axes_.end(), is_named) - axes_.begin();
+}
+
+size_t NamedAxes::add(std::string_view name, const Pattern& pattern, const Shape& shape) {
+  const Added& array = arrays_.emplace_back(Added{name, pattern.text, shape});
+  size_t known = 0;
+  const Word* fresh = nullptr;  // A group that is new takes the axes that the other words leave.
+  for (const Word& word : pattern.words) {
+    known += !word.is_group;
+    if (!word.is_group || for_each_member(word.name, [&](int) { ++known; })) continue;
+    if (fresh) refuse(array, "two of its groups are new, so their ranks are ambiguous");
+    fresh = &word;
+  }
+  if (fresh ? shape.size() < known : shape.size() != known) {
+    refuse(array,
+           std::string("its rank must be ") + (fresh ? "at least " : "") + std::to_string(known));
+  }
+
+  const size_t start = axes_.size();
+  for (const Word& word : pattern.words) {
+    const auto append = [&](int first, int place) {
+      axes_.push_back({&word, shape[axes_.size() - start], first, place});
+    };
+    if (&word == fresh) {
+      groups_.push_back(word.name);
+      for (size_t place = 0; place < shape.size() - known; ++place) append(axes_.size(), place);
+    } else if (word.is_group) {
+      for_each_member(word.name, [&](int i) { append(axes_[i].first, axes_[i].place); });
+    } else {
+      append(find(word.name), -1);
+    }
+  }
+  return start;
+}
+
+// A name's size is that of the first axis that has the name, and neither broadcasts nor is fixed.
+int64_t NamedAxes::size_of(int first) const {
+  for (size_t i = first; i < axes_.size(); ++i) {
+    const Axis& axis = axes_[i];
+    if (axis.first == first && !axis.word->broadcasts && axis.word->fixed_size < 0)
+      return axis.size;
+  }
+  return 1;
+}
+
+void NamedAxes::check_sizes() const {
+  const Axis* axis = axes_.data();
+  for (const Added& array : arrays_) {
+    for (size_t i = 0; i < array.shape.size(); ++i, ++axis) {
+      const Word& word = *axis->word;
+      const auto fail = [&](const char* must, int64_t number) {
+        refuse(array, "axis " + std::to_string(i) + " must have " + must + std::to_string(number));
+      };
+      if (word.broadcasts && axis->size == 1) continue;
+      const int64_t wanted = word.fixed_size >= 0 ? word.fixed_size : size_of(axis->first);
+      if (axis->size != wanted) fail(word.broadcasts ? "size 1 or " : "size ", wanted);
+      if (word.divides.empty()) continue;
+      const int64_t multiple = size_of(find(word.divides));
+      if (axis->size == 0 || multiple % axis->size) fail("a size that divides ", multiple);
+    }
+  }
+}
+
+std::string NamedAxes::label(size_t index) const {
+  const Axis& first = axes_[axes_[index].first];
+  return std::string(first.word->name) + (first.place < 0 ? "" : "." + std::to_string(first.place));
+}
+
+void NamedAxes::refuse(const Added& array, const std::string& why) {
+  throw InvalidArgument("the " + std::string(array.name) + " of shape " + describe(array.shape) +
+                        " does not fit the axes '" + std::string(array.pattern) + "': " + why);
 }
 
 }  // namespace jmo

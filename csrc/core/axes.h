@@ -18,6 +18,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -29,33 +31,71 @@ using Shape = std::vector<int64_t>;
 // Writes a shape as Python does.
 std::string describe(const Shape& shape);
 
-// One axis of one array, as its pattern describes it.
-struct Axis {
-  std::string_view name = {};     // This is empty if the pattern gives a number.
-  int place = -1;                 // The axis's index within its group, or -1 if it is in none.
-  int64_t fixed_size = -1;        // The size that the pattern demands, or -1.
-  bool broadcasts = false;        // It may have size 1 in place of the name's size.
+// Throws InvalidArgument unless these are ascending axes of an array of that rank.
+void check_axes(const Shape& axes, size_t rank);
+
+// One word of a pattern.
+struct Word {
+  std::string_view name = {};     // It is empty if the word is a number.
   std::string_view divides = {};  // The name of the axis whose size is a multiple of this one's.
-
-  bool same_as(const Axis& other) const { return name == other.name && place == other.place; }
-  std::string label() const;  // For example "heads", or "batch.0".
+  int64_t fixed_size = -1;        // The size that the word demands, or -1.
+  bool is_group = false;
+  bool broadcasts = false;
 };
 
-using Axes = std::vector<Axis>;
+// A parsed pattern. It refers to its text.
+struct Pattern {
+  Pattern(std::string_view text);
+  Pattern(const char* text) : Pattern(std::string_view(text)) {}
 
-// An array whose axes are to be named or checked.
-struct Patterned {
-  std::string_view name;  // Errors use it.
-  std::string_view pattern;
-  const Shape& shape;
+  std::string_view text;
+  std::vector<Word> words;
 };
 
-// Names each axis of each array, which needs only their ranks. The first array is the main one, and
-// `along` lists the axes of it that the call works along. The result refers to the patterns' text.
-// Throws InvalidArgument if a rank does not fit.
-std::vector<Axes> name_axes(const std::vector<Patterned>& arrays, const Shape& along);
+// One axis of one array.
+struct Axis {
+  const Word* word;  // The word of the array's pattern that stands for this axis.
+  int64_t size;
+  int first;  // The index of the first axis in the call that has the same name.
+  int place;  // Its index within the group that named it, or -1 if it has a name of its own.
+};
 
-// Throws InvalidArgument unless every size agrees with the names.
-void check_sizes(const std::vector<Patterned>& arrays, const std::vector<Axes>& axes);
+// The axes of all of a call's arrays, in the order in which the arrays are added. Every call builds
+// one, so it allocates little. It refers to the patterns, names and shapes that it is given.
+class NamedAxes {
+ public:
+  NamedAxes() = default;
+  // `along` gives the axes that the call works along. `add` calls it only if a pattern needs them.
+  // The two counts are those to reserve memory for.
+  NamedAxes(std::function<Shape()> along, size_t arrays, size_t axes);
+
+  // Names an array's axes, which needs only its rank, and returns the index of the first. The main
+  // array must come first. Throws InvalidArgument if the rank does not fit.
+  size_t add(std::string_view name, const Pattern& pattern, const Shape& shape);
+
+  // Throws InvalidArgument unless every size agrees with the names.
+  void check_sizes() const;
+
+  const Axis& operator[](size_t index) const { return axes_[index]; }
+  std::string label(size_t index) const;  // For example "heads", or "batch.0".
+
+ private:
+  struct Added {
+    std::string_view name, pattern;
+    const Shape& shape;
+  };
+
+  template <typename Visit>
+  bool for_each_member(std::string_view group, Visit visit);
+  int find(std::string_view name) const;
+  int64_t size_of(int first) const;
+  [[noreturn]] static void refuse(const Added& array, const std::string& why);
+
+  std::function<Shape()> read_along_;
+  std::optional<Shape> along_;
+  std::vector<Added> arrays_;
+  std::vector<Axis> axes_;
+  std::vector<std::string_view> groups_;  // A group can have no axes, so `axes_` may not show it.
+};
 
 }  // namespace jmo

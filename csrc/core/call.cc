@@ -4,6 +4,18 @@
 #include <stdexcept>
 
 namespace jmo {
+namespace {
+
+std::vector<Pattern> split(std::string_view list) {
+  std::vector<Pattern> patterns;
+  while (!list.empty()) {
+    patterns.emplace_back(list.substr(0, list.find(',')));
+    list.remove_prefix(std::min(patterns.back().text.size() + 1, list.size()));
+  }
+  return patterns;
+}
+
+}  // namespace
 
 bool flagged(const Call& call, const Operand& operand) {
   return call.attribute<bool>(std::string("has_") + operand.name);
@@ -38,56 +50,48 @@ Call::Call(const Signature& signature, Attributes attributes, std::vector<Array>
            std::vector<Array> results)
     : signature(signature), attributes_(std::move(attributes)) {
   auto operand = operands.begin(), result = results.begin();
-  std::vector<std::string_view> patterns;
   arguments.reserve(signature.operands.size());
   for (const Operand& declared : signature.operands) {
     if (declared.present && !declared.present(*this, declared)) {
       arguments.push_back({{}, &declared});
-      patterns.emplace_back();
       continue;
     }
+    size_t count = 1;
+    if (declared.axes.text == kVariadic) {
+      variadic_patterns_ = split(attribute<std::string_view>(std::string(declared.name) + "_axes"));
+      count = variadic_patterns_.size();
+    }
     const bool written = is_result(declared.role);
-    auto& next = written ? result : operand;
-    for (std::string_view pattern : patterns_for(declared)) {
+    for (auto& next = written ? result : operand; count > 0; --count) {
       if (next == (written ? results : operands).end()) {
         throw InvalidArgument(std::string(written ? "a result" : "an operand") +
                               " is missing: the " + declared.name);
       }
       arguments.push_back({std::move(*next++), &declared, true});
-      patterns.push_back(pattern);
       if (declared.dtype) arguments.back().expect(*declared.dtype);
     }
   }
   if (operand != operands.end()) throw InvalidArgument("there are too many operands");
   if (result != results.end()) throw InvalidArgument("there are too many results");
   while (!arguments[main_] || arguments[main_].declared->role == Role::kSetting) ++main_;
-  check_shapes(patterns);
+  name_axes();
+  axes.check_sizes();
 }
 
-std::vector<std::string_view> Call::patterns_for(const Operand& declared) const {
-  if (declared.axes != kVariadic) return {declared.axes};
-  std::vector<std::string_view> patterns;
-  auto list = attribute<std::string_view>(std::string(declared.name) + "_axes");
-  while (!list.empty()) {
-    patterns.push_back(list.substr(0, list.find(',')));
-    list.remove_prefix(std::min(patterns.back().size() + 1, list.size()));
+void Call::name_axes() {
+  const size_t count = arguments.size();
+  axes = {[this] { return attribute<Shape>("axes"); }, count, count * main().shape.size()};
+  auto variadic = variadic_patterns_.begin();
+  const auto add = [&](Argument& argument) {
+    const Operand& declared = *argument.declared;
+    const Pattern& pattern = declared.axes.text == kVariadic ? *variadic++ : declared.axes;
+    argument.first_axis = axes.add(declared.name, pattern, argument.shape);
+  };
+  add(arguments[main_]);
+  for (size_t i = 0; i < count; ++i) {
+    if (i != main_ && arguments[i] && arguments[i].declared->role != Role::kWorkspace)
+      add(arguments[i]);
   }
-  return patterns;
-}
-
-void Call::check_shapes(const std::vector<std::string_view>& patterns) {
-  std::vector<size_t> order = {main_};
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    if (arguments[i] && i != main_) order.push_back(i);
-  }
-  std::vector<Patterned> arrays;
-  arrays.reserve(order.size());
-  for (size_t i : order) {
-    arrays.push_back({arguments[i].declared->name, patterns[i], arguments[i].shape});
-  }
-  std::vector<Axes> axes = name_axes(arrays, attribute_or("axes", Shape()));
-  check_sizes(arrays, axes);
-  for (size_t i = 0; i < order.size(); ++i) arguments[order[i]].axes = std::move(axes[i]);
 }
 
 const Argument& Call::operator[](std::string_view name) const {

@@ -43,13 +43,13 @@ struct Operand {
   Role role;
   // A pattern, as in axes.h. If it is kVariadic, the declaration stands for any number of operands.
   // The call's string attribute "<name>_axes" then lists their patterns, with commas between them.
-  std::string_view axes;
+  Pattern axes;
   std::optional<DType> dtype = {};  // It is given if the dtype is always the same.
   Presence present = nullptr;       // It is given if the operand is optional.
 };
 
-inline constexpr std::string_view kVariadic = "...";
-inline constexpr Operand kWorkspace = {"workspace", Role::kWorkspace, "*scratch", DType::kU8};
+inline constexpr const char* kVariadic = "...";
+inline const Operand kWorkspace = {"workspace", Role::kWorkspace, "", DType::kU8};
 
 // Says that an operand is present if the attribute "has_<name>" is true.
 bool flagged(const Call& call, const Operand& operand);
@@ -77,7 +77,7 @@ Attributes attributes_in(std::map<std::string, Attribute> values);
 struct Argument : Array {
   const Operand* declared = nullptr;
   bool present = false;
-  Axes axes = {};
+  size_t first_axis = 0;  // Its axes start at this index of the call's `axes`.
 
   explicit operator bool() const { return present; }
   size_t bytes() const;
@@ -97,6 +97,8 @@ class Call {
  public:
   Call(const Signature& signature, Attributes attributes, std::vector<Array> operands,
        std::vector<Array> results);
+  Call(const Call&) = delete;  // `axes` points into the call's own vectors.
+  Call(Call&&) = default;
 
   template <typename T>
   T attribute(std::string_view name) const {
@@ -122,16 +124,17 @@ class Call {
 
   const Signature& signature;
   std::vector<Argument> arguments;  // These are in the order of the declaration, present or not.
+  NamedAxes axes;
 
   // Tells whether XLA rounds a * b + c only once in a dtype, on the device where this call runs. It
   // is null if XLA never does.
   bool (*fuses)(DType) = nullptr;
 
  private:
-  std::vector<std::string_view> patterns_for(const Operand& declared) const;
-  void check_shapes(const std::vector<std::string_view>& patterns);
+  void name_axes();
 
   Attributes attributes_;
+  std::vector<Pattern> variadic_patterns_;
   size_t main_ = 0;
 };
 

@@ -1,4 +1,4 @@
-// Counts of events, such as "cuda/streamed". Tests and reports know from them what really ran.
+// Counts events, such as "cuda/streamed", so that tests and reports can tell what really ran.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@ struct Counters {
   std::map<std::string, uint64_t> totals;
 };
 
-// Never destroyed: XLA's threads may still run a handler while the process exits.
+// This is never destroyed, because XLA's threads may still run a handler while the process exits.
 inline Counters& counters = *new Counters;
 
 inline void count(std::string_view implementation, std::string_view event) {

@@ -98,7 +98,7 @@ AttentionProblem::AttentionProblem(const Call& call, Family family)
   // No sum of f16 values overflows an f32, and weights that are rounded to f16 would vanish.
   while (dtype != DType::kF16 && 1 << shape.headroom < shape.keys) ++shape.headroom;
   for (const Argument& argument : call.arguments) {
-    const std::string_view axes = argument.declared->axes;
+    const std::string_view axes = argument.declared->axes.text;
     if (axes == kQueries || axes == kKeys) argument.expect(dtype);
   }
   shape.bias = note_strides(call["bias"], kBias);
@@ -111,17 +111,18 @@ AttentionProblem::AttentionProblem(const Call& call, Family family)
 
 ScoreStrides AttentionProblem::note_strides(const Argument& argument, BatchOperand operand) {
   if (!argument) return {};
-  std::vector<uint64_t> strides(argument.shape.size());
-  uint64_t stride = 1;
-  for (size_t axis = strides.size(); axis-- > 0; stride *= argument.shape[axis]) {
-    strides[axis] = argument.shape[axis] == 1 ? 0 : stride;
-  }
-  const size_t rank = strides.size() - 3;
+  const size_t rank = argument.shape.size() - 3;
+  uint64_t last[3] = {}, volume = 1;
   BatchAxis* batch_axis = shape.batch_axes;
-  for (size_t axis = rank; axis-- > 0;) {
-    if (call.main().shape[axis] > 1) batch_axis++->strides[operand] = strides[axis];
+  for (size_t axis = rank + 3; axis-- > 0; volume *= argument.shape[axis]) {
+    const uint64_t stride = argument.shape[axis] == 1 ? 0 : volume;
+    if (axis >= rank) {
+      last[axis - rank] = stride;
+    } else if (call.main().shape[axis] > 1) {
+      batch_axis++->strides[operand] = stride;
+    }
   }
-  return {strides[rank], strides[rank + 1], strides[rank + 2]};
+  return {last[0], last[1], last[2]};
 }
 
 uint64_t AttentionProblem::start(uint64_t entry, BatchOperand operand) const {

@@ -23,10 +23,12 @@ void check_size(const Shape& shape) {
 // Sets an operand's stride in each Dim along which it varies. The last axis of a call's settings
 // holds their words, and is no axis of the main array, so it counts as one element.
 template <typename Stride>
-void set_strides(std::vector<Dim>& dims, const Argument& operand, Stride stride_in) {
+void set_strides(std::vector<Dim>& dims, const Call& call, const Argument& operand,
+                 Stride stride_in) {
   uint64_t stride = 1;
-  for (size_t axis = operand.axes.size(); axis-- > 0;) {
-    if (!operand.axes[axis].broadcasts || operand.shape[axis] == 1) continue;
+  for (size_t axis = operand.shape.size(); axis-- > 0;) {
+    if (!call.axes[operand.first_axis + axis].word->broadcasts || operand.shape[axis] == 1)
+      continue;
     stride_in(dims[axis]) = stride;
     stride *= operand.shape[axis];
   }
@@ -41,13 +43,13 @@ std::vector<Dim> strided(const Shape& shape, const Call& call) {
     dims[axis].stride = stride;
   }
   if (const Argument* mask = call.find("mask")) {
-    set_strides(dims, *mask, [](Dim& d) -> auto& { return d.mask_stride; });
+    set_strides(dims, call, *mask, [](Dim& d) -> auto& { return d.mask_stride; });
   }
   size_t line = 0;
   for (const Argument& argument : call.arguments) {
     if (argument.declared->role != Role::kSetting) continue;
     if (line == kLineOperands) throw std::logic_error("kLineOperands is too small");
-    set_strides(dims, argument, [n = line++](Dim& d) -> auto& { return d.line_strides[n]; });
+    set_strides(dims, call, argument, [n = line++](Dim& d) -> auto& { return d.line_strides[n]; });
   }
   return dims;
 }

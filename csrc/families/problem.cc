@@ -63,6 +63,7 @@ Problem::Problem(const Call& call, Family family)
     throw InvalidArgument(std::string(info(op).name) + " needs " + kind + " " +
                           main.declared->name + ", not " + std::string(info(input).name));
   }
+  check_axes(axes, main.shape.size());
   const Argument* settings = call.find("settings");
   geometry = make_geometry(main.shape, settings ? line_axes(*settings) : axes, call);
   if (info(op).reduces() && geometry.line_length() == 0 && geometry.lines() != 0) {

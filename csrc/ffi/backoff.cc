@@ -14,7 +14,7 @@ constexpr uint32_t kMostDoublings = 8;
 }  // namespace
 
 Backoff& Backoff::of(const Work& work) {
-  // Never destroyed: XLA's threads may still run a handler while the process exits.
+  // This is never destroyed, because XLA's threads may still run a handler while the process exits.
   static auto* all = new std::array<Backoff, 64>[std::size(kOps)];
   uint64_t bytes = 0;
   for (const Argument& argument : work.call.arguments) bytes += argument.bytes();

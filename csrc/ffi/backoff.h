@@ -8,14 +8,14 @@
 
 namespace jmo {
 
-// The recent failures of calls that are alike. Safe to use from any thread.
+// Counts the recent failures of calls that are alike. Any thread may use it.
 class Backoff {
  public:
   // Calls are alike if they have one op, and their arrays' total bytes have the same leading power
   // of two. So an op or a size that Metal cannot take does not keep the others from it.
   static Backoff& of(const Work& work);
 
-  // False if this call is one of those that skip Metal.
+  // Returns false if this call is one of those that skip Metal.
   bool allows_attempt();
 
   // After a few failures in a row, each further one doubles the calls that skip Metal, up to a

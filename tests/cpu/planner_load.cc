@@ -49,7 +49,7 @@ class Problems {
         operands.back().shape.back() = 2 * op.fields;
       } else if (name == "output") {
         results.push_back(main);
-      } else if (operand.axes == "*rows k") {
+      } else if (operand.axes.text == "*rows k") {
         results.push_back({operand.dtype.value_or(main.dtype), selected});
       } else if (name == "values" && op.yields != Yields::kNothing) {
         results.push_back({coin() ? main.dtype : coin() ? DType::kF32 : dtype(), kept});

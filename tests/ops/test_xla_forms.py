@@ -110,15 +110,16 @@ def extra_steps(function, *arguments):
     return {kind for kind in kinds if f" {kind}(" in text}
 
 
-def test_only_an_operand_that_needs_it_is_guarded(platform):
+def test_every_computed_operand_is_guarded_and_no_argument(platform):
     x = data.values((8, 64))
 
     def softmax(x):
         return jmo.softmax(x, implementation="xla")
 
     assert extra_steps(softmax, x) == extra_steps(softmax, x.astype(jnp.bfloat16)) == set()
-    assert extra_steps(lambda x: softmax(x + 1), x) == set()
-    assert extra_steps(lambda x: softmax(x * x), x) == ({"sign"} if platform == "cpu" else set())
+    for computed in (lambda x: x + 1), (lambda x: x * x):
+        steps = extra_steps(lambda x, computed=computed: softmax(computed(x)), x)
+        assert steps == ({"sign"} if platform == "cpu" else set())
     assert extra_steps(lambda x: softmax(x.astype(jnp.bfloat16)), x) == {"reduce-precision"}
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import _jax_metal_ops as native
 import jax
 import numpy as np
-import platformdirs
 import pytest
 from jax.interpreters import mlir
 
@@ -94,7 +93,7 @@ native.handlers = lambda: {{name: {{"cpu": jax.ffi.pycapsule(handler)}} for name
 
 def test_a_newer_jaxlib_is_asked_once_whether_it_takes_the_headers(monkeypatch, tmp_path):
     cache = tmp_path / "cache"
-    monkeypatch.setattr(platformdirs, "user_cache_path", lambda _: cache)
+    monkeypatch.setattr(pytest.importorskip("platformdirs"), "user_cache_path", lambda _: cache)
     monkeypatch.setattr(compat, "NEWEST_TESTED", (0, 0, 0))
     monkeypatch.setattr(native, "ffi_api_version", (0, 0))
     monkeypatch.setattr(native, "handlers", dict)

@@ -157,7 +157,9 @@ def test_our_kernel_takes_what_cudnn_refuses(backend, monkeypatch):
     """cuDNN has no window for more queries than keys. Here only its own refusal tells us so."""
     operands = arrays(queries=512, keys=256)
     options = dict(is_causal=True, local_window_size=(300, 0))
-    monkeypatch.setattr(cudnn, "is_faster", lambda *_, **__: True)
+    monkeypatch.setattr(cudnn, "_has_our_meaning", lambda *_: True)
+    monkeypatch.setattr(cudnn, "_is_faster", lambda *_: True)
+    assert "fails to compile" in str(jmo.explain(jmo.dot_product_attention, *operands, **options))
     expected = oracle.attention(*operands, **options)
     with backend.expecting_kernels():
         output = np.float64(jax.jit(partial(jmo.dot_product_attention, **options))(*operands))

@@ -45,7 +45,9 @@ def softmax(
     if scale is not None:
         z = z * mantissa.astype(z.dtype)
     terms = hidden(jnp.exp(z))
-    total = fenced_sum(terms, axes, keepdims=True)
+    # Only a derivative turns this into a sum of products. Without one, it is the same sum of
+    # exponentials as in JAX's own softmax, and a fence would halve its speed over short rows.
+    total = (fenced_sum if for_derivative else jnp.sum)(terms, axes, keepdims=True)
     if log:
         return masked(live, z - spread(jnp.log(total), z), -np.inf)
     return masked(live, terms / spread(total, z))

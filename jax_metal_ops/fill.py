@@ -10,8 +10,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_metal_ops._src import arguments as _arguments
-from jax_metal_ops._src.backends import Implementation
 from jax_metal_ops._src.ops import fill as _fill
+from jax_metal_ops._src.typing import Implementation
 
 __all__ = ["full", "ones", "sequence", "sparsify", "trig", "zeros"]
 

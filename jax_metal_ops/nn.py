@@ -6,13 +6,12 @@ from typing import Any, Literal
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_metal_ops._src.arguments import Axis
-from jax_metal_ops._src.backends import Implementation
 from jax_metal_ops._src.ops import attention as _attention
 from jax_metal_ops._src.ops import loss as _loss
 from jax_metal_ops._src.ops import reduce as _reduce
 from jax_metal_ops._src.ops import sample as _sample
 from jax_metal_ops._src.ops import softmax as _softmax
+from jax_metal_ops._src.typing import Axis, Implementation
 
 __all__ = [
     "cross_entropy",

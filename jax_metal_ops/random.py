@@ -10,8 +10,8 @@ from typing import Any
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_metal_ops._src.backends import Implementation
 from jax_metal_ops._src.ops import random as _random
+from jax_metal_ops._src.typing import Implementation
 
 __all__ = ["normal", "randint", "uniform", "unique"]
 

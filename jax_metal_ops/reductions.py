@@ -10,10 +10,9 @@ from typing import Any
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_metal_ops._src.arguments import Axis
-from jax_metal_ops._src.backends import Implementation
 from jax_metal_ops._src.ops import reduce as _reduce
 from jax_metal_ops._src.ops import top_k as _top_k
+from jax_metal_ops._src.typing import Axis, Implementation
 
 __all__ = [
     "all",

@@ -1,5 +1,5 @@
 try:
-    import _jax_metal_ops  # noqa: F401
+    import _jax_metal_ops
 except ImportError as error:
     raise ImportError(
         f"jax_metal_ops cannot load its compiled extension: {error}. Reinstall jax-metal-ops with "

@@ -10,14 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
 
-from jax_metal_ops._src import compat, dtypes
+from jax_metal_ops._src import backends, compat, dtypes
+from jax_metal_ops._src.typing import ArrayLike, Axes, Axis, DTypeLike, Shape, Size
 
-Axis = int | Sequence[int] | None
-Axes = tuple[int, ...]
-Size = Any  # It is an int, or a symbolic size in a program that is being exported.
-Shape = tuple[Size, ...]
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
@@ -36,13 +32,22 @@ def allows_scalar_transfers(function: Callable[Parameters, Result]) -> Callable[
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if any(isinstance(arg, np.ndarray) for arg in args):
             return function(*args, **kwargs)
-        with (
-            jax.transfer_guard_host_to_device("allow"),
-            jax.transfer_guard_device_to_host("allow"),
-        ):
+        with jax.transfer_guard_host_to_device("allow"), jax.transfer_guard_device_to_host("allow"):
             return function(*args, **kwargs)
 
     return call
+
+
+def check_implementation(name: object) -> None:
+    """Raises unless `name` is None, or is known and available."""
+    if name is None:
+        return
+    if not isinstance(name, str) or name not in backends.NAMES:
+        raise ValueError(
+            f"unknown implementation {name!r}; expected None or one of {backends.NAMES}"
+        )
+    if reason := backends.why_unavailable(name):
+        raise RuntimeError(f"implementation {name!r} is not available: {reason}")
 
 
 def _is_on_a_mesh(x: Array) -> bool:

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 from jax import Array, lax
-from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import batching, mlir
 from jax.sharding import NamedSharding
 
-Aval = ShapedArray  # JAX's type of an array: its shape, dtype and sharding.
+from jax_metal_ops._src.typing import Aval
+
 SpecEntry = str | tuple[str, ...] | None  # The axes of a mesh that one array axis is split over.
 Arrays = TypeVar("Arrays")
 

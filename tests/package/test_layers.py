@@ -3,7 +3,7 @@
 import ast
 import collections
 import graphlib
-import importlib
+import importlib.util
 import re
 from pathlib import Path
 
@@ -12,20 +12,9 @@ import pytest
 ROOT = Path(__file__).parents[2]
 SRC = "jax_metal_ops/_src"
 # Each of these may use those before it.
-LAYERS = [
-    f"{SRC}/{name}"
-    for name in [
-        "compat",
-        "dtypes",
-        "arguments",
-        "backends",
-        "sharding",
-        "dispatch",
-        "primitives",
-        "numerics",
-        "ops",
-    ]
-]
+LOWER = "typing", "compat", "dtypes", "backends", "arguments"
+UPPER = "sharding", "dispatch", "primitives", "numerics", "ops"
+LAYERS = [f"{SRC}/{name}" for name in (*LOWER, *UPPER)]
 PLAIN_DATA = "kernels/lib/fields.h", "kernels/lines/params.h", "kernels/attention/params.h"
 FAMILIES = "csrc/core", "csrc/families", *PLAIN_DATA
 RUNTIME = "csrc/core/counters.h", "csrc/gpu/launch.h", "csrc/gpu/source.h"
@@ -33,7 +22,7 @@ RUNTIME = "csrc/core/counters.h", "csrc/gpu/launch.h", "csrc/gpu/source.h"
 # What each folder may use besides itself. A file takes the first row that holds it.
 MAY_USE = {
     **{layer: LAYERS[:i] for i, layer in enumerate(LAYERS)},
-    f"{SRC}/cases": (*LAYERS[:2], "jax_metal_ops/__init__"),
+    f"{SRC}/cases": (*LAYERS[:3], "jax_metal_ops/__init__"),
     f"{SRC}/tools": ("jax_metal_ops",),
     "jax_metal_ops": (),
     "kernels/prelude": (),
@@ -61,7 +50,9 @@ def used_by(path):
         return
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            base = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            package = ".".join(path.parent.relative_to(ROOT).parts)
+            module = "." * getattr(node, "level", 0) + (getattr(node, "module", "") or "")
+            base = module and f"{importlib.util.resolve_name(module, package)}."
             names = (f"{base}{alias.name}".replace(".", "/") for alias in node.names)
             ours = (name for name in names if name.split("/")[0] == "jax_metal_ops")
             yield from (name if "/" in name else f"{name}/__init__" for name in ours)
@@ -88,12 +79,11 @@ def test_each_folder_uses_only_those_below_it():
 
 
 def test_other_folders_use_only_what_a_folder_exports():
-    folders = [
-        *map(Path, LAYERS[3:-1]),
-        *(x.relative_to(ROOT) for x in (ROOT / SRC).glob("ops/[a-z]*")),
-    ]
-    for folder in folders:
-        exported = importlib.import_module(".".join(folder.parts)).__all__
+    faces = {user.parent for user, _ in USES if user.name == "__init__.py"}
+    faces = [face for face in faces if any(map(face.is_relative_to, LAYERS))]
+    assert len(faces) > 10
+    for folder in faces:
+        exported = {used.name for user, used in USES if user == folder / "__init__.py"}
         for user, used in USES:
             if folder in used.parents and folder not in user.parents:
                 assert used.relative_to(folder).parts[0] in exported, f"{user} uses {used}"

@@ -1,15 +1,12 @@
 """Finds which implementations this machine can run, and why it cannot run the others."""
 
-from typing import Literal
-
 import _jax_metal_ops as native
 import jax.numpy as jnp
 import numpy as np
 
-from jax_metal_ops._src.backends import cuda, registration
+from jax_metal_ops._src.typing import Choice, Implementation
 
-Implementation = Literal["metal", "cuda", "cpu", "xla"]
-Choice = str | None  # The implementation that a call names, or None to leave the choice to us.
+from . import cuda, registration
 
 NAMES: tuple[Implementation, ...] = ("metal", "cuda", "cpu", "xla")
 # For each set of kernels, in order of preference, the JAX platform whose arrays it takes.
@@ -53,16 +50,6 @@ def implementations() -> tuple[Implementation, ...]:
     True
     """
     return tuple(name for name in NAMES if why_unavailable(name) is None)
-
-
-def check_implementation(name: object) -> None:
-    """Raises unless `name` is None, or is known and available."""
-    if name is None:
-        return
-    if not isinstance(name, str) or name not in NAMES:
-        raise ValueError(f"unknown implementation {name!r}; expected None or one of {NAMES}")
-    if reason := why_unavailable(name):
-        raise RuntimeError(f"implementation {name!r} is not available: {reason}")
 
 
 def refuse_kernels(name: Choice, what: str) -> None:

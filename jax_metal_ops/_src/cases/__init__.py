@@ -18,12 +18,10 @@ argument forms and the references that only they need: `tests/calls.py`, `tests/
 The cases reach the ops only through the public API, and `import jax_metal_ops` does not load them.
 """
 
-from jax_metal_ops._src.cases import fill, loss, reduce, sample, softmax, top_k
-from jax_metal_ops._src.cases.attention import cases as attention
-from jax_metal_ops._src.cases.entry import Benchmark, Check, Entry, Workload
-from jax_metal_ops._src.cases.inputs import Case
-
-__all__ = ["ENTRIES", "Benchmark", "Case", "Check", "Entry", "Workload", "workloads"]
+from . import fill, loss, reduce, sample, softmax, top_k
+from .attention import cases as attention
+from .entry import Benchmark, Check, Entry, Workload
+from .inputs import Case
 
 _FAMILIES = softmax, reduce, top_k, fill, loss, sample, attention
 ENTRIES: dict[str, Entry] = {entry.name: entry for module in _FAMILIES for entry in module.ENTRIES}

@@ -12,9 +12,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 import jax_metal_ops
-from jax_metal_ops._src.cases import inputs
-from jax_metal_ops._src.cases.calls import Calls, Function
-from jax_metal_ops._src.cases.inputs import Case, Layout
+
+from . import inputs
+from .calls import Calls, Function
+from .inputs import Case, Layout
 
 # These build a case's calls from a function or from another library, the case, and its operands.
 FromFunction = Callable[[Function, Case, Any], Calls]

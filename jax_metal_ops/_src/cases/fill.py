@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_metal_ops._src.cases import inputs, oracles
-from jax_metal_ops._src.cases.calls import Calls, Function, jitted
-from jax_metal_ops._src.cases.entry import Benchmark, Check, Comparison, Entry, Workload
-from jax_metal_ops._src.cases.inputs import Case, Shape, timed
+from . import inputs, oracles
+from .calls import Calls, Function, jitted
+from .entry import Benchmark, Check, Comparison, Entry, Workload
+from .inputs import Case, Shape, timed
 
 _TIMED_VALUE = 3
 

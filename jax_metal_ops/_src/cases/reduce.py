@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_metal_ops._src.cases import inputs, oracles
-from jax_metal_ops._src.cases.calls import Calls, Function, compiled_by_mlx, jitted
-from jax_metal_ops._src.cases.entry import Benchmark, Check, Comparison, Entry, Groups, Workload
-from jax_metal_ops._src.cases.inputs import ROWS, Case, every_strategy, timed
+from . import inputs, oracles
+from .calls import Calls, Function, compiled_by_mlx, jitted
+from .entry import Benchmark, Check, Comparison, Entry, Groups, Workload
+from .inputs import ROWS, Case, every_strategy, timed
 
 
 def compare_along_axis(ours: Function, oracle: Function, case: Case) -> list[Comparison]:

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_metal_ops._src.cases import inputs, oracles
-from jax_metal_ops._src.cases.calls import Calls, Function, jitted
-from jax_metal_ops._src.cases.entry import Benchmark, Check, Entry, Workload
-from jax_metal_ops._src.cases.inputs import Case, timed
+from . import inputs, oracles
+from .calls import Calls, Function, jitted
+from .entry import Benchmark, Check, Entry, Workload
+from .inputs import Case, timed
 
 
 def _by_sorting(key: Array, x: Array, top_p: float) -> Array:

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_metal_ops._src.cases import inputs, oracles, reduce
-from jax_metal_ops._src.cases.calls import Calls, Function, compiled_by_mlx, jitted
-from jax_metal_ops._src.cases.entry import Benchmark, Check, Comparison, Entry, Workload
-from jax_metal_ops._src.cases.inputs import Case, Layout, timed
+from . import inputs, oracles, reduce
+from .calls import Calls, Function, compiled_by_mlx, jitted
+from .entry import Benchmark, Check, Comparison, Entry, Workload
+from .inputs import Case, Layout, timed
 
 _SCALE = 0.125
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src.cases import oracles
-from jax_metal_ops._src.cases.calls import Function, jitted
-from jax_metal_ops._src.cases.entry import Benchmark, Check, Comparison, Entry, Workload
-from jax_metal_ops._src.cases.inputs import FLOATS, Case, Setting, timed
+from . import oracles
+from .calls import Function, jitted
+from .entry import Benchmark, Check, Comparison, Entry, Workload
+from .inputs import FLOATS, Case, Setting, timed
 
 
 def _compare(ours: Function, oracle: Function, case: Case) -> list[Comparison]:

@@ -7,9 +7,10 @@ from typing import Any
 import _jax_metal_ops as native
 
 from jax_metal_ops._src import backends
-from jax_metal_ops._src.dispatch import crossovers, settings
-from jax_metal_ops._src.dispatch.crossovers import NEVER, Verdict
-from jax_metal_ops._src.dispatch.decision import Candidate, Form, Request
+
+from . import crossovers, settings
+from .crossovers import NEVER, Verdict
+from .decision import Candidate, Form, Request
 
 NAMED = "the call names it"
 _METAL_FAILS = "jax_metal_ops: warning: using the CPU, since Metal is not available"

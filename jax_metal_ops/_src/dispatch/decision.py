@@ -10,8 +10,10 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from jax_metal_ops._src.backends import Choice, CustomCall
-from jax_metal_ops._src.dispatch.crossovers import Verdict, Work
+from jax_metal_ops._src.backends import CustomCall
+from jax_metal_ops._src.typing import Choice
+
+from .crossovers import Verdict, Work
 
 Form = TypeVar("Form")
 

@@ -9,7 +9,7 @@ from jax.extend import source_info_util
 from jax.extend.mlir.dialects import stablehlo
 
 from jax_metal_ops._src.backends import CustomCall
-from jax_metal_ops._src.compat import Aval
+from jax_metal_ops._src.typing import Aval
 
 # JAX lowers a function once, however often the program calls it. So each record leaves a custom
 # call in the program, whose target is this prefix and the record's index, and `explain` counts

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 import _jax_metal_ops as native
 
-from jax_metal_ops._src.dispatch.crossovers import KINDS, NEVER
+from .crossovers import KINDS, NEVER
 
 CPU_SETTING = "JAX_METAL_OPS_CPU_MIN_SIZE"
 METAL_SETTING = "JAX_METAL_OPS_METAL_MIN_BYTES"

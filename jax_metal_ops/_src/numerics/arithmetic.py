@@ -2,7 +2,8 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
+
+from jax_metal_ops._src.typing import ArrayLike
 
 
 def masked(live: Array | None, x: Array, fill: ArrayLike = 0) -> Array:

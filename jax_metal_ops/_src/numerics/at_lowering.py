@@ -14,6 +14,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jax_metal_ops._src import compat, primitives
+from jax_metal_ops._src.typing import Aval
 
 Question = Callable[[mlir.LoweringRuleContext, ir.Value], bool]
 
@@ -30,7 +31,7 @@ def is_on_cuda(ctx: mlir.LoweringRuleContext, _: ir.Value) -> bool:
 _question_p: Primitive = primitives.define_primitive(
     "when_lowered",
     lambda *_, **__: jnp.bool_(False),
-    lambda *_, **__: compat.Aval((), np.dtype(np.bool_)),
+    lambda *_, **__: Aval((), np.dtype(np.bool_)),
     lambda xs, _, **params: (_question_p.bind(*xs, **params), None),
     lower=lambda ctx, x, *, question: [mlir.ir_constant(np.bool_(question(ctx, x)))],
 )

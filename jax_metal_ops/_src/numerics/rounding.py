@@ -16,7 +16,8 @@ from jax.interpreters import ad, mlir
 from jax_metal_ops._src import primitives
 from jax_metal_ops._src.dispatch import producers
 from jax_metal_ops._src.dtypes import is_float
-from jax_metal_ops._src.numerics.at_lowering import is_on_cuda, when_lowered
+
+from .at_lowering import is_on_cuda, when_lowered
 
 
 def widened(x: Array) -> Array:

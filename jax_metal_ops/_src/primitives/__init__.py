@@ -1,7 +1,7 @@
 """Turns the definition of an op into a JAX primitive. Start with `Op`, in op.py."""
 
-from jax_metal_ops._src.primitives.auxiliary import define_primitive, identity_primitive
-from jax_metal_ops._src.primitives.derivatives import (
+from .auxiliary import define_primitive, identity_primitive
+from .derivatives import (
     differentiate_as_written,
     differentiated_as,
     nonzero,
@@ -9,30 +9,8 @@ from jax_metal_ops._src.primitives.derivatives import (
     with_tangent,
     zero_tangent,
 )
-from jax_metal_ops._src.primitives.equation import operand_names
-from jax_metal_ops._src.primitives.hand_over import handed_over, without_kernel
-from jax_metal_ops._src.primitives.op import DEFINED, Candidates, LineParams, Op, Params, Tangent
-from jax_metal_ops._src.primitives.operands import batched_like_operands
-from jax_metal_ops._src.primitives.primitive import bind
-
-__all__ = [
-    "DEFINED",
-    "Candidates",
-    "LineParams",
-    "Op",
-    "Params",
-    "Tangent",
-    "batched_like_operands",
-    "bind",
-    "define_primitive",
-    "differentiate_as_written",
-    "differentiated_as",
-    "handed_over",
-    "identity_primitive",
-    "nonzero",
-    "operand_names",
-    "tangents_by_jax",
-    "with_tangent",
-    "without_kernel",
-    "zero_tangent",
-]
+from .equation import operand_names
+from .hand_over import handed_over, without_kernel
+from .op import DEFINED, Candidates, LineParams, Op, Params, Tangent
+from .operands import batched_like_operands
+from .primitive import bind

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import _jax_metal_ops as native
 
-from jax_metal_ops._src.primitives.op import SomeOp
 from jax_metal_ops._src.sharding import Labels
+
+from .op import SomeOp
 
 
 class Declaration(NamedTuple):

@@ -12,7 +12,9 @@ from jax.interpreters import mlir
 
 from jax_metal_ops._src import arguments, compat, sharding
 from jax_metal_ops._src.backends import CustomCall
-from jax_metal_ops._src.primitives.equation import Equation
+from jax_metal_ops._src.typing import Aval, Shape
+
+from .equation import Equation
 
 # A call with symbolic sizes cannot be planned yet. The planner will make do with this much.
 _SYMBOLIC_WORKSPACE_BYTES = 1 << 20
@@ -39,12 +41,12 @@ def emit(
     overwrites: bool,
     ctx: mlir.LoweringRuleContext,
     operands: Sequence[ir.Value],
-    batch: arguments.Shape,
+    batch: Shape,
 ) -> Sequence[ir.Value]:
     """Emits a call to our kernels. `batch` is the shape of the leading axes that XLA may split."""
     size = _cuda_workspace_bytes(ctx, eqn) if implementation == "cuda" else 0
     # The workspace has the batch axes too, so that it is sharded with the other arrays.
-    workspace = compat.Aval((*batch, size // math.prod(batch)), np.dtype(np.uint8))
+    workspace = Aval((*batch, size // math.prod(batch)), np.dtype(np.uint8))
     ctx = ctx.replace(avals_out=[*ctx.avals_out, workspace])
     rule = jax.ffi.ffi_lowering(
         eqn.op.target,

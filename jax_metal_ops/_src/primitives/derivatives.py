@@ -10,9 +10,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from jax_metal_ops._src import arguments, compat, sharding
-from jax_metal_ops._src.compat import Aval
-from jax_metal_ops._src.primitives.auxiliary import define_primitive, first_operand
-from jax_metal_ops._src.primitives.op import Tangent
+from jax_metal_ops._src.typing import Aval
+
+from .auxiliary import define_primitive, first_operand
+from .op import Tangent
 
 Optionals = Sequence[Array | None]
 # It takes the operands and their tangents, with None for a zero, and gives the result's tangent.

@@ -8,9 +8,10 @@ import _jax_metal_ops as native
 import jax
 from jax.tree_util import PyTreeDef
 
-from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.primitives.axes import Declaration, NamedAxes, declarations, name_axes
-from jax_metal_ops._src.primitives.op import LineParams, Params, SomeOp
+from jax_metal_ops._src.typing import Axes
+
+from .axes import Declaration, NamedAxes, declarations, name_axes
+from .op import LineParams, Params, SomeOp
 
 
 def operand_names(operands: Any) -> tuple[str, ...]:

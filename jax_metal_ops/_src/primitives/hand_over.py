@@ -12,12 +12,14 @@ from jax.extend.mlir import ir
 from jax.interpreters import ad, mlir
 
 from jax_metal_ops._src import backends, compat, dispatch
-from jax_metal_ops._src.primitives.auxiliary import identity_primitive
-from jax_metal_ops._src.primitives.op import Tangent
+from jax_metal_ops._src.typing import Choice
+
+from .auxiliary import identity_primitive
+from .op import Tangent
 
 
 def without_kernel(
-    op: str, implementation: backends.Choice, unsupported: str, to: str = "JAX"
+    op: str, implementation: Choice, unsupported: str, to: str = "JAX"
 ) -> Callable[[Array], Array]:
     """Raises if the call names a kernel. Otherwise it gives a function that marks the result."""
     backends.refuse_kernels(implementation, unsupported)

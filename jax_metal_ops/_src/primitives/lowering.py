@@ -10,10 +10,11 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jax_metal_ops._src import compat, dispatch, sharding
-from jax_metal_ops._src.compat import Aval
 from jax_metal_ops._src.dispatch import producers
-from jax_metal_ops._src.primitives import axes, custom_call
-from jax_metal_ops._src.primitives.equation import Equation, Neighbours
+from jax_metal_ops._src.typing import Aval
+
+from . import axes, custom_call
+from .equation import Equation, Neighbours
 
 
 class _Lowering:

@@ -10,10 +10,8 @@ from jax import Array
 from jax.interpreters import ad
 
 from jax_metal_ops._src import dispatch
-from jax_metal_ops._src.arguments import Axes, Shape, Size
-from jax_metal_ops._src.backends import Choice
-from jax_metal_ops._src.compat import Aval
 from jax_metal_ops._src.sharding import Shard
+from jax_metal_ops._src.typing import Aval, Axes, Choice, Shape, Size
 
 Tangent = Array | ad.Zero
 

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_metal_ops._src import compat, sharding
-from jax_metal_ops._src.primitives import axes
-from jax_metal_ops._src.primitives.equation import Equation
-from jax_metal_ops._src.primitives.op import SomeOp
+
+from . import axes
+from .equation import Equation
+from .op import SomeOp
 
 Dims = Sequence[int | None]
 

@@ -12,11 +12,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from jax_metal_ops._src import backends, compat
-from jax_metal_ops._src.compat import Aval
-from jax_metal_ops._src.primitives import lowering, operands
-from jax_metal_ops._src.primitives.derivatives import nonzero, zero_tangent
-from jax_metal_ops._src.primitives.equation import Equation
-from jax_metal_ops._src.primitives.op import Arrays, Op, P, Tangent, Types
+from jax_metal_ops._src.typing import Aval
+
+from . import lowering, operands
+from .derivatives import nonzero, zero_tangent
+from .equation import Equation
+from .op import Arrays, Op, P, Tangent, Types
 
 # This happens at import, so that an exported program finds its targets.
 if _reason := backends.register():

@@ -13,9 +13,10 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jax_metal_ops._src import compat
-from jax_metal_ops._src.arguments import Shape, is_static
-from jax_metal_ops._src.compat import Aval
-from jax_metal_ops._src.sharding.context import may_be_partitioned
+from jax_metal_ops._src.arguments import is_static
+from jax_metal_ops._src.typing import Aval, Shape
+
+from .context import may_be_partitioned
 
 Context = mlir.LoweringRuleContext
 Values = Sequence[ir.Value]

@@ -15,9 +15,10 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, Sharding
 
 from jax_metal_ops._src import arguments, compat
-from jax_metal_ops._src.sharding import context
-from jax_metal_ops._src.sharding.explicit import mesh_axes
-from jax_metal_ops._src.sharding.shards import LabelledArray, MeshAxes, ShardableCall
+
+from . import context
+from .explicit import mesh_axes
+from .shards import LabelledArray, MeshAxes, ShardableCall
 
 Devices = Sequence[jax.Device]
 

@@ -14,8 +14,10 @@ from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_metal_ops._src import compat
-from jax_metal_ops._src.compat import Aval, SpecEntry
-from jax_metal_ops._src.sharding.shards import Labels, MeshAxes
+from jax_metal_ops._src.compat import SpecEntry
+from jax_metal_ops._src.typing import Aval
+
+from .shards import Labels, MeshAxes
 
 Results = TypeVar("Results")
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jax_metal_ops._src import dtypes
-from jax_metal_ops._src.compat import Aval
+from jax_metal_ops._src.typing import Aval
 
 MeshAxes = tuple[str, ...]
 # For each axis of an array, a label that it shares with the axes that are split in the same way. It

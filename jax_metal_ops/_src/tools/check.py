@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 from jax_metal_ops._src.backends import PLATFORMS, implementations
 from jax_metal_ops._src.cases import ENTRIES, Case, Check, Entry
 from jax_metal_ops._src.dtypes import is_float
-from jax_metal_ops._src.tools import machine
+
+from . import machine
 
 
 def cases() -> list[tuple[Entry, Check, Case]]:

@@ -6,10 +6,11 @@ import platform
 import sys
 from pathlib import Path
 
-from jax_metal_ops._src.backends import NAMES, check_implementation, why_unavailable
+from jax_metal_ops._src.backends import NAMES, why_unavailable
 from jax_metal_ops._src.dispatch.crossovers import KINDS
-from jax_metal_ops._src.tools import check, machine, tune
-from jax_metal_ops._src.tools.bench import report
+
+from . import check, machine, tune
+from .bench import report
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -76,7 +77,7 @@ def main() -> int:
         return 0
     if arguments.command == "check":
         try:
-            check_implementation(arguments.implementation)
+            arguments.check_implementation(arguments.implementation)
         except RuntimeError as error:
             parser.error(str(error))
         return 0 if check.run(arguments.implementation) else 1

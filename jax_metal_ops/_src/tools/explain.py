@@ -13,7 +13,8 @@ import numpy as np
 
 from jax_metal_ops._src import dispatch, sharding
 from jax_metal_ops._src.arguments import is_static, is_traced, static_shape
-from jax_metal_ops._src.tools import call_sites, calls
+
+from . import call_sites, calls
 
 
 class Launch(NamedTuple):

@@ -22,9 +22,10 @@ from jax_metal_ops._src.dispatch.crossovers import (
     fused_or_not,
 )
 from jax_metal_ops._src.primitives import DEFINED
-from jax_metal_ops._src.tools import calls
-from jax_metal_ops._src.tools.bench import clocks
-from jax_metal_ops._src.tools.bench.trials import Trial
+
+from . import calls
+from .bench import clocks
+from .bench.trials import Trial
 
 Progress = Callable[[str], None]
 

@@ -14,10 +14,11 @@ import numpy as np
 from jax import Array
 
 from jax_metal_ops._src.cases import inputs
-from jax_metal_ops._src.cases.attention import oracle
 from jax_metal_ops._src.cases.calls import Calls, Function, compiled_by_mlx, jitted
 from jax_metal_ops._src.cases.entry import Benchmark, Check, Comparison, Entry, Workload
 from jax_metal_ops._src.cases.inputs import Case, Layout, Setting, Shape, draw_size
+
+from . import oracle
 
 
 def _checked(dtype: str, shape: Shape, keys: int, key_heads: int, **rest: object) -> Case:

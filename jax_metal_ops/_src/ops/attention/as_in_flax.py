@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike, DTypeLike
 
 from jax_metal_ops._src import arguments, compat, dtypes, primitives
-from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.ops.attention.dot_product import Given, attend
-from jax_metal_ops._src.ops.attention.xla_form import weight_unit
+from jax_metal_ops._src.typing import ArrayLike, Choice, DTypeLike
+
+from .dot_product import Given, attend
+from .xla_form import weight_unit
 
 
 class FlaxOptions(NamedTuple):
@@ -169,7 +169,7 @@ def flax_attention(
     options: FlaxOptions,
     implementation: Choice,
 ) -> Array:
-    check_implementation(implementation)
+    arguments.check_implementation(implementation)
     arrays = (*_promoted((query, key, value), options), bias, mask)
     if reason := _left_to_flax(arrays, options):
         marked = primitives.without_kernel("flax_attention", implementation, reason, to="Flax")

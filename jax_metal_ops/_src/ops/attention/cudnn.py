@@ -13,21 +13,13 @@ from jax import Array
 
 from jax_metal_ops._src import dispatch
 from jax_metal_ops._src.backends import cuda
-from jax_metal_ops._src.compat import Aval
 from jax_metal_ops._src.dispatch import Verdict
-from jax_metal_ops._src.numerics import (
-    masked,
-)
-from jax_metal_ops._src.ops.attention.operands import (
-    AttentionParams,
-    Operands,
-)
-from jax_metal_ops._src.ops.attention.window import OPEN
-from jax_metal_ops._src.ops.attention.xla_form import (
-    Visibility,
-    hides_no_row,
-    unread_pairs,
-)
+from jax_metal_ops._src.numerics import masked
+from jax_metal_ops._src.typing import Aval
+
+from .operands import AttentionParams, Operands
+from .window import OPEN
+from .xla_form import Visibility, hides_no_row, unread_pairs
 
 # These come from timings of cuDNN and our kernel on an H200.
 _NARROWEST_HEAD = 32

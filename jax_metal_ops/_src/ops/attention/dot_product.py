@@ -14,15 +14,13 @@ import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src import arguments, compat, dispatch, dtypes, primitives
-from jax_metal_ops._src.arguments import Shape
-from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.numerics import (
-    masked,
-)
-from jax_metal_ops._src.ops.attention import window, xla_form
-from jax_metal_ops._src.ops.attention.forward import ATTENTION
-from jax_metal_ops._src.ops.attention.operands import KERNEL_DTYPES, AttentionParams, Operands
+from jax_metal_ops._src.numerics import masked
 from jax_metal_ops._src.primitives import bind
+from jax_metal_ops._src.typing import Choice, Shape
+
+from . import window, xla_form
+from .forward import ATTENTION
+from .operands import KERNEL_DTYPES, AttentionParams, Operands
 
 _NAME = "dot_product_attention"
 Given = Any  # An argument as the user gives it: an array, a number, a list or None.
@@ -157,7 +155,7 @@ def attend(
     By default, all but the last three axes of the query are batch axes. `exact` forbids rounding
     f32 products to TF32, and by default follows JAX's matmul precision.
     """
-    check_implementation(implementation)
+    arguments.check_implementation(implementation)
     query, key, value = map(_array, Operands._fields, (query, key, value))
     offset, (left, right) = _offset(query_offset), _sides(local_window_size)
     traced = [side if arguments.is_traced(side) else None for side in (left, right)]

@@ -5,9 +5,10 @@ import math
 import _jax_metal_ops as native
 
 from jax_metal_ops._src import dispatch
-from jax_metal_ops._src.compat import Aval
-from jax_metal_ops._src.ops.attention import crossovers
-from jax_metal_ops._src.ops.attention.operands import KERNEL_DTYPES, Operands
+from jax_metal_ops._src.typing import Aval
+
+from . import crossovers
+from .operands import KERNEL_DTYPES, Operands
 
 
 def unsupported(x: Operands[Aval]) -> str | None:

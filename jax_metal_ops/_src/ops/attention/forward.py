@@ -10,18 +10,13 @@ from jax import Array
 from jax.interpreters import ad
 
 from jax_metal_ops._src import arguments, dispatch
-from jax_metal_ops._src.compat import Aval
-from jax_metal_ops._src.ops.attention import crossovers, cudnn, family, mps, xla_form
-from jax_metal_ops._src.ops.attention.gradient import GRADIENT
-from jax_metal_ops._src.ops.attention.operands import (
-    AttentionParams,
-    GradientOperands,
-    GradientParams,
-    Operands,
-    per_query,
-)
-from jax_metal_ops._src.ops.attention.tangent import tangent
 from jax_metal_ops._src.primitives import Candidates, Op, Tangent, bind
+from jax_metal_ops._src.typing import Aval
+
+from . import crossovers, cudnn, family, mps, xla_form
+from .gradient import GRADIENT
+from .operands import AttentionParams, GradientOperands, GradientParams, Operands, per_query
+from .tangent import tangent
 
 
 @jax.jit

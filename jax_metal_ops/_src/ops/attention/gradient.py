@@ -9,16 +9,11 @@ from jax import Array
 from jax.interpreters import ad
 
 from jax_metal_ops._src import arguments, compat, dispatch, primitives, sharding
-from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.compat import Aval
-from jax_metal_ops._src.ops.attention import crossovers, family, mps, xla_form
-from jax_metal_ops._src.ops.attention.operands import (
-    GradientOperands,
-    GradientParams,
-    Operands,
-    per_query,
-)
 from jax_metal_ops._src.primitives import Candidates, Op, Tangent, bind
+from jax_metal_ops._src.typing import Aval, Axes
+
+from . import crossovers, family, mps, xla_form
+from .operands import GradientOperands, GradientParams, Operands, per_query
 
 
 def _bias_gradient_type(x: Operands[Aval], bias: Aval, summed: Axes) -> Aval:

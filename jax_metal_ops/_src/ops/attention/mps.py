@@ -11,16 +11,11 @@ import functools
 import jax
 from jax import Array
 
-from jax_metal_ops._src.compat import Aval
-from jax_metal_ops._src.ops.attention.operands import (
-    KERNEL_DTYPES,
-    AttentionParams,
-    GradientOperands,
-    GradientParams,
-    Operands,
-)
-from jax_metal_ops._src.ops.attention.window import OPEN
-from jax_metal_ops._src.ops.attention.xla_form import unread_pairs
+from jax_metal_ops._src.typing import Aval
+
+from .operands import KERNEL_DTYPES, AttentionParams, GradientOperands, GradientParams, Operands
+from .window import OPEN
+from .xla_form import unread_pairs
 
 
 def can_take(x: Operands[Aval], params: AttentionParams) -> bool:

@@ -8,9 +8,8 @@ import numpy as np
 from jax import Array
 
 from jax_metal_ops._src import compat, dtypes
-from jax_metal_ops._src.arguments import Axes, Shape
-from jax_metal_ops._src.compat import Aval
 from jax_metal_ops._src.primitives import Params
+from jax_metal_ops._src.typing import Aval, Axes, Shape
 
 KERNEL_DTYPES = {*map(np.dtype, (np.float32, jnp.bfloat16, np.float16))}
 T = TypeVar("T", bound=Array | Aval)

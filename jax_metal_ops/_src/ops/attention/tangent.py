@@ -14,18 +14,12 @@ from jax import Array
 from jax.interpreters import ad
 
 from jax_metal_ops._src import arguments, compat, primitives, sharding
-from jax_metal_ops._src.arguments import Shape
-from jax_metal_ops._src.compat import Aval
-from jax_metal_ops._src.ops.attention import xla_form
-from jax_metal_ops._src.ops.attention.gradient import GRADIENT
-from jax_metal_ops._src.ops.attention.operands import (
-    AttentionParams,
-    GradientOperands,
-    GradientParams,
-    Operands,
-    per_query,
-)
 from jax_metal_ops._src.primitives import Tangent, bind
+from jax_metal_ops._src.typing import Aval, Shape
+
+from . import xla_form
+from .gradient import GRADIENT
+from .operands import AttentionParams, GradientOperands, GradientParams, Operands, per_query
 
 
 class Static(NamedTuple):

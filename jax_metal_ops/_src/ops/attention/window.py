@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src.arguments import Shape
+from jax_metal_ops._src.typing import Shape
 
 Integers = Any  # It is an int, a NumPy array or a JAX array, or None where that is allowed.
 

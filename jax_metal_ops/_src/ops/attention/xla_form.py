@@ -8,22 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src.arguments import Size
-from jax_metal_ops._src.dtypes import arithmetic
-from jax_metal_ops._src.numerics import (
-    fenced_sum,
-    masked,
-    minus_max,
-    spread,
-)
-from jax_metal_ops._src.ops.attention.operands import (
-    AttentionParams,
-    GradientOperands,
-    GradientParams,
-    Operands,
-    T,
-)
-from jax_metal_ops._src.ops.attention.window import LONGEST, OPEN, shifted
+from jax_metal_ops._src import dtypes
+from jax_metal_ops._src.numerics import fenced_sum, masked, minus_max, spread
+from jax_metal_ops._src.typing import Size
+
+from .operands import AttentionParams, GradientOperands, GradientParams, Operands, T
+from .window import LONGEST, OPEN, shifted
 
 
 def _all_of(*conditions: Array | None) -> Array | None:
@@ -126,8 +116,8 @@ class Groups(NamedTuple):
 
     def _product(self, formula: str, a: Array, b: Array) -> Array:
         precision = lax.Precision.HIGHEST if self.exact else lax.Precision.DEFAULT
-        dtype = b.dtype if b.dtype.itemsize > 1 else arithmetic(b.dtype)
-        a, b, wide = a.astype(dtype), b.astype(dtype), arithmetic(dtype)
+        dtype = b.dtype if b.dtype.itemsize > 1 else dtypes.arithmetic(b.dtype)
+        a, b, wide = a.astype(dtype), b.astype(dtype), dtypes.arithmetic(dtype)
         return jnp.einsum(formula, a, b, precision=precision, preferred_element_type=wide)
 
     def scores(self, queries: Array, keys: Array) -> Array:

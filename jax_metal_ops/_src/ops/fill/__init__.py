@@ -1,24 +1,8 @@
 """The fills, which write each element as a function of its index."""
 
-from jax_metal_ops._src.ops.fill import fields
-from jax_metal_ops._src.ops.fill.family import Fill, FillParams, Operands, first_line_axis
-from jax_metal_ops._src.ops.fill.fields import ELEMENTWISE, Field, Words, is_elementwise
-from jax_metal_ops._src.ops.fill.full import full
-from jax_metal_ops._src.ops.fill.patterns import SPARSIFY, TRIG
-from jax_metal_ops._src.ops.fill.sequence import SEQUENCE
-
-__all__ = [
-    "ELEMENTWISE",
-    "SEQUENCE",
-    "SPARSIFY",
-    "TRIG",
-    "Field",
-    "Fill",
-    "FillParams",
-    "Operands",
-    "Words",
-    "fields",
-    "first_line_axis",
-    "full",
-    "is_elementwise",
-]
+from . import fields
+from .family import Fill, FillParams, Operands, first_line_axis
+from .fields import ELEMENTWISE, Field, Words, is_elementwise
+from .full import full
+from .patterns import SPARSIFY, TRIG
+from .sequence import SEQUENCE

@@ -4,21 +4,17 @@ import abc
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, Self, TypeVar
+from typing import Generic, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src import compat, dispatch
-from jax_metal_ops._src.arguments import Axes, Shape, Size
-from jax_metal_ops._src.backends import Choice
-from jax_metal_ops._src.compat import Aval
-from jax_metal_ops._src.ops.fill import fields
+from jax_metal_ops._src import compat, dispatch, sharding
 from jax_metal_ops._src.primitives import LineParams, Op, bind
-from jax_metal_ops._src.sharding import Shard
+from jax_metal_ops._src.typing import Aval, Axes, Choice, Shape, Size, T
 
-T = TypeVar("T")
+from . import fields
 
 
 class Operands(NamedTuple, Generic[T]):
@@ -103,7 +99,9 @@ class Fill(Op[Operands[Array], Operands[Aval], FillParams]):
         index = reader.index(params.shape, params.axes)
         return [jnp.broadcast_to(self.element(reader, index, params.dtype, x.input), params.shape)]
 
-    def across_shards(self, shard: Shard, x: Operands[Array], params: FillParams) -> list[Array]:
+    def across_shards(
+        self, shard: sharding.Shard, x: Operands[Array], params: FillParams
+    ) -> list[Array]:
         """From the last split axis on, a shard's indices form runs without gaps. This gives each
         run its own `first`, and fills the shard as a batch of such runs."""
         settings, axes = x.settings, params.axes

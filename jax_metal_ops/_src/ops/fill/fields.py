@@ -12,10 +12,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import DTypeLike
 
-from jax_metal_ops._src.arguments import Shape
-from jax_metal_ops._src.dtypes import bits_of, unsigned
+from jax_metal_ops._src import dtypes
+from jax_metal_ops._src.typing import DTypeLike, Shape
 
 Words = tuple[Any, Any]  # The low word comes first.
 Field = int | Array | Words
@@ -28,7 +27,7 @@ def words(field: Field) -> Words:
         return np.uint32(field % 2**32), np.uint32((field >> 32) % 2**32)
     if isinstance(field, tuple):
         return words(field[0])[0], words(field[1])[0]
-    bits = bits_of(jnp.asarray(field))
+    bits = dtypes.bits_of(jnp.asarray(field))
     high = (bits >> 32).astype(np.uint32) if bits.dtype.itemsize == 8 else np.uint32(0)
     return bits.astype(np.uint32), high
 
@@ -93,7 +92,7 @@ def number(field: Words, dtype: DTypeLike = np.uint64) -> Array:
     low, high = field
     if np.dtype(dtype).itemsize == 8:
         return (high.astype(np.uint64) << 32 | low.astype(np.uint64)).view(dtype)
-    return low != 0 if dtype == np.bool_ else low.astype(unsigned(dtype)).view(dtype)
+    return low != 0 if dtype == np.bool_ else low.astype(dtypes.unsigned(dtype)).view(dtype)
 
 
 class Reader:

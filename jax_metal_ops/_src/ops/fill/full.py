@@ -8,18 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.interpreters import ad
-from jax.typing import ArrayLike, DTypeLike
 
 from jax_metal_ops._src import arguments, compat, primitives, sharding
-from jax_metal_ops._src.arguments import Shape, Size
-from jax_metal_ops._src.backends import (
-    KERNEL_DTYPES,
-    Choice,
-    check_implementation,
-)
-from jax_metal_ops._src.compat import Aval
-from jax_metal_ops._src.ops.fill import crossovers, family, fields
+from jax_metal_ops._src.backends import KERNEL_DTYPES
 from jax_metal_ops._src.primitives import Tangent
+from jax_metal_ops._src.typing import ArrayLike, Aval, Choice, DTypeLike, Shape, Size
+
+from . import crossovers, family, fields
 
 
 class Full(family.Fill):
@@ -80,7 +75,7 @@ def full(
     out_sharding: sharding.OutSharding,
     implementation: Choice,
 ) -> Array:
-    check_implementation(implementation)
+    arguments.check_implementation(implementation)
     shape = arguments.static_shape(shape)
     fill_value = arguments.array("full", fill_value)
     value = jnp.full(np.shape(fill_value), fill_value, dtype)

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src import compat
-from jax_metal_ops._src.arguments import is_traced
-from jax_metal_ops._src.ops.fill.fields import Words
+from jax_metal_ops._src import arguments, compat
+
+from .fields import Words
 
 Scalar = Any  # It is a Python number, a NumPy scalar or a tracer.
 
@@ -22,7 +22,7 @@ _QUOTIENT_DIGITS = 4
 
 
 def _digits(value: Scalar, count: int) -> list[Scalar]:
-    if not is_traced(value):
+    if not arguments.is_traced(value):
         value = int(value)
         own = [value >> _BITS * i & _MASK for i in range(count - 1)]
     else:
@@ -45,7 +45,9 @@ def _carried(digits: list[Scalar]) -> list[Scalar]:
 def steps_between(start: Scalar, stop: Scalar, step: Scalar) -> Words:
     """Computes `(stop - start) // step`, clamped to [0, 2^64)."""
     values = start, stop, step
-    bits = max(8 * v.dtype.itemsize if is_traced(v) else int(v).bit_length() for v in values)
+    bits = max(
+        8 * v.dtype.itemsize if arguments.is_traced(v) else int(v).bit_length() for v in values
+    )
     count = bits // _BITS + 2
     start, stop, step = (_digits(value, count) for value in values)
     sign = step[-1] | 1

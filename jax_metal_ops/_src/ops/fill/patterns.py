@@ -11,19 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.interpreters import ad
-from jax.typing import ArrayLike, DTypeLike
 
 from jax_metal_ops._src import arguments, compat, dtypes, sharding
-from jax_metal_ops._src.arguments import Shape, Size
-from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.compat import Aval
-from jax_metal_ops._src.numerics import (
-    masked,
-)
-from jax_metal_ops._src.ops.fill import crossovers, fields
-from jax_metal_ops._src.ops.fill.family import Fill, FillParams, Operands
+from jax_metal_ops._src.numerics import masked
 from jax_metal_ops._src.ops.reduce import NO_GAIN
 from jax_metal_ops._src.primitives import Tangent, bind
+from jax_metal_ops._src.typing import ArrayLike, Aval, Choice, DTypeLike, Shape, Size
+
+from . import crossovers, fields
+from .family import Fill, FillParams, Operands
 
 _TURNS_PER_RADIAN = 0x28BE60DB_9391054A_7F09D5F4  # This is 2^96 / (2 pi).
 _SPARSITY_PATTERN, _SPARSITY_PERIOD = 0x12483596AC, 40
@@ -38,7 +34,7 @@ class Trig(Fill):
         dtype: DTypeLike | None,
         implementation: Choice,
     ) -> Array:
-        check_implementation(implementation)
+        arguments.check_implementation(implementation)
         if fn not in ("cos", "sin"):
             raise ValueError(f"trig: fn must be 'cos' or 'sin'; got {fn!r}")
         dtype = arguments.static_dtype(dtype, float)
@@ -69,7 +65,7 @@ class Sparsify(Fill):
 
     @arguments.allows_scalar_transfers
     def apply(self, x: ArrayLike, start: Size, implementation: Choice) -> Array:
-        check_implementation(implementation)
+        arguments.check_implementation(implementation)
         if jax.export.is_symbolic_dim(start):
             start = jnp.asarray(start)
         elif not isinstance(start, Array):

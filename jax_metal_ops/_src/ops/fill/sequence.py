@@ -7,18 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
 from jax_metal_ops._src import arguments, compat, dtypes, primitives
-from jax_metal_ops._src.arguments import Shape, Size
-from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.numerics import (
-    difference_over,
-)
-from jax_metal_ops._src.ops.fill import crossovers, fields, long_integers
-from jax_metal_ops._src.ops.fill.family import Fill
-from jax_metal_ops._src.ops.fill.fields import Reader, Words, number
-from jax_metal_ops._src.ops.fill.long_integers import Scalar
+from jax_metal_ops._src.numerics import difference_over
+from jax_metal_ops._src.typing import Choice, DTypeLike, Shape, Size
+
+from . import crossovers, fields, long_integers
+from .family import Fill
+from .fields import Reader, Words, number
+from .long_integers import Scalar
 
 _LIMB_BITS = 12  # This is half of an f32's digits, so the product of two limbs is exact.
 _NEVER = 2**64 - 1
@@ -176,7 +173,7 @@ class Progression(Fill):
         dtype: DTypeLike | None,
         implementation: Choice,
     ) -> Array:
-        check_implementation(implementation)
+        arguments.check_implementation(implementation)
         start, step = _scalar("start", start), _scalar("step", step)
         stop = None if stop is None else _scalar("stop", stop)
         if dtype is None:

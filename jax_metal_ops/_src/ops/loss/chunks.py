@@ -9,7 +9,7 @@ makes batch axes.
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,16 +19,14 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jax_metal_ops._src import arguments, compat, dtypes, primitives, sharding
-from jax_metal_ops._src.arguments import Size
-from jax_metal_ops._src.backends import Choice
-from jax_metal_ops._src.compat import Aval
 from jax_metal_ops._src.numerics import masked
-from jax_metal_ops._src.ops.loss.cross_entropy import of_classified
-from jax_metal_ops._src.ops.loss.labels import IGNORED
+from jax_metal_ops._src.typing import Aval, Choice, Size, T
+
+from .cross_entropy import of_classified
+from .labels import IGNORED
 
 # There is one flag each for x, w and the smoothing.
 Flags = tuple[bool, ...]
-T = TypeVar("T")
 NONE: Flags = (False, False, False)
 
 _FEWEST_LOGITS = 2**24  # A chunk needs this many to keep a GPU busy.

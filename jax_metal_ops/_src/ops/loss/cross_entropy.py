@@ -8,22 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from jax_metal_ops._src import arguments, compat, numerics, primitives, sharding
-from jax_metal_ops._src.arguments import Axes, Axis, Shape
-from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.numerics import (
-    fenced_sum,
-    masked,
-    minus_max,
-    nan_unless,
-    widened,
-)
-from jax_metal_ops._src.ops.loss import labels as labelling
-from jax_metal_ops._src.ops.loss.labels import IGNORED, INVALID
-from jax_metal_ops._src.ops.loss.tangent import live_classes, tangent_p
+from jax_metal_ops._src.numerics import fenced_sum, masked, minus_max, nan_unless, widened
 from jax_metal_ops._src.ops.reduce import ARGMAX, STATISTICS, STATISTICS_WITH_GAP, Lines, shift_for
+from jax_metal_ops._src.typing import ArrayLike, Axes, Axis, Choice, Shape
+
+from . import labels as labelling
+from .labels import IGNORED, INVALID
+from .tangent import live_classes, tangent_p
 
 _NAME = "cross_entropy"
 
@@ -38,7 +31,7 @@ def cross_entropy(
     smoothing: ArrayLike,
     implementation: Choice,
 ) -> Array:
-    check_implementation(implementation)
+    arguments.check_implementation(implementation)
     return _cross_entropy(
         arguments.array(_NAME, logits),
         labelling.checked_labels(_NAME, labels),

@@ -5,12 +5,10 @@ import numpy as np
 from jax import Array
 
 from jax_metal_ops._src import dtypes
-from jax_metal_ops._src.numerics import (
-    masked,
-    minus_max,
-)
+from jax_metal_ops._src.numerics import masked, minus_max
 from jax_metal_ops._src.ops.fill import Fill, fields
-from jax_metal_ops._src.ops.loss import crossovers
+
+from . import crossovers
 
 
 def from_terms(

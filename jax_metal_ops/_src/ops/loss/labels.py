@@ -6,13 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from jax_metal_ops._src import arguments, compat, dtypes, sharding
-from jax_metal_ops._src.arguments import Shape, Size
-from jax_metal_ops._src.numerics import (
-    masked,
-)
+from jax_metal_ops._src.numerics import masked
+from jax_metal_ops._src.typing import ArrayLike, Shape, Size
 
 # After `classified`, these two labels stand for an ignored row and for a label out of range.
 IGNORED, INVALID = -1, -2

@@ -8,16 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.interpreters import ad
-from jax.typing import ArrayLike
 
 from jax_metal_ops._src import arguments, compat, dtypes, primitives, sharding
-from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.compat import Aval
 from jax_metal_ops._src.numerics import fenced_sum
-from jax_metal_ops._src.ops.loss import chunks
-from jax_metal_ops._src.ops.loss import labels as labelling
-from jax_metal_ops._src.ops.loss.chunks import Flags, Options, pass_p
 from jax_metal_ops._src.primitives import Tangent
+from jax_metal_ops._src.typing import ArrayLike, Aval, Choice
+
+from . import chunks
+from . import labels as labelling
+from .chunks import Flags, Options, pass_p
 
 _NAME = "linear_cross_entropy"
 _REDUCTIONS = "mean", "sum", "none"
@@ -119,7 +118,7 @@ def linear_cross_entropy(
     reduction: str,
     implementation: Choice,
 ) -> Array:
-    check_implementation(implementation)
+    arguments.check_implementation(implementation)
     if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
         raise ValueError(f"{_NAME}: reduction must be one of {_REDUCTIONS}; got {reduction!r}")
     return _linear_cross_entropy(

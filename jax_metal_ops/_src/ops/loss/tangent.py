@@ -15,20 +15,13 @@ from jax import Array, lax
 from jax.interpreters import ad
 
 from jax_metal_ops._src import arguments, compat, primitives, sharding
-from jax_metal_ops._src.arguments import Size
-from jax_metal_ops._src.backends import Choice
-from jax_metal_ops._src.compat import Aval
-from jax_metal_ops._src.numerics import (
-    fenced_sum,
-    masked,
-    minus_max,
-    nan_unless,
-    spread,
-)
+from jax_metal_ops._src.numerics import fenced_sum, masked, minus_max, nan_unless, spread
 from jax_metal_ops._src.ops.fill import Field
-from jax_metal_ops._src.ops.loss.gradient import GRADIENT, from_terms
-from jax_metal_ops._src.ops.loss.labels import IGNORED, INVALID
 from jax_metal_ops._src.primitives import Tangent
+from jax_metal_ops._src.typing import Aval, Choice, Size
+
+from .gradient import GRADIENT, from_terms
+from .labels import IGNORED, INVALID
 
 
 class Rows(NamedTuple):

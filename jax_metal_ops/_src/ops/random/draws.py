@@ -7,10 +7,11 @@ import numpy as np
 from jax import Array
 
 from jax_metal_ops._src import arguments, dtypes, primitives
-from jax_metal_ops._src.arguments import Shape
-from jax_metal_ops._src.backends import KERNEL_DTYPES, Choice
+from jax_metal_ops._src.backends import KERNEL_DTYPES
 from jax_metal_ops._src.ops.fill import ELEMENTWISE, is_elementwise
-from jax_metal_ops._src.ops.random import keys
+from jax_metal_ops._src.typing import Choice, Shape
+
+from . import keys
 
 
 def check_broadcast(name: str, shape: Shape, *operands: Array) -> None:

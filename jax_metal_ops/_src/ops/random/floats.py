@@ -7,16 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike, DTypeLike
 
 from jax_metal_ops._src import arguments, compat, dtypes, sharding
-from jax_metal_ops._src.arguments import Shape, Size
-from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.numerics import (
-    widened,
-)
+from jax_metal_ops._src.numerics import widened
 from jax_metal_ops._src.ops.fill import Fill, fields
-from jax_metal_ops._src.ops.random import crossovers, draws, keys
+from jax_metal_ops._src.typing import ArrayLike, Choice, DTypeLike, Shape, Size
+
+from . import crossovers, draws, keys
 
 
 def unusual_mode(mode: str | None) -> str | None:
@@ -60,7 +57,7 @@ class FloatDraw(Fill):
         out_sharding: sharding.OutSharding = None,
         mode: str | None = None,
     ) -> Array:
-        check_implementation(implementation)
+        arguments.check_implementation(implementation)
         key, dtype = keys.typed(self.name, key), arguments.static_dtype(dtype, float)
         work = self.parameter_dtype(dtype)
         a, b = (arguments.array(self.name, x) for x in (a, b))

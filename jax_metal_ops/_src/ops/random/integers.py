@@ -7,15 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike, DTypeLike
 
 from jax_metal_ops._src import arguments, compat, dispatch, dtypes, sharding
-from jax_metal_ops._src.arguments import Shape, Size
-from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.compat import Aval
 from jax_metal_ops._src.ops.fill import Fill, FillParams, Operands, fields, first_line_axis
-from jax_metal_ops._src.ops.random import crossovers, draws, keys
 from jax_metal_ops._src.primitives import Candidates, bind
+from jax_metal_ops._src.typing import ArrayLike, Aval, Choice, DTypeLike, Shape, Size
+
+from . import crossovers, draws, keys
 
 
 class Randint(Fill):
@@ -71,7 +69,7 @@ def randint(
     implementation: Choice,
     out_sharding: sharding.OutSharding = None,
 ) -> Array:
-    check_implementation(implementation)
+    arguments.check_implementation(implementation)
     key, dtype = keys.typed("randint", key), arguments.static_dtype(dtype, int)
     if not jnp.issubdtype(dtype, jnp.integer):
         raise TypeError(f"randint only accepts integer dtypes, got {dtype}")

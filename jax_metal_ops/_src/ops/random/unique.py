@@ -13,14 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike, DTypeLike
 
 from jax_metal_ops._src import arguments, dtypes
-from jax_metal_ops._src.arguments import Shape, Size
-from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.ops.random import keys
-from jax_metal_ops._src.ops.random.floats import UNIFORM
-from jax_metal_ops._src.ops.random.integers import randint
+from jax_metal_ops._src.typing import ArrayLike, Choice, DTypeLike, Shape, Size
+
+from . import keys
+from .floats import UNIFORM
+from .integers import randint
 
 # With this many values for each one wanted, collisions are too rare to skew the choice.
 _SPARSE = 8
@@ -97,7 +96,7 @@ def unique(
     maxval: ArrayLike,
     implementation: Choice,
 ) -> Array:
-    check_implementation(implementation)
+    arguments.check_implementation(implementation)
     key, shape = keys.typed("unique", key), arguments.static_shape(shape)
     dtype = arguments.static_dtype(dtype, float)
     if dtypes.is_complex(dtype) or (dtypes.is_float(dtype) and dtype.itemsize < 2):

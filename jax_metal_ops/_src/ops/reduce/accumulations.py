@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src import compat, dtypes, numerics, sharding
-from jax_metal_ops._src.ops.reduce import crossovers
-from jax_metal_ops._src.ops.reduce.extrema import ALL, ANY
-from jax_metal_ops._src.ops.reduce.family import Lines, Reduction, terms, with_initial
-from jax_metal_ops._src.sharding import MeshAxes, Shard
+
+from . import crossovers
+from .extrema import ALL, ANY
+from .family import Lines, Reduction, terms, with_initial
 
 
 def as_float(x: Array, dtype: np.dtype) -> Array:
@@ -27,7 +27,9 @@ class Accumulation(Reduction):
 
     jax_function: Callable[..., Array]
     of_two: Callable[[Array, Array], Array]
-    of_devices: Callable[[Array, MeshAxes], Array]  # It is the collective that merges the shards.
+    of_devices: Callable[
+        [Array, sharding.MeshAxes], Array
+    ]  # It is the collective that merges the shards.
     of_bools: Reduction  # It takes this op's place for a boolean result.
 
     def public_function(self, lines: Lines, initial: Array | None, **options: object) -> Array:
@@ -62,7 +64,7 @@ class Accumulation(Reduction):
             )
         ]
 
-    def merge(self, lines: Lines, shard: Shard) -> list[Array]:
+    def merge(self, lines: Lines, shard: sharding.Shard) -> list[Array]:
         return [self.of_devices(lines.wide(self), shard.mesh_axes(lines.axes))]
 
     def derivative(self, lines: Lines, x_dot: Array) -> tuple[list[Array], Array]:

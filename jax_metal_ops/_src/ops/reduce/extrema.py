@@ -8,17 +8,12 @@ from jax import Array, lax
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jax_metal_ops._src import compat, numerics, sharding
-from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.dtypes import arithmetic, extreme, is_float
-from jax_metal_ops._src.numerics import (
-    fenced_sum,
-    masked,
-    widened,
-)
-from jax_metal_ops._src.ops.reduce import crossovers
-from jax_metal_ops._src.ops.reduce.family import Lines, Reduction, with_initial
-from jax_metal_ops._src.sharding import MeshAxes, Shard
+from jax_metal_ops._src import compat, dtypes, numerics, sharding
+from jax_metal_ops._src.numerics import fenced_sum, masked, widened
+from jax_metal_ops._src.typing import Axes
+
+from . import crossovers
+from .family import Lines, Reduction, with_initial
 
 
 def _may_lose_nan(ctx: mlir.LoweringRuleContext, _: ir.Value) -> bool:
@@ -32,22 +27,22 @@ def _may_lose_nan(ctx: mlir.LoweringRuleContext, _: ir.Value) -> bool:
 
 def best(x: Array, mask: Array | None, axes: Axes, least: bool = False) -> Array:
     """Finds each line's max, or its min if `least`, in plain JAX. It keeps the reduced axes."""
-    identity = extreme(x.dtype, highest=least)
+    identity = dtypes.extreme(x.dtype, highest=least)
     x = masked(mask, x, identity)
     found = (jnp.min if least else jnp.max)(x, axes, keepdims=True, initial=identity)
-    if not is_float(x.dtype):
+    if not dtypes.is_float(x.dtype):
         return found
     # Of all the ways to find a NaN, XLA is fastest at a sum of squares.
-    squares = fenced_sum(jnp.square(x.astype(arithmetic(x.dtype))), axes, keepdims=True)
+    squares = fenced_sum(jnp.square(x.astype(dtypes.arithmetic(x.dtype))), axes, keepdims=True)
     return jnp.where(
         numerics.when_lowered(_may_lose_nan, x) & jnp.isnan(squares), squares.astype(x.dtype), found
     )
 
 
-def best_across(values: Array, names: MeshAxes, least: bool = False) -> Array:
+def best_across(values: Array, names: sharding.MeshAxes, least: bool = False) -> Array:
     """Merges the devices' maxima, or their minima if `least`."""
     exchange = lax.pmin if least else lax.pmax
-    if not is_float(values.dtype):
+    if not dtypes.is_float(values.dtype):
         return exchange(values, names)
     # XLA's collective can lose a NaN, so the devices exchange that separately.
     return masked(~lax.pmax(jnp.isnan(values), names), exchange(values, names), np.nan)
@@ -73,7 +68,7 @@ class Extremum(Reduction):
     def in_xla(self, lines: Lines) -> list[Array]:
         return [best(lines.x, lines.mask, lines.axes, self.least)]
 
-    def merge(self, lines: Lines, shard: Shard) -> list[Array]:
+    def merge(self, lines: Lines, shard: sharding.Shard) -> list[Array]:
         return [
             best_across(lines.reduce(self, lines.x.dtype), shard.mesh_axes(lines.axes), self.least)
         ]
@@ -84,8 +79,8 @@ class Extremum(Reduction):
 
     def shared_among_ties(self, lines: Lines, result: Array, x_dot: Array) -> Array:
         """Averages the tangents of the entries that equal the result, as JAX does."""
-        wide = arithmetic(lines.x.dtype)
-        x = masked(lines.mask, lines.x, extreme(lines.x.dtype, highest=self.least))
+        wide = dtypes.arithmetic(lines.x.dtype)
+        x = masked(lines.mask, lines.x, dtypes.extreme(lines.x.dtype, highest=self.least))
         found = jnp.expand_dims(widened(lax.stop_gradient(result)), lines.axes)
         ties = widened(x) == found
         # A NaN result ties with no entry, and gives its whole line a NaN gradient.
@@ -106,7 +101,7 @@ class Truth(Reduction):
         function = jnp.all if self.least else jnp.any
         return [function(lines.x, lines.axes, keepdims=True, where=lines.mask)]
 
-    def merge(self, lines: Lines, shard: Shard) -> list[Array]:
+    def merge(self, lines: Lines, shard: sharding.Shard) -> list[Array]:
         return [best_across(lines.reduce(self, np.bool_), shard.mesh_axes(lines.axes), self.least)]
 
 

@@ -4,24 +4,18 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
-from jax.typing import ArrayLike, DTypeLike
 
 from jax_metal_ops._src import arguments, compat, dispatch, numerics, primitives, sharding
-from jax_metal_ops._src.arguments import Axes, Axis
-from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.compat import Aval
 from jax_metal_ops._src.dtypes import arithmetic, is_inexact
 from jax_metal_ops._src.primitives import Candidates, LineParams, Op, Tangent, bind
-from jax_metal_ops._src.sharding import Shard
-
-T = TypeVar("T")
+from jax_metal_ops._src.typing import ArrayLike, Aval, Axes, Axis, Choice, DTypeLike, T
 
 
 class Operands(NamedTuple, Generic[T]):
@@ -155,7 +149,7 @@ class Reduction(Op[Operands[Array], Operands[Aval], ReduceParams]):
         """Gives a replacement for `in_xla` that is faster on an NVIDIA GPU, if there is one."""
         return None
 
-    def merge(self, lines: Lines, shard: Shard) -> list[Array]:
+    def merge(self, lines: Lines, shard: sharding.Shard) -> list[Array]:
         """Runs a kernel on one device's part of the lines, and merges the devices' results."""
         raise NotImplementedError(f"{self} has no merge across shards")
 
@@ -176,7 +170,7 @@ class Reduction(Op[Operands[Array], Operands[Aval], ReduceParams]):
     ) -> Any:
         """Checks a public function's arguments, and calls `public_function`."""
         arguments.refuse_out(self.name, out)
-        check_implementation(implementation)
+        arguments.check_implementation(implementation)
         return self._apply(
             (arguments.static_axis(axis), bool(keepdims), implementation, *options.items()),
             arguments.array(self.name, a),
@@ -197,7 +191,7 @@ class Reduction(Op[Operands[Array], Operands[Aval], ReduceParams]):
         # A kernel never leaves partial sums, and it adds in an order of its own.
         axis, out, keepdims, where, implementation, initial = rest
         lacking = "an unreduced result" if order is None else "a given reduction_order"
-        check_implementation(implementation)
+        arguments.check_implementation(implementation)
         marked = primitives.without_kernel(self.name, implementation, lacking)
         options |= {"out": out, "keepdims": keepdims, "initial": initial, "where": where}
         function = compat.with_options(
@@ -244,7 +238,9 @@ class Reduction(Op[Operands[Array], Operands[Aval], ReduceParams]):
 
         return [*dispatch.KERNELS, dispatch.xla(on_cuda, "cuda"), dispatch.xla(self.xla_form)]
 
-    def across_shards(self, shard: Shard, x: Operands[Array], params: ReduceParams) -> list[Array]:
+    def across_shards(
+        self, shard: sharding.Shard, x: Operands[Array], params: ReduceParams
+    ) -> list[Array]:
         results = zip(self.merge(Lines.from_call(x, params), shard), params.dtypes, strict=True)
         return [result.astype(dtype) for result, dtype in results]
 

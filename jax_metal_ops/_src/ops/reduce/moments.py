@@ -7,29 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
-from jax.typing import ArrayLike, DTypeLike
 
-from jax_metal_ops._src import compat, dtypes, numerics, primitives
-from jax_metal_ops._src.compat import Aval
-from jax_metal_ops._src.numerics import (
-    fenced_sum,
-    masked,
-    minus_max,
-    nan_unless,
-    spread,
-    widened,
-)
-from jax_metal_ops._src.ops.reduce import crossovers, one_pass
-from jax_metal_ops._src.ops.reduce.accumulations import SUM, as_float
-from jax_metal_ops._src.ops.reduce.family import (
-    InXla,
-    Lines,
-    Operands,
-    ReduceParams,
-    Reduction,
-    terms,
-)
-from jax_metal_ops._src.sharding import MeshAxes, Shard
+from jax_metal_ops._src import compat, dtypes, numerics, primitives, sharding
+from jax_metal_ops._src.numerics import fenced_sum, masked, minus_max, nan_unless, spread, widened
+from jax_metal_ops._src.typing import ArrayLike, Aval, DTypeLike
+
+from . import crossovers, one_pass
+from .accumulations import SUM, as_float
+from .family import InXla, Lines, Operands, ReduceParams, Reduction, terms
 
 _SHRINK = 2.0**-32
 
@@ -39,7 +24,7 @@ def mean_in_xla(lines: Lines, x: Array) -> Array:
     return fenced_sum(masked(lines.mask, x), lines.axes, keepdims=True) / lines.live_count(x.dtype)
 
 
-def mean_across(means: Array, counts: Array, names: MeshAxes) -> Array:
+def mean_across(means: Array, counts: Array, names: sharding.MeshAxes) -> Array:
     return lax.psum(masked(counts > 0, means) * (counts / lax.psum(counts, names)), names)
 
 
@@ -55,7 +40,7 @@ class Mean(Reduction):
     def in_xla(self, lines: Lines) -> list[Array]:
         return [mean_in_xla(lines, terms(lines.x, lines.dtypes[0]))]
 
-    def merge(self, lines: Lines, shard: Shard) -> list[Array]:
+    def merge(self, lines: Lines, shard: sharding.Shard) -> list[Array]:
         means = lines.wide(self)
         return [mean_across(means, lines.live_count(means.dtype), shard.mesh_axes(lines.axes))]
 
@@ -186,7 +171,7 @@ class Var(Reduction):
         products = fenced_sum(x * centred, lines.axes)
         return lines.results(self, *lines.dtypes), masked(divisor > 0, 2 * products / divisor)
 
-    def merge(self, lines: Lines, shard: Shard) -> list[Array]:
+    def merge(self, lines: Lines, shard: sharding.Shard) -> list[Array]:
         axes, names, means = lines.axes, shard.mesh_axes(lines.axes), lines.wide(MEAN)
         counts = lines.live_count(means.dtype)
         count, mean = lax.psum(counts, names), mean_across(means, counts, names)

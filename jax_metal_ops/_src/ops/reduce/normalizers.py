@@ -9,35 +9,22 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
 
-from jax_metal_ops._src import dtypes, numerics, primitives
-from jax_metal_ops._src.compat import Aval
+from jax_metal_ops._src import dtypes, numerics, primitives, sharding
 from jax_metal_ops._src.dispatch import producers
-from jax_metal_ops._src.numerics import (
-    fenced_sum,
-    masked,
-    minus_max,
-    nan_unless,
-    widened,
-)
-from jax_metal_ops._src.ops.reduce import crossovers, one_pass
-from jax_metal_ops._src.ops.reduce.accumulations import SUM
-from jax_metal_ops._src.ops.reduce.extrema import MAX, best_across
-from jax_metal_ops._src.ops.reduce.family import (
-    InXla,
-    Lines,
-    Operands,
-    ReduceParams,
-    Reduction,
-    terms,
-)
-from jax_metal_ops._src.ops.reduce.moments import mean_across, mean_in_xla
+from jax_metal_ops._src.numerics import fenced_sum, masked, minus_max, nan_unless, widened
 from jax_metal_ops._src.primitives import Tangent
-from jax_metal_ops._src.sharding import MeshAxes, Shard
+from jax_metal_ops._src.typing import Aval
+
+from . import crossovers, one_pass
+from .accumulations import SUM
+from .extrema import MAX, best_across
+from .family import InXla, Lines, Operands, ReduceParams, Reduction, terms
+from .moments import mean_across, mean_in_xla
 
 _SHRINK = 2.0**-40  # This factor keeps a sum of gaps from overflowing.
 
 
-def statistics_across(statistics: Array, names: MeshAxes) -> tuple[Array, Array]:
+def statistics_across(statistics: Array, names: sharding.MeshAxes) -> tuple[Array, Array]:
     """Merges the devices' maxima and sums of exponentials. A max of NaN or inf gives a NaN sum."""
     own_max, own_total = statistics[..., 0], statistics[..., 1]
     line_max = best_across(own_max, names)
@@ -140,7 +127,7 @@ class LogSumExp(Reduction):
             return unrolled
         return rescaled if one_pass.suits_logsumexp(x.input.shape, params.axes) else None
 
-    def merge(self, lines: Lines, shard: Shard) -> list[Array]:
+    def merge(self, lines: Lines, shard: sharding.Shard) -> list[Array]:
         part = lines.wide(self)
         statistics = jnp.stack([part, jnp.ones_like(part)], -1)
         line_max, total = statistics_across(statistics, shard.mesh_axes(lines.axes))
@@ -178,7 +165,7 @@ class Statistics(Reduction):
             columns.append(lax.squeeze(gap, lines.axes))
         return [jnp.stack(columns, -1)]
 
-    def merge(self, lines: Lines, shard: Shard) -> list[Array]:
+    def merge(self, lines: Lines, shard: sharding.Shard) -> list[Array]:
         names, part = shard.mesh_axes(lines.axes), lines.wide(self)
         columns = [*statistics_across(part, names)]
         if self.values[0] > len(columns):

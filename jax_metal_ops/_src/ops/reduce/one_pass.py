@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src import arguments
-from jax_metal_ops._src.arguments import Axes, Shape
+from jax_metal_ops._src.typing import Axes, Shape
 
 Statistics = tuple[Array, Array]  # A max, and the sum of the exponentials measured from it.
 

@@ -8,15 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src import dtypes
-from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.numerics import (
-    masked,
-)
-from jax_metal_ops._src.ops.reduce import crossovers
-from jax_metal_ops._src.ops.reduce.extrema import MAX, MIN, Extremum, best, best_across
-from jax_metal_ops._src.ops.reduce.family import Lines, Reduction, whole_bytes
-from jax_metal_ops._src.sharding import Shard
+from jax_metal_ops._src import dtypes, sharding
+from jax_metal_ops._src.numerics import masked
+from jax_metal_ops._src.typing import Axes
+
+from . import crossovers
+from .extrema import MAX, MIN, Extremum, best, best_across
+from .family import Lines, Reduction, whole_bytes
 
 
 def _index_dtype(name: str, lines: Lines) -> np.dtype:
@@ -47,7 +45,7 @@ def _position_in_xla(lines: Lines, least: bool) -> Array:
     return masked(jnp.any(hits, axes, keepdims=True), first, -1)
 
 
-def _whole_position(position: Array, shard: Shard, axes: Axes) -> Array:
+def _whole_position(position: Array, shard: sharding.Shard, axes: Axes) -> Array:
     """Turns a C-order position within a shard's reduced axes into one within the whole array's."""
     result, stride = jnp.zeros_like(position), 1
     for axis in reversed(axes):
@@ -70,7 +68,7 @@ class WithIndex(Reduction):
     def in_xla(self, lines: Lines) -> list[Array]:
         return [*self.extremum.in_xla(lines), _position_in_xla(lines, self.extremum.least)]
 
-    def merge(self, lines: Lines, shard: Shard) -> list[Array]:
+    def merge(self, lines: Lines, shard: sharding.Shard) -> list[Array]:
         values, position = lines.results(self, lines.x.dtype, lines.dtypes[-1])
         names = shard.mesh_axes(lines.axes)
         value = best_across(values, names, self.extremum.least)
@@ -96,7 +94,7 @@ class Position(Reduction):
     def in_xla(self, lines: Lines) -> list[Array]:
         return [_position_in_xla(lines, self.with_value.extremum.least)]
 
-    def merge(self, lines: Lines, shard: Shard) -> list[Array]:
+    def merge(self, lines: Lines, shard: sharding.Shard) -> list[Array]:
         return self.with_value.merge(lines, shard)[1:]
 
 

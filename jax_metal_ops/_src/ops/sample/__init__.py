@@ -1,5 +1,3 @@
 """Sampling of tokens from logits."""
 
-from jax_metal_ops._src.ops.sample.sampling import sample
-
-__all__ = ["sample"]
+from .sampling import sample

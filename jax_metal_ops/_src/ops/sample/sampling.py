@@ -5,28 +5,23 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from jax_metal_ops._src import arguments, compat, dispatch, dtypes, primitives, sharding
-from jax_metal_ops._src.arguments import Shape
-from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.compat import Aval
 from jax_metal_ops._src.ops.fill import fields
 from jax_metal_ops._src.ops.random import keys
-from jax_metal_ops._src.ops.sample import crossovers, xla_form
-from jax_metal_ops._src.ops.sample.xla_form import Filters
 from jax_metal_ops._src.primitives import Candidates, LineParams, Op, bind
+from jax_metal_ops._src.typing import ArrayLike, Aval, Choice, Shape, T
+
+from . import crossovers, xla_form
+from .xla_form import Filters
 
 _LONGEST_ROW = 2**31 - 1
-
-
-T = TypeVar("T")
 
 
 class Operands(NamedTuple, Generic[T]):
@@ -118,7 +113,7 @@ def _checked_top_k(top_k: Any) -> ArrayLike:
 def sample(
     key: ArrayLike, logits: ArrayLike, implementation: Choice, *filters: ArrayLike | None
 ) -> Array:
-    check_implementation(implementation)
+    arguments.check_implementation(implementation)
     temperature, top_k, top_p, min_p = filters
     temperature = _checked(
         "temperature",

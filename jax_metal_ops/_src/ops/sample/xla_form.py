@@ -6,16 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src import sharding
-from jax_metal_ops._src.dtypes import bits_of, unsigned
-from jax_metal_ops._src.numerics import (
-    difference_over,
-    masked,
-    nan_unless,
-    widened,
-)
+from jax_metal_ops._src import dtypes, sharding
+from jax_metal_ops._src.numerics import difference_over, masked, nan_unless, widened
 from jax_metal_ops._src.ops.reduce import best
-from jax_metal_ops._src.ops.sample.crossovers import LONGEST_PAIRED_ROW
+
+from .crossovers import LONGEST_PAIRED_ROW
 
 
 class Filters(NamedTuple):
@@ -31,8 +26,8 @@ def _by_bisection(x: Array, weights: Array, target: Array) -> Array:
     """Finds the largest entry such that those at or above it weigh at least `target`, which must be
     positive. It settles one bit of that entry in each pass over the row."""
     width = 8 * x.dtype.itemsize
-    sign = unsigned(x.dtype).type(1 << (width - 1))
-    bits = bits_of(masked(x != 0, x))
+    sign = dtypes.unsigned(x.dtype).type(1 << (width - 1))
+    bits = dtypes.bits_of(masked(x != 0, x))
     ordered = jnp.where(bits >= sign, ~bits, bits | sign)
 
     def try_bit(position: Array, found: Array) -> Array:

@@ -8,24 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
 
-from jax_metal_ops._src import arguments, compat, dispatch, dtypes
-from jax_metal_ops._src.arguments import Axes, Axis
-from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.compat import Aval
+from jax_metal_ops._src import arguments, compat, dispatch, dtypes, sharding
 from jax_metal_ops._src.numerics import masked, minus_max, widened
-from jax_metal_ops._src.ops.softmax import crossovers, xla_form
-from jax_metal_ops._src.ops.softmax.operands import (
-    Modifiers,
-    Operands,
-    SoftmaxParams,
-    TangentOperands,
-    modifiers_of,
-)
-from jax_metal_ops._src.ops.softmax.tangents import LOG_SOFTMAX_JVP, SOFTMAX_TANGENT, TangentMap
 from jax_metal_ops._src.primitives import Candidates, Op, bind
-from jax_metal_ops._src.sharding import Shard
+from jax_metal_ops._src.typing import ArrayLike, Aval, Axes, Axis, Choice
+
+from . import crossovers, xla_form
+from .operands import Modifiers, Operands, SoftmaxParams, TangentOperands, modifiers_of
+from .tangents import LOG_SOFTMAX_JVP, SOFTMAX_TANGENT, TangentMap
 
 
 def _causal_lengths(name: str, shape: tuple[int, ...], axes: Axes) -> Array:
@@ -83,7 +74,7 @@ class Softmax(Op[Operands[Array], Operands[Aval], SoftmaxParams]):
         implementation: Choice,
     ) -> Array:
         """Checks the public function's arguments, and applies the op."""
-        check_implementation(implementation)
+        arguments.check_implementation(implementation)
         arrays = (
             arguments.array(self.name, x),
             arguments.optional_array(self.name, where),
@@ -148,7 +139,9 @@ class Softmax(Op[Operands[Array], Operands[Aval], SoftmaxParams]):
         z = masked(live, x.input.astype(dtypes.arithmetic(dtype)), -np.inf)
         return [masked(live, jax.nn.softmax(z, params.axes)).astype(dtype)]
 
-    def across_shards(self, shard: Shard, x: Operands[Array], params: SoftmaxParams) -> list[Array]:
+    def across_shards(
+        self, shard: sharding.Shard, x: Operands[Array], params: SoftmaxParams
+    ) -> list[Array]:
         y = xla_form.merged(shard, x.input, modifiers_of(x).within(shard), params, self.log)
         return [y.astype(x.input.dtype)]
 

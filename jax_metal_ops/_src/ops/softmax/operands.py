@@ -1,16 +1,14 @@
 """The operands and parameters of softmax, which its tangent maps share."""
 
 import dataclasses
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_metal_ops._src.arguments import Shape
+from jax_metal_ops._src import sharding
 from jax_metal_ops._src.primitives import LineParams
-from jax_metal_ops._src.sharding import Shard
-
-T = TypeVar("T")
+from jax_metal_ops._src.typing import Shape, T
 
 
 class Modifiers(NamedTuple):
@@ -30,7 +28,7 @@ class Modifiers(NamedTuple):
         visible = columns < self.lengths
         return visible if self.mask is None else visible & self.mask
 
-    def within(self, shard: Shard) -> "Modifiers":
+    def within(self, shard: sharding.Shard) -> "Modifiers":
         """The lengths count from the start of the whole row, so a shard folds them into its
         mask."""
         if self.lengths is None:

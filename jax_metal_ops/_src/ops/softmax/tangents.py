@@ -7,15 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_metal_ops._src import arguments, dispatch, primitives
-from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.compat import Aval
-from jax_metal_ops._src.dtypes import arithmetic
+from jax_metal_ops._src import arguments, dispatch, dtypes, primitives, sharding
 from jax_metal_ops._src.numerics import fenced_sum, masked, spread
-from jax_metal_ops._src.ops.softmax import crossovers, xla_form
-from jax_metal_ops._src.ops.softmax.operands import Modifiers, TangentOperands, modifiers_of
 from jax_metal_ops._src.primitives import Candidates, LineParams, Op, Tangent, bind
-from jax_metal_ops._src.sharding import Shard
+from jax_metal_ops._src.typing import Aval, Axes
+
+from . import crossovers, xla_form
+from .operands import Modifiers, TangentOperands, modifiers_of
 
 # It sums over each line, and gives an array that broadcasts against the lines.
 Total = Callable[[Array], Array]
@@ -50,7 +48,7 @@ class TangentMap(Op[TangentOperands[Array], TangentOperands[Aval], LineParams]):
 
     def _finish(self, p: Array, g: Array, modifiers: Modifiers, total: Total) -> list[Array]:
         live, dtype = modifiers.live(p.shape), g.dtype
-        p, g = (masked(live, v).astype(arithmetic(dtype)) for v in (p, g))
+        p, g = (masked(live, v).astype(dtypes.arithmetic(dtype)) for v in (p, g))
         out = self.formula(p, g, total)
         if modifiers.scale is not None:
             out = out * modifiers.scale.astype(out.dtype)
@@ -68,7 +66,7 @@ class TangentMap(Op[TangentOperands[Array], TangentOperands[Aval], LineParams]):
         return self._finish(p, x.tangent, modifiers_of(x), _total_along(params.axes))
 
     def across_shards(
-        self, shard: Shard, x: TangentOperands[Array], params: LineParams
+        self, shard: sharding.Shard, x: TangentOperands[Array], params: LineParams
     ) -> list[Array]:
         def total(terms: Array) -> Array:
             own = jnp.sum(terms, params.axes, keepdims=True)

@@ -6,22 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src import numerics
-from jax_metal_ops._src.arguments import Axes
-from jax_metal_ops._src.compat import Aval
-from jax_metal_ops._src.dtypes import arithmetic, is_float
-from jax_metal_ops._src.numerics import (
-    fenced_sum,
-    masked,
-    minus_max,
-    nan_unless,
-    spread,
-    widened,
-)
+from jax_metal_ops._src import dtypes, numerics, sharding
+from jax_metal_ops._src.numerics import fenced_sum, masked, minus_max, nan_unless, spread, widened
 from jax_metal_ops._src.ops.reduce import STATISTICS, Lines, one_pass, statistics_across
-from jax_metal_ops._src.ops.softmax.operands import Modifiers
 from jax_metal_ops._src.primitives import LineParams
-from jax_metal_ops._src.sharding import Shard
+from jax_metal_ops._src.typing import Aval, Axes
+
+from .operands import Modifiers
 
 
 def softmax(
@@ -54,7 +45,7 @@ def softmax(
 
 
 def suits_two_passes(x: Aval, scale: Aval | None, axes: Axes) -> bool:
-    return is_float(x.dtype) and scale is None and one_pass.suits_softmax(x.shape, axes)
+    return dtypes.is_float(x.dtype) and scale is None and one_pass.suits_softmax(x.shape, axes)
 
 
 def in_two_passes(x: Array, modifiers: Modifiers, axes: Axes, log: bool = False) -> Array:
@@ -70,14 +61,18 @@ def _normalized(z: Array, live: Array | None, line_max: Array, total: Array, log
     return masked(live, z - jnp.log(total), -np.inf) if log else masked(live, jnp.exp(z) / total)
 
 
-def merged(shard: Shard, x: Array, own: Modifiers, params: LineParams, log: bool = False) -> Array:
+def merged(
+    shard: sharding.Shard, x: Array, own: Modifiers, params: LineParams, log: bool = False
+) -> Array:
     """Computes a shard of a softmax whose lines are split over devices.
 
     A kernel finds each shard's statistics, the devices merge them, and XLA does the rest.
     """
     axes, implementation = params.axes, params.implementation
     z = x if own.scale is None else widened(x) * own.scale
-    statistics = Lines(z, own.mask, axes, implementation).reduce(STATISTICS, arithmetic(x.dtype))
+    statistics = Lines(z, own.mask, axes, implementation).reduce(
+        STATISTICS, dtypes.arithmetic(x.dtype)
+    )
     whole = statistics_across(statistics, shard.mesh_axes(axes))
     line_max, total = (jnp.expand_dims(v, axes) for v in whole)
     return _normalized(z, own.mask, line_max, total, log)

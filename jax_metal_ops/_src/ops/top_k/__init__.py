@@ -1,5 +1,3 @@
 """Selection of the largest entries of each row."""
 
-from jax_metal_ops._src.ops.top_k.selection import top_k
-
-__all__ = ["top_k"]
+from .selection import top_k

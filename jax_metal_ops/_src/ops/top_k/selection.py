@@ -3,24 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 import _jax_metal_ops as native
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from jax_metal_ops._src import arguments, compat, dispatch, dtypes, sharding
-from jax_metal_ops._src.arguments import Size
-from jax_metal_ops._src.backends import Choice, check_implementation
-from jax_metal_ops._src.compat import Aval
-from jax_metal_ops._src.ops.top_k import crossovers
 from jax_metal_ops._src.primitives import LineParams, Op, bind
-from jax_metal_ops._src.sharding import Shard
+from jax_metal_ops._src.typing import ArrayLike, Aval, Choice, Size, T
 
-T = TypeVar("T")
+from . import crossovers
 
 
 class Operands(NamedTuple, Generic[T]):
@@ -60,7 +55,9 @@ class TopK(Op[Operands[Array], Operands[Aval], TopKParams]):
     def xla_form(self, x: Operands[Array], params: TopKParams) -> list[Array]:
         return list(lax.top_k(x.input, params.k))
 
-    def across_shards(self, shard: Shard, x: Operands[Array], params: TopKParams) -> list[Array]:
+    def across_shards(
+        self, shard: sharding.Shard, x: Operands[Array], params: TopKParams
+    ) -> list[Array]:
         """Selects from every shard's own top k. Those line up in order, so ties keep theirs."""
         [last], length = params.axes, shard.shape[-1]
         values, positions = self.run(x.input, min(params.k, length), params.implementation)
@@ -90,7 +87,7 @@ TOP_K = TopK("top_k", crossovers.TOP_K)
 
 
 def top_k(operand: ArrayLike, k: Size, axis: int, implementation: Choice) -> tuple[Array, Array]:
-    check_implementation(implementation)
+    arguments.check_implementation(implementation)
     k = k if jax.export.is_symbolic_dim(k) else arguments.static_integer("top_k: k", k)
     axis = arguments.static_integer("top_k: axis", axis)
     return _top_k(arguments.array("top_k", operand), k, axis, implementation)

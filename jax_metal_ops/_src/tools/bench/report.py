@@ -16,9 +16,10 @@ from jax_metal_ops._src.backends import PLATFORMS, why_unavailable
 from jax_metal_ops._src.cases.calls import is_installed, jitted
 from jax_metal_ops._src.cases.inputs import timed_arrays
 from jax_metal_ops._src.tools import machine, tune
-from jax_metal_ops._src.tools.bench import chart, clocks, sweep
-from jax_metal_ops._src.tools.bench.rows import Row, every_row
-from jax_metal_ops._src.tools.bench.sweep import Record, T
+
+from . import chart, clocks, sweep
+from .rows import Row, every_row
+from .sweep import Record, T
 
 _CLOCKS = {"cpu": clocks.on_host, "cuda": clocks.on_gpu}
 

@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,11 +18,12 @@ from jax.stages import Compiled, Lowered
 from jax_metal_ops._src.cases import inputs, workloads
 from jax_metal_ops._src.dtypes import is_float
 from jax_metal_ops._src.tools import calls
-from jax_metal_ops._src.tools.bench import clocks
-from jax_metal_ops._src.tools.bench.programs import PROGRAMS, Program
-from jax_metal_ops._src.tools.bench.trials import CONTEXTS, GRADIENTS, Trial
+from jax_metal_ops._src.typing import T
 
-T = TypeVar("T")
+from . import clocks
+from .programs import PROGRAMS, Program
+from .trials import CONTEXTS, GRADIENTS, Trial
+
 Record = dict[str, Any]  # Results are kept in the form that `--json` writes.
 Programs = dict[str, Compiled]
 

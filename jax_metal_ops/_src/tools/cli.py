@@ -6,6 +6,7 @@ import platform
 import sys
 from pathlib import Path
 
+from jax_metal_ops._src.arguments import check_implementation
 from jax_metal_ops._src.backends import NAMES, why_unavailable
 from jax_metal_ops._src.dispatch.crossovers import KINDS
 
@@ -77,7 +78,7 @@ def main() -> int:
         return 0
     if arguments.command == "check":
         try:
-            arguments.check_implementation(arguments.implementation)
+            check_implementation(arguments.implementation)
         except RuntimeError as error:
             parser.error(str(error))
         return 0 if check.run(arguments.implementation) else 1

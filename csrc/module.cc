@@ -139,7 +139,6 @@ void bind_families(nb::module_& m) {
       });
   m.def("operands", [](std::string_view name) { return target_named(name).signature.operands; });
   m.def("name_axes", axis_facts);
-  m.attr("variadic") = kVariadic;
   m.attr("most_top_k_on_gpu") = TopKProblem::kMostOnGpu;
   m.attr("max_head_size") = AttentionProblem::kMaxHeadSize;
   m.attr("max_attention_length") = AttentionProblem::kMaxLength;

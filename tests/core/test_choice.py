@@ -49,7 +49,7 @@ def only_in_memory(monkeypatch):
 def test_the_first_candidate_that_accepts_is_taken_with_the_reasons_so_far():
     verdicts = Verdict(False, "slow"), None, Verdict(True, "fast"), Verdict(True, "last")
     candidates = [Candidate(str(i), lambda _, v=verdict: v) for i, verdict in enumerate(verdicts)]
-    assert dispatch.decide(candidates, None) == ("2", "slow; fast", None)
+    assert dispatch.decide(candidates, None) == (candidates[2], "slow; fast")
 
 
 @pytest.mark.parametrize(

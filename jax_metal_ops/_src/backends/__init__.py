@@ -9,5 +9,4 @@ from .availability import (
     refuse_kernels,
     why_unavailable,
 )
-from .custom_calls import CustomCall
-from .registration import export_checks, register
+from .registration import CustomCall, export_checks, register

@@ -10,7 +10,9 @@ import os
 import re
 import subprocess
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import _jax_metal_ops as native
 import jax
@@ -25,6 +27,18 @@ name, handlers = native.handlers().popitem()
 jax.ffi.register_ffi_target(name, handlers["cpu"])
 jax.devices("cpu")
 """
+
+
+class CustomCall(NamedTuple):
+    """A call of one of our targets, in the form in which the extension plans it without running it.
+
+    Each array is given by the name of its dtype and by its shape. The workspace is left out.
+    """
+
+    target: str
+    operands: Sequence[tuple[str, Sequence[int]]]
+    results: Sequence[tuple[str, Sequence[int]]]
+    attributes: Mapping[str, object]
 
 
 def runtime_ffi_version() -> tuple[int, ...] | None:

@@ -49,19 +49,12 @@ class Candidate(NamedTuple, Generic[Form]):
     form: Form | None = None
 
 
-class Decision(NamedTuple, Generic[Form]):
-    implementation: str | None
-    reason: str
-    form: Form | None
-
-
-def decide(candidates: Sequence[Candidate[Form]], request: Request) -> Decision[Form]:
-    """Takes the first candidate that accepts the call. The reason includes the earlier refusals."""
+def decide(candidates: Sequence[Candidate[Form]], request: Request) -> tuple[Candidate[Form], str]:
+    """Gives the first candidate that accepts the call, and all the reasons given up to then."""
     reasons = []
     for candidate in candidates:
         if verdict := candidate.test(request):
             reasons.append(verdict.reason)
             if verdict.accepts:
-                reason = "; ".join(dict.fromkeys(filter(None, reasons)))
-                return Decision(candidate.implementation, reason, candidate.form)
+                return candidate, "; ".join(dict.fromkeys(filter(None, reasons)))
     raise AssertionError(f"an op's last candidate must accept every call: {reasons}")

@@ -44,8 +44,9 @@ def recording() -> Iterator[list[Record]]:
         _records.reset(token)
 
 
-def record(decision: Record) -> None:
-    """A lowering rule calls this. It does nothing outside `recording`."""
+def record(*fields: Any, **named: Any) -> None:
+    """Takes the fields of a `Record` from a lowering rule. It does nothing outside `recording`."""
     if (records := _records.get()) is not None:
         stablehlo.CustomCallOp([], [], f"{MARK}{len(records)}")
-        records.append(decision._replace(traceback=source_info_util.current().traceback))
+        traceback = source_info_util.current().traceback
+        records.append(Record(*fields, **named)._replace(traceback=traceback))

@@ -15,15 +15,6 @@ from jax_metal_ops._src.sharding import Labels
 from .op import SomeOp
 
 
-class Declaration(NamedTuple):
-    """What a family declares about one operand or result."""
-
-    name: str
-    pattern: str
-    role: str  # It is "input", "setting", "result" or "workspace".
-    is_flagged: bool  # The attribute "has_<name>" says whether a call has it.
-
-
 class Axis(NamedTuple):
     label: str  # For example "heads", or "batch.0" for the first axis of the group `*batch`.
     divides: str  # Its size divides that of the axis with this label, if this is not empty.
@@ -36,11 +27,9 @@ NamedAxes = tuple[Axis, ...]
 
 
 @functools.cache
-def declarations(target: str) -> tuple[dict[str, Declaration], list[Declaration]]:
-    """Gives a family's operands by name, and its results in order."""
-    every = [Declaration(x.name, x.axes, x.role, x.flagged) for x in native.operands(target)]
-    operands = {x.name: x for x in every if x.role in ("input", "setting")}
-    return operands, [x for x in every if x.role == "result"]
+def declared_operands(target: str) -> dict[str, native.Operand]:
+    """Gives each operand's declaration, which has its pattern in `axes`, and its `role`."""
+    return {x.name: x for x in native.operands(target) if x.role in ("input", "setting")}
 
 
 @functools.lru_cache(maxsize=1024)

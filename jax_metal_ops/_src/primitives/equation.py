@@ -10,7 +10,7 @@ from jax.tree_util import PyTreeDef
 
 from jax_metal_ops._src.typing import Axes
 
-from .axes import Declaration, NamedAxes, declarations, name_axes
+from .axes import NamedAxes, declared_operands, name_axes
 from .op import LineParams, Params, SomeOp
 
 
@@ -57,30 +57,28 @@ class Equation:
         """The axes of the main array that the op works along, if its family has such."""
         return self.params.axes if isinstance(self.params, LineParams) else None
 
-    def declared(self) -> list[Declaration]:
-        """Gives the declaration of each of the primitive's operands."""
-        operands, _ = declarations(self.op.target)
+    def patterns(self) -> list[str]:
+        """Gives the pattern of axes for each of the primitive's operands."""
 
-        def of(name: str, _: str, place: str) -> Declaration:
-            if operands[name].pattern != native.variadic:
-                return operands[name]
-            patterns = str(self.params.attributes()[f"{name}_axes"]).split(",")
-            return operands[name]._replace(pattern=patterns[int(place)])
+        def pattern(name: str, _: str, place: str) -> str:
+            if not place:
+                return declared_operands(self.op.target)[name].axes
+            return str(self.params.attributes()[f"{name}_axes"]).split(",")[int(place)]
 
-        return [of(*name.partition(".")) for name in self.names]
+        return [pattern(*name.partition(".")) for name in self.names]
 
     @property
     def has_input(self) -> bool:
         """The main array is the first operand if so. Otherwise it is the first result."""
-        return self.declared()[0].role == "input"
+        return declared_operands(self.op.target)[self.names[0]].role == "input"
 
     def named_axes(self, ranks: Sequence[int]) -> list[NamedAxes]:
         """Names the axes of the operands, and of the results too if `ranks` includes theirs.
 
         An op may lack the last results that its family declares, or some with the same axes.
         """
-        declared = [*self.declared(), *declarations(self.op.target)[1]][: len(ranks)]
-        return name_axes(tuple(x.pattern for x in declared), tuple(ranks), self.axes or ())
+        results = (x.axes for x in native.operands(self.op.target) if x.role == "result")
+        return name_axes((*self.patterns(), *results)[: len(ranks)], tuple(ranks), self.axes or ())
 
     def core_axes(self, main: NamedAxes) -> Axes:
         """Lists the axes of the main array that are not batch axes."""
@@ -89,7 +87,7 @@ class Equation:
 
     def attributes(self, implementation: str) -> dict[str, object]:
         """Gives all the attributes of the custom call."""
-        flagged = (x.name for x in declarations(self.op.target)[0].values() if x.is_flagged)
+        flagged = (x.name for x in declared_operands(self.op.target).values() if x.flagged)
         return {
             "op": self.op.name,
             "implementation": implementation,

@@ -5,7 +5,6 @@ carries the reason to the lowering, where the other decisions are recorded.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from jax import Array
 from jax.extend.mlir import ir
@@ -38,8 +37,8 @@ def _marked(x: Array, **fields: object) -> Array:
     return x if is_partial else _marker_p.bind(x, **fields)
 
 
-def _lower(ctx: mlir.LoweringRuleContext, result: ir.Value, **fields: Any) -> list[ir.Value]:
-    dispatch.record(dispatch.Record(main=compat.operand_types(ctx)[0], **fields))
+def _lower(ctx: mlir.LoweringRuleContext, result: ir.Value, **fields: object) -> list[ir.Value]:
+    dispatch.record(main=compat.operand_types(ctx)[0], **fields)
     return [result]
 
 

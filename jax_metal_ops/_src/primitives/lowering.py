@@ -18,6 +18,8 @@ from .equation import Equation, Neighbours
 
 
 class _Lowering:
+    """Holds what is known about one call while it is lowered."""
+
     def __init__(self, ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], eqn: Equation):
         self.ctx, self.values, self.eqn, self.op = ctx, values, eqn, eqn.op
         self.inputs, self.outputs = compat.operand_types(ctx), compat.result_types(ctx)
@@ -55,53 +57,43 @@ class _Lowering:
         )
 
     def lower(self) -> Sequence[ir.Value]:
-        op, params = self.op, self.eqn.params
-        by_shard = sharding.lowering_by_shard(self.ctx, self.shardable_call)
+        ctx, op, params = self.ctx, self.op, self.eqn.params
+        by_shard = sharding.lowering_by_shard(ctx, self.shardable_call)
         request = self.request(can_run_by_shard=by_shard is not None)
-        implementation, reason, form = dispatch.decide(op.candidates(self.types, params), request)
+        (name, _, form), reason = dispatch.decide(op.candidates(self.types, params), request)
         if by_shard and (form is None or op.xla_gathers):
             # Each shard's call makes its own decision, from its own size.
             return by_shard(*self.values)
-        if implementation is None:
-            return self.through(form, None)
-        along = None if op.counts_elements else self.eqn.axes
-        kernel = request.custom_call if form is None else None
-        what = op.name, self.avals[self.main]
-        dispatch.record(
-            dispatch.Record(*what, implementation, reason, along, op.is_derivative, kernel)
-        )
+        if name is not None:
+            along = None if op.counts_elements else self.eqn.axes
+            kernel = request.custom_call if form is None else None
+            main = self.avals[self.main]
+            dispatch.record(op.name, main, name, reason, along, op.is_derivative, kernel)
         if form is not None:
-            return self.through(form, implementation)
+            return self.through(form, name)
         # If Metal fails halfway, the CPU kernels need the input as it was.
-        overwrites = self.neighbours.is_fresh and implementation != "metal"
+        overwrites = self.neighbours.is_fresh and name != "metal"
         overwrites = overwrites and op.may_overwrite(self.types, params, request.is_computed)
-        emit = functools.partial(custom_call.emit, self.eqn, implementation, overwrites)
-        return sharding.over_batch_axes(
-            self.ctx, self.values, self.core_axes, self.are_summed, emit
-        )
+        emit = functools.partial(custom_call.emit, self.eqn, str(name), overwrites)
+        return sharding.over_batch_axes(ctx, self.values, self.core_axes, self.are_summed, emit)
 
-    def through(
-        self, form: Callable[..., Sequence[Array]] | None, implementation: str | None
-    ) -> Sequence[ir.Value]:
-        """Lowers a form that is written in JAX."""
-        assert form is not None
+    def through(self, form: Callable[..., Sequence[Array]], name: str | None) -> Sequence[ir.Value]:
+        """Lowers a form that is written in JAX, for the implementation of that name."""
 
         def compute(*arrays: Array) -> Sequence[Array]:
             return form(self.eqn.operands(arrays), self.eqn.params)
 
         rule = mlir.lower_fun(sharding.with_auto_sharding(compute, self.inputs, self.outputs))
-        if implementation == "cudnn":  # JAX calls cuDNN through `custom_partitioning`.
+        if name == "cudnn":  # JAX calls cuDNN through `custom_partitioning`.
             return rule(sharding.with_devices(self.ctx, jax.devices()[:1]), *self.values)
-        if implementation == "xla" and self.op.counts_elements:
+        if name == "xla" and self.op.counts_elements:
             with compat.enable_x64(True):
                 return rule(compat.with_long_sizes(self.ctx), *self.values)
         return rule(self.ctx, *self.values)
 
     def shardable_call(self) -> sharding.ShardableCall:
-        eqn, primitive = (
-            dataclasses.replace(self.eqn, neighbours=self.neighbours),
-            self.ctx.primitive,
-        )
+        eqn = dataclasses.replace(self.eqn, neighbours=self.neighbours)
+        primitive = self.ctx.primitive
         assert primitive is not None
 
         def labelled(aval: Aval, own: sharding.Labels, is_summed: bool) -> sharding.LabelledArray:

@@ -65,6 +65,6 @@ def batched_like_operands(
 ) -> list[Array]:
     """Serves the batching rule of another primitive, whose operands have the axes of the op's
     operands with these names. The op must have named axes, so that vmap's axis comes first."""
-    declared, _ = axes.declarations(op.target)
-    batched, _, named = with_batch_axis([declared[x].pattern for x in names], (), arrays, dims)
+    patterns = [axes.declared_operands(op.target)[name].axes for name in names]
+    batched, _, named = with_batch_axis(patterns, (), arrays, dims)
     return sharding.sharded_by_label(batched, axes.split_labels(op, named))

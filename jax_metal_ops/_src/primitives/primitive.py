@@ -56,8 +56,7 @@ def _batch(
     arrays: Sequence[Array], dims: operands.Dims, *, eqn: Equation
 ) -> tuple[list[Array], list[int]]:
     size = next(x.shape[d] for x, d in zip(arrays, dims, strict=True) if d is not None)
-    patterns = [x.pattern for x in eqn.declared()]
-    arrays, dim, _ = operands.with_batch_axis(patterns, eqn.axes or (), arrays, dims)
+    arrays, dim, _ = operands.with_batch_axis(eqn.patterns(), eqn.axes or (), arrays, dims)
     x, params = eqn.operands(arrays), eqn.params.batched(dim, size)
     results = bind(eqn.op, x, params)
     named = Equation.of(eqn.op, x, params).named_axes([v.ndim for v in (*arrays, *results)])

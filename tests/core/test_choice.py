@@ -160,7 +160,7 @@ def test_a_named_implementation_runs_its_kernel_whatever_it_gives_up():
 @pytest.mark.parametrize("program", programs.PROGRAMS, ids=str)
 def test_a_small_program_keeps_its_answer(program):
     ours = program.of_ours(None)
-    assert bool(calls.of(ours)) == (program.name == "k-means")
+    assert calls.has_kernel(ours) == (program.name == "k-means")
     actual, expected = (each.compile()(*program.arguments()) for each in (ours, program.of_jax()))
     np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
 

@@ -20,8 +20,9 @@ The cases reach the ops only through the public API, and `import jax_metal_ops` 
 
 from . import fill, loss, reduce, sample, softmax, top_k
 from .attention import cases as attention
+from .calls import Calls, Function, is_installed, jitted
 from .entry import Benchmark, Check, Entry, Workload
-from .inputs import Case
+from .inputs import Case, Layout
 
 _FAMILIES = softmax, reduce, top_k, fill, loss, sample, attention
 ENTRIES: dict[str, Entry] = {entry.name: entry for module in _FAMILIES for entry in module.ENTRIES}

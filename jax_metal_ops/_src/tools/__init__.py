@@ -1,1 +1,1 @@
-"""The commands `info`, `check` and `bench`, and `explain`."""
+"""The commands `info`, `check`, `bench` and `tune`, and the function `explain`."""

@@ -1,20 +1,23 @@
 """Reports what a program would run, from the decisions that were recorded as it was lowered."""
 
 import collections
-import importlib
 import operator
-import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import _jax_metal_ops as native
 import jax
 import numpy as np
 
+import jax_metal_ops
 from jax_metal_ops._src import dispatch, sharding
 from jax_metal_ops._src.arguments import is_static, is_traced, static_shape
 
-from . import call_sites, calls
+from . import calls
+
+_PACKAGE = Path(__file__).parents[2]
+_LIBRARIES = _PACKAGE, Path(jax.__file__).parent
 
 
 class Launch(NamedTuple):
@@ -30,7 +33,7 @@ class ExplainedCall(NamedTuple):
     implementation: str
     reason: str
     axes: tuple[int, ...] | None = None
-    source: str | None = None
+    source: str | None = None  # The caller's line, as "file:line".
     is_derivative: bool = False
     step: str | None = None  # It names the op, if the public function runs several.
     times: int = 1
@@ -44,7 +47,7 @@ class ExplainedCall(NamedTuple):
         if self.axes:
             what += f" along axes {self.axes}" if self.axes[1:] else f" along axis {self.axes[0]}"
         if self.source:
-            what += f", at {os.path.basename(self.source)}"
+            what += f", at {Path(self.source).name}"
         if self.times > 1:
             what += f", {self.times} times"
         return f"{what}: {self.implementation}, since {self.reason}"
@@ -71,8 +74,25 @@ def _plan(record: dispatch.Record) -> tuple[str | None, list[Launch]]:
     return plan.strategy, [Launch(each.name, each.groups, each.threads) for each in plan.launches]
 
 
+def _call_site(record: dispatch.Record) -> tuple[str | None, str | None]:
+    """Finds which public function was called, and the user's line that called it.
+
+    There is no such line if `explain` called the public function itself.
+    """
+    function = None
+    for frame in record.traceback.frames if record.traceback else ():  # The innermost comes first.
+        path = Path(frame.file_name)
+        if path == Path(__file__):
+            break
+        if path.parent == _PACKAGE:
+            function = "random." * (path.stem == "random") + frame.function_name
+        elif function and not any(map(path.is_relative_to, _LIBRARIES)):
+            return function, f"{path}:{frame.line_num}"
+    return function, None
+
+
 def _explained(record: dispatch.Record) -> ExplainedCall:
-    function, source = call_sites.of(record.traceback)
+    function, source = _call_site(record)
     what = function or record.op, record.main.dtype.name, record.main.shape
     why = record.implementation, record.reason
     return ExplainedCall(*what, *why, record.axes, source, record.is_derivative, step=record.op)
@@ -158,9 +178,8 @@ def explain(op: Callable[..., object] | str, /, *args: object, **kwargs: object)
     >>> print(explain("softmax", jax.ShapeDtypeStruct((8, 100), "float32"), implementation="xla"))
     softmax of float32[8, 100] along axis 1: xla, since the call names it
     """
-    package = importlib.import_module("jax_metal_ops")
     try:
-        function = operator.attrgetter(op)(package) if isinstance(op, str) else op
+        function = operator.attrgetter(op)(jax_metal_ops) if isinstance(op, str) else op
     except AttributeError:
         raise ValueError(f"explain: jax_metal_ops has no function named {op!r}") from None
     if isinstance(function, jax.stages.Wrapped):
@@ -182,6 +201,4 @@ def explain(op: Callable[..., object] | str, /, *args: object, **kwargs: object)
     with jax.default_device(device), sharding.as_one_device(), dispatch.recording() as records:
         lowered = jax.jit(call).lower({i: _unplaced(x) for i, x in arrays.items()})
     by_mark = {f"{dispatch.MARK}{i}": record for i, record in enumerate(records)}
-    return _explanation(
-        [by_mark[target] for target, _ in calls.every(lowered) if target in by_mark]
-    )
+    return _explanation([by_mark[target] for target in calls.targets(lowered) if target in by_mark])

@@ -35,18 +35,17 @@ def _device(name: str) -> str:
     return f"on {jax.default_backend()}"
 
 
-def _devices() -> list[jax.Device]:
-    return list(dict.fromkeys([*jax.devices(), *jax.devices("cpu")]))
-
-
 def describe() -> dict[str, str]:
-    packages = {
-        name: importlib.metadata.version(name) for name in ("jax-metal-ops", "jax", "jaxlib")
+    packages = "jax-metal-ops", "jax", "jaxlib"
+    devices = dict.fromkeys([*jax.devices(), *jax.devices("cpu")])
+    kinds = collections.Counter(f"{device.platform} ({device.device_kind})" for device in devices)
+    return {
+        **{name: importlib.metadata.version(name) for name in packages},
+        "python": platform.python_version(),
+        "system": platform.platform(),
+        "devices": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
+        **{name: _device(name) for name in NAMES},
     }
-    system = {"python": platform.python_version(), "system": platform.platform()}
-    kinds = collections.Counter(f"{d.platform} ({d.device_kind})" for d in _devices())
-    system["devices"] = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
-    return packages | system | {name: _device(name) for name in NAMES}
 
 
 def report() -> str:

@@ -9,21 +9,11 @@ import _jax_metal_ops as native
 import jax
 
 from jax_metal_ops._src.backends import why_unavailable
-from jax_metal_ops._src.cases import Entry, Workload, workloads
-from jax_metal_ops._src.cases.inputs import Layout
-from jax_metal_ops._src.dispatch import settings
-from jax_metal_ops._src.dispatch.crossovers import (
-    HALF_PRECISION,
-    INTEGERS,
-    KINDS,
-    NEVER,
-    WIDE_FLOATS,
-    Crossover,
-    fused_or_not,
-)
+from jax_metal_ops._src.cases import Entry, Layout, Workload, workloads
+from jax_metal_ops._src.dispatch import crossovers, recording, settings
+from jax_metal_ops._src.dispatch.crossovers import KINDS, NEVER, Crossover
 from jax_metal_ops._src.primitives import DEFINED
 
-from . import calls
 from .bench import clocks
 from .bench.trials import Trial
 
@@ -31,7 +21,7 @@ Progress = Callable[[str], None]
 
 _CPU_SIZES = [4**power for power in range(4, 11)]
 _METAL_SIZES = [2**power for power in range(18, 25)]
-_DTYPES = {WIDE_FLOATS: "float32", HALF_PRECISION: "bfloat16", INTEGERS: "int32"}
+_DTYPES = {crossovers.WIDE_FLOATS: "float32", crossovers.HALF_PRECISION: "bfloat16"}
 _TYPICAL_SIDE = 256
 
 
@@ -41,10 +31,12 @@ def _workload_for(kind: str) -> tuple[Entry, Workload]:
 
 
 def _side(allowed: Sequence[int], most: int) -> int:
+    """Picks the longest allowed side up to `most` and the typical one, or else the shortest."""
     return allowed[max(0, bisect.bisect(allowed, min(_TYPICAL_SIDE, most)) - 1)]
 
 
 def _within(row: Crossover, size: int) -> Layout:
+    """Lays out about that many elements in lines that the row covers."""
     length = _side(row.lengths, size // row.widths[0])
     if row.widths[0] == 1:
         return (max(1, size // length), length), 1
@@ -53,13 +45,12 @@ def _within(row: Crossover, size: int) -> Layout:
 
 
 def _trial(kind: str, row: Crossover, size: int) -> Trial:
-    """Makes a trial that the row covers, in the context where the kernel gives up the most
-    fusion."""
+    """Makes a trial that the row covers, in the context where a kernel loses the most fusion."""
     entry, workload = _workload_for(kind)
     is_backward = kind == workload.backward_kind
     stored = "alone" if workload.is_fill else "before"
     contexts = ("vjp", "grad between") if is_backward else (stored, "between")
-    dtype = next(name for family, name in _DTYPES.items() if family in row.dtypes)
+    dtype = next((name for family, name in _DTYPES.items() if family in row.dtypes), "int32")
     layout = workload.typical(size) if workload.typical else _within(row, size)
     return Trial(entry, workload, contexts[row.computed], dtype, *layout)
 
@@ -71,10 +62,9 @@ def _is_fastest(trial: Trial, first: str, *others: str) -> bool:
     return all(seconds[first] < seconds[other] for other in others)
 
 
-def _least(sizes: Sequence[int], wins: Callable[[int], bool]) -> int | None:
-    """Finds the least size that wins. It bisects, so it assumes that all larger sizes win too."""
-    index = bisect.bisect_left(sizes, True, key=wins)
-    return sizes[index] if index < len(sizes) else None
+def _least(sizes: Sequence[int], wins: Callable[[int], bool]) -> int:
+    """Finds the least size that wins, or NEVER. It assumes that all larger sizes win too."""
+    return [*sizes, NEVER][bisect.bisect_left(sizes, True, key=wins)]
 
 
 def _shown(size: int) -> str:
@@ -87,7 +77,7 @@ def cpu_sizes(progress: Progress, kinds: Collection[str]) -> dict[str, int]:
     beats_xla = functools.cache(lambda trial: _is_fastest(trial, "cpu", "xla"))
 
     def least(kind: str, row: Crossover) -> int:
-        return _least(_CPU_SIZES, lambda size: beats_xla(_trial(kind, row, size))) or NEVER
+        return _least(_CPU_SIZES, lambda size: beats_xla(_trial(kind, row, size)))
 
     sizes = {}
     for number, (kind, row) in enumerate(rows, 1):
@@ -105,26 +95,24 @@ def _ops_of(kind: str) -> list[str]:
 def _metal_size(kind: str) -> int:
     """Metal's size holds whatever made the operand, so it is timed where XLA could fuse that."""
     _, workload = _workload_for(kind)
-    ops = _ops_of(kind)
 
     def trial(size: int) -> Trial:
-        return _trial(kind, fused_or_not("", 0), size * workload.metal_scale)
+        return _trial(kind, crossovers.fused_or_not("", 0), size * workload.metal_scale)
 
-    @functools.cache
-    def wins(size: int) -> bool:
-        return _is_fastest(trial(size), "metal", "cpu", "xla")
-
+    wins = functools.cache(lambda size: _is_fastest(trial(size), "metal", "cpu", "xla"))
     # Most kinds never win, which the largest size shows at once.
-    size = _least(_METAL_SIZES, wins) if wins(_METAL_SIZES[-1]) else None
-    if size is None:
+    if not wins(_METAL_SIZES[-1]):
         return NEVER
-    made = calls.of(trial(size).of_ours("metal"))
-    return max(native.metal_size(*call) for call in made if call and call.attributes["op"] in ops)
+    least = trial(_least(_METAL_SIZES, wins))
+    # The setting is in the extension's own measure of a call, so we need the calls that were made.
+    with recording() as records:
+        least.of_ours("metal")
+    made = (x.custom_call() for x in records if x.custom_call and x.op in _ops_of(kind))
+    return max(native.metal_size(*call) for call in made)
 
 
 def metal_sizes(progress: Progress, kinds: Collection[str]) -> dict[str, int]:
-    """For each kind of kernel, finds the size from which Metal beats both the CPU kernel and
-    XLA."""
+    """For each kind, finds the size from which Metal beats both the CPU kernel and XLA."""
     timed = list(filter(_ops_of, kinds))
     sizes = {}
     for number, kind in enumerate(timed, 1):

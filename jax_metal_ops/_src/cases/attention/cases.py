@@ -1,7 +1,7 @@
 """The cases of attention. A case's shape is its query's: (batch, length, heads, head size)."""
 
+import contextlib
 import importlib
-import itertools
 import math
 import warnings
 from functools import partial
@@ -184,18 +184,13 @@ def _in_torch(torch: ModuleType, case: Case, operands: Operands) -> Calls:
             )
         return torch.autograd.grad(output, leaves, cotangent) if setting.backward else output
 
-    def runs(call: partial[object]) -> bool:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                call()
-        except RuntimeError:
-            return False
-        return True
-
     calls: Calls = []
     for backend in ("FLASH_ATTENTION", "CUDNN_ATTENTION", "EFFICIENT_ATTENTION"):
-        forms = (partial(passes, backend, repeats) for repeats in sorted({False, group > 1}))
-        calls += itertools.islice(filter(runs, forms), 1)
+        for repeats in sorted({False, group > 1}):
+            with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+                passes(backend, repeats)  # This raises if the kernel refuses the case.
+                calls.append(partial(passes, backend, repeats))
+                break
     return calls or [partial(passes, "MATH", False)]
 
 
@@ -246,40 +241,35 @@ _GPU_DECODING = [
 ]
 
 
-def _benchmark(name: str, place: int, cpu: list[Case], gpu: list[Case]) -> Benchmark:
-    return Benchmark(
-        name,
-        {place: cpu},
-        {place: gpu},
-        call=_in_jax,
-        cudnn=partial(_in_jax, implementation="cudnn"),
-        torch=_in_torch,
-        mlx=_in_mlx,
-        operands=_operands,
-        least_bytes=_least_bytes,
-        multiply_adds=_multiply_adds,
-    )
-
-
 def _with_backward(forward: list[Case]) -> list[Case]:
     return [_timed(case.dtype, case.shape, **vars(case.setting), backward=True) for case in forward]
 
 
-_FORWARD = _benchmark("attention", 1, _CPU_TRAINING + _CPU_DECODING, _GPU_TRAINING + _GPU_DECODING)
-_BOTH_PASSES = _benchmark(
-    "attention+gradient", 2, _with_backward(_CPU_TRAINING), _with_backward(_GPU_TRAINING)
-)._replace(title="attention and its gradient")
+_FORWARD = Benchmark(
+    "attention",
+    cpu={1: _CPU_TRAINING + _CPU_DECODING},
+    gpu={1: _GPU_TRAINING + _GPU_DECODING},
+    call=_in_jax,
+    cudnn=partial(_in_jax, implementation="cudnn"),
+    torch=_in_torch,
+    mlx=_in_mlx,
+    operands=_operands,
+    least_bytes=_least_bytes,
+    multiply_adds=_multiply_adds,
+)
+_BOTH_PASSES = _FORWARD._replace(
+    name="attention+gradient",
+    cpu={2: _with_backward(_CPU_TRAINING)},
+    gpu={2: _with_backward(_GPU_TRAINING)},
+    title="attention and its gradient",
+)
 
 
-def _sequences(elements: int, length: int, heads: int, size: int) -> Layout:
-    """Returns a shape whose attention scores have about that many elements."""
+def _draw_sequences(rng: np.random.Generator, elements: int) -> Layout:
+    """Draws a shape whose attention scores have about that many elements."""
+    length, heads, size = draw_size(rng, 2, 4096), draw_size(rng, 1, 16), 8 * draw_size(rng, 1, 16)
     length = min(length, math.isqrt(elements // heads))
     return (max(1, elements // (heads * length * max(length, size))), length, heads, size), 1
-
-
-def _any_sequences(rng: np.random.Generator, elements: int) -> Layout:
-    length, heads = draw_size(rng, 2, 4096), draw_size(rng, 1, 16)
-    return _sequences(elements, length, heads, 8 * draw_size(rng, 1, 16))
 
 
 def _with_multiply_adds(count: int) -> Layout:
@@ -292,7 +282,7 @@ _WORKLOAD = Workload(
     lambda f, x, *_: f(x, x, x, is_causal=True),
     kind="attention",
     other_dtypes=(),  # JAX's own function does not take f16 on the CPU.
-    layout=_any_sequences,
+    layout=_draw_sequences,
     typical=_with_multiply_adds,
     metal_scale=2**7,
 )

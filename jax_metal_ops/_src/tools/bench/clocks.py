@@ -3,13 +3,12 @@
 import importlib
 import statistics
 import time
-from collections.abc import Callable
 from functools import partial
 
 import jax
 import numpy as np
 
-from jax_metal_ops._src.cases.calls import Calls
+from jax_metal_ops._src.cases import Calls
 
 Contenders = dict[str, Calls]
 
@@ -70,14 +69,11 @@ def in_pairs(
             return dict(zip(names, np.exp(np.median(logs[:, 0]) + middle).tolist(), strict=True))
 
 
-def _kernel_time(call: partial[object]) -> float:
+def kernel_time(call: partial[object]) -> float:
+    """Measures the time that a call of JAX spends in GPU kernels."""
     profiler = importlib.import_module("jax.experimental.mosaic.gpu.profiler")
     _, milliseconds = profiler.measure(call.func, iterations=_GPU_REPEATS)(*call.args)
     return statistics.median(milliseconds) / 1e3
-
-
-def in_kernels(calls: dict[str, partial[object]]) -> dict[str, float]:
-    return {name: _kernel_time(call) for name, call in calls.items()}
 
 
 def _torch_graph_time(call: partial[object]) -> float:
@@ -100,9 +96,9 @@ def _torch_graph_time(call: partial[object]) -> float:
 def on_gpu(contenders: Contenders) -> dict[str, float]:
     """Measures the time that each contender's fastest call spends in GPU kernels."""
     return {
-        name: min(map(_torch_graph_time if name == "torch" else _kernel_time, calls))
+        name: min(map(_torch_graph_time if name == "torch" else kernel_time, calls))
         for name, calls in contenders.items()
     }
 
 
-Clock = Callable[[Contenders], dict[str, float]]
+CLOCKS = {"cpu": on_host, "cuda": on_gpu}

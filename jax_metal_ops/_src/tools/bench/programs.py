@@ -8,8 +8,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src.cases import ENTRIES
-from jax_metal_ops._src.cases.calls import Function
+from jax_metal_ops._src.cases import ENTRIES, Function
 
 # A library looks up our function of a given name, or JAX's own.
 Library = Callable[[str], Function]

@@ -13,15 +13,14 @@ import jax
 import jax.numpy as jnp
 
 from jax_metal_ops._src.backends import PLATFORMS, why_unavailable
-from jax_metal_ops._src.cases.calls import is_installed, jitted
-from jax_metal_ops._src.cases.inputs import timed_arrays
+from jax_metal_ops._src.cases import inputs, is_installed, jitted
 from jax_metal_ops._src.tools import machine, tune
+from jax_metal_ops._src.typing import T
 
-from . import chart, clocks, sweep
+from . import chart, sweep
+from .clocks import CLOCKS, Contenders
 from .rows import Row, every_row
-from .sweep import Record, T
-
-_CLOCKS = {"cpu": clocks.on_host, "cuda": clocks.on_gpu}
+from .sweep import Record
 
 
 class CannotRun(Exception):
@@ -32,11 +31,11 @@ def progress(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def _bandwidths(clock: clocks.Clock, rows: int) -> dict[str, float]:
+def _bandwidths(platform: str) -> dict[str, float]:
     """Measures how many bytes a second XLA's simplest copy and read move, in both directions."""
-    [x] = timed_arrays("float32", (rows, 4096))
+    [x] = inputs.timed_arrays("float32", (65536 if platform == "cuda" else 1024, 4096))
     reads = jitted(jnp.sum, x, axis=1) + jitted(jnp.sum, x)
-    times = clock({"copy": jitted(jnp.negative, x), "read": reads})
+    times = CLOCKS[platform]({"copy": jitted(jnp.negative, x), "read": reads})
     return {"copy": 2 * x.nbytes / times["copy"], "read": x.nbytes / times["read"]}
 
 
@@ -57,7 +56,7 @@ def _peers(platform: str) -> list[str]:
     return peers
 
 
-def _warm_up(contenders: clocks.Contenders, platform: str) -> list[str]:
+def _warm_up(contenders: Contenders, platform: str) -> list[str]:
     """Runs each JAX contender once, and returns those that refuse the case. Only cuDNN may refuse.
 
     The contenders compile side by side, because on a GPU compiling takes longer than the timing.
@@ -84,7 +83,7 @@ def _warm_up(contenders: clocks.Contenders, platform: str) -> list[str]:
 def _timed(row: Row, platform: str, peers: list[str], bandwidths: dict[str, float]) -> Record:
     contenders = row.contenders(["ours", *peers], platform)
     refusals = _warm_up(contenders, platform)
-    seconds = _CLOCKS[platform]({n: each for n, each in contenders.items() if n not in refusals})
+    seconds = CLOCKS[platform]({n: each for n, each in contenders.items() if n not in refusals})
     progress("  " + ", ".join(f"{name} {time * 1e6:.1f} us" for name, time in seconds.items()))
     count = row.benchmark.multiply_adds
     floor = row.least_bytes / bandwidths["copy" if row.benchmark.passes else "read"]
@@ -162,7 +161,7 @@ def _filtered(cases: Iterable[T], text: str) -> list[T]:
 def _rows(options: argparse.Namespace, platform: str) -> Record:
     on_gpu, peers = platform == "cuda", _peers(platform)
     chosen = [row.scaled(options.scale) for row in _filtered(every_row(on_gpu), options.filter)]
-    bandwidths = _bandwidths(_CLOCKS[platform], 65536 if on_gpu else 1024)
+    bandwidths = _bandwidths(platform)
     results: Record = {"rows": [], "bandwidth": bandwidths}
     for number, row in enumerate(chosen, 1):
         progress(f"[{number}/{len(chosen)}] {row}")

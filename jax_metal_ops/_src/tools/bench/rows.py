@@ -8,8 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jax_metal_ops._src.backends import PLATFORMS, implementations
-from jax_metal_ops._src.cases import ENTRIES, Benchmark, Case, Entry
-from jax_metal_ops._src.cases.calls import Calls
+from jax_metal_ops._src.cases import ENTRIES, Benchmark, Calls, Case, Entry
 from jax_metal_ops._src.tools.explain import explain
 
 

@@ -6,14 +6,13 @@ It also times each JAX program against a second copy of itself, to show how nois
 import itertools
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax.stages import Compiled, Lowered
 
 from jax_metal_ops._src.cases import inputs, workloads
 from jax_metal_ops._src.dtypes import is_float
@@ -25,7 +24,6 @@ from .programs import PROGRAMS, Program
 from .trials import CONTEXTS, GRADIENTS, Trial
 
 Record = dict[str, Any]  # Results are kept in the form that `--json` writes.
-Programs = dict[str, Compiled]
 
 ELEMENTS = {"cpu": (2**12, 2**22), "cuda": (2**14, 2**26)}
 # "The mix" stands for everyday use. It has the common workloads, in these dtypes and contexts.
@@ -64,36 +62,39 @@ def _group(case: Trial | Program) -> str:
     return "other" if case.workload.is_drop_in else "no twin"
 
 
-def _timed(case: Trial | Program, ours: Lowered, programs: Programs, platform: str) -> Record:
-    arguments = case.arguments()
-    ready = {name: partial(program, *arguments) for name, program in programs.items()}
-    # A whole program's time includes the gaps between its kernels.
-    is_wall_time = platform == "cpu" or isinstance(case, Program)
-    seconds = clocks.in_pairs(ready) if is_wall_time else clocks.in_kernels(ready)
-    return {
-        "name": str(case),
-        "group": _group(case),
-        "takes_kernel": bool(calls.of(ours)),
-        "microseconds": seconds["jax"] * 1e6,
-        "speedup": seconds["jax"] / seconds["ours"],
-        "noise": seconds["jax"] / seconds["jax again"],
-    }
+def _compiled(case: Trial | Program, platform: str, name: str | None) -> Callable[[], Record]:
+    """Compiles a case with the named implementation and with JAX. The result times the two."""
+    with jax.default_device(jax.devices(platform)[0]):
+        lowered = {"jax": case.of_jax(), "ours": case.of_ours(name), "jax again": case.of_jax()}
+        programs = {key: each.compile() for key, each in lowered.items()}
+
+    def timed() -> Record:
+        arguments = case.arguments()
+        ready = {key: partial(program, *arguments) for key, program in programs.items()}
+        # A whole program's time includes the gaps between its kernels.
+        if platform == "cpu" or isinstance(case, Program):
+            seconds = clocks.in_pairs(ready)
+        else:
+            seconds = {key: clocks.kernel_time(call) for key, call in ready.items()}
+        return {
+            "name": str(case),
+            "group": _group(case),
+            "takes_kernel": calls.has_kernel(lowered["ours"]),
+            "microseconds": seconds["jax"] * 1e6,
+            "speedup": seconds["jax"] / seconds["ours"],
+            "noise": seconds["jax"] / seconds["jax again"],
+        }
+
+    return timed
 
 
 def measure(cases: Sequence[Trial | Program], platform: str, name: str | None) -> Iterator[Record]:
     """Times each case with the named implementation. Nothing compiles while a clock runs."""
-
-    def prepared(case: Trial | Program) -> tuple[Lowered, Programs]:
-        with jax.default_device(jax.devices(platform)[0]):
-            lowered = {"jax": case.of_jax(), "ours": case.of_ours(name), "jax again": case.of_jax()}
-            return lowered["ours"], {key: each.compile() for key, each in lowered.items()}
-
     for first in range(0, len(cases), _COMPILED_TOGETHER):
         some = cases[first : first + _COMPILED_TOGETHER]
         with ThreadPoolExecutor() as pool:
-            programs = list(pool.map(prepared, some))
-        for case, program in zip(some, programs, strict=True):
-            yield _timed(case, *program, platform)
+            timers = list(pool.map(lambda case: _compiled(case, platform, name), some))
+        yield from (timed() for timed in timers)
 
 
 def cases(count: int, seed: int, platform: str) -> list[Trial | Program]:

@@ -12,9 +12,7 @@ from jax import Array, lax
 from jax.stages import Lowered
 
 from jax_metal_ops._src import dtypes
-from jax_metal_ops._src.cases import inputs
-from jax_metal_ops._src.cases.calls import Function
-from jax_metal_ops._src.cases.entry import Entry, Workload
+from jax_metal_ops._src.cases import Entry, Function, Workload, inputs
 
 # A step is a workload's call as a function of an array and a key.
 Step = Callable[[Array, Array], Array]
@@ -63,11 +61,6 @@ CONTEXTS |= {
 GRADIENTS = "grad", "grad between", "vjp"
 
 
-def _drawn(dtype: str) -> np.ndarray:
-    [block] = inputs.normal_blocks(1)
-    return (block if dtypes.is_float(dtype) else 100 * block).astype(jnp.dtype(dtype))
-
-
 class Trial(NamedTuple):
     entry: Entry
     workload: Workload
@@ -96,8 +89,10 @@ class Trial(NamedTuple):
 
     def arguments(self) -> list[Array]:
         *arrays, key = self._types()
+        [block] = inputs.normal_blocks(1)
+        drawn = (block if dtypes.is_float(self.dtype) else 100 * block).astype(self.dtype)
         keys = np.arange(math.prod(key.shape), dtype=np.uint32).reshape(key.shape)
-        return jax.device_put([*(np.resize(_drawn(self.dtype), x.shape) for x in arrays), keys])
+        return jax.device_put([*(np.resize(drawn, x.shape) for x in arrays), keys])
 
     def of_jax(self) -> Lowered:
         return jax.jit(partial(CONTEXTS[self.context], self._step())).lower(*self._types())

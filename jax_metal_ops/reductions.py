@@ -52,19 +52,9 @@ def sum(
     >>> print(sum(jnp.ones((2, 3)), axis=1))
     [3. 3.]
     """
-    options = {"dtype": dtype, "promote_integers": promote_integers}
-    return _reduce.SUM.apply_placed(
-        out_sharding,
-        reduction_order,
-        a,
-        axis,
-        out,
-        keepdims,
-        where,
-        implementation,
-        initial,
-        **options,
-    )
+    options = {"out_sharding": out_sharding, "reduction_order": reduction_order}
+    options |= {"dtype": dtype, "promote_integers": promote_integers}
+    return _reduce.SUM.apply(a, axis, out, keepdims, where, implementation, initial, **options)
 
 
 def prod(
@@ -80,7 +70,7 @@ def prod(
     implementation: Implementation | None = None,
 ) -> Array:
     """Computes `jax.numpy.prod`. f16 and bf16 accumulate in f32, even if `dtype` names them."""
-    options = {"dtype": dtype, "promote_integers": promote_integers}
+    options: dict[str, Any] = {"dtype": dtype, "promote_integers": promote_integers}
     return _reduce.PROD.apply(a, axis, out, keepdims, where, implementation, initial, **options)
 
 
@@ -97,9 +87,8 @@ def max(
     implementation: Implementation | None = None,
 ) -> Array:
     """Computes `jax.numpy.max`. The result is NaN if any of the reduced entries is NaN."""
-    return _reduce.MAX.apply_placed(
-        out_sharding, reduction_order, a, axis, out, keepdims, where, implementation, initial
-    )
+    options = {"out_sharding": out_sharding, "reduction_order": reduction_order}
+    return _reduce.MAX.apply(a, axis, out, keepdims, where, implementation, initial, **options)
 
 
 def min(

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar, dataclass_transform
 
 import numpy as np
 from jax import Array
@@ -49,12 +49,13 @@ class LineParams(Params):
 
 
 Arrays = TypeVar("Arrays", bound=tuple[object, ...])
-Types = TypeVar("Types", bound=tuple[object, ...])
+Types = TypeVar("Types", bound=tuple[Any, ...])
 P = TypeVar("P", bound=Params)
 Form = Callable[[Arrays, P], Sequence[Array]]
 Candidates = Sequence[dispatch.Candidate[Form[Arrays, P]]]
 
 
+@dataclass_transform(eq_default=False)
 @dataclasses.dataclass(eq=False, repr=False)
 class Op(abc.ABC, Generic[Arrays, Types, P]):
     """One computation that has kernels, such as `log_softmax`. `bind` applies it.
@@ -64,10 +65,13 @@ class Op(abc.ABC, Generic[Arrays, Types, P]):
     parameters are that tuple when it holds arrays, the same when it holds their types, and the
     op's `Params`.
 
-    Every op must give `target`, `result_types`, `xla_form` and `work`. It then runs under `jit`,
-    `vmap` and sharding, since those follow from the names that the family gives its axes. It needs
-    `jvp` to be differentiated, `transpose` if it is linear, and `across_shards` if devices may
-    split an axis that it works along. Using a rule that an op lacks raises NotImplementedError.
+    Every op must give `target` and `xla_form`. The defaults of `result_types` and `work` suit an op
+    like softmax. The op then runs under `jit`, `vmap` and sharding, since those follow from the
+    names that the family gives its axes. It needs `jvp` to be differentiated, `transpose` if it is
+    linear, and `across_shards` if devices may split an axis that it works along. Using a rule that
+    an op lacks raises NotImplementedError.
+
+    Each subclass is made a dataclass, so its annotated fields are arguments of its constructor.
     """
 
     name: str  # Exported programs hold this name.
@@ -85,6 +89,10 @@ class Op(abc.ABC, Generic[Arrays, Types, P]):
     is_derivative: ClassVar[bool] = False  # `explain` calls it the derivative of another op.
     debugged_result: ClassVar[int] = 0  # jax_debug_nans and jax_debug_infs look in this result.
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        dataclasses.dataclass(cls, eq=False, repr=False)
+
     def __post_init__(self) -> None:
         DEFINED.setdefault(self.name, self)
 
@@ -96,21 +104,28 @@ class Op(abc.ABC, Generic[Arrays, Types, P]):
         """A copy of a primitive's parameters must refer to the same definition."""
         return _named, (self.name,)
 
-    @abc.abstractmethod
     def result_types(self, x: Types, params: P) -> Sequence[Aval]:
-        """Gives the types of the results."""
+        """Gives the types of the results. By default there is one, like the first operand."""
+        return [x[0].update(weak_type=False)]
 
     @abc.abstractmethod
     def xla_form(self, x: Arrays, params: P) -> Sequence[Array]:
         """Computes the results in plain JAX, on any platform."""
 
-    @abc.abstractmethod
+    def xla_form_on_cuda(self, x: Arrays, params: P) -> Sequence[Array]:
+        """Replaces `xla_form` on NVIDIA GPUs, for an op that has a faster form there."""
+        return self.xla_form(x, params)
+
     def work(self, x: Types, params: P) -> dispatch.Work:
-        """Describes a call in the terms of its crossovers."""
+        """Describes a call in the terms of its crossovers. By default, the op works on the lines of
+        its first operand."""
+        assert isinstance(params, LineParams)
+        return dispatch.Work.on_lines(self.crossovers, x[0].dtype, x[0].shape, params.axes)
 
     def candidates(self, x: Types, params: P) -> Candidates[Arrays, P]:
         """Lists the ways to run a call, in order of preference. The last must accept every call."""
-        return [*dispatch.KERNELS, dispatch.xla(self.xla_form)]
+        on_cuda = dispatch.xla(self.xla_form_on_cuda, "cuda")
+        return [*dispatch.KERNELS, on_cuda, dispatch.xla(self.xla_form)]
 
     def unsupported(self, x: Types, params: P, on_gpu: bool) -> str | None:
         """Names what a call needs and the kernels lack, apart from a dtype that a device lacks."""

@@ -1,6 +1,5 @@
 """The ops behind `sum` and `prod`."""
 
-import dataclasses
 from collections.abc import Callable
 
 import jax
@@ -21,15 +20,12 @@ def as_float(x: Array, dtype: np.dtype) -> Array:
     return x if widens else lax.convert_element_type(x, dtype)
 
 
-@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class Accumulation(Reduction):
     counts_axes_as_given = True
 
     jax_function: Callable[..., Array]
-    of_two: Callable[[Array, Array], Array]
-    of_devices: Callable[
-        [Array, sharding.MeshAxes], Array
-    ]  # It is the collective that merges the shards.
+    of_two: Callable[[Array, Array], Array]  # It joins `initial` to the result.
+    of_devices: Callable[[Array, sharding.MeshAxes], Array]  # It merges the shards' results.
     of_bools: Reduction  # It takes this op's place for a boolean result.
 
     def public_function(self, lines: Lines, initial: Array | None, **options: object) -> Array:
@@ -43,8 +39,7 @@ class Accumulation(Reduction):
         return with_initial(result, initial, self.of_two).astype(dtype)
 
     def unrounded(self, lines: Lines, dtype: np.dtype) -> Array:
-        """Reduces the entries as values of `dtype`. The result is f32 if that is a narrower
-        float."""
+        """Reduces the entries as values of `dtype`, but gives f32 for half precision."""
         x = lines.x
         if dtypes.is_inexact(dtype):
             cast = as_float if dtypes.is_float(x.dtype) else lax.convert_element_type
@@ -58,11 +53,8 @@ class Accumulation(Reduction):
 
     def in_xla(self, lines: Lines) -> list[Array]:
         x = terms(lines.x, lines.dtypes[0])
-        return [
-            numerics.fenced(
-                self.jax_function(x, lines.axes, x.dtype, keepdims=True, where=lines.mask)
-            )
-        ]
+        result = self.jax_function(x, lines.axes, x.dtype, keepdims=True, where=lines.mask)
+        return [numerics.fenced(result)]
 
     def merge(self, lines: Lines, shard: sharding.Shard) -> list[Array]:
         return [self.of_devices(lines.wide(self), shard.mesh_axes(lines.axes))]
@@ -79,20 +71,9 @@ class Accumulation(Reduction):
         return [result], jax.jvp(lambda x: on_any_mesh(x, lines.mask), (lines.x,), (x_dot,))[1][0]
 
 
-SUM = Accumulation(
-    "sum",
-    crossovers.SUM,
-    is_linear=True,
-    jax_function=jnp.sum,
-    of_two=jnp.add,
-    of_devices=lax.psum,
-    of_bools=ANY,
-)
-PROD = Accumulation(
-    "prod",
-    crossovers.NO_GAIN,
-    jax_function=jnp.prod,
-    of_two=jnp.multiply,
-    of_devices=lambda part, names: jnp.prod(lax.all_gather(part, names), 0, part.dtype),
-    of_bools=ALL,
-)
+def _prod_across(part: Array, names: sharding.MeshAxes) -> Array:
+    return jnp.prod(lax.all_gather(part, names), 0, part.dtype)
+
+
+SUM = Accumulation("sum", crossovers.SUM, jnp.sum, jnp.add, lax.psum, ANY, is_linear=True)
+PROD = Accumulation("prod", crossovers.NO_GAIN, jnp.prod, jnp.multiply, _prod_across, ALL)

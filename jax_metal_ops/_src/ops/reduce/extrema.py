@@ -1,7 +1,5 @@
 """The ops behind `max` and `min`, and behind `any` and `all`, which are the same for booleans."""
 
-import dataclasses
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -34,9 +32,8 @@ def best(x: Array, mask: Array | None, axes: Axes, least: bool = False) -> Array
         return found
     # Of all the ways to find a NaN, XLA is fastest at a sum of squares.
     squares = fenced_sum(jnp.square(x.astype(dtypes.arithmetic(x.dtype))), axes, keepdims=True)
-    return jnp.where(
-        numerics.when_lowered(_may_lose_nan, x) & jnp.isnan(squares), squares.astype(x.dtype), found
-    )
+    has_nan = numerics.when_lowered(_may_lose_nan, x) & jnp.isnan(squares)
+    return jnp.where(has_nan, squares.astype(x.dtype), found)
 
 
 def best_across(values: Array, names: sharding.MeshAxes, least: bool = False) -> Array:
@@ -48,10 +45,33 @@ def best_across(values: Array, names: sharding.MeshAxes, least: bool = False) ->
     return masked(~lax.pmax(jnp.isnan(values), names), exchange(values, names), np.nan)
 
 
-@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class Extremum(Reduction):
+    """Holds the rules that all the ops which find a max or a min share."""
+
+    least: bool  # It finds the min if so, and otherwise the max.
+
+    def in_xla(self, lines: Lines) -> list[Array]:
+        return [best(lines.x, lines.mask, lines.axes, self.least)]
+
+    def merge(self, lines: Lines, shard: sharding.Shard) -> list[Array]:
+        [part] = lines.results(self, *lines.dtypes)
+        return [best_across(part, shard.mesh_axes(lines.axes), self.least)]
+
+    def derivative(self, lines: Lines, x_dot: Array) -> tuple[list[Array], Array]:
+        """Averages the tangents of the entries that equal the result, as JAX does."""
+        results = lines.results(self, *lines.dtypes)
+        wide = dtypes.arithmetic(lines.x.dtype)
+        x = masked(lines.mask, lines.x, dtypes.extreme(lines.x.dtype, highest=self.least))
+        found = jnp.expand_dims(widened(lax.stop_gradient(results[0])), lines.axes)
+        ties = widened(x) == found
+        # A NaN result ties with no entry, and gives its whole line a NaN gradient.
+        weights = jnp.where(ties, 1, masked(jnp.isnan(found), found))
+        total = fenced_sum(masked(lines.mask, x_dot).astype(wide) * weights, lines.axes)
+        return results, total / jnp.maximum(jnp.sum(ties.astype(wide), lines.axes), 1)
+
+
+class MaxOrMin(Extremum):
     counts_axes_as_given = True
-    least: bool
 
     def public_function(self, lines: Lines, initial: Array | None) -> Array:
         operation = f"reduction operation {self.name}"
@@ -65,34 +85,9 @@ class Extremum(Reduction):
         result = lines.reduce(self, lines.x.dtype)
         return with_initial(result, initial, lax.min if self.least else lax.max)
 
-    def in_xla(self, lines: Lines) -> list[Array]:
-        return [best(lines.x, lines.mask, lines.axes, self.least)]
 
-    def merge(self, lines: Lines, shard: sharding.Shard) -> list[Array]:
-        return [
-            best_across(lines.reduce(self, lines.x.dtype), shard.mesh_axes(lines.axes), self.least)
-        ]
-
-    def derivative(self, lines: Lines, x_dot: Array) -> tuple[list[Array], Array]:
-        results = lines.results(self, *lines.dtypes)
-        return results, self.shared_among_ties(lines, results[0], x_dot)
-
-    def shared_among_ties(self, lines: Lines, result: Array, x_dot: Array) -> Array:
-        """Averages the tangents of the entries that equal the result, as JAX does."""
-        wide = dtypes.arithmetic(lines.x.dtype)
-        x = masked(lines.mask, lines.x, dtypes.extreme(lines.x.dtype, highest=self.least))
-        found = jnp.expand_dims(widened(lax.stop_gradient(result)), lines.axes)
-        ties = widened(x) == found
-        # A NaN result ties with no entry, and gives its whole line a NaN gradient.
-        weights = jnp.where(ties, 1, masked(jnp.isnan(found), found))
-        total = fenced_sum(masked(lines.mask, x_dot).astype(wide) * weights, lines.axes)
-        return total / jnp.maximum(jnp.sum(ties.astype(wide), lines.axes), 1)
-
-
-@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class Truth(Reduction):
+class AnyOrAll(Extremum):
     counts_axes_as_given = True
-    least: bool
 
     def public_function(self, lines: Lines) -> Array:
         return lines.reduce(self, np.bool_)
@@ -101,11 +96,8 @@ class Truth(Reduction):
         function = jnp.all if self.least else jnp.any
         return [function(lines.x, lines.axes, keepdims=True, where=lines.mask)]
 
-    def merge(self, lines: Lines, shard: sharding.Shard) -> list[Array]:
-        return [best_across(lines.reduce(self, np.bool_), shard.mesh_axes(lines.axes), self.least)]
 
-
-MAX = Extremum("max", crossovers.MAX, least=False)
-MIN = Extremum("min", crossovers.MAX, least=True)
-ANY = Truth("any", crossovers.NO_GAIN, least=False)
-ALL = Truth("all", crossovers.NO_GAIN, least=True)
+MAX = MaxOrMin("max", crossovers.MAX, least=False)
+MIN = MaxOrMin("min", crossovers.MAX, least=True)
+ANY = AnyOrAll("any", crossovers.NO_GAIN, least=False)
+ALL = AnyOrAll("all", crossovers.NO_GAIN, least=True)

@@ -12,15 +12,19 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
 
-from jax_metal_ops._src import arguments, compat, dispatch, numerics, primitives, sharding
+from jax_metal_ops._src import arguments, compat, numerics, primitives, sharding
 from jax_metal_ops._src.dtypes import arithmetic, is_inexact
-from jax_metal_ops._src.primitives import Candidates, LineParams, Op, Tangent, bind
+from jax_metal_ops._src.primitives import LineParams, Op, Tangent, bind
 from jax_metal_ops._src.typing import ArrayLike, Aval, Axes, Axis, Choice, DTypeLike, T
 
 
 class Operands(NamedTuple, Generic[T]):
     input: T
     mask: T | None
+
+
+Arrays = Operands[Array]
+Types = Operands[Aval]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,13 +51,15 @@ class Lines(NamedTuple):
     dtypes: tuple[np.dtype, ...] = ()  # Inside an op's rules, these are the dtypes of its results.
 
     @classmethod
-    def from_call(cls, x: Operands[Array], params: ReduceParams) -> "Lines":
+    def from_call(cls, x: Arrays, params: ReduceParams) -> "Lines":
         return cls(*x, params.axes, params.implementation, False, params.correction, params.dtypes)
 
     def of(self, x: Array) -> "Lines":
+        """Gives the same lines of another array."""
         return self._replace(x=x)
 
     def kept(self) -> "Lines":
+        """Gives lines whose results keep the reduced axes, with size 1."""
         return self._replace(keepdims=True)
 
     def results(self, op: "Reduction", *dtypes: DTypeLike) -> list[Array]:
@@ -94,16 +100,6 @@ class Lines(NamedTuple):
         return any(self.x.shape[axis] == 0 for axis in self.axes)
 
 
-# A reduction in plain JAX. Its results keep the reduced axes, and may have any dtype that holds
-# them.
-InXla = Callable[[Lines], list[Array]]
-
-
-def _finished(in_xla: InXla, lines: Lines) -> list[Array]:
-    results = zip(in_xla(lines.kept()), lines.dtypes, strict=True)
-    return [lax.squeeze(result, lines.axes).astype(dtype) for result, dtype in results]
-
-
 def with_initial(result: Array, initial: Array | None, combine: Callable[..., Array]) -> Array:
     if initial is None:
         return result
@@ -124,8 +120,7 @@ def terms(x: Array, dtype: np.dtype) -> Array:
     return whole_bytes(x).astype(arithmetic(dtype))
 
 
-@dataclasses.dataclass(eq=False, repr=False)
-class Reduction(Op[Operands[Array], Operands[Aval], ReduceParams]):
+class Reduction(Op[Arrays, Types, ReduceParams]):
     """A reduction gives `public_function`, `in_xla`, `merge` and `derivative`, all in terms of
     `Lines`. The rules of an `Op` follow from those."""
 
@@ -138,16 +133,18 @@ class Reduction(Op[Operands[Array], Operands[Aval], ReduceParams]):
     # under jit, chooses the result's dtype, and runs the op.
     public_function: ClassVar[Callable[..., Any]]
 
+    _: dataclasses.KW_ONLY
     values: tuple[int, ...] = ()  # The shape of what the op gives for each line.
     is_linear: bool = False  # A linear op needs no `derivative`, and has a transpose.
 
     def in_xla(self, lines: Lines) -> list[Array]:
-        """Reduces the lines in plain JAX, as `InXla` describes."""
+        """Reduces the lines in plain JAX. The results keep the reduced axes, and may have any dtype
+        that holds them."""
         raise NotImplementedError(f"{self} has no XLA form")
 
-    def in_xla_on_cuda(self, x: Operands[Aval], params: ReduceParams) -> InXla | None:
-        """Gives a replacement for `in_xla` that is faster on an NVIDIA GPU, if there is one."""
-        return None
+    def in_xla_on_cuda(self, lines: Lines) -> list[Array]:
+        """Replaces `in_xla` on NVIDIA GPUs, for a reduction that has a faster form there."""
+        return self.in_xla(lines)
 
     def merge(self, lines: Lines, shard: sharding.Shard) -> list[Array]:
         """Runs a kernel on one device's part of the lines, and merges the devices' results."""
@@ -166,41 +163,31 @@ class Reduction(Op[Operands[Array], Operands[Aval], ReduceParams]):
         where: ArrayLike | None,
         implementation: Choice,
         *operands: ArrayLike | None,
+        out_sharding: sharding.OutSharding = None,
+        reduction_order: object = None,
         **options: object,
     ) -> Any:
         """Checks a public function's arguments, and calls `public_function`."""
         arguments.refuse_out(self.name, out)
         arguments.check_implementation(implementation)
-        return self._apply(
-            (arguments.static_axis(axis), bool(keepdims), implementation, *options.items()),
-            arguments.array(self.name, a),
-            *(arguments.optional_array(self.name, operand) for operand in (where, *operands)),
-        )
+        if reduction_order is None and not compat.partial_axes(out_sharding):
+            static = arguments.static_axis(axis), bool(keepdims), implementation, *options.items()
+            a = arguments.array(self.name, a)
+            optional = [arguments.optional_array(self.name, x) for x in (where, *operands)]
+            return sharding.placed(self._apply(static, a, *optional), out_sharding)
 
-    def apply_placed(
-        self,
-        out_sharding: sharding.OutSharding,
-        order: object,
-        a: ArrayLike,
-        *rest: Any,
-        **options: Any,
-    ) -> Array:
-        """Extends `apply` for the functions that take `out_sharding` and `reduction_order`."""
-        if order is None and not compat.partial_axes(out_sharding):
-            return sharding.placed(self.apply(a, *rest, **options), out_sharding)
-        # A kernel never leaves partial sums, and it adds in an order of its own.
-        axis, out, keepdims, where, implementation, initial = rest
-        lacking = "an unreduced result" if order is None else "a given reduction_order"
-        arguments.check_implementation(implementation)
+        # A kernel never leaves partial sums, and it adds in an order of its own. Only `sum` and
+        # `max` can get here, and their one further operand is `initial`.
+        [initial] = operands
+        lacking = "an unreduced result" if reduction_order is None else "a given reduction_order"
         marked = primitives.without_kernel(self.name, implementation, lacking)
-        options |= {"out": out, "keepdims": keepdims, "initial": initial, "where": where}
         function = compat.with_options(
-            getattr(jnp, self.name), out_sharding=out_sharding, reduction_order=order
+            getattr(jnp, self.name), out_sharding=out_sharding, reduction_order=reduction_order
         )
-        return marked(function(a, axis, **options))
+        return marked(function(a, axis, keepdims=keepdims, initial=initial, where=where, **options))
 
     @functools.partial(jax.jit, static_argnums=(0, 1), inline=compat.INLINE_EARLY)
-    def _apply(self, static: tuple[Any, ...], *arrays: ArrayLike | None) -> object:
+    def _apply(self, static: tuple[Any, ...], *arrays: ArrayLike | None) -> Any:
         axis, keepdims, implementation, *options = static
         a, where, *operands = jax.tree.map(jnp.asarray, arrays)
         a = self.broadcast(a, operands)
@@ -214,38 +201,28 @@ class Reduction(Op[Operands[Array], Operands[Aval], ReduceParams]):
         """Expands the input, if any further operand has a say in its shape."""
         return a
 
-    def result_types(self, x: Operands[Aval], params: ReduceParams) -> list[Aval]:
+    def result_types(self, x: Types, params: ReduceParams) -> list[Aval]:
         reduced = functools.partial(sharding.reduced_type, x.input, params.axes, self.values)
         return [reduced(dtype=dtype) for dtype in params.dtypes]
 
-    def work(self, x: Operands[Aval], params: ReduceParams) -> dispatch.Work:
-        return dispatch.Work.on_lines(self.crossovers, x.input.dtype, x.input.shape, params.axes)
+    def xla_results(self, lines: Lines, on_cuda: bool = False) -> list[Array]:
+        """Runs the XLA form, and gives its results the op's own shapes and dtypes."""
+        in_xla = self.in_xla_on_cuda if on_cuda else self.in_xla
+        results = zip(in_xla(lines.kept()), lines.dtypes, strict=True)
+        return [lax.squeeze(result, lines.axes).astype(dtype) for result, dtype in results]
 
-    def xla_results(self, lines: Lines) -> list[Array]:
-        return _finished(self.in_xla, lines)
-
-    def xla_form(self, x: Operands[Array], params: ReduceParams) -> list[Array]:
+    def xla_form(self, x: Arrays, params: ReduceParams) -> list[Array]:
         return self.xla_results(Lines.from_call(x, params))
 
-    def candidates(
-        self, x: Operands[Aval], params: ReduceParams
-    ) -> Candidates[Operands[Array], ReduceParams]:
-        if (in_xla := self.in_xla_on_cuda(x, params)) is None:
-            return super().candidates(x, params)
+    def xla_form_on_cuda(self, x: Arrays, params: ReduceParams) -> list[Array]:
+        return self.xla_results(Lines.from_call(x, params), on_cuda=True)
 
-        def on_cuda(x: Operands[Array], params: ReduceParams) -> list[Array]:
-            return _finished(in_xla, Lines.from_call(x, params))
-
-        return [*dispatch.KERNELS, dispatch.xla(on_cuda, "cuda"), dispatch.xla(self.xla_form)]
-
-    def across_shards(
-        self, shard: sharding.Shard, x: Operands[Array], params: ReduceParams
-    ) -> list[Array]:
+    def across_shards(self, shard: sharding.Shard, x: Arrays, params: ReduceParams) -> list[Array]:
         results = zip(self.merge(Lines.from_call(x, params), shard), params.dtypes, strict=True)
         return [result.astype(dtype) for result, dtype in results]
 
     def jvp(
-        self, x: Operands[Array], dots: Mapping[str, Array], params: ReduceParams
+        self, x: Arrays, dots: Mapping[str, Array], params: ReduceParams
     ) -> tuple[list[Array], list[Array]]:
         lines, dtype = Lines.from_call(x, params), params.dtypes[0]
         if not is_inexact(dtype):
@@ -261,12 +238,11 @@ class Reduction(Op[Operands[Array], Operands[Aval], ReduceParams]):
     def transpose(
         self,
         cotangents: Sequence[Tangent],
-        x: Operands[Array],
+        x: Arrays,
         linear: Mapping[str, Aval],
         params: ReduceParams,
     ) -> Mapping[str, Array]:
-        """The transpose is a broadcast. That is best left to XLA, which fuses it with its
-        reader."""
+        """The transpose is a broadcast, which we leave to XLA to fuse with its reader."""
         if not self.is_linear:
             return super().transpose(cotangents, x, linear, params)
         cotangent = ad.instantiate_zeros(cotangents[0])

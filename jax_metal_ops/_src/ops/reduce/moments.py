@@ -10,11 +10,11 @@ from jax.interpreters import ad
 
 from jax_metal_ops._src import compat, dtypes, numerics, primitives, sharding
 from jax_metal_ops._src.numerics import fenced_sum, masked, minus_max, nan_unless, spread, widened
-from jax_metal_ops._src.typing import ArrayLike, Aval, DTypeLike
+from jax_metal_ops._src.typing import ArrayLike, DTypeLike
 
 from . import crossovers, one_pass
 from .accumulations import SUM, as_float
-from .family import InXla, Lines, Operands, ReduceParams, Reduction, terms
+from .family import Lines, Reduction, terms
 
 _SHRINK = 2.0**-32
 
@@ -56,39 +56,16 @@ def choose_correction(
     return (float(correction), None) if isinstance(correction, numbers.Real) else (0, correction)
 
 
-def _variance(
-    lines: Lines,
-    mean: Array | None,
-    traced: Array | None,
-    dtype: DTypeLike | None,
-    correction: float,
-    rounded: np.dtype | None = None,
-) -> Array:
-    """Computes the variance in f32 at least, with `traced` as the correction if it is given.
-
-    If the entries have the dtype `rounded`, the kernel may round its result to that dtype itself.
-    """
-    named = dtypes.inexact(lines.x.dtype) if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
-    work = dtypes.arithmetic(named)
-    x = as_float(lines.x, work)
-    lines, fused = lines.of(x), mean is None and dtypes.is_float(work)
-    # A negative correction gives even an empty line a variance, which the kernels do not.
-    if fused and traced is None and correction >= 0:
-        rounds = rounded is not None and x.dtype == rounded
-        return lines._replace(correction=correction).reduce(VAR, x.dtype if rounds else work)
-    if fused:
+def _squared_deviations(lines: Lines, mean: Array | None, work: np.dtype) -> Array:
+    """Sums each line's squared distances from `mean`, or else from the line's own mean."""
+    if mean is None and dtypes.is_float(work):
         count = lines.live_count(work)
-        squares = jnp.where(count > 0, lines.reduce(VAR, work), 0) * count
-    else:
-        centre = MEAN.in_dtype(lines.kept(), work) if mean is None else mean
-        deviations = lax.sub(*(lax.convert_element_type(v, work) for v in (x, centre)))
-        deviations = masked(lines.mask, deviations)
-        each = jnp.real(deviations * jnp.conj(deviations))
-        squares = SUM.unrounded(lines.of(each), each.dtype)
-    offset = correction if traced is None else traced
-    divisor = lines.live_count(squares.dtype) - jnp.asarray(offset).astype(squares.dtype)
-    result = lax.div(*jnp.broadcast_arrays(squares, divisor))
-    return nan_unless(divisor > 0, result)
+        return jnp.where(count > 0, lines.reduce(VAR, work), 0) * count
+    centre = MEAN.in_dtype(lines.kept(), work) if mean is None else mean
+    deviations = lax.sub(*(lax.convert_element_type(v, work) for v in (lines.x, centre)))
+    deviations = masked(lines.mask, deviations)
+    each = jnp.real(deviations * jnp.conj(deviations))
+    return SUM.unrounded(lines.of(each), each.dtype)
 
 
 def _pivot(lines: Lines, x: Array) -> Array:
@@ -123,9 +100,8 @@ def _deviations_in_half_precision(lines: Lines) -> Array:
     """
     x = widened(lines.x)
     mean = mean_in_xla(lines, x * _SHRINK) / _SHRINK
-    return masked(
-        lines.mask, x - lax.reduce_precision(mean, 8, jnp.finfo(lines.x.dtype).nmant + 11)
-    )
+    mantissa_bits = jnp.finfo(lines.x.dtype).nmant + 11
+    return masked(lines.mask, x - lax.reduce_precision(mean, 8, mantissa_bits))
 
 
 # This marks a term that would cancel if there were no rounding, and drops it from the transpose.
@@ -135,6 +111,8 @@ _cancelling_p = primitives.identity_primitive("cancelling", lambda _, x: [ad.Zer
 
 
 class Var(Reduction):
+    takes_root: bool  # It is `std`, which runs as `var` and then takes the square root.
+
     def public_function(
         self,
         lines: Lines,
@@ -144,8 +122,22 @@ class Var(Reduction):
         dtype: DTypeLike | None,
         fixed: float,
     ) -> Array:
-        result_dtype = lines.dtype_from(jnp.var, dtype=dtype)
-        return _variance(lines, mean, traced, dtype, fixed, result_dtype).astype(result_dtype)
+        """The correction is `traced` if that is given, and otherwise `fixed`."""
+        result_dtype = lines.dtype_from(jnp.std if self.takes_root else jnp.var, dtype=dtype)
+        given = dtypes.inexact(lines.x.dtype) if dtype is None else dtype
+        work = dtypes.arithmetic(jax.dtypes.canonicalize_dtype(given))
+        lines = lines.of(as_float(lines.x, work))
+        # A negative correction gives even an empty line a variance, which the kernels do not.
+        if mean is None and dtypes.is_float(work) and traced is None and fixed >= 0:
+            rounds = lines.x.dtype == result_dtype and not self.takes_root
+            result = lines._replace(correction=fixed).reduce(VAR, result_dtype if rounds else work)
+        else:
+            squares = _squared_deviations(lines, mean, work)
+            count, correction = lines.live_count(squares.dtype), fixed if traced is None else traced
+            divisor = count - jnp.asarray(correction).astype(squares.dtype)
+            result = lax.div(*jnp.broadcast_arrays(squares, divisor))
+            result = nan_unless(divisor > 0, result)
+        return (jnp.sqrt(result) if self.takes_root else result).astype(result_dtype)
 
     def in_xla(self, lines: Lines) -> list[Array]:
         is_half = lines.x.dtype == lines.dtypes[0] and lines.x.dtype.itemsize == 2
@@ -153,16 +145,13 @@ class Var(Reduction):
         divisor = lines.live_count(x.dtype) - lines.correction
         return [nan_unless(divisor > 0, fenced_sum(x * x, lines.axes, keepdims=True) / divisor)]
 
-    def in_xla_on_cuda(self, x: Operands[Aval], params: ReduceParams) -> InXla | None:
-        def in_one_pass(lines: Lines) -> list[Array]:
-            [axis], x = lines.axes, terms(widened(lines.x), lines.dtypes[0])
-            length = x.shape[axis]
-            return [one_pass.variance(x, axis) * (length / (length - lines.correction))]
-
-        suits = one_pass.suits_variance(x.input.shape, params.axes, params.dtypes[0])
-        if suits and x.mask is None and params.correction < x.input.shape[params.axes[0]]:
-            return in_one_pass
-        return None
+    def in_xla_on_cuda(self, lines: Lines) -> list[Array]:
+        shape, axes, dtype = lines.x.shape, lines.axes, lines.dtypes[0]
+        suits = lines.mask is None and one_pass.suits_variance(shape, axes, dtype)
+        if not suits or lines.correction >= (length := shape[axes[0]]):
+            return self.in_xla(lines)
+        variance = one_pass.variance(terms(widened(lines.x), dtype), axes[0])
+        return [variance * (length / (length - lines.correction))]
 
     def derivative(self, lines: Lines, x_dot: Array) -> tuple[list[Array], Array]:
         x, x_dot = _deviations(lines.kept()), x_dot.astype(dtypes.arithmetic(lines.dtypes[0]))
@@ -182,22 +171,6 @@ class Var(Reduction):
         return [masked(count > lines.correction, squares / (count - lines.correction), np.nan)]
 
 
-class Std(Reduction):
-    """It runs as `var`, and so needs no rules of its own."""
-
-    def public_function(
-        self,
-        lines: Lines,
-        mean: Array | None,
-        traced: Array | None,
-        *,
-        dtype: DTypeLike | None,
-        fixed: float,
-    ) -> Array:
-        result_dtype = lines.dtype_from(jnp.std, dtype=dtype)
-        return jnp.sqrt(_variance(lines, mean, traced, dtype, fixed)).astype(result_dtype)
-
-
 MEAN = Mean("mean", crossovers.SUM, is_linear=True)
-VAR = Var("var", crossovers.VAR)
-STD = Std("std", crossovers.VAR)
+VAR = Var("var", crossovers.VAR, takes_root=False)
+STD = Var("std", crossovers.VAR, takes_root=True)

@@ -12,13 +12,11 @@ from jax.interpreters import ad
 from jax_metal_ops._src import dtypes, numerics, primitives, sharding
 from jax_metal_ops._src.dispatch import producers
 from jax_metal_ops._src.numerics import fenced_sum, masked, minus_max, nan_unless, widened
-from jax_metal_ops._src.primitives import Tangent
-from jax_metal_ops._src.typing import Aval
 
 from . import crossovers, one_pass
 from .accumulations import SUM
 from .extrema import MAX, best_across
-from .family import InXla, Lines, Operands, ReduceParams, Reduction, terms
+from .family import Lines, Reduction, terms
 from .moments import mean_across, mean_in_xla
 
 _SHRINK = 2.0**-40  # This factor keeps a sum of gaps from overflowing.
@@ -28,9 +26,8 @@ def statistics_across(statistics: Array, names: sharding.MeshAxes) -> tuple[Arra
     """Merges the devices' maxima and sums of exponentials. A max of NaN or inf gives a NaN sum."""
     own_max, own_total = statistics[..., 0], statistics[..., 1]
     line_max = best_across(own_max, names)
-    return line_max, lax.psum(
-        masked(own_max != -np.inf, own_total * jnp.exp(own_max - line_max)), names
-    )
+    rescaled = masked(own_max != -np.inf, own_total * jnp.exp(own_max - line_max))
+    return line_max, lax.psum(rescaled, names)
 
 
 def _shift(line_max: Array) -> Array:
@@ -67,7 +64,7 @@ def _with_finite_gradient_at_zero(weights: Array) -> Array:
     return jnp.where(weights == 0, _finite_gradient_p.bind(weights), weights)
 
 
-def _finite_part(cotangent: Tangent, _: object) -> list[Array]:
+def _finite_part(cotangent: primitives.Tangent, _: object) -> list[Array]:
     values = ad.instantiate_zeros(cotangent)
     return [masked(jnp.isfinite(values), values)]
 
@@ -110,22 +107,17 @@ class LogSumExp(Reduction):
         shift = _shift(_line_max(lines, x))
         return [jnp.log(fenced_sum(_powers(lines, x, shift), lines.axes, keepdims=True)) + shift]
 
-    def in_xla_on_cuda(self, x: Operands[Aval], params: ReduceParams) -> InXla | None:
-        def live(lines: Lines) -> Array:
-            return masked(lines.mask, terms(widened(lines.x), lines.dtypes[0]), -np.inf)
-
-        def unrolled(lines: Lines) -> list[Array]:
-            [axis], x = lines.axes, live(lines)
+    def in_xla_on_cuda(self, lines: Lines) -> list[Array]:
+        unrolls = one_pass.suits_unrolling(lines.x.shape, lines.axes)
+        if not unrolls and not one_pass.suits_logsumexp(lines.x.shape, lines.axes):
+            return self.in_xla(lines)
+        [axis] = lines.axes
+        x = masked(lines.mask, terms(widened(lines.x), lines.dtypes[0]), -np.inf)
+        if unrolls:
             shift = _shift(one_pass.unrolled(lax.max, x, axis))
             return [jnp.log(one_pass.unrolled(lax.add, jnp.exp(x - shift), axis)) + shift]
-
-        def rescaled(lines: Lines) -> list[Array]:
-            line_max, total = one_pass.statistics(live(lines), lines.axes)
-            return [line_max + jnp.log(total)]
-
-        if one_pass.suits_unrolling(x.input.shape, params.axes):
-            return unrolled
-        return rescaled if one_pass.suits_logsumexp(x.input.shape, params.axes) else None
+        line_max, total = one_pass.statistics(x, lines.axes)
+        return [line_max + jnp.log(total)]
 
     def merge(self, lines: Lines, shard: sharding.Shard) -> list[Array]:
         part = lines.wide(self)
@@ -153,7 +145,7 @@ class Statistics(Reduction):
         _, dots = jax.jvp(lambda x: self.xla_results(lines.of(x)), (lines.x,), (x_dot,))
         return results, dots[0]
 
-    def xla_results(self, lines: Lines) -> list[Array]:
+    def xla_results(self, lines: Lines, on_cuda: bool = False) -> list[Array]:
         x = widened(lines.x)
         largest = _line_max(lines, lax.stop_gradient(x))
         # XLA fuses the sum with its readers only if all of them take it in one shape.

@@ -6,7 +6,6 @@ Unlike a kernel, these forms fuse with the op that makes their input. They gain 
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,17 +26,13 @@ _WARP = 32
 _UNROLLED_ROWS = range(2, 9)
 
 
-class _Layout(NamedTuple):
-    lines: int = 0
-    length: int = 0
-    width: int = 0  # The number of lines that lie side by side.
-
-
-def _layout(shape: Shape, axes: Axes) -> _Layout:
+def _layout(shape: Shape, axes: Axes) -> tuple[int, int, int]:
+    """Gives the number of lines, their length, and the number that lie side by side. These are all
+    zero unless there is one axis, and the sizes are known."""
     if len(axes) != 1 or not arguments.is_static(shape) or 0 in shape:
-        return _Layout()
+        return 0, 0, 0
     [axis] = axes
-    return _Layout(math.prod(shape) // shape[axis], shape[axis], math.prod(shape[axis + 1 :]))
+    return math.prod(shape) // shape[axis], shape[axis], math.prod(shape[axis + 1 :])
 
 
 def is_fused_by_xla(shape: Shape, axes: Axes) -> bool:

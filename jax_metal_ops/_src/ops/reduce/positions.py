@@ -1,6 +1,5 @@
 """The ops behind `argmax` and `argmin`, and the two that give a value with its position."""
 
-import dataclasses
 import math
 
 import jax
@@ -13,7 +12,7 @@ from jax_metal_ops._src.numerics import masked
 from jax_metal_ops._src.typing import Axes
 
 from . import crossovers
-from .extrema import MAX, MIN, Extremum, best, best_across
+from .extrema import Extremum, best, best_across
 from .family import Lines, Reduction, whole_bytes
 
 
@@ -57,48 +56,41 @@ def _whole_position(position: Array, shard: sharding.Shard, axes: Axes) -> Array
     return result
 
 
-@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
-class WithIndex(Reduction):
+class WithIndex(Extremum):
     axis_error = IndexError
-    extremum: Extremum
 
     def public_function(self, lines: Lines) -> tuple[Array, ...]:
         return tuple(lines.results(self, lines.x.dtype, _index_dtype(self.name, lines)))
 
     def in_xla(self, lines: Lines) -> list[Array]:
-        return [*self.extremum.in_xla(lines), _position_in_xla(lines, self.extremum.least)]
+        return [*super().in_xla(lines), _position_in_xla(lines, self.least)]
 
     def merge(self, lines: Lines, shard: sharding.Shard) -> list[Array]:
         values, position = lines.results(self, lines.x.dtype, lines.dtypes[-1])
         names = shard.mesh_axes(lines.axes)
-        value = best_across(values, names, self.extremum.least)
+        value = best_across(values, names, self.least)
         wins = (position >= 0) & ((values == value) | (values != values))
         # A shard with no winner offers -1, which comes last when it is read as unsigned.
         whole = _whole_position(dtypes.bits_of(position), shard, lines.axes)
         first = lax.pmin(masked(wins, whole, ~whole.dtype.type(0)), names)
         return [value, first.view(position.dtype)]
 
-    def derivative(self, lines: Lines, x_dot: Array) -> tuple[list[Array], Array]:
-        results = lines.results(self, *lines.dtypes)
-        return results, self.extremum.shared_among_ties(lines, results[0], x_dot)
 
-
-@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class Position(Reduction):
     axis_error = IndexError
-    with_value: WithIndex
+    with_value: WithIndex  # Shards need the values too, to tell which of their positions wins.
 
     def public_function(self, lines: Lines) -> Array:
         return lines.reduce(self, _index_dtype(self.name, lines))
 
     def in_xla(self, lines: Lines) -> list[Array]:
-        return [_position_in_xla(lines, self.with_value.extremum.least)]
+        return [_position_in_xla(lines, self.with_value.least)]
 
     def merge(self, lines: Lines, shard: sharding.Shard) -> list[Array]:
         return self.with_value.merge(lines, shard)[1:]
 
 
-MAX_WITH_INDEX = WithIndex("max_with_index", crossovers.ARGMAX, extremum=MAX)
-MIN_WITH_INDEX = WithIndex("min_with_index", crossovers.ARGMAX, extremum=MIN)
+MAX_WITH_INDEX = WithIndex("max_with_index", crossovers.ARGMAX, least=False)
+MIN_WITH_INDEX = WithIndex("min_with_index", crossovers.ARGMAX, least=True)
 ARGMAX = Position("argmax", crossovers.ARGMAX, with_value=MAX_WITH_INDEX)
 ARGMIN = Position("argmin", crossovers.ARGMAX, with_value=MIN_WITH_INDEX)

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax_metal_ops._src import arguments, compat, dispatch, dtypes, primitives, sharding
 from jax_metal_ops._src.ops.fill import fields
 from jax_metal_ops._src.ops.random import keys
-from jax_metal_ops._src.primitives import Candidates, LineParams, Op, bind
+from jax_metal_ops._src.primitives import LineParams, Op, bind
 from jax_metal_ops._src.typing import ArrayLike, Aval, Choice, Shape, T
 
 from . import crossovers, xla_form
@@ -29,49 +29,49 @@ class Operands(NamedTuple, Generic[T]):
     settings: T
 
 
+Arrays = Operands[Array]
+Types = Operands[Aval]
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SampleParams(LineParams):
     given: tuple[bool, ...]  # For each of the `Filters`, it tells whether the call gives that one.
-    searches: int  # The number of top-k and top-p that the call gives.
+    searches: int  # The number of cutoffs to search for: one for top-k, and one for top-p.
 
     def attributes(self) -> dict[str, object]:
         return super().attributes() | {"searches": np.int64(self.searches)}
 
 
-class Sample(Op[Operands[Array], Operands[Aval], SampleParams]):
+class Sample(Op[Arrays, Types, SampleParams]):
     """Finds each row's max and its cutoff, and draws a position from those above the cutoff."""
 
     target = "jax_metal_ops_sample"
     counts_elements = True
     debugged_result = 1  # A NaN cutoff is no fault.
 
-    def result_types(self, x: Operands[Aval], params: SampleParams) -> list[Aval]:
+    def result_types(self, x: Types, params: SampleParams) -> list[Aval]:
         wide = dtypes.arithmetic(x.input.dtype)
         return [
             sharding.reduced_type(x.input, params.axes, (2,), dtype=wide),
             sharding.reduced_type(x.input, params.axes, dtype=np.dtype(np.int32)),
         ]
 
-    def unsupported(self, x: Operands[Aval], params: SampleParams, on_gpu: bool) -> str | None:
+    def unsupported(self, x: Types, params: SampleParams, on_gpu: bool) -> str | None:
         return "sampling in float64" if x.input.dtype == np.float64 else None
 
-    def work(self, x: Operands[Aval], params: SampleParams) -> dispatch.Work:
+    def work(self, x: Types, params: SampleParams) -> dispatch.Work:
         table = self.crossovers if params.searches else crossovers.CATEGORICAL
-        return dispatch.Work.on_lines(table, x.input.dtype, x.input.shape, params.axes)
+        return super().work(x, params)._replace(crossovers=table)
 
-    def candidates(
-        self, x: Operands[Aval], params: SampleParams
-    ) -> Candidates[Operands[Array], SampleParams]:
-        on_cuda = functools.partial(self.xla_form, platform="cuda")
-        return [*dispatch.KERNELS, dispatch.xla(on_cuda, "cuda"), dispatch.xla(self.xla_form)]
+    def xla_form_on_cuda(self, x: Arrays, params: SampleParams) -> list[Array]:
+        return self.xla_form(x, params, "cuda")
 
-    def xla_form(
-        self, x: Operands[Array], params: SampleParams, platform: str = "cpu"
-    ) -> list[Array]:
+    def xla_form(self, x: Arrays, params: SampleParams, platform: str = "cpu") -> list[Array]:
         reader, wide = fields.Reader(x.settings), dtypes.arithmetic(x.input.dtype)
         index = reader.index(x.input.shape, params.axes)
         u = keys.unit(reader.words(), index, np.dtype(np.float32))
         noise = -jnp.log(-jnp.log(jnp.maximum(u, np.finfo(np.float32).tiny)))
+        # After `first` and the key, the settings hold the filters. Only one op has min-p.
         held = (wide, np.uint32, wide, wide)[: x.settings.shape[-1] // 2 - 2]
         values = zip(map(reader.number, held), params.given, strict=False)
         filters = Filters(*(value if is_given else None for value, is_given in values))
@@ -82,9 +82,16 @@ SAMPLE = Sample("sample", crossovers.TOP_P)
 SAMPLE_WITH_MIN_P = Sample("sample_with_min_p", crossovers.TOP_P)
 
 
-def _checked(
-    name: str, given: object, is_valid: Callable[[np.ndarray], np.ndarray], expected: str
-) -> ArrayLike:
+# For each real-valued filter, these are the test of its values, and how an error describes them.
+_RANGES: dict[str, tuple[Callable[[np.ndarray], np.ndarray], str]] = {
+    "temperature": (lambda t: (t >= 0) & (t <= np.finfo("f4").max), "finite and at least 0"),
+    "top_p": (lambda p: (p > 0) & (p <= 1), "in (0, 1], or None"),
+    "min_p": (lambda p: (p >= 0) & (p <= 1), "in [0, 1], or None"),
+}
+
+
+def _checked(name: str, given: object) -> ArrayLike:
+    is_valid, expected = _RANGES[name]
     value = arguments.array(f"sample's {name}", arguments.real(given))
     if dtypes.is_complex(jnp.result_type(value)):
         raise TypeError(f"sample: {name} must be real")
@@ -115,18 +122,10 @@ def sample(
 ) -> Array:
     arguments.check_implementation(implementation)
     temperature, top_k, top_p, min_p = filters
-    temperature = _checked(
-        "temperature",
-        temperature,
-        lambda t: (t >= 0) & (t <= np.finfo("f4").max),
-        "finite and at least 0",
-    )
-    if top_k is not None:
-        top_k = _checked_top_k(top_k)
-    if top_p is not None:
-        top_p = _checked("top_p", top_p, lambda p: (p > 0) & (p <= 1), "in (0, 1], or None")
-    if min_p is not None:
-        min_p = _checked("min_p", min_p, lambda p: (p >= 0) & (p <= 1), "in [0, 1], or None")
+    temperature = _checked("temperature", temperature)
+    top_k = None if top_k is None else _checked_top_k(top_k)
+    top_p = None if top_p is None else _checked("top_p", top_p)
+    min_p = None if min_p is None else _checked("min_p", min_p)
     key, logits = keys.all_typed(key), arguments.array("sample", logits)
     return _positions(key, logits, Filters(temperature, top_k, top_p, min_p), implementation)
 

@@ -47,8 +47,10 @@ def _by_pairs(x: Array, weights: Array, target: Array) -> Array:
 
 
 def draw(x: Array, noise: Array, filters: Filters, platform: str = "cpu") -> list[Array]:
-    """Gives each row's max and cutoff, and the position drawn. A filter has a last axis of size
-    1."""
+    """Gives each row's max and cutoff, and the position drawn.
+
+    Each filter has the rank of `x`, with a last axis of size 1.
+    """
     temperature, top_k, top_p, min_p = filters
     is_short = isinstance(x.shape[-1], int) and x.shape[-1] <= LONGEST_PAIRED_ROW[platform]
     search = _by_pairs if is_short else _by_bisection

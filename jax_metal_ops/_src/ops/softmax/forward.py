@@ -11,12 +11,17 @@ from jax import Array, lax
 
 from jax_metal_ops._src import arguments, compat, dispatch, dtypes, sharding
 from jax_metal_ops._src.numerics import masked, minus_max, widened
-from jax_metal_ops._src.primitives import Candidates, Op, bind
-from jax_metal_ops._src.typing import ArrayLike, Aval, Axes, Axis, Choice
+from jax_metal_ops._src.primitives import Candidates, LineParams, Op, bind
+from jax_metal_ops._src.typing import ArrayLike, Axes, Axis, Choice
 
 from . import crossovers, xla_form
-from .operands import Modifiers, Operands, SoftmaxParams, TangentOperands, modifiers_of
-from .tangents import LOG_SOFTMAX_JVP, SOFTMAX_TANGENT, TangentMap
+from .operands import Arrays, Operands, Types, live_entries, within
+from .tangents import LOG_SOFTMAX_JVP, SOFTMAX_TANGENT, TangentMap, TangentOperands
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SoftmaxParams(LineParams):
+    is_reread: bool = False  # A tangent map will read the logits again.
 
 
 def _causal_lengths(name: str, shape: tuple[int, ...], axes: Axes) -> Array:
@@ -56,8 +61,7 @@ def _from_likeliest(x: Array, live: Array | None, scale: Array, axes: Axes) -> A
     return masked(counts, jnp.maximum(minus_max(signed, line_max), lowest) * sign)
 
 
-@dataclasses.dataclass(eq=False, repr=False)
-class Softmax(Op[Operands[Array], Operands[Aval], SoftmaxParams]):
+class Softmax(Op[Arrays, Types, SoftmaxParams]):
     target = "jax_metal_ops_softmax"
 
     log: bool
@@ -75,12 +79,9 @@ class Softmax(Op[Operands[Array], Operands[Aval], SoftmaxParams]):
     ) -> Array:
         """Checks the public function's arguments, and applies the op."""
         arguments.check_implementation(implementation)
-        arrays = (
-            arguments.array(self.name, x),
-            arguments.optional_array(self.name, where),
-            arguments.optional_array(self.name, arguments.real(scale)),
-        )
-        return self._apply(arguments.static_axis(axis), bool(is_causal), implementation, *arrays)
+        x = arguments.array(self.name, x)
+        rest = [arguments.optional_array(self.name, v) for v in (where, arguments.real(scale))]
+        return self._apply(arguments.static_axis(axis), bool(is_causal), implementation, x, *rest)
 
     @functools.partial(jax.jit, static_argnums=range(4), inline=compat.INLINE_EARLY)
     def _apply(
@@ -92,73 +93,59 @@ class Softmax(Op[Operands[Array], Operands[Aval], SoftmaxParams]):
         x, mask = arguments.with_mask(self.name, x, where)
         axes = arguments.resolve_axes(axis, x.ndim)
         dtype = dtypes.inexact(x.dtype)
-        modifiers = Modifiers(
-            mask,
-            None if scale is None else _scale_operand(self.name, scale, x.ndim, dtype),
-            _causal_lengths(self.name, x.shape, axes) if is_causal else None,
-        )
+        scale = None if scale is None else _scale_operand(self.name, scale, x.ndim, dtype)
+        lengths = _causal_lengths(self.name, x.shape, axes) if is_causal else None
         if x.dtype != dtype and x.dtype.itemsize >= 4 and scale is None:
-            x = _below_max(x, modifiers.live(x.shape), axes, dtype)
+            x = _below_max(x, live_entries(Operands(x, mask, scale, lengths)), axes, dtype)
         params = SoftmaxParams(axes=axes, implementation=implementation)
-        return bind(self, Operands(x.astype(dtype), *modifiers), params)[0]
+        return bind(self, Operands(x.astype(dtype), mask, scale, lengths), params)[0]
 
-    def result_types(self, x: Operands[Aval], params: SoftmaxParams) -> list[Aval]:
-        return [x.input.update(weak_type=False)]
-
-    def work(self, x: Operands[Aval], params: SoftmaxParams) -> dispatch.Work:
+    def work(self, x: Types, params: SoftmaxParams) -> dispatch.Work:
         table = self.crossovers if x.lengths is None else crossovers.CAUSAL
-        work = dispatch.Work.on_lines(table, x.input.dtype, x.input.shape, params.axes)
-        return work._replace(is_reread=params.is_reread)
+        return super().work(x, params)._replace(crossovers=table, is_reread=params.is_reread)
 
-    def may_overwrite(self, x: Operands[Aval], params: SoftmaxParams, is_computed: bool) -> bool:
+    def may_overwrite(self, x: Types, params: SoftmaxParams, is_computed: bool) -> bool:
         """Scaled or masked scores are seldom used again. A matrix product's logits often are."""
         return not params.is_reread and (is_computed or any(each is not None for each in x[1:]))
 
-    def candidates(
-        self, x: Operands[Aval], params: SoftmaxParams
-    ) -> Candidates[Operands[Array], SoftmaxParams]:
-        found = [*dispatch.KERNELS]
+    def candidates(self, x: Types, params: SoftmaxParams) -> Candidates[Arrays, SoftmaxParams]:
+        usual = super().candidates(x, params)
         is_plain = not self.log and x.scale is None and dtypes.is_float(x.input.dtype)
         if is_plain and len(params.axes) == 1:
-            found.append(dispatch.mps(self.as_jax_writes_it))
-        if xla_form.suits_two_passes(x.input, x.scale, params.axes):
-            found.append(dispatch.xla(self.in_two_passes, "cuda"))
-        return [*found, dispatch.xla(self.xla_form)]
+            return [dispatch.mps(self.as_jax_writes_it), *usual]
+        return usual
 
-    def xla_form(self, x: Operands[Array], params: SoftmaxParams) -> list[Array]:
-        y = xla_form.softmax(x.input, modifiers_of(x), params.axes, self.log)
-        return [y.astype(x.input.dtype)]
+    def xla_form(self, x: Arrays, params: SoftmaxParams) -> list[Array]:
+        return [xla_form.softmax(x, params.axes, self.log).astype(x.input.dtype)]
 
-    def in_two_passes(self, x: Operands[Array], params: SoftmaxParams) -> list[Array]:
-        y = xla_form.in_two_passes(x.input, modifiers_of(x), params.axes, self.log)
-        return [y.astype(x.input.dtype)]
+    def xla_form_on_cuda(self, x: Arrays, params: SoftmaxParams) -> list[Array]:
+        if not xla_form.suits_two_passes(x, params.axes):
+            return self.xla_form(x, params)
+        return [xla_form.in_two_passes(x, params.axes, self.log).astype(x.input.dtype)]
 
-    def as_jax_writes_it(self, x: Operands[Array], params: SoftmaxParams) -> list[Array]:
+    def as_jax_writes_it(self, x: Arrays, params: SoftmaxParams) -> list[Array]:
         """The jax-mps plugin recognises only the steps of JAX's own softmax, along one axis."""
-        live, dtype = modifiers_of(x).live(x.input.shape), x.input.dtype
+        live, dtype = live_entries(x), x.input.dtype
         z = masked(live, x.input.astype(dtypes.arithmetic(dtype)), -np.inf)
         return [masked(live, jax.nn.softmax(z, params.axes)).astype(dtype)]
 
-    def across_shards(
-        self, shard: sharding.Shard, x: Operands[Array], params: SoftmaxParams
-    ) -> list[Array]:
-        y = xla_form.merged(shard, x.input, modifiers_of(x).within(shard), params, self.log)
-        return [y.astype(x.input.dtype)]
+    def across_shards(self, shard: sharding.Shard, x: Arrays, params: SoftmaxParams) -> list[Array]:
+        return [xla_form.merged(shard, within(shard, x), params, self.log).astype(x.input.dtype)]
 
     def jvp(
-        self, x: Operands[Array], dots: Mapping[str, Array], params: SoftmaxParams
+        self, x: Arrays, dots: Mapping[str, Array], params: SoftmaxParams
     ) -> tuple[list[Array], list[Array]]:
-        modifiers, at_logits = modifiers_of(x), self.tangent_map.at_logits
+        at_logits = self.tangent_map.at_logits
         [y] = bind(self, x, dataclasses.replace(params, is_reread=at_logits))
         if x.scale is None or "scale" not in dots:
-            operands = TangentOperands(x.input if at_logits else y, dots["input"], *modifiers)
+            operands = TangentOperands(x.input if at_logits else y, dots["input"], *x[1:])
             return [y], bind(self.tangent_map, operands, params)
 
         # The scale moves too, so we map the tangent of `input * scale`, in f32 at least.
         logits = widened(x.input)
         wide = logits.dtype
         scale = x.scale.astype(wide)
-        offsets = _from_likeliest(logits, modifiers.live(y.shape), x.scale, params.axes)
+        offsets = _from_likeliest(logits, live_entries(x), x.scale, params.axes)
         z_dot = offsets * dots["scale"].astype(wide)
         if "input" in dots:
             z_dot += dots["input"].astype(wide) * scale

@@ -1,20 +1,33 @@
 """The derivatives of softmax and log_softmax, as ops that are linear in a tangent `g`."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_metal_ops._src import arguments, dispatch, dtypes, primitives, sharding
+from jax_metal_ops._src import arguments, dtypes, primitives, sharding
 from jax_metal_ops._src.numerics import fenced_sum, masked, spread
-from jax_metal_ops._src.primitives import Candidates, LineParams, Op, Tangent, bind
-from jax_metal_ops._src.typing import Aval, Axes
+from jax_metal_ops._src.primitives import LineParams, Op, Tangent, bind
+from jax_metal_ops._src.typing import Aval, Axes, T
 
 from . import crossovers, xla_form
-from .operands import Modifiers, TangentOperands, modifiers_of
+from .operands import Operands, live_entries, within
 
+
+class TangentOperands(NamedTuple, Generic[T]):
+    input: T  # The point at which the map is taken: the logits, or the softmax's result.
+    tangent: T
+    mask: T | None
+    scale: T | None
+    lengths: T | None
+
+    def point(self) -> Operands[T]:
+        return Operands(self.input, self.mask, self.scale, self.lengths)
+
+
+Arrays = TangentOperands[Array]
 # It sums over each line, and gives an array that broadcasts against the lines.
 Total = Callable[[Array], Array]
 
@@ -23,8 +36,7 @@ def _total_along(axes: Axes) -> Total:
     return lambda x: spread(fenced_sum(x, axes, keepdims=True), x)
 
 
-@dataclasses.dataclass(eq=False, repr=False)
-class TangentMap(Op[TangentOperands[Array], TangentOperands[Aval], LineParams]):
+class TangentMap(Op[Arrays, TangentOperands[Aval], LineParams]):
     target = "jax_metal_ops_softmax_tangent"
     is_derivative = True
 
@@ -32,53 +44,39 @@ class TangentMap(Op[TangentOperands[Array], TangentOperands[Aval], LineParams]):
     # It takes the softmax's result `p`, the tangent `g` and a `Total`, and leaves out the scale.
     formula: Callable[[Array, Array, Total], Array]
 
-    def result_types(self, x: TangentOperands[Aval], params: LineParams) -> list[Aval]:
-        return [x.input.update(weak_type=False)]
-
-    def work(self, x: TangentOperands[Aval], params: LineParams) -> dispatch.Work:
-        return dispatch.Work.on_lines(self.crossovers, x.input.dtype, x.input.shape, params.axes)
-
-    def candidates(
-        self, x: TangentOperands[Aval], params: LineParams
-    ) -> Candidates[TangentOperands[Array], LineParams]:
-        found = [*dispatch.KERNELS]
-        if self.at_logits and xla_form.suits_two_passes(x.input, x.scale, params.axes):
-            found.append(dispatch.xla(self.in_two_passes, "cuda"))
-        return [*found, dispatch.xla(self.xla_form)]
-
-    def _finish(self, p: Array, g: Array, modifiers: Modifiers, total: Total) -> list[Array]:
-        live, dtype = modifiers.live(p.shape), g.dtype
+    def _finish(self, p: Array, g: Array, point: Operands[Array], total: Total) -> list[Array]:
+        live, dtype = live_entries(point), g.dtype
         p, g = (masked(live, v).astype(dtypes.arithmetic(dtype)) for v in (p, g))
         out = self.formula(p, g, total)
-        if modifiers.scale is not None:
-            out = out * modifiers.scale.astype(out.dtype)
+        if point.scale is not None:
+            out = out * point.scale.astype(out.dtype)
         return [masked(live, out).astype(dtype)]
 
-    def xla_form(self, x: TangentOperands[Array], params: LineParams) -> list[Array]:
-        p, modifiers = x.input, modifiers_of(x)
-        if self.at_logits:
-            p = xla_form.softmax(x.input, modifiers, params.axes, for_derivative=True)
-        return self._finish(p, x.tangent, modifiers, _total_along(params.axes))
+    def xla_form(self, x: Arrays, params: LineParams) -> list[Array]:
+        point, axes = x.point(), params.axes
+        p = xla_form.softmax(point, axes, for_derivative=True) if self.at_logits else x.input
+        return self._finish(p, x.tangent, point, _total_along(axes))
 
-    def in_two_passes(self, x: TangentOperands[Array], params: LineParams) -> list[Array]:
+    def xla_form_on_cuda(self, x: Arrays, params: LineParams) -> list[Array]:
         """Repeats the steps of the forward pass, so that XLA can take them once for both."""
-        p = xla_form.in_two_passes(x.input, modifiers_of(x), params.axes)
-        return self._finish(p, x.tangent, modifiers_of(x), _total_along(params.axes))
+        point, axes = x.point(), params.axes
+        if not (self.at_logits and xla_form.suits_two_passes(point, axes)):
+            return self.xla_form(x, params)
+        p = xla_form.in_two_passes(point, axes)
+        return self._finish(p, x.tangent, point, _total_along(axes))
 
-    def across_shards(
-        self, shard: sharding.Shard, x: TangentOperands[Array], params: LineParams
-    ) -> list[Array]:
+    def across_shards(self, shard: sharding.Shard, x: Arrays, params: LineParams) -> list[Array]:
         def total(terms: Array) -> Array:
             own = jnp.sum(terms, params.axes, keepdims=True)
             return lax.psum(own, shard.mesh_axes(params.axes))
 
-        modifiers = modifiers_of(x).within(shard)
-        p = xla_form.merged(shard, x.input, modifiers, params) if self.at_logits else x.input
-        return self._finish(p, x.tangent, modifiers, total)
+        point = within(shard, x.point())
+        p = xla_form.merged(shard, point, params) if self.at_logits else x.input
+        return self._finish(p, x.tangent, point, total)
 
     @arguments.allows_scalar_transfers
     def jvp(
-        self, x: TangentOperands[Array], dots: Mapping[str, Array], params: LineParams
+        self, x: Arrays, dots: Mapping[str, Array], params: LineParams
     ) -> tuple[list[Array], list[Array]]:
         def by_jax(name: str) -> Array:
             def of_one(value: Array) -> Array:
@@ -94,7 +92,7 @@ class TangentMap(Op[TangentOperands[Array], TangentOperands[Aval], LineParams]):
     def transpose(
         self,
         cotangents: Sequence[Tangent],
-        x: TangentOperands[Array],
+        x: Arrays,
         linear: Mapping[str, Aval],
         params: LineParams,
     ) -> dict[str, Array]:

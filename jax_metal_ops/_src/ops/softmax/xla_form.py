@@ -10,25 +10,23 @@ from jax_metal_ops._src import dtypes, numerics, sharding
 from jax_metal_ops._src.numerics import fenced_sum, masked, minus_max, nan_unless, spread, widened
 from jax_metal_ops._src.ops.reduce import STATISTICS, Lines, one_pass, statistics_across
 from jax_metal_ops._src.primitives import LineParams
-from jax_metal_ops._src.typing import Aval, Axes
+from jax_metal_ops._src.typing import Axes
 
-from .operands import Modifiers
+from .operands import Arrays, live_entries
 
 
-def softmax(
-    x: Array, modifiers: Modifiers, axes: Axes, log: bool = False, for_derivative: bool = False
-) -> Array:
+def softmax(x: Arrays, axes: Axes, log: bool = False, for_derivative: bool = False) -> Array:
     """Computes in f32 at least. For a derivative, it keeps masked entries out of every step."""
-    live, scale = modifiers.live(x.shape), modifiers.scale
+    live, scale = live_entries(x), x.scale
     hidden = functools.partial(masked, live if for_derivative else None)
-    z = hidden(widened(x))
+    z = hidden(widened(x.input))
     if scale is not None:
         # As in the kernels, only an exact power of two is applied before the max is subtracted.
         mantissa = jnp.where(scale == 0, 1, 2 * abs(jnp.frexp(scale)[0]))
         z = z * (scale / mantissa).astype(z.dtype)
     z = masked(live, z, -np.inf)
     line_max = jnp.max(lax.stop_gradient(z), axes, keepdims=True, initial=-np.inf)
-    if for_derivative and one_pass.is_fused_by_xla(x.shape, axes):
+    if for_derivative and one_pass.is_fused_by_xla(z.shape, axes):
         # If XLA saw the forward pass's max here, it would fully fuse neither pass on a GPU.
         anew = -jnp.min(-lax.stop_gradient(z), axes, keepdims=True, initial=np.inf)
         line_max = jnp.where(numerics.when_lowered(numerics.is_on_cuda, z), anew, line_max)
@@ -44,14 +42,15 @@ def softmax(
     return masked(live, terms / spread(total, z))
 
 
-def suits_two_passes(x: Aval, scale: Aval | None, axes: Axes) -> bool:
-    return dtypes.is_float(x.dtype) and scale is None and one_pass.suits_softmax(x.shape, axes)
+def suits_two_passes(x: Arrays, axes: Axes) -> bool:
+    is_plain = dtypes.is_float(x.input.dtype) and x.scale is None
+    return is_plain and one_pass.suits_softmax(x.input.shape, axes)
 
 
-def in_two_passes(x: Array, modifiers: Modifiers, axes: Axes, log: bool = False) -> Array:
-    """Computes the same as `softmax`, which reads its input three times."""
-    live = modifiers.live(x.shape)
-    z = masked(live, widened(x), -np.inf)
+def in_two_passes(x: Arrays, axes: Axes, log: bool = False) -> Array:
+    """Computes the same as `softmax`, but reads the input twice where that reads it three times."""
+    live = live_entries(x)
+    z = masked(live, widened(x.input), -np.inf)
     line_max, total = one_pass.statistics(z, axes)
     return _normalized(z, live, line_max, nan_unless(jnp.isfinite(line_max), total), log)
 
@@ -61,18 +60,14 @@ def _normalized(z: Array, live: Array | None, line_max: Array, total: Array, log
     return masked(live, z - jnp.log(total), -np.inf) if log else masked(live, jnp.exp(z) / total)
 
 
-def merged(
-    shard: sharding.Shard, x: Array, own: Modifiers, params: LineParams, log: bool = False
-) -> Array:
-    """Computes a shard of a softmax whose lines are split over devices.
+def merged(shard: sharding.Shard, x: Arrays, params: LineParams, log: bool = False) -> Array:
+    """Computes a shard of a softmax whose lines are split over devices. `x` comes from `within`.
 
     A kernel finds each shard's statistics, the devices merge them, and XLA does the rest.
     """
-    axes, implementation = params.axes, params.implementation
-    z = x if own.scale is None else widened(x) * own.scale
-    statistics = Lines(z, own.mask, axes, implementation).reduce(
-        STATISTICS, dtypes.arithmetic(x.dtype)
-    )
-    whole = statistics_across(statistics, shard.mesh_axes(axes))
-    line_max, total = (jnp.expand_dims(v, axes) for v in whole)
-    return _normalized(z, own.mask, line_max, total, log)
+    z = x.input if x.scale is None else widened(x.input) * x.scale
+    lines = Lines(z, x.mask, params.axes, params.implementation)
+    statistics = lines.reduce(STATISTICS, dtypes.arithmetic(x.input.dtype))
+    whole = statistics_across(statistics, shard.mesh_axes(params.axes))
+    line_max, total = (jnp.expand_dims(v, params.axes) for v in whole)
+    return _normalized(z, x.mask, line_max, total, log)

@@ -22,12 +22,16 @@ class Operands(NamedTuple, Generic[T]):
     input: T
 
 
+Arrays = Operands[Array]
+Types = Operands[Aval]
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TopKParams(LineParams):
     k: Size
 
 
-class TopK(Op[Operands[Array], Operands[Aval], TopKParams]):
+class TopK(Op[Arrays, Types, TopKParams]):
     target = "jax_metal_ops_top_k"
     split_axes = ("length",)
     xla_gathers = True
@@ -36,28 +40,25 @@ class TopK(Op[Operands[Array], Operands[Aval], TopKParams]):
         params = TopKParams(axes=(x.ndim - 1,), k=k, implementation=implementation)
         return bind(self, Operands(x), params)
 
-    def result_types(self, x: Operands[Aval], params: TopKParams) -> list[Aval]:
+    def result_types(self, x: Types, params: TopKParams) -> list[Aval]:
         spec = (*compat.explicit_spec(x.input)[:-1], None)
         values = compat.retyped(x.input, spec, shape=(*x.input.shape[:-1], params.k))
         return [values, values.update(dtype=np.dtype(np.int32), weak_type=False)]
 
-    def unsupported(self, x: Operands[Aval], params: TopKParams, on_gpu: bool) -> str | None:
+    def unsupported(self, x: Types, params: TopKParams, on_gpu: bool) -> str | None:
         if on_gpu and x.input.dtype.itemsize > 4:
             return f"top_k of {x.input.dtype}"
         if on_gpu and isinstance(params.k, int) and params.k > native.most_top_k_on_gpu:
             return f"a k over {native.most_top_k_on_gpu}"
         return None
 
-    def work(self, x: Operands[Aval], params: TopKParams) -> dispatch.Work:
-        work = dispatch.Work.on_lines(self.crossovers, x.input.dtype, x.input.shape, params.axes)
-        return work._replace(selected=params.k)
+    def work(self, x: Types, params: TopKParams) -> dispatch.Work:
+        return super().work(x, params)._replace(selected=params.k)
 
-    def xla_form(self, x: Operands[Array], params: TopKParams) -> list[Array]:
+    def xla_form(self, x: Arrays, params: TopKParams) -> list[Array]:
         return list(lax.top_k(x.input, params.k))
 
-    def across_shards(
-        self, shard: sharding.Shard, x: Operands[Array], params: TopKParams
-    ) -> list[Array]:
+    def across_shards(self, shard: sharding.Shard, x: Arrays, params: TopKParams) -> list[Array]:
         """Selects from every shard's own top k. Those line up in order, so ties keep theirs."""
         [last], length = params.axes, shard.shape[-1]
         values, positions = self.run(x.input, min(params.k, length), params.implementation)
@@ -71,7 +72,7 @@ class TopK(Op[Operands[Array], Operands[Aval], TopKParams]):
 
     @arguments.allows_scalar_transfers
     def jvp(
-        self, x: Operands[Array], dots: Mapping[str, Array], params: TopKParams
+        self, x: Arrays, dots: Mapping[str, Array], params: TopKParams
     ) -> tuple[list[Array], list[Array]]:
         values, positions = bind(self, x, params)
         types = [compat.typeof(dots["input"])], [compat.typeof(values)]

@@ -44,9 +44,7 @@ def zeros(
 ) -> Array:
     """Returns an array of zeros, as `jax.numpy.zeros` does."""
     dtype = _arguments.static_dtype(dtype, float)
-    return full(
-        shape, 0, dtype, device=device, out_sharding=out_sharding, implementation=implementation
-    )
+    return _fill.full(shape, 0, dtype, device, out_sharding, implementation)
 
 
 def ones(
@@ -59,9 +57,7 @@ def ones(
 ) -> Array:
     """Returns an array of ones, as `jax.numpy.ones` does."""
     dtype = _arguments.static_dtype(dtype, float)
-    return full(
-        shape, 1, dtype, device=device, out_sharding=out_sharding, implementation=implementation
-    )
+    return _fill.full(shape, 1, dtype, device, out_sharding, implementation)
 
 
 def sequence(
@@ -108,7 +104,7 @@ def trig(
     >>> print(trig(3, "sin", dtype="float16"))
     [0.     0.8413 0.909 ]
     """
-    return _fill.TRIG.apply(shape, fn, absolute, dtype, implementation)
+    return _fill.TRIG.apply(_fill.checked_output(shape, dtype, implementation), fn, absolute)
 
 
 def sparsify(

@@ -10,6 +10,7 @@ from typing import Any
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_metal_ops._src.ops import fill as _fill
 from jax_metal_ops._src.ops import random as _random
 from jax_metal_ops._src.typing import Implementation
 
@@ -35,9 +36,8 @@ def uniform(
     >>> print(uniform(jax.random.key(0), (4,), maxval=100, integer_valued=True))
     [95. 98. 33. 47.]
     """
-    return _random.UNIFORM.apply(
-        key, minval, maxval, shape, dtype, integer_valued, implementation, out_sharding
-    )
+    output = _fill.checked_output(shape, dtype, implementation)
+    return _random.UNIFORM.apply(key, minval, maxval, output, integer_valued, out_sharding)
 
 
 def normal(
@@ -61,17 +61,9 @@ def normal(
     >>> print(normal(jax.random.key(0), (4,), mean=100, stddev=10, integer_valued=True))
     [116. 120.  96.  99.]
     """
-    return _random.NORMAL.apply(
-        key,
-        mean,
-        stddev,
-        shape,
-        dtype,
-        integer_valued,
-        implementation,
-        out_sharding,
-        _random.unusual_mode(mode),
-    )
+    output = _fill.checked_output(shape, dtype, implementation)
+    mode = _random.unusual_mode(mode)
+    return _random.NORMAL.apply(key, mean, stddev, output, integer_valued, out_sharding, mode)
 
 
 def randint(
@@ -90,7 +82,8 @@ def randint(
     >>> print(randint(jax.random.key(0), (4,), -8, 8, "int4"))
     [-3 -8 0 5]
     """
-    return _random.randint(key, shape, minval, maxval, dtype, implementation, out_sharding)
+    output = _fill.checked_output(shape, dtype, implementation, default=int)
+    return _random.randint(key, minval, maxval, output, out_sharding)
 
 
 def unique(
@@ -112,4 +105,4 @@ def unique(
     >>> print(unique(jax.random.key(0), (5,), "int8", 10, 15).sort())
     [10 11 12 13 14]
     """
-    return _random.unique(key, shape, dtype, minval, maxval, implementation)
+    return _random.unique(key, minval, maxval, _fill.checked_output(shape, dtype, implementation))

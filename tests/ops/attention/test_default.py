@@ -11,7 +11,7 @@ from jax_metal_ops._src.backends import cuda
 from jax_metal_ops._src.cases.attention import oracle
 from jax_metal_ops._src.compat import typeof
 from jax_metal_ops._src.ops.attention import cudnn, dot_product
-from jax_metal_ops._src.ops.attention.operands import AttentionParams, Operands
+from jax_metal_ops._src.ops.attention.family import AttentionParams, Operands
 from jax_metal_ops._src.ops.attention.window import OPEN
 from tests.backends import only_on
 from tests.calls import custom_calls

@@ -76,9 +76,9 @@ def test_loss_and_gradients(backend, small_chunks, tokens, dtype, reduction, smo
 
 def test_classes_that_a_gpu_pads(backend, small_chunks):
     def padded(x, w, labels, implementation):
-        options = chunks.Options(implementation, "highest", smooths=True, aligns=True)
+        options = chunks.Options(implementation, "highest", True, (True, True, False), aligns=True)
         per_token = jnp.full(len(x), 0.1), labels, jnp.ones(len(x))
-        return chunks.in_chunks(x, w, *per_token, options=options, wanted=(True, True, False))
+        return chunks.in_chunks(x, w, *per_token, options=options)
 
     x, w, labels = operands((40,), 8, 601)
     x[:, 0], w[0] = 1, -100  # The real logits lie far below those of the padding.

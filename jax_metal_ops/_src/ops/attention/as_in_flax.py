@@ -49,9 +49,8 @@ def _by_flax(query: Array, key: Array, *arrays: ArrayLike | None, options: FlaxO
         or options.is_causal
         or query.shape[-2:-1] != key.shape[-2:-1]
     )
-    given = {
-        n: x for n, x in options._asdict().items() if n not in FlaxOptions._field_defaults or x
-    }
+    optional = FlaxOptions._field_defaults
+    given = {name: x for name, x in options._asdict().items() if name not in optional or x}
     flax = importlib.import_module("flax.nnx" if needs_nnx else "flax.linen")
     return flax.dot_product_attention(query, key, *arrays, **given)
 
@@ -80,8 +79,7 @@ def _are_regular(query: Array, key: Array, value: Array, *like_scores: Array | N
 
 
 def _levels(precision: Any) -> set[lax.Precision]:
-    """Reads `precision=`. The set is empty for a named algorithm, or for a value that is
-    invalid."""
+    """Reads `precision=`. The set is empty for a named algorithm, or for an invalid value."""
     try:
         return set(map(lax.Precision, precision if isinstance(precision, tuple) else [precision]))
     except (TypeError, ValueError):
@@ -179,6 +177,6 @@ def flax_attention(
     output = _fused(
         *arrays, is_causal=bool(options.is_causal), exact=exact, implementation=implementation
     )
-    # Linen then multiplies the values by f32 weights.
-    is_padded = options.force_fp32_for_softmax and output.dtype.itemsize < 4
-    return output.astype(np.float32) if is_padded else output
+    # With this option, Linen multiplies the values by f32 weights, and so gives f32.
+    is_widened = options.force_fp32_for_softmax and output.dtype.itemsize < 4
+    return output.astype(np.float32) if is_widened else output

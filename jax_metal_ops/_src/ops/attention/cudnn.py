@@ -17,7 +17,7 @@ from jax_metal_ops._src.dispatch import Verdict
 from jax_metal_ops._src.numerics import masked
 from jax_metal_ops._src.typing import Aval
 
-from .operands import AttentionParams, Operands
+from .family import AttentionParams, Operands
 from .window import OPEN
 from .xla_form import Visibility, hides_no_row, unread_pairs
 

@@ -19,8 +19,9 @@ from jax_metal_ops._src.primitives import bind
 from jax_metal_ops._src.typing import Choice, Shape
 
 from . import window, xla_form
+from .family import KERNEL_DTYPES, AttentionParams, Operands
 from .forward import ATTENTION
-from .operands import KERNEL_DTYPES, AttentionParams, Operands
+from .window import Edges
 
 _NAME = "dot_product_attention"
 Given = Any  # An argument as the user gives it: an array, a number, a list or None.
@@ -96,8 +97,8 @@ def _asks_for_exact_products() -> bool:
 def _known_scale(scale: Given, query: Given) -> float | None:
     """Gives the scale as a constant, which cuDNN and jax-mps need, or gives None.
 
-    Each new constant costs a compilation, so an eager call gets one only for the default scale or
-    1.
+    Each new constant costs a compilation. So an eager call gets a constant only if its scale is 1
+    or the default.
     """
     size = np.shape(query)[-1] if np.ndim(query) else 1
     if not isinstance(size, int):
@@ -117,6 +118,7 @@ def _known_scale(scale: Given, query: Given) -> float | None:
 def dot_product_attention(
     *arrays: Given, query_offset: Given, implementation: Choice, **options: Given
 ) -> Given:
+    """Hands a call that names "cudnn" to JAX's own function, and any other to `attend`."""
     if not (isinstance(implementation, str) and implementation == "cudnn"):
         options |= {"query_offset": query_offset, "implementation": implementation}
         return attend(*arrays, **options, batch_rank=1)
@@ -126,9 +128,8 @@ def dot_product_attention(
         del options["return_residual"]  # Older versions of JAX lack this argument.
     results = jax.nn.dot_product_attention(*arrays, **options, implementation="cudnn")
     (output, *rest), tree = jax.tree.flatten(results)
-    return jax.tree.unflatten(
-        tree, [primitives.handed_over(output, _NAME, dispatch.NAMED, "cudnn"), *rest]
-    )
+    output = primitives.handed_over(output, _NAME, dispatch.NAMED, "cudnn")
+    return jax.tree.unflatten(tree, [output, *rest])
 
 
 @arguments.allows_scalar_transfers
@@ -182,7 +183,7 @@ def attend(
         _lengths("key_value_seq_lengths", key_value_seq_lengths),
         offsets,
     )
-    edges = None if all(side is None for side in traced) else window.edges(offset, *traced)
+    edges = window.edges(offset, *traced)
     exact = _asks_for_exact_products() if exact is None else bool(exact)
     is_left_to_us = implementation is None and not return_residual
     known_scale = _known_scale(scale, query) if is_left_to_us else None
@@ -284,18 +285,14 @@ def _residual(statistics: Array, shift: Array | None, dtype: np.dtype) -> Array:
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=compat.INLINE_EARLY)
 def _attend(
-    x: Operands[Array],
-    edges: list[Array | None] | None,
-    rank: int,
-    return_residual: bool,
-    params: AttentionParams,
+    x: Operands[Array], edges: Edges, rank: int, return_residual: bool, params: AttentionParams
 ) -> Array | tuple[Array, Array]:
     x = jax.tree.map(jnp.asarray, x)
     query, key, value = (_with_rank(name, getattr(x, name), rank) for name in x._fields[:3])
     _check_heads(query, key, value)
     scores = x._replace(query=query, key=key).scores_shape()
     scale, mask = _scale(x.scale, query, key, scores), _mask(x.mask, scores)
-    if edges is not None:
+    if any(edge is not None for edge in edges):
         mask = window.as_mask([_per_batch(edge, rank) for edge in edges], scores, mask)
     bias = _bias(x.bias, scores, scale.dtype)
     # A bias that is the same for all of a query's keys moves its residual, and nothing else.

@@ -1,14 +1,87 @@
-"""The limits and the cost of a call, which attention and its gradient share."""
+"""What attention and its gradient share: their operands, parameters, limits and cost.
 
+docs/ffi.md defines the operands and the parameters.
+"""
+
+import dataclasses
 import math
+from typing import Generic, NamedTuple, TypeVar
 
 import _jax_metal_ops as native
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
 
-from jax_metal_ops._src import dispatch
-from jax_metal_ops._src.typing import Aval
+from jax_metal_ops._src import compat, dispatch, dtypes
+from jax_metal_ops._src.primitives import Params
+from jax_metal_ops._src.typing import Aval, Axes, Shape
 
 from . import crossovers
-from .operands import KERNEL_DTYPES, Operands
+
+KERNEL_DTYPES = {*map(np.dtype, (np.float32, jnp.bfloat16, np.float16))}
+T = TypeVar("T", bound=Array | Aval)
+
+
+class Operands(NamedTuple, Generic[T]):
+    query: T
+    key: T
+    value: T
+    scale: T
+    bias: T | None = None
+    mask: T | None = None
+    query_lengths: T | None = None
+    key_lengths: T | None = None
+    offsets: T | None = None
+
+    def scores_shape(self) -> Shape:
+        *batch, queries, heads, _ = self.query.shape
+        return (*batch, heads, queries, self.key.shape[-3])
+
+
+class GradientOperands(NamedTuple, Generic[T]):
+    forward: Operands[T]
+    output: T
+    statistics: T
+    cotangent: T
+    residual_cotangent: T | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AttentionParams(Params):
+    # A query sees the keys from `left` positions before it to `right` positions after it.
+    left: int
+    right: int
+    exact: bool  # Products of f32 must not be rounded to TF32.
+    # This is the scale's value if that is a constant, the call names no implementation, and it
+    # wants no residual. Only then may another library take the call.
+    known_scale: float | None
+    is_differentiated: bool = False  # The gradient's kernel will read the statistics.
+
+    def attributes(self) -> dict[str, object]:
+        return {"left": np.int64(self.left), "right": np.int64(self.right), "exact": self.exact}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GradientParams(AttentionParams):
+    # If this is not None, the results include the bias's gradient, summed along these axes of the
+    # scores. They count from the end, so that they still hold under vmap.
+    bias_summed_along: Axes | None
+
+    @classmethod
+    def of(cls, params: AttentionParams, bias_summed_along: Axes | None = None) -> "GradientParams":
+        return cls(**vars(params), bias_summed_along=bias_summed_along)
+
+    def attributes(self) -> dict[str, object]:
+        has_bias_gradient = np.bool_(self.bias_summed_along is not None)
+        return super().attributes() | {"has_bias_gradient": has_bias_gradient}
+
+
+def per_query(query: Aval, count: int = 2) -> Aval:
+    """Gives the type of an array with `count` numbers for each query, such as the statistics."""
+    (*batch, t, n, _), spec = query.shape, compat.explicit_spec(query)
+    shape, spec = (*batch, n, t, count), (*spec[:-3], spec[-2], spec[-3], None)
+    wide = dtypes.arithmetic(query.dtype)
+    return compat.retyped(query, spec, shape=shape, dtype=wide, weak_type=False)
 
 
 def unsupported(x: Operands[Aval]) -> str | None:

@@ -14,9 +14,12 @@ from jax_metal_ops._src.primitives import Candidates, Op, Tangent, bind
 from jax_metal_ops._src.typing import Aval
 
 from . import crossovers, cudnn, family, mps, xla_form
+from .family import AttentionParams, GradientOperands, GradientParams, Operands, per_query
 from .gradient import GRADIENT
-from .operands import AttentionParams, GradientOperands, GradientParams, Operands, per_query
 from .tangent import tangent
+
+Arrays = Operands[Array]
+Types = Operands[Aval]
 
 
 @jax.jit
@@ -24,33 +27,31 @@ def _with_zero_total(row_max: Array) -> Array:
     return jnp.pad(row_max, [(0, 0)] * (row_max.ndim - 1) + [(0, 1)])
 
 
-class Attention(Op[Operands[Array], Operands[Aval], AttentionParams]):
+class Attention(Op[Arrays, Types, AttentionParams]):
     target = "jax_metal_ops_attention"
     split_axes = ("heads",)
 
-    def result_types(self, x: Operands[Aval], params: AttentionParams) -> list[Aval]:
+    def result_types(self, x: Types, params: AttentionParams) -> list[Aval]:
         return [x.query.update(weak_type=False), per_query(x.query)]
 
-    def unsupported(self, x: Operands[Aval], params: AttentionParams, on_gpu: bool) -> str | None:
+    def unsupported(self, x: Types, params: AttentionParams, on_gpu: bool) -> str | None:
         return family.unsupported(x)
 
-    def work(self, x: Operands[Aval], params: AttentionParams) -> dispatch.Work:
+    def work(self, x: Types, params: AttentionParams) -> dispatch.Work:
         return family.work(x)
 
-    def candidates(
-        self, x: Operands[Aval], params: AttentionParams
-    ) -> Candidates[Operands[Array], AttentionParams]:
+    def candidates(self, x: Types, params: AttentionParams) -> Candidates[Arrays, AttentionParams]:
         usual = super().candidates(x, params)
         if mps.can_take(x, params):
             usual = [dispatch.mps(mps.attention), *usual]
         by_cudnn = functools.partial(cudnn.judge, x, params)
         return [dispatch.Candidate("cudnn", by_cudnn, cudnn.attention), *usual]
 
-    def xla_form(self, x: Operands[Array], params: AttentionParams) -> list[Array]:
+    def xla_form(self, x: Arrays, params: AttentionParams) -> list[Array]:
         return xla_form.attention(x, params)
 
     def jvp(
-        self, x: Operands[Array], dots: Mapping[str, Array], params: AttentionParams
+        self, x: Arrays, dots: Mapping[str, Array], params: AttentionParams
     ) -> tuple[list[Array], list[Array]]:
         """Only `max + log(total)` matters in the statistics, however it is shared between the two.
         So the max takes the whole tangent of that logsumexp, and the total takes none."""
@@ -63,7 +64,7 @@ class Attention(Op[Operands[Array], Operands[Aval], AttentionParams]):
     def transpose(
         self,
         cotangents: Sequence[Tangent],
-        x: Operands[Array],
+        x: Arrays,
         linear: Mapping[str, Aval],
         params: AttentionParams,
     ) -> Mapping[str, Array]:
@@ -72,9 +73,8 @@ class Attention(Op[Operands[Array], Operands[Aval], AttentionParams]):
             return super().transpose(cotangents, x, linear, params)
         x = x._replace(value=jnp.zeros_like(x.key))
         output, statistics = bind(self, x, dataclasses.replace(params, is_differentiated=True))
-        operands = GradientOperands(
-            x, output, statistics, ad.instantiate_zeros(cotangents[0]), None
-        )
+        cotangent = ad.instantiate_zeros(cotangents[0])
+        operands = GradientOperands(x, output, statistics, cotangent, None)
         return {"value": bind(GRADIENT, operands, GradientParams.of(params))[2]}
 
 

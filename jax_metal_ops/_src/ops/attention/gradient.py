@@ -13,7 +13,10 @@ from jax_metal_ops._src.primitives import Candidates, Op, Tangent, bind
 from jax_metal_ops._src.typing import Aval, Axes
 
 from . import crossovers, family, mps, xla_form
-from .operands import GradientOperands, GradientParams, Operands, per_query
+from .family import GradientOperands, GradientParams, Operands, per_query
+
+Arrays = GradientOperands[Array]
+Types = GradientOperands[Aval]
 
 
 def _bias_gradient_type(x: Operands[Aval], bias: Aval, summed: Axes) -> Aval:
@@ -26,16 +29,15 @@ def _bias_gradient_type(x: Operands[Aval], bias: Aval, summed: Axes) -> Aval:
             shape[axis] = 1
         elif bias.shape[axis] != shape[axis] and others[axis] not in own:
             spec[axis] = others[axis]
-    changes = {"shape": tuple(shape), "dtype": bias.dtype, "weak_type": False}
-    return compat.retyped(x.query, tuple(spec), **changes)
+    return compat.retyped(x.query, spec, shape=tuple(shape), dtype=bias.dtype, weak_type=False)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _differentiable(x: GradientOperands[Array], params: GradientParams) -> list[Array]:
+def _differentiable(x: Arrays, params: GradientParams) -> list[Array]:
     return xla_form.gradient(x._replace(forward=xla_form.cleaned(x.forward, params)), params)
 
 
-class Gradient(Op[GradientOperands[Array], GradientOperands[Aval], GradientParams]):
+class Gradient(Op[Arrays, Types, GradientParams]):
     """Gives the gradients of the query, the key and the value, two sums for each query, and perhaps
     the gradient of the bias."""
 
@@ -43,7 +45,7 @@ class Gradient(Op[GradientOperands[Array], GradientOperands[Aval], GradientParam
     split_axes = ("heads",)
     is_derivative = True
 
-    def result_types(self, x: GradientOperands[Aval], params: GradientParams) -> list[Aval]:
+    def result_types(self, x: Types, params: GradientParams) -> list[Aval]:
         query, bias, summed = x.forward.query, x.forward.bias, params.bias_summed_along
         like = (compat.on_the_mesh_of(each, [query]) for each in x.forward[:3])
         results = [*(each.update(weak_type=False) for each in like), per_query(query)]
@@ -51,26 +53,22 @@ class Gradient(Op[GradientOperands[Array], GradientOperands[Aval], GradientParam
             results.append(_bias_gradient_type(x.forward, bias, summed))
         return results
 
-    def unsupported(
-        self, x: GradientOperands[Aval], params: GradientParams, on_gpu: bool
-    ) -> str | None:
+    def unsupported(self, x: Types, params: GradientParams, on_gpu: bool) -> str | None:
         return family.unsupported(x.forward)
 
-    def work(self, x: GradientOperands[Aval], params: GradientParams) -> dispatch.Work:
+    def work(self, x: Types, params: GradientParams) -> dispatch.Work:
         return family.work(x.forward)
 
-    def candidates(
-        self, x: GradientOperands[Aval], params: GradientParams
-    ) -> Candidates[GradientOperands[Array], GradientParams]:
+    def candidates(self, x: Types, params: GradientParams) -> Candidates[Arrays, GradientParams]:
         usual = super().candidates(x, params)
         return [dispatch.mps(mps.gradient), *usual] if mps.can_take(x.forward, params) else usual
 
-    def xla_form(self, x: GradientOperands[Array], params: GradientParams) -> list[Array]:
+    def xla_form(self, x: Arrays, params: GradientParams) -> list[Array]:
         return xla_form.gradient(x, params)
 
     @arguments.allows_scalar_transfers
     def jvp(
-        self, x: GradientOperands[Array], dots: Mapping[str, Array], params: GradientParams
+        self, x: Arrays, dots: Mapping[str, Array], params: GradientParams
     ) -> tuple[list[Array], list[Array]]:
         results, (arrays, structure) = bind(self, x, params), jax.tree.flatten(x)
         return results, primitives.tangents_by_jax(
@@ -84,7 +82,7 @@ class Gradient(Op[GradientOperands[Array], GradientOperands[Aval], GradientParam
     def transpose(
         self,
         cotangents: Sequence[Tangent],
-        x: GradientOperands[Array],
+        x: Arrays,
         linear: Mapping[str, Aval],
         params: GradientParams,
     ) -> dict[str, Array]:

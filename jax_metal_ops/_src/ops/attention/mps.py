@@ -13,7 +13,7 @@ from jax import Array
 
 from jax_metal_ops._src.typing import Aval
 
-from .operands import KERNEL_DTYPES, AttentionParams, GradientOperands, GradientParams, Operands
+from .family import KERNEL_DTYPES, AttentionParams, GradientOperands, GradientParams, Operands
 from .window import OPEN
 from .xla_form import unread_pairs
 

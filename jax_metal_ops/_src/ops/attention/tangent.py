@@ -15,11 +15,11 @@ from jax.interpreters import ad
 
 from jax_metal_ops._src import arguments, compat, primitives, sharding
 from jax_metal_ops._src.primitives import Tangent, bind
-from jax_metal_ops._src.typing import Aval, Shape
+from jax_metal_ops._src.typing import Aval, Axes, Shape
 
 from . import xla_form
+from .family import AttentionParams, GradientOperands, GradientParams, Operands, per_query
 from .gradient import GRADIENT
-from .operands import AttentionParams, GradientOperands, GradientParams, Operands, per_query
 
 
 class Static(NamedTuple):
@@ -40,12 +40,11 @@ def tangent(
 ) -> list[Array]:
     """Gives the tangents of the output and of each query's logsumexp. `results` are the op's."""
     operands = compat.varying_alike(*results, *jax.tree.leaves(x), *dots.values())
-    return _tangent_p.bind(
-        *operands, static=Static(primitives.operand_names(x), tuple(dots), params)
-    )
+    static = Static(primitives.operand_names(x), tuple(dots), params)
+    return _tangent_p.bind(*operands, static=static)
 
 
-def _broadcast_axes(shape: Shape) -> tuple[int, ...]:
+def _broadcast_axes(shape: Shape) -> Axes:
     return tuple(axis for axis in range(-len(shape), 0) if shape[axis] == 1)
 
 
@@ -80,11 +79,8 @@ def _transpose(
     output, statistics, *_ = operands
     of_output, of_residual = ad.instantiate_zeros(cotangents[0]), primitives.nonzero(cotangents[1])
     summed = _broadcast_axes(wanted["bias"].shape) if "bias" in wanted else None
-    results = bind(
-        GRADIENT,
-        GradientOperands(x, output, statistics, of_output, of_residual),
-        GradientParams.of(static.params, summed),
-    )
+    inputs = GradientOperands(x, output, statistics, of_output, of_residual)
+    results = bind(GRADIENT, inputs, GradientParams.of(static.params, summed))
     gradients = dict(zip(("query", "key", "value", "scale", "bias"), results, strict=False))
     if "scale" in wanted:
         axes = _broadcast_axes(wanted["scale"].shape)

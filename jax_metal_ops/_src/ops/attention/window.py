@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax_metal_ops._src.typing import Shape
 
 Integers = Any  # It is an int, a NumPy array or a JAX array, or None where that is allowed.
+Edges = list[Array | None]  # The least and the greatest `j - i` that a traced window keeps.
 
 OPEN = 2**40  # A side of this width hides nothing.
 LONGEST: int = native.max_attention_length  # The most queries or keys that a kernel takes.
@@ -66,8 +67,8 @@ def _sum(a: Array, b: Array) -> Array:
     return jnp.clip(a, -_INT32.max - jnp.minimum(b, 0), _INT32.max - jnp.maximum(b, 0)) + b
 
 
-def edges(offset: Integers, left: Array | None, right: Array | None) -> list[Array | None]:
-    """Gives the least and greatest `j - i` that traced sides keep, or None for an untraced side."""
+def edges(offset: Integers, left: Array | None, right: Array | None) -> Edges:
+    """Gives the edge of each traced side. A side that is not traced is None, and so is its edge."""
 
     def edge(side: Array, sign: int) -> Array:
         if not jnp.issubdtype(side.dtype, jnp.integer):
@@ -79,7 +80,7 @@ def edges(offset: Integers, left: Array | None, right: Array | None) -> list[Arr
     return [None if side is None else edge(side, sign) for side, sign in ((left, -1), (right, 1))]
 
 
-def as_mask(edges: list[Array | None], scores: Shape, mask: Array | None) -> Array | None:
+def as_mask(edges: Edges, scores: Shape, mask: Array | None) -> Array | None:
     """Adds a traced window to the mask, because the kernels take only a static one."""
     i, j = (lax.broadcasted_iota(np.int32, scores[-2:], axis) for axis in (0, 1))
     distance = lax.broadcast_to_rank(j - i, len(scores))

@@ -12,7 +12,7 @@ from jax_metal_ops._src import dtypes
 from jax_metal_ops._src.numerics import fenced_sum, masked, minus_max, spread
 from jax_metal_ops._src.typing import Size
 
-from .operands import AttentionParams, GradientOperands, GradientParams, Operands, T
+from .family import AttentionParams, GradientOperands, GradientParams, Operands, T
 from .window import LONGEST, OPEN, shifted
 
 
@@ -33,11 +33,16 @@ def hides_no_row(x: Operands[T], params: AttentionParams) -> bool:
     return left >= max(0, -excess) and right >= max(0, excess)
 
 
-class Visibility:
-    """Finds what the lengths and the window hide. An answer is None if they are sure to hide
-    nothing.
+def _filled(size: Size, lengths: Array | None) -> Array:
+    """Counts the positions along an axis that are not padding."""
+    return jnp.asarray(size, np.int32) if lengths is None else jnp.clip(lengths, 0, size)
 
-    Its query positions `i` and key positions `j` broadcast against the scores.
+
+class Visibility:
+    """Finds what the lengths and the window hide.
+
+    An answer is None if they are sure to hide nothing. The query positions `i` and the key
+    positions `j` broadcast against the scores.
     """
 
     def __init__(self, x: Operands[Array], params: AttentionParams):
@@ -67,13 +72,8 @@ class Visibility:
         """Gives masks of the queries that see some key, and of the keys that some query sees."""
         if hides_no_row(self.x, self.params):
             return None, None
-        queries, keys = (
-            jnp.asarray(size, np.int32) if lengths is None else jnp.clip(lengths, 0, size)
-            for size, lengths in (
-                (self.queries, self.x.query_lengths),
-                (self.keys, self.x.key_lengths),
-            )
-        )
+        queries = _filled(self.queries, self.x.query_lengths)
+        keys = _filled(self.keys, self.x.key_lengths)
         some = (queries > 0) & (keys > 0) & (self.left + self.right >= 0)
         seeing: Any = _all_of(some, self.i < queries, self._reaches(-self.i, keys - 1 - self.i))
         seen: Any = _all_of(some, self.j < keys, self._reaches(self.j - queries + 1, self.j))
@@ -141,11 +141,10 @@ def weight_unit(key: Array) -> float:
 
 
 class Softmax:
-    """The softmax of the scores, in the layout of `Groups`. The probabilities are `terms /
-    divisor`.
+    """The softmax of the scores, in the layout of `Groups`.
 
-    As in the kernels, the terms are scaled down by `unit`, so that their weighted sum of finite
-    values cannot overflow before it is divided.
+    The probabilities are `terms / divisor`. As in the kernels, the terms are scaled down by `unit`,
+    so that their weighted sum of finite values cannot overflow before it is divided.
     """
 
     def __init__(self, x: Operands[Array], params: AttentionParams):

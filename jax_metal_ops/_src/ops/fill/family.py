@@ -10,11 +10,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src import compat, dispatch, sharding
+from jax_metal_ops._src import arguments, compat, dispatch, sharding
 from jax_metal_ops._src.primitives import LineParams, Op, bind
-from jax_metal_ops._src.typing import Aval, Axes, Choice, Shape, Size, T
+from jax_metal_ops._src.typing import Aval, Axes, Choice, DTypeLike, Shape, Size, T
 
 from . import fields
+
+
+class Output(NamedTuple):
+    """The array that a caller asks for, and the implementation that is to write it."""
+
+    shape: Shape
+    dtype: np.dtype
+    implementation: Choice
+
+
+@arguments.allows_scalar_transfers
+def checked_output(
+    shape: Shape | Size, dtype: DTypeLike | None, implementation: Choice, default: type = float
+) -> Output:
+    """Checks these arguments of a public function, and gives them in a form that jit takes as
+    static. `default` stands in for a dtype of None."""
+    arguments.check_implementation(implementation)
+    dtype = arguments.static_dtype(dtype, default)
+    return Output(arguments.static_shape(shape), dtype, implementation)
 
 
 class Operands(NamedTuple, Generic[T]):
@@ -67,8 +86,8 @@ class Fill(Op[Operands[Array], Operands[Aval], FillParams]):
         weak_type: bool = False,
         byte: int = -1,
     ) -> Array:
-        """Applies the op. The fields must broadcast to `shape`, and an element's index counts
-        through the axes from `counted_from` on."""
+        """Applies the op. The fields begin with `first`, and must broadcast to `shape`. An
+        element's index counts through the axes from `counted_from` on."""
         settings = fields.pack(own_fields, len(shape))
         padded = settings.ndim > len(shape)
         full_shape = (*shape, 1) if padded else shape
@@ -109,17 +128,14 @@ class Fill(Op[Operands[Array], Operands[Aval], FillParams]):
         first = settings[..., :1], settings[..., 1:2]
         for axis in range(axes[0], last + 1):
             stride = math.prod(shard.whole[axis + 1 :])
-            first = fields.add(
-                first, fields.times(shard.position(axis), shard.shape[axis] * stride)
-            )
+            before = fields.times(shard.position(axis), shard.shape[axis] * stride)
+            first = fields.add(first, before)
             if axis < last:
                 sizes = [size if i == axis else 1 for i, size in enumerate(shard.shape)]
                 places = lax.broadcasted_iota(np.uint32, sizes, axis)
                 first = fields.add(first, fields.times(places, stride))
-        parts = *first, settings[..., 2:]
-        settings = jnp.concatenate(
-            [jnp.broadcast_to(part, (*first[0].shape[:-1], part.shape[-1])) for part in parts], -1
-        )
+        parts, runs = (*first, settings[..., 2:]), first[0].shape[:-1]
+        settings = jnp.concatenate([jnp.broadcast_to(v, (*runs, v.shape[-1])) for v in parts], -1)
         params = dataclasses.replace(params, axes=tuple(range(last, len(shard.shape))))
         return bind(self, Operands(x.input, settings), params)
 

@@ -21,8 +21,7 @@ Field = int | Array | Words
 
 
 def words(field: Field) -> Words:
-    """Splits a field into words. An integer wraps, and an array gives its bits, padded with
-    zeros."""
+    """Splits a field into words. An integer wraps, and an array gives its zero-padded bits."""
     if isinstance(field, int):
         return np.uint32(field % 2**32), np.uint32((field >> 32) % 2**32)
     if isinstance(field, tuple):

@@ -81,9 +81,8 @@ def full(
     value = jnp.full(np.shape(fill_value), fill_value, dtype)
     if value.dtype not in KERNEL_DTYPES["cpu"]:
         marked = primitives.without_kernel("full", implementation, str(value.dtype))
-        return marked(
-            sharding.make_placed(jnp.broadcast_to, (value,), (shape,), device, out_sharding)
-        )
+        plain = sharding.make_placed(jnp.broadcast_to, (value,), (shape,), device, out_sharding)
+        return marked(plain)
     static = shape, _repeated_byte(fill_value, value.dtype), implementation
     return sharding.make_placed(_full, (value,), static, device, out_sharding)
 

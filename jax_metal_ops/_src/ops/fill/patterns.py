@@ -16,33 +16,25 @@ from jax_metal_ops._src import arguments, compat, dtypes, sharding
 from jax_metal_ops._src.numerics import masked
 from jax_metal_ops._src.ops.reduce import NO_GAIN
 from jax_metal_ops._src.primitives import Tangent, bind
-from jax_metal_ops._src.typing import ArrayLike, Aval, Choice, DTypeLike, Shape, Size
+from jax_metal_ops._src.typing import ArrayLike, Aval, Choice, Size
 
 from . import crossovers, fields
-from .family import Fill, FillParams, Operands
+from .family import Fill, FillParams, Operands, Output
 
 _TURNS_PER_RADIAN = 0x28BE60DB_9391054A_7F09D5F4  # This is 2^96 / (2 pi).
+# Bit i of the pattern is set if element i of each period is kept.
 _SPARSITY_PATTERN, _SPARSITY_PERIOD = 0x12483596AC, 40
 
 
 class Trig(Fill):
-    def apply(
-        self,
-        shape: Shape | Size,
-        fn: str,
-        absolute: bool,
-        dtype: DTypeLike | None,
-        implementation: Choice,
-    ) -> Array:
-        arguments.check_implementation(implementation)
+    def apply(self, output: Output, fn: str, absolute: bool) -> Array:
+        shape, dtype, implementation = output
         if fn not in ("cos", "sin"):
             raise ValueError(f"trig: fn must be 'cos' or 'sin'; got {fn!r}")
-        dtype = arguments.static_dtype(dtype, float)
         if not dtypes.is_float(dtype):
             raise ValueError(f"trig: dtype must be a float dtype; got {dtype}")
         own_fields = 0, fn == "sin", bool(absolute)
-        static = arguments.static_shape(shape), dtype, own_fields, implementation
-        return sharding.make_placed(self.run, (), static)
+        return sharding.make_placed(self.run, (), (shape, dtype, own_fields, implementation))
 
     def element(self, settings: fields.Reader, i: Array, dtype: np.dtype, x: Array | None) -> Array:
         sine, absolute = settings.number(), settings.number(np.bool_)

@@ -13,12 +13,12 @@ from jax_metal_ops._src.numerics import difference_over
 from jax_metal_ops._src.typing import Choice, DTypeLike, Shape, Size
 
 from . import crossovers, fields, long_integers
-from .family import Fill
+from .family import Fill, Output, checked_output
 from .fields import Reader, Words, number
 from .long_integers import Scalar
 
 _LIMB_BITS = 12  # This is half of an f32's digits, so the product of two limbs is exact.
-_NEVER = 2**64 - 1
+_NEVER = 2**64 - 1  # With this as its last position, a sequence never begins again.
 # A quotient counts as a whole number if it falls short by at most this many roundings. So 0.3 is
 # three steps of 0.1.
 _SLACK = 2
@@ -74,9 +74,8 @@ def _last_traced(*values: Scalar) -> fields.Field:
             jnp.asarray(v if arguments.is_traced(v) else float(v), float) for v in values
         )
         start, step, stop = jax.lax.stop_gradient((start, step, stop))
-        slack = (
-            _SLACK * _coarsest_eps(*values, stop) * jnp.maximum(abs(start), abs(stop)) / abs(step)
-        )
+        eps = _coarsest_eps(*values, stop)
+        slack = _SLACK * eps * jnp.maximum(abs(start), abs(stop)) / abs(step)
         last = jnp.floor(difference_over(stop, start, step) + jnp.minimum(slack, 0.25))
         last = jnp.clip(last, 0, 2.0**62)
         high = jnp.floor(last / 2.0**32)
@@ -153,8 +152,7 @@ def _line_in_f32(start: list[Array], step: list[Array], j: Array, dtype: np.dtyp
 
 def _float_line(start: list[Array], step: list[Array], j: Array, dtype: np.dtype) -> Array:
     """Computes `start + j * step`, where `start` and `step` are each one f64 or two f32 values."""
-    # If `start` is huge, `j * step` can overflow although the sum is finite, so both are scaled
-    # down.
+    # If `start` is huge, `j * step` can overflow although the sum is finite. Scaling avoids that.
     unit = jnp.where(abs(start[0]) > 1e20, 4, 1).astype(start[0].dtype)
     start, step = ([part / unit for part in parts] for parts in (start, step))
     if dtype == np.float64:
@@ -173,33 +171,30 @@ class Progression(Fill):
         dtype: DTypeLike | None,
         implementation: Choice,
     ) -> Array:
-        arguments.check_implementation(implementation)
         start, step = _scalar("start", start), _scalar("step", step)
         stop = None if stop is None else _scalar("stop", stop)
         if dtype is None:
             dtype = jnp.result_type(*(0 if isinstance(v, int) else v for v in (start, step)))
-        dtype = arguments.static_dtype(dtype, float)
-        if not (dtypes.is_float(dtype) or jnp.issubdtype(dtype, jnp.integer)):
-            raise TypeError(f"sequence does not accept dtype {dtype}")
-        terms = _term("start", start, dtype), _term("step", step, dtype)
-        shape, last = arguments.static_shape(shape), _last(start, step, stop)
-        return self._apply(shape, dtype, implementation, *terms, last)
+        output = checked_output(shape, dtype, implementation)
+        if not (dtypes.is_float(output.dtype) or jnp.issubdtype(output.dtype, jnp.integer)):
+            raise TypeError(f"sequence does not accept dtype {output.dtype}")
+        terms = _term("start", start, output.dtype), _term("step", step, output.dtype)
+        return self._apply(output, *terms, _last(start, step, stop))
 
-    @functools.partial(jax.jit, static_argnums=range(4), inline=compat.INLINE_EARLY)
-    def _apply(
-        self, shape: Shape, dtype: np.dtype, implementation: Choice, *own: fields.Field
-    ) -> Array:
+    @functools.partial(jax.jit, static_argnums=(0, 1), inline=compat.INLINE_EARLY)
+    def _apply(self, output: Output, *own: fields.Field) -> Array:
+        shape, dtype, implementation = output
+
         def kernel(*own: fields.Field) -> Array:
             return self.run(shape, dtype, [0, *own], implementation)
 
-        def plain(start: fields.Field, step: fields.Field, last: fields.Words) -> Array:
+        def plain(start: fields.Field, step: fields.Field, last: Words) -> Array:
             wide = dtypes.arithmetic(dtype)
             j = self.run(shape, wide, [0, 0, jnp.ones((), wide), last], "xla")
             return (jax.tree.leaves(start)[0] + j * jax.tree.leaves(step)[0]).astype(dtype)
 
-        return (primitives.differentiated_as(plain, kernel) if dtypes.is_float(dtype) else kernel)(
-            *own
-        )
+        function = primitives.differentiated_as(plain, kernel) if dtypes.is_float(dtype) else kernel
+        return function(*own)
 
     def element(self, settings: Reader, i: Array, dtype: np.dtype, x: Array | None) -> Array:
         start, step, period = settings.words(), settings.words(), settings.number() + 1

@@ -20,6 +20,7 @@ from jax.interpreters import mlir
 
 from jax_metal_ops._src import arguments, compat, dtypes, primitives, sharding
 from jax_metal_ops._src.numerics import masked
+from jax_metal_ops._src.ops.reduce import Lines
 from jax_metal_ops._src.typing import Aval, Choice, Size, T
 
 from .cross_entropy import of_classified
@@ -28,6 +29,7 @@ from .labels import IGNORED
 # There is one flag each for x, w and the smoothing.
 Flags = tuple[bool, ...]
 NONE: Flags = (False, False, False)
+Dims = Sequence[int | None]  # The axis that vmap maps in each operand.
 
 _FEWEST_LOGITS = 2**24  # A chunk needs this many to keep a GPU busy.
 _ENOUGH_TOKENS = 2048
@@ -43,6 +45,7 @@ class Options(NamedTuple):
     implementation: Choice
     precision: str | None  # JAX's default precision for matrix products, when the call was traced.
     smooths: bool
+    wanted: Flags = NONE  # The pass gives these gradients.
     rescales: bool = True  # It scales an f16 gradient up to the top of that dtype's range.
     aligns: bool = False  # It pads the number of classes.
     widens: bool = False  # It casts the factors to f32.
@@ -80,48 +83,41 @@ def _padded(w: Array, options: Options) -> tuple[Array, Array | None]:
 
 
 def _one_chunk(
-    w: Array,
-    mask: Array | None,
-    options: Options,
-    wanted: Flags,
-    w_sum: Array,
-    chunk: Sequence[Array],
+    w: Array, mask: Array | None, options: Options, w_sum: Array, chunk: Sequence[Array]
 ) -> tuple[Array, list[Array]]:
     x, smoothing, labels, weights = chunk
+    wants_x, wants_w, wants_smoothing = options.wanted
     counts = labels != IGNORED
     # A NaN in an ignored token would reach the weight's gradient.
     x = masked(counts[:, None], x).astype(w.dtype)
 
     def loss(logits: Array, amount: Array = smoothing) -> Array:
-        amounts = amount if options.smooths else None
-        return of_classified(logits, mask, labels, amounts, 1, options.implementation)
+        lines = Lines(logits, mask, (1,), options.implementation)
+        return of_classified(lines, labels, amount if options.smooths else None)
 
-    if not any(wanted):
+    if not any(options.wanted):
         return w_sum, [loss(x @ w)]
     scale: Array | int = 1
     if x.dtype == np.float16 and options.rescales:
         # Without a scale, most of a vocabulary's probabilities would be subnormal, or lost.
         largest = jnp.max(abs(weights), initial=2.0**-100, where=counts & jnp.isfinite(weights))
         scale = jnp.exp2(jnp.floor(jnp.log2(_LARGEST_F16_SLOPE / largest)))
-    losses, pull_back = jax.vjp(loss, x @ w, *[smoothing] * wanted[2])
+    losses, pull_back = jax.vjp(loss, x @ w, *[smoothing] * wants_smoothing)
     slopes, *results = pull_back(weights * scale)
-    if wanted[0]:
+    if wants_x:
         results.insert(0, _product(slopes, w, (1, 1)))
-    if wanted[1]:
+    if wants_w:
         w_sum += _product(x, slopes, (0, 0)) / scale
     return w_sum, [losses, *(result / scale for result in results)]
 
 
-def in_chunks(
-    x: Array, w: Array, *per_token: Array, options: Options, wanted: Flags
-) -> list[Array]:
+def in_chunks(x: Array, w: Array, *per_token: Array, options: Options) -> list[Array]:
     """Gives the losses, and then the wanted gradients of their weighted sum, in f32 at least.
 
     `per_token` holds the smoothing, the labels and the weights.
     """
     if w.ndim > 2:
-        each = functools.partial(in_chunks, options=options, wanted=wanted)
-        return jax.vmap(each)(x, w, *per_token)
+        return jax.vmap(functools.partial(in_chunks, options=options))(x, w, *per_token)
     leading, tokens = x.shape[:-1], math.prod(x.shape[:-1])
     count, size = _cut(tokens, *w.shape)
 
@@ -141,66 +137,63 @@ def in_chunks(
     classes, (w, mask) = w.shape[1], _padded(w, options)
     zeros, _ = compat.varying_alike(jnp.zeros(w.shape, dtypes.arithmetic(w.dtype)), w)
     with jax.default_matmul_precision(options.precision):
-        step = functools.partial(_one_chunk, w, mask, options, wanted)
-        w_sum, stacked = lax.scan(step, zeros if wanted[1] else None, chunks)
+        step = functools.partial(_one_chunk, w, mask, options)
+        w_sum, stacked = lax.scan(step, zeros if options.wanted[1] else None, chunks)
     results = list(map(joined, stacked))
     if w_sum is not None:
-        results.insert(1 + wanted[0], w_sum[:, :classes])
+        results.insert(1 + options.wanted[0], w_sum[:, :classes])
     return results
 
 
-def _types(x: Aval, w: Aval, smoothing: Aval, *_: Aval, wanted: Flags, **__: object) -> list[Aval]:
-    types = [smoothing, *chosen(wanted, (x, w, smoothing))]
+def _types(x: Aval, w: Aval, smoothing: Aval, *_: Aval, options: Options) -> list[Aval]:
+    types = [smoothing, *chosen(options.wanted, (x, w, smoothing))]
     types = [compat.on_the_mesh_of(aval, [x, w]) for aval in types]
     return [aval.update(dtype=smoothing.dtype, weak_type=False) for aval in types]
 
 
-@functools.partial(jax.jit, static_argnames=("options", "wanted"), inline=compat.INLINE_EARLY)
-def as_written(*operands: Array, options: Options, wanted: Flags) -> list[Array]:
+@functools.partial(jax.jit, static_argnames="options", inline=compat.INLINE_EARLY)
+def as_written(*operands: Array, options: Options) -> list[Array]:
     """Calls `in_chunks`, on any mesh."""
     types = [compat.typeof(x) for x in operands]
-    function = functools.partial(in_chunks, options=options, wanted=wanted)
-    return sharding.with_auto_sharding(function, types, _types(*types, wanted=wanted))(*operands)
+    function = functools.partial(in_chunks, options=options)
+    return sharding.with_auto_sharding(function, types, _types(*types, options=options))(*operands)
 
 
-@functools.partial(jax.jit, static_argnames=("options", "wanted"))
-def _for_derivatives(*operands: Array, options: Options, wanted: Flags) -> list[Array]:
+@functools.partial(jax.jit, static_argnames="options")
+def _for_derivatives(*operands: Array, options: Options) -> list[Array]:
     """Nothing bounds a tangent, so a rescaled one could overflow."""
-    return as_written(*operands, options=options._replace(rescales=False), wanted=wanted)
+    return as_written(*operands, options=options._replace(rescales=False))
 
 
-def _shardable(types: Sequence[Aval], options: Options, wanted: Flags) -> sharding.ShardableCall:
+def _shardable(types: Sequence[Aval], options: Options) -> sharding.ShardableCall:
     x, w, per_token, *_ = types
     labels = tuple(f"tokens.{axis}" for axis in range(per_token.ndim))
     tokens = sharding.LabelledArray(per_token, labels)
     inputs = sharding.LabelledArray(x, (*labels, None))
     weight = sharding.LabelledArray(w, (*labels[: w.ndim - 2], None, None), is_summed=True)
     return sharding.ShardableCall(
-        repr(("linear_cross_entropy", options, wanted)),
+        repr(("linear_cross_entropy", options)),
         [inputs, weight, tokens, tokens, tokens],
-        [tokens, *chosen(wanted, (inputs, weight, tokens))],
+        [tokens, *chosen(options.wanted, (inputs, weight, tokens))],
         0,
-        functools.partial(pass_p.bind, options=options, wanted=wanted),
-        lambda _, *operands: in_chunks(*operands, options=options, wanted=wanted),
+        functools.partial(pass_p.bind, options=options),
+        lambda _, *operands: in_chunks(*operands, options=options),
     )
 
 
 def _lower(
-    ctx: mlir.LoweringRuleContext, *operands: ir.Value, options: Options, wanted: Flags
+    ctx: mlir.LoweringRuleContext, *operands: ir.Value, options: Options
 ) -> Sequence[ir.Value]:
     platforms = compat.platforms_of(ctx)
     options = options._replace(aligns=platforms == ("cuda",), widens=platforms == _WIDENS_ON)
-    describe = functools.partial(_shardable, compat.operand_types(ctx), options, wanted)
-    whole = mlir.lower_fun(functools.partial(as_written, options=options, wanted=wanted))
+    describe = functools.partial(_shardable, compat.operand_types(ctx), options)
+    whole = mlir.lower_fun(functools.partial(as_written, options=options))
     lower = sharding.lowering_by_shard(ctx, describe) or functools.partial(whole, ctx)
     return sharding.pinned(ctx, lower(*operands))
 
 
 def with_batch_axis(
-    operands: Sequence[Array],
-    dims: Sequence[int | None],
-    weights: Sequence[int],
-    is_shared: bool = True,
+    operands: Sequence[Array], dims: Dims, weights: Sequence[int], is_shared: bool = True
 ) -> tuple[list[Array], int]:
     """Gives all the operands vmap's axis, for a batching rule, and tells where that axis is.
 
@@ -211,17 +204,16 @@ def with_batch_axis(
     if not is_shared or any(dims[i] is not None for i in weights):
         return arrays, 0
     axis = operands[weights[0]].ndim - 2
-    moved = [
-        operands[i] if i in weights else jnp.moveaxis(x, 0, axis) for i, x in enumerate(arrays)
-    ]
-    return moved, axis
+    for i, x in enumerate(arrays):
+        arrays[i] = operands[i] if i in weights else jnp.moveaxis(x, 0, axis)
+    return arrays, axis
 
 
 def _batch(
-    operands: Sequence[Array], dims: Sequence[int | None], *, options: Options, wanted: Flags
+    operands: Sequence[Array], dims: Dims, *, options: Options
 ) -> tuple[list[Array], list[int]]:
-    arrays, axis = with_batch_axis(operands, dims, [1], is_shared=not wanted[1])
-    results = pass_p.bind(*arrays, options=options, wanted=wanted)
+    arrays, axis = with_batch_axis(operands, dims, [1], is_shared=not options.wanted[1])
+    results = pass_p.bind(*arrays, options=options)
     return results, [axis] * len(results)
 
 

@@ -14,8 +14,7 @@ from jax_metal_ops._src.numerics import fenced_sum, masked, minus_max, nan_unles
 from jax_metal_ops._src.ops.reduce import ARGMAX, STATISTICS, STATISTICS_WITH_GAP, Lines, shift_for
 from jax_metal_ops._src.typing import ArrayLike, Axes, Axis, Choice, Shape
 
-from . import labels as labelling
-from .labels import IGNORED, INVALID
+from .labels import IGNORED, INVALID, Targets, checked_targets, for_each_row
 from .tangent import live_classes, tangent_p
 
 _NAME = "cross_entropy"
@@ -32,15 +31,9 @@ def cross_entropy(
     implementation: Choice,
 ) -> Array:
     arguments.check_implementation(implementation)
-    return _cross_entropy(
-        arguments.array(_NAME, logits),
-        labelling.checked_labels(_NAME, labels),
-        arguments.optional_array(f"{_NAME}'s where", where),
-        labelling.checked_smoothing(_NAME, smoothing),
-        arguments.static_axis(axis),
-        labelling.checked_ignore_index(_NAME, ignore_index),
-        implementation,
-    )
+    x, mask = arguments.array(_NAME, logits), arguments.optional_array(f"{_NAME}'s where", where)
+    targets = checked_targets(_NAME, labels, smoothing, ignore_index)
+    return _cross_entropy(x, mask, targets, arguments.static_axis(axis), implementation)
 
 
 def _with_mask(x: Array, where: Array | None, axes: Axes) -> tuple[Array, Array | None]:
@@ -67,25 +60,19 @@ def _with_classes_last(v: Array, order: Axes, sizes: Shape) -> Array:
     return v.reshape(*v.shape[:rows], math.prod(v.shape[rows:]))
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6), inline=compat.INLINE_EARLY)
+@functools.partial(jax.jit, static_argnums=(3, 4), inline=compat.INLINE_EARLY)
 def _cross_entropy(
-    x: Array,
-    labels: Array,
-    where: Array | None,
-    smoothing: Array | None,
-    axis: Axes | None,
-    ignore_index: int | None,
-    implementation: Choice,
+    x: Array, where: Array | None, targets: Targets, axis: Axes | None, implementation: Choice
 ) -> Array:
-    x, labels = arguments.logits(_NAME, x), jnp.asarray(labels)
+    x = arguments.logits(_NAME, x)
     axes = arguments.resolve_axes(axis, x.ndim)
     x, mask = _with_mask(x, None if where is None else jnp.asarray(where), axes)
     rows = tuple(size for i, size in enumerate(x.shape) if i not in axes)
-    losses = labelling.shape_of_losses(_NAME, labels, "logits", x.shape, rows)
+    losses = targets.shape_of_losses("logits", x.shape, rows)
     classes = math.prod(x.shape[i] for i in axes)
     if classes == 0:
         raise ValueError(f"{_NAME}: logits of shape {x.shape} have no classes")
-    labels = labelling.classified(_NAME, labels, classes, ignore_index)
+    labels = targets.classified(classes)
     is_live = None
     if mask is not None:
         [x] = sharding.sharded_elementwise([x], [mask])
@@ -96,26 +83,20 @@ def _cross_entropy(
         x, mask = jax.tree.map(flatten, (x, mask))
         axes = (len(rows),)
     loss = of_classified if losses == rows else _of_shared_rows
-    return loss(x, mask, labels, smoothing, axes[0], implementation, is_live)
+    return loss(Lines(x, mask, axes, implementation), labels, targets.smoothing, is_live)
 
 
 def _of_shared_rows(
-    x: Array,
-    mask: Array | None,
-    labels: Array,
-    smoothing: Array | None,
-    axis: int,
-    implementation: Choice,
-    is_live: Array | None,
+    logits: Lines, labels: Array, smoothing: ArrayLike | None, is_live: Array | None
 ) -> Array:
     """Computes the same as `of_classified`, where several labels share a row of logits.
 
     Each row is reduced once, to find the loss of its likeliest class. The loss of another label is
     larger by the gap between the two logits.
     """
-    lines = Lines(lax.stop_gradient(x), mask, (axis,), implementation)
-    likeliest = lines.reduce(ARGMAX, labels.dtype)
-    least = of_classified(x, mask, likeliest, smoothing, axis, implementation, is_live)
+    x, [axis] = logits.x, logits.axes
+    likeliest = logits.of(lax.stop_gradient(x)).reduce(ARGMAX, labels.dtype)
+    least = of_classified(logits, likeliest, smoothing, is_live)
     labels = masked(is_live, lax.broadcast_to_rank(labels, least.ndim), IGNORED)
     # The logits are widened first, so that the gradients of many equal labels add up in f32.
     row_max, own = (_picked(widened(x), each, axis) for each in (likeliest, labels))
@@ -125,31 +106,24 @@ def _of_shared_rows(
 
 
 def of_classified(
-    x: Array,
-    mask: Array | None,
-    labels: Array,
-    smoothing: Array | None,
-    axis: int,
-    implementation: Choice,
-    is_live: Array | None = None,
+    logits: Lines, labels: Array, smoothing: ArrayLike | None, is_live: Array | None = None
 ) -> Array:
     """Computes the loss from checked arguments. A row that is not live counts as ignored."""
-    x, amount, picks = labelling.for_each_row(x, labels, smoothing, axis)
+    mask, [axis] = logits.mask, logits.axes
+    x, amount, picks = for_each_row(logits.x, labels, smoothing, axis)
     # The gather goes by the labels as given: JAX cannot always shard it if vmap maps only them.
     is_live = None if is_live is None else sharding.sharded_as(is_live, compat.typeof(picks))
     labels = masked(is_live, picks, IGNORED)
     masks = [] if mask is None else [sharding.sharded_as(mask, compat.typeof(x))]
     x, amount, labels, picks, *masks = compat.varying_alike(x, amount, labels, picks, *masks)
     # The statistics only save work: no derivative goes through them.
-    lines = Lines(lax.stop_gradient(x), mask, (axis,), implementation)
-    statistics = lines.reduce(
-        STATISTICS if smoothing is None else STATISTICS_WITH_GAP, amount.dtype
-    )
+    lines = logits.of(lax.stop_gradient(x))
+    op = STATISTICS if smoothing is None else STATISTICS_WITH_GAP
+    statistics = lines.reduce(op, amount.dtype)
     loss = _loss(axis, lines.x, lax.stop_gradient(amount), labels, picks, statistics)
     operands = x, amount, labels, picks, statistics, shift_for(lines, statistics), *masks
-    return primitives.with_tangent(
-        loss, functools.partial(_tangent, axis, implementation), *operands
-    )
+    rule = functools.partial(_tangent, axis, logits.implementation)
+    return primitives.with_tangent(loss, rule, *operands)
 
 
 def _picked(x: Array, labels: Array, axis: int) -> Array:
@@ -159,10 +133,8 @@ def _picked(x: Array, labels: Array, axis: int) -> Array:
         index = jnp.expand_dims(jnp.maximum(labels, 0), axis)
         return [jnp.take_along_axis(x, index, axis, mode="promise_in_bounds").squeeze(axis)]
 
-    [picked] = sharding.with_auto_sharding(pick, [compat.typeof(x)], [compat.typeof(labels)])(
-        x, labels
-    )
-    return picked
+    on_any_mesh = sharding.with_auto_sharding(pick, [compat.typeof(x)], [compat.typeof(labels)])
+    return on_any_mesh(x, labels)[0]
 
 
 def _labelled(loss: Array, labels: Array) -> Array:

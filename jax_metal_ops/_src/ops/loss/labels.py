@@ -1,6 +1,7 @@
-"""Checks the arguments that both losses take. In each function, `name` is the public function's."""
+"""The labels and their options, which both losses take."""
 
 import contextlib
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,11 @@ from jax_metal_ops._src import arguments, compat, dtypes, sharding
 from jax_metal_ops._src.numerics import masked
 from jax_metal_ops._src.typing import ArrayLike, Shape, Size
 
-# After `classified`, these two labels stand for an ignored row and for a label out of range.
+# `Targets.classified` gives these for an ignored row, and for a label that is out of range.
 IGNORED, INVALID = -1, -2
 
 
-def checked_smoothing(name: str, given: ArrayLike) -> Array | float | None:
+def _checked_smoothing(name: str, given: ArrayLike) -> ArrayLike | None:
     """Gives None if the smoothing is known to be 0."""
     smoothing = arguments.array(f"{name}'s label_smoothing", given)
     if np.ndim(smoothing):
@@ -29,7 +30,7 @@ def checked_smoothing(name: str, given: ArrayLike) -> Array | float | None:
     return float(smoothing) or None
 
 
-def checked_labels(name: str, given: ArrayLike) -> ArrayLike:
+def _checked_labels(name: str, given: ArrayLike) -> ArrayLike:
     labels = arguments.array(f"{name}'s labels", given)
     if type(labels) is int:
         labels = np.int64(min(max(labels, -(2**63)), 2**63 - 1))
@@ -40,43 +41,57 @@ def checked_labels(name: str, given: ArrayLike) -> ArrayLike:
     return labels
 
 
-def checked_ignore_index(name: str, ignore_index: int | None) -> int | None:
-    if ignore_index is None:
-        return None
-    return arguments.static_integer(f"{name}: ignore_index", ignore_index)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Targets:
+    """What a loss is measured against. `name` is the public function's, for its errors."""
+
+    name: str = dataclasses.field(metadata={"static": True})
+    labels: ArrayLike
+    smoothing: ArrayLike | None
+    ignore_index: int | None = dataclasses.field(metadata={"static": True})
+
+    def shape_of_losses(self, what: str, shape: Shape, rows: Shape) -> Shape:
+        """The labels and the rows broadcast together, but the labels may add no axis."""
+        if len(own := np.shape(self.labels)) <= len(rows):
+            with contextlib.suppress(TypeError, ValueError):
+                return jnp.broadcast_shapes(own, rows)
+        raise ValueError(
+            f"{self.name}: labels of shape {own} do not suit {what} of shape {shape}: they "
+            f"must broadcast with {rows}"
+        )
+
+    def classified(self, classes: Size) -> Array:
+        """Gives each label's class, or IGNORED or INVALID. A negative label counts from the end."""
+        labels = jnp.asarray(self.labels)
+        if not jnp.issubdtype(labels.dtype, jnp.integer):
+            raise TypeError(f"{self.name}: labels must be integers; got dtype {labels.dtype}")
+        # An unsigned label that this makes negative is out of range either way.
+        signed = labels.astype(np.int64 if labels.dtype.itemsize == 8 else np.int32)
+        most = np.iinfo(signed.dtype).max
+        is_countable = not isinstance(classes, int) or classes <= most
+        if is_countable and jnp.issubdtype(labels.dtype, jnp.signedinteger):
+            signed = jnp.where(signed < 0, signed + classes, signed)
+        last = classes - 1 if is_countable else most
+        signed = masked((signed >= 0) & (signed <= last), signed, INVALID)
+        info = jnp.iinfo(labels.dtype)
+        if self.ignore_index is None or not info.min <= self.ignore_index <= info.max:
+            return signed
+        return masked(labels != np.array(self.ignore_index, labels.dtype), signed, IGNORED)
 
 
-def shape_of_losses(name: str, labels: Array, what: str, shape: Shape, rows: Shape) -> Shape:
-    """The labels and the rows broadcast together, but the labels may add no axis."""
-    if labels.ndim <= len(rows):
-        with contextlib.suppress(TypeError, ValueError):
-            return jnp.broadcast_shapes(labels.shape, rows)
-    raise ValueError(
-        f"{name}: labels of shape {labels.shape} do not suit {what} of shape {shape}: they "
-        f"must broadcast with {rows}"
+def checked_targets(
+    name: str, labels: ArrayLike, smoothing: ArrayLike, ignore_index: int | None
+) -> Targets:
+    if ignore_index is not None:
+        ignore_index = arguments.static_integer(f"{name}: ignore_index", ignore_index)
+    return Targets(
+        name, _checked_labels(name, labels), _checked_smoothing(name, smoothing), ignore_index
     )
 
 
-def classified(name: str, labels: Array, classes: Size, ignore_index: int | None) -> Array:
-    """Gives each label's class, or IGNORED or INVALID. A negative label counts from the end."""
-    if not jnp.issubdtype(labels.dtype, jnp.integer):
-        raise TypeError(f"{name}: labels must be integers; got dtype {labels.dtype}")
-    # An unsigned label that this makes negative is out of range either way.
-    signed = labels.astype(np.int64 if labels.dtype.itemsize == 8 else np.int32)
-    most = np.iinfo(signed.dtype).max
-    is_countable = not isinstance(classes, int) or classes <= most
-    if is_countable and jnp.issubdtype(labels.dtype, jnp.signedinteger):
-        signed = jnp.where(signed < 0, signed + classes, signed)
-    last = classes - 1 if is_countable else most
-    signed = masked((signed >= 0) & (signed <= last), signed, INVALID)
-    info = jnp.iinfo(labels.dtype)
-    if ignore_index is None or not info.min <= ignore_index <= info.max:
-        return signed
-    return masked(labels != np.array(ignore_index, labels.dtype), signed, IGNORED)
-
-
 def for_each_row(
-    x: Array, labels: Array, smoothing: Array | None, axis: int
+    x: Array, labels: Array, smoothing: ArrayLike | None, axis: int
 ) -> tuple[Array, Array, Array]:
     """Gives `x`, and a smoothing and a label for each of its rows along `axis`, sharded alike."""
     rows = x.shape[:axis] + x.shape[axis + 1 :]

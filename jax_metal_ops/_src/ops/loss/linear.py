@@ -15,8 +15,8 @@ from jax_metal_ops._src.primitives import Tangent
 from jax_metal_ops._src.typing import ArrayLike, Aval, Choice
 
 from . import chunks
-from . import labels as labelling
-from .chunks import Flags, Options, pass_p
+from .chunks import Dims, Options, pass_p
+from .labels import IGNORED, Targets, checked_targets, for_each_row
 
 _NAME = "linear_cross_entropy"
 _REDUCTIONS = "mean", "sum", "none"
@@ -31,7 +31,7 @@ def _total(v: Array, w: Array) -> Array:
 
 
 def _loss(*operands: Array, options: Options, is_summed: bool) -> Array:
-    [losses] = pass_p.bind(*operands, _ones_like(operands[2]), options=options, wanted=chunks.NONE)
+    [losses] = pass_p.bind(*operands, _ones_like(operands[2]), options=options)
     return _total(losses, operands[1]) if is_summed else losses
 
 
@@ -42,7 +42,7 @@ def _loss_type(
 
 
 def _batch_loss(
-    operands: Sequence[Array], dims: Sequence[int | None], *, options: Options, is_summed: bool
+    operands: Sequence[Array], dims: Dims, *, options: Options, is_summed: bool
 ) -> tuple[Array, int]:
     arrays, axis = chunks.with_batch_axis(operands, dims, [1])
     if dims[1] is not None or not is_summed:
@@ -56,45 +56,41 @@ def _batch_loss(
 def _loss_jvp(
     operands: Sequence[Array], tangents: Sequence[Tangent], *, options: Options, is_summed: bool
 ) -> tuple[Array, Tangent]:
-    given = tuple(not isinstance(dot, ad.Zero) for dot in tangents[:3])
+    wanting = options._replace(wanted=tuple(not isinstance(dot, ad.Zero) for dot in tangents[:3]))
     dots, w = [dot for dot in tangents[:3] if not isinstance(dot, ad.Zero)], operands[1]
     if not dots:
         loss = _loss_p.bind(*operands, options=options, is_summed=is_summed)
         return loss, primitives.zero_tangent(loss)
     if not is_summed:
         losses = _loss_p.bind(*operands, options=options, is_summed=False)
-        return losses, _tangent_p.bind(*operands, *dots, options=options, given=given)
+        return losses, _tangent_p.bind(*operands, *dots, options=wanting)
     # The cotangent can only scale the gradients, so they come from the same pass as the loss.
-    ones = _ones_like(operands[2])
-    losses, *gradients = pass_p.bind(*operands, ones, options=options, wanted=given)
+    losses, *gradients = pass_p.bind(*operands, _ones_like(operands[2]), options=wanting)
     terms = [_total(g * dot.astype(g.dtype), w) for g, dot in zip(gradients, dots, strict=True)]
     return _total(losses, w), sum(terms[1:], terms[0])
 
 
-@functools.partial(jax.jit, static_argnames=("options", "given"))
-def _tangent(*operands: Array, options: Options, given: Flags) -> Array:
-    """Takes the loss's operands, and then the tangents that are given."""
+@functools.partial(jax.jit, static_argnames="options")
+def _tangent(*operands: Array, options: Options) -> Array:
+    """Takes the loss's operands, and then the tangents of those in `options.wanted`."""
     primals, dots = [*operands[:4], _ones_like(operands[2])], iter(operands[4:])
-    tangents = [next(dots) if is_given else None for is_given in given]
-    losses = functools.partial(chunks.in_chunks, options=options, wanted=chunks.NONE)
+    tangents = [next(dots) if is_wanted else None for is_wanted in options.wanted]
+    losses = functools.partial(chunks.in_chunks, options=options._replace(wanted=chunks.NONE))
     return primitives.tangents_by_jax(losses, primals, tangents, [compat.typeof(operands[2])])[0]
 
 
-def _batch_tangent(
-    operands: Sequence[Array], dims: Sequence[int | None], *, options: Options, given: Flags
-) -> tuple[Array, int]:
-    arrays, axis = chunks.with_batch_axis(operands, dims, [1, 4 + given[0]][: 1 + given[1]])
-    return _tangent_p.bind(*arrays, options=options, given=given), axis
+def _batch_tangent(operands: Sequence[Array], dims: Dims, *, options: Options) -> tuple[Array, int]:
+    has_x_dot, has_w_dot, _ = options.wanted
+    arrays, axis = chunks.with_batch_axis(operands, dims, [1, 4 + has_x_dot] if has_w_dot else [1])
+    return _tangent_p.bind(*arrays, options=options), axis
 
 
 @arguments.allows_scalar_transfers
-def _transpose(
-    cotangent: Tangent, *operands: Array, options: Options, given: Flags
-) -> list[Array | None]:
+def _transpose(cotangent: Tangent, *operands: Array, options: Options) -> list[Array | None]:
     """Computes the logits again, in a second pass."""
     primals, weights = operands[:4], ad.instantiate_zeros(cotangent)
-    gradients = pass_p.bind(*primals, weights, options=options, wanted=given)[1:]
-    triples = zip(gradients, chunks.chosen(given, primals[:3]), operands[4:], strict=True)
+    gradients = pass_p.bind(*primals, weights, options=options)[1:]
+    triples = zip(gradients, chunks.chosen(options.wanted, primals[:3]), operands[4:], strict=True)
     pulled = (g.astype(x.dtype) if ad.is_undefined_primal(dot) else None for g, x, dot in triples)
     return [*(None for _ in primals), *pulled]
 
@@ -121,15 +117,9 @@ def linear_cross_entropy(
     arguments.check_implementation(implementation)
     if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
         raise ValueError(f"{_NAME}: reduction must be one of {_REDUCTIONS}; got {reduction!r}")
-    return _linear_cross_entropy(
-        arguments.array(f"{_NAME}'s x", x),
-        arguments.array(f"{_NAME}'s w", w),
-        labelling.checked_labels(_NAME, labels),
-        labelling.checked_smoothing(_NAME, smoothing),
-        labelling.checked_ignore_index(_NAME, ignore_index),
-        reduction,
-        implementation,
-    )
+    x, w = arguments.array(f"{_NAME}'s x", x), arguments.array(f"{_NAME}'s w", w)
+    targets = checked_targets(_NAME, labels, smoothing, ignore_index)
+    return _linear_cross_entropy(x, w, targets, reduction, implementation)
 
 
 def _factors(x: Array, w: Array) -> tuple[Array, Array]:
@@ -147,27 +137,19 @@ def _factors(x: Array, w: Array) -> tuple[Array, Array]:
     return x.astype(dtype), w.astype(dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6), inline=compat.INLINE_EARLY)
+@functools.partial(jax.jit, static_argnums=(3, 4), inline=compat.INLINE_EARLY)
 def _linear_cross_entropy(
-    x: Array,
-    w: Array,
-    labels: Array,
-    smoothing: Array | None,
-    ignore_index: int | None,
-    reduction: str,
-    implementation: Choice,
+    x: Array, w: Array, targets: Targets, reduction: str, implementation: Choice
 ) -> Array:
     x, w = _factors(jnp.asarray(x), jnp.asarray(w))
-    labels = jnp.asarray(labels)
-    tokens = labelling.shape_of_losses(_NAME, labels, "x", x.shape, x.shape[:-1])
+    tokens = targets.shape_of_losses("x", x.shape, x.shape[:-1])
     x = jnp.broadcast_to(x, (*tokens, x.shape[-1]))
-    labels = labelling.classified(_NAME, labels, w.shape[1], ignore_index)
-    x, amount, labels = labelling.for_each_row(x, labels, smoothing, x.ndim - 1)
-    options = Options(
-        implementation, jax.config.values["jax_default_matmul_precision"], smoothing is not None
-    )
+    labels = targets.classified(w.shape[1])
+    x, amount, labels = for_each_row(x, labels, targets.smoothing, x.ndim - 1)
+    precision = jax.config.values["jax_default_matmul_precision"]
+    options = Options(implementation, precision, smooths=targets.smoothing is not None)
     operands = compat.varying_alike(x, w, amount, labels)
     loss = _loss_p.bind(*operands, options=options, is_summed=reduction != "none")
     if reduction != "mean":
         return loss
-    return loss / jnp.maximum(jnp.sum(labels != labelling.IGNORED), 1).astype(loss.dtype)
+    return loss / jnp.maximum(jnp.sum(labels != IGNORED), 1).astype(loss.dtype)

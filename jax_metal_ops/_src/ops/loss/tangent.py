@@ -14,13 +14,13 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
 
-from jax_metal_ops._src import arguments, compat, primitives, sharding
+from jax_metal_ops._src import arguments, compat, dtypes, primitives, sharding
 from jax_metal_ops._src.numerics import fenced_sum, masked, minus_max, nan_unless, spread
-from jax_metal_ops._src.ops.fill import Field
+from jax_metal_ops._src.ops.fill import Field, Fill, fields
 from jax_metal_ops._src.primitives import Tangent
 from jax_metal_ops._src.typing import Aval, Choice, Size
 
-from .gradient import GRADIENT, from_terms
+from . import crossovers
 from .labels import IGNORED, INVALID
 
 
@@ -47,10 +47,8 @@ def live_classes(x: Array, mask: Array | None, axis: int, dtype: np.dtype) -> Ar
 
 
 def _is_label(x: Array, labels: Array, axis: int) -> Array:
-    classes = jnp.expand_dims(
-        lax.iota(labels.dtype, x.shape[axis]), [i for i in range(x.ndim) if i != axis]
-    )
-    return classes == labels
+    others = [i for i in range(x.ndim) if i != axis]
+    return jnp.expand_dims(lax.iota(labels.dtype, x.shape[axis]), others) == labels
 
 
 def _slopes(rows: Rows, axis: int) -> Array:
@@ -80,21 +78,42 @@ def _gradient_in_xla(weight: Array, *operands: Array, axis: int) -> Array:
     return (_slopes(rows, axis) * weights).astype(rows.x.dtype)
 
 
+def _from_terms(
+    x: Array, is_label: Array, row_max: Array, scale: Array, miss: Array, hit: Array
+) -> Array:
+    """Gives the scaled probabilities, less `hit` at each row's label and `miss` elsewhere."""
+    value = jnp.exp(minus_max(x, row_max)) * scale - jnp.where(is_label, hit, miss)
+    return masked(scale != 0, value).astype(x.dtype)
+
+
+class CrossEntropyGradient(Fill):
+    """The fill that writes the gradient of the loss with respect to the logits."""
+
+    is_derivative = True
+
+    def element(self, settings: fields.Reader, i: Array, dtype: np.dtype, x: Array | None) -> Array:
+        assert x is not None
+        is_label, wide = i == settings.number(), dtypes.arithmetic(dtype)
+        return _from_terms(x, is_label, *(settings.number(wide) for _ in range(4)))
+
+
+GRADIENT = CrossEntropyGradient("cross_entropy_gradient", crossovers.CROSS_ENTROPY)
+
+
 @functools.partial(jax.jit, static_argnames=("axis", "implementation"), inline=compat.INLINE_EARLY)
 def _kernel_gradient(weight: Array, *operands: Array, axis: int, implementation: Choice) -> Array:
     x, smoothing, labels, row_max, total, mask = Rows(*operands).kept(axis)
     weight = jnp.expand_dims(weight, axis)
     counts = (labels != IGNORED) & (weight != 0)
-    scale = nan_unless(
-        ~counts | (labels != INVALID), masked(counts, weight / masked(counts, total, 1))
-    )
+    is_valid = ~counts | (labels != INVALID)
+    scale = nan_unless(is_valid, masked(counts, weight / masked(counts, total, 1)))
     miss = masked(mask, weight * (smoothing / live_classes(x, mask, axis, row_max.dtype)))
     terms = [row_max, scale, miss, miss + weight * (1 - smoothing)]
     if axis != x.ndim - 1 or mask is not None:
         # The kernel takes its settings a row at a time.
         is_label = _is_label(x, labels, axis)
         is_label = is_label if mask is None else sharding.sharded_as(is_label, compat.typeof(x))
-        return from_terms(masked(mask, x, -np.inf), is_label, *terms)
+        return _from_terms(masked(mask, x, -np.inf), is_label, *terms)
     settings: list[Field] = [0, labels, *terms]
     return GRADIENT.run(x.shape, x.dtype, settings, implementation, x=x, counted_from=axis)
 

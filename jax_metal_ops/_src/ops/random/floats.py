@@ -1,7 +1,6 @@
-"""The ops behind `uniform` and `normal`. They give the same bits as `jax.random`."""
+"""The ops behind `uniform` and `normal`. They draw the same random bits as `jax.random`."""
 
 import abc
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +9,8 @@ from jax import Array, lax
 
 from jax_metal_ops._src import arguments, compat, dtypes, sharding
 from jax_metal_ops._src.numerics import widened
-from jax_metal_ops._src.ops.fill import Fill, fields
-from jax_metal_ops._src.typing import ArrayLike, Choice, DTypeLike, Shape, Size
+from jax_metal_ops._src.ops.fill import Fill, Output, fields
+from jax_metal_ops._src.typing import ArrayLike
 
 from . import crossovers, draws, keys
 
@@ -23,17 +22,14 @@ def unusual_mode(mode: str | None) -> str | None:
 
 
 class FloatDraw(Fill):
-    """A draw of floats has two parameters, `a` and `b`, and may round to whole numbers."""
+    """A draw of floats has two parameters, `a` and `b`, and rounds to integers if `whole`."""
 
     @abc.abstractmethod
     def parameter_dtype(self, dtype: np.dtype) -> np.dtype:
-        """Gives the dtype of `a` and `b` for a draw of `dtype`, or raises if it cannot draw
-        that."""
+        """Gives the dtype of `a` and `b` for a draw of `dtype`. Raises if there is no such draw."""
 
     @abc.abstractmethod
-    def jax_function(
-        self, key: Array, shape: Shape, dtype: np.dtype, a: Array, b: Array, mode: str | None
-    ) -> Array:
+    def by_jax(self, key: Array, a: Array, b: Array, output: Output, mode: str | None) -> Array:
         """Makes the same draw with `jax.random`."""
 
     @abc.abstractmethod
@@ -50,28 +46,26 @@ class FloatDraw(Fill):
         key: ArrayLike,
         a: ArrayLike,
         b: ArrayLike,
-        shape: Shape | Size,
-        dtype: DTypeLike | None,
+        output: Output,
         whole: bool,
-        implementation: Choice,
         out_sharding: sharding.OutSharding = None,
         mode: str | None = None,
     ) -> Array:
-        arguments.check_implementation(implementation)
-        key, dtype = keys.typed(self.name, key), arguments.static_dtype(dtype, float)
-        work = self.parameter_dtype(dtype)
+        key, work = keys.typed(self.name, key), self.parameter_dtype(output.dtype)
         a, b = (arguments.array(self.name, x) for x in (a, b))
         # A tracer is converted later: JAX cannot transpose that here if `out_sharding` is explicit.
         a, b = (x if arguments.is_traced(x) else lax.convert_element_type(x, work) for x in (a, b))
-        static = arguments.static_shape(shape), dtype, bool(whole), mode, implementation
+        static = output, bool(whole), mode
         return sharding.make_placed(self._draw, (key, a, b), static, out_sharding=out_sharding)
 
-    def _draw(self, key: Array, a: Array, b: Array, *static: Any) -> Array:
-        shape, dtype, whole, mode, implementation = static
+    def _draw(
+        self, key: Array, a: Array, b: Array, output: Output, whole: bool, mode: str | None
+    ) -> Array:
+        shape, dtype, implementation = output
         a, b = (lax.convert_element_type(x, self.parameter_dtype(dtype)) for x in (a, b))
 
         def plain(key: Array, a: Array, b: Array) -> Array:
-            values = self.jax_function(key, shape, dtype, a, b, mode)
+            values = self.by_jax(key, a, b, output, mode)
             return jnp.round(values) if whole else values
 
         def kernel(key: Array, a: Array, b: Array) -> Array:
@@ -98,10 +92,8 @@ class Uniform(FloatDraw):
             raise ValueError(f"dtype argument to `uniform` must be a float dtype, got {dtype}")
         return dtype
 
-    def jax_function(
-        self, key: Array, shape: Shape, dtype: np.dtype, a: Array, b: Array, mode: str | None
-    ) -> Array:
-        return jax.random.uniform(key, shape, dtype, a, b)
+    def by_jax(self, key: Array, a: Array, b: Array, output: Output, mode: str | None) -> Array:
+        return jax.random.uniform(key, output.shape, output.dtype, a, b)
 
     def own_fields(self, a: Array, b: Array, whole: bool) -> list[fields.Field]:
         low, high = widened(a), widened(b)
@@ -122,13 +114,11 @@ class Normal(FloatDraw):
             )
         return dtypes.arithmetic(dtype)
 
-    def jax_function(
-        self, key: Array, shape: Shape, dtype: np.dtype, a: Array, b: Array, mode: str | None
-    ) -> Array:
+    def by_jax(self, key: Array, a: Array, b: Array, output: Output, mode: str | None) -> Array:
         if mode is None and compat.default_normal_mode() != "low":
             mode = "low"  # This is the kernels' mode, which is not JAX's default here.
-        normal = compat.with_options(jax.random.normal, mode=mode)
-        return (normal(key, shape, dtype).astype(b.dtype) * b + a).astype(dtype)
+        z = compat.with_options(jax.random.normal, mode=mode)(key, output.shape, output.dtype)
+        return (z.astype(b.dtype) * b + a).astype(output.dtype)
 
     def own_fields(self, a: Array, b: Array, whole: bool) -> list[fields.Field]:
         return [a, b, whole, compat.has_accurate_erf_inv()]

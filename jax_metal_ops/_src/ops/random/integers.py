@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src import arguments, compat, dispatch, dtypes, sharding
-from jax_metal_ops._src.ops.fill import Fill, FillParams, Operands, fields, first_line_axis
+from jax_metal_ops._src import arguments, compat, dispatch, dtypes
+from jax_metal_ops._src.ops.fill import Fill, FillParams, Operands, Output, fields, first_line_axis
 from jax_metal_ops._src.primitives import Candidates, bind
-from jax_metal_ops._src.typing import ArrayLike, Aval, Choice, DTypeLike, Shape, Size
+from jax_metal_ops._src.sharding import OutSharding, make_placed
+from jax_metal_ops._src.typing import ArrayLike, Aval
 
 from . import crossovers, draws, keys
 
@@ -61,21 +62,12 @@ def _integers(value: ArrayLike) -> Array:
 
 
 def randint(
-    key: ArrayLike,
-    shape: Shape | Size,
-    minval: ArrayLike,
-    maxval: ArrayLike,
-    dtype: DTypeLike | None,
-    implementation: Choice,
-    out_sharding: sharding.OutSharding = None,
+    key: ArrayLike, minval: ArrayLike, maxval: ArrayLike, output: Output, out_sharding: OutSharding
 ) -> Array:
-    arguments.check_implementation(implementation)
-    key, dtype = keys.typed("randint", key), arguments.static_dtype(dtype, int)
-    if not jnp.issubdtype(dtype, jnp.integer):
-        raise TypeError(f"randint only accepts integer dtypes, got {dtype}")
-    bounds = _integers(minval), _integers(maxval)
-    static = arguments.static_shape(shape), dtype, implementation
-    return sharding.make_placed(_randint, (key, *bounds), static, out_sharding=out_sharding)
+    if not jnp.issubdtype(output.dtype, jnp.integer):
+        raise TypeError(f"randint only accepts integer dtypes, got {output.dtype}")
+    operands = keys.typed("randint", key), _integers(minval), _integers(maxval)
+    return make_placed(_randint, operands, (output,), out_sharding=out_sharding)
 
 
 def _saturate(x: Array, dtype: np.dtype) -> Array:
@@ -97,9 +89,8 @@ def _range_fields(minval: Array, maxval: Array, dtype: np.dtype) -> list[fields.
     return [least, span, root * root % jnp.maximum(span, 1), 2**info.bits - 1]
 
 
-def _randint(
-    key: Array, minval: Array, maxval: Array, shape: Shape, dtype: np.dtype, implementation: Choice
-) -> Array:
+def _randint(key: Array, minval: Array, maxval: Array, output: Output) -> Array:
+    shape, dtype, implementation = output
     draws.check_broadcast("randint", shape, minval, maxval)
     info, drawn = jnp.iinfo(dtype), dtype
     if info.bits < (32 if compat.RANDINT_DRAWS_32_BITS else 8):
@@ -118,6 +109,5 @@ def _randint(
         settings = [0, *map(keys.words, jax.random.split(key)), *_range_fields(*bounds, drawn)]
         return op.run(shape, stored, settings, implementation)
 
-    return draws.draw(
-        "randint", plain, kernel, key, (minval, maxval), drawn, implementation
-    ).astype(dtype)
+    values = draws.draw("randint", plain, kernel, key, (minval, maxval), drawn, implementation)
+    return values.astype(dtype)

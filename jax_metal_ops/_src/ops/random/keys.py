@@ -56,9 +56,7 @@ def bits(key: Words, index: Array, width: int) -> Array:
     """Draws 32 or 64 bits for each 64-bit index."""
     counts = (index >> 32).astype(np.uint32), index.astype(np.uint32)
     first, second = threefry2x32_p.bind(*key, *counts)
-    if width == 64:
-        return fields.number((second, first))
-    return first ^ second
+    return fields.number((second, first)) if width == 64 else first ^ second
 
 
 def unit(key: Words, index: Array, dtype: np.dtype) -> Array:
@@ -67,6 +65,5 @@ def unit(key: Words, index: Array, dtype: np.dtype) -> Array:
     used = 8 if info.nmant < 8 else info.bits
     drawn = bits(key, index, max(used, 32)).astype(f"u{used // 8}").astype(dtypes.unsigned(dtype))
     one = np.ones((), dtype)
-    return (
-        lax.bitcast_convert_type(drawn >> (used - info.nmant) | one.view(drawn.dtype), dtype) - one
-    )
+    from_one_to_two = drawn >> (used - info.nmant) | one.view(drawn.dtype)
+    return lax.bitcast_convert_type(from_one_to_two, dtype) - one

@@ -1,8 +1,8 @@
 """Draws distinct random values, for `random.unique`.
 
 The values of a dtype are numbered in order, and a value's number is its rank. We draw ranks, sort
-them, push apart those that collide, and shuffle the result. So floats are spread evenly by size,
-and no draw is ever repeated.
+them, push apart those that collide, and shuffle the result. Floats are drawn evenly by value, not
+by rank. A collision never needs a second draw, so the program has no loop.
 """
 
 import functools
@@ -15,7 +15,8 @@ import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src import arguments, dtypes
-from jax_metal_ops._src.typing import ArrayLike, Choice, DTypeLike, Shape, Size
+from jax_metal_ops._src.ops.fill import Output
+from jax_metal_ops._src.typing import ArrayLike, Choice, Shape
 
 from . import keys
 from .floats import UNIFORM
@@ -88,17 +89,9 @@ def _bound(name: str, value: ArrayLike) -> float:
     return number
 
 
-def unique(
-    key: ArrayLike,
-    shape: Shape | Size,
-    dtype: DTypeLike | None,
-    minval: ArrayLike,
-    maxval: ArrayLike,
-    implementation: Choice,
-) -> Array:
-    arguments.check_implementation(implementation)
-    key, shape = keys.typed("unique", key), arguments.static_shape(shape)
-    dtype = arguments.static_dtype(dtype, float)
+def unique(key: ArrayLike, minval: ArrayLike, maxval: ArrayLike, output: Output) -> Array:
+    key = keys.typed("unique", key)
+    shape, dtype, implementation = output
     if dtypes.is_complex(dtype) or (dtypes.is_float(dtype) and dtype.itemsize < 2):
         raise TypeError(f"unique does not accept dtype {dtype}")
     wanted = math.prod(shape)
@@ -116,16 +109,16 @@ def _candidates(key: Array, count: int, ranks: _Ranks, implementation: Choice) -
     offset = dtypes.unsigned(ranks.signed)
     if not dtypes.is_float(ranks.dtype):
         end = np.array(min(ranks.size, np.iinfo(offset).max), offset)
-        return randint(key, (count,), offset.type(0), end, offset, implementation)
+        return randint(key, offset.type(0), end, Output((count,), offset, implementation), None)
     wide = dtypes.arithmetic(ranks.dtype)
     low, high = ranks.values(jnp.asarray(np.array([0, ranks.size - 1], offset))).astype(wide)
-    u = UNIFORM.apply(key, 0, 1, (count,), wide, False, implementation)
+    u = UNIFORM.apply(key, 0, 1, Output((count,), wide, implementation), whole=False)
     # This avoids the difference of the bounds, which could overflow.
     return ranks.of_floats((low * (1 - u) + high * u).astype(ranks.dtype))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
-def _unique(key: Array, shape: tuple[int, ...], ranks: _Ranks, implementation: Choice) -> Array:
+def _unique(key: Array, shape: Shape, ranks: _Ranks, implementation: Choice) -> Array:
     count, offset = math.prod(shape), dtypes.unsigned(ranks.signed)
     choice_key, *order_keys = jax.random.split(key, 3)
     if not dtypes.is_float(ranks.dtype) and ranks.size < _SPARSE * count:
@@ -137,8 +130,7 @@ def _unique(key: Array, shape: tuple[int, ...], ranks: _Ranks, implementation: C
         lead = jnp.minimum(jnp.maximum(drawn, place) - place, offset.type(ranks.size - count))
         offsets = lax.cummax(lead) + place
     # The shuffle sorts by two random keys, so that hardly any pair ties and stays in order.
-    order = [
-        randint(key, offsets.shape, 0, 2**31 - 1, np.int32, implementation) for key in order_keys
-    ]
+    one_each = Output(offsets.shape, np.dtype(np.int32), implementation)
+    order = [randint(key, 0, 2**31 - 1, one_each, None) for key in order_keys]
     shuffled = lax.sort((*order, offsets), num_keys=2)[-1]
     return ranks.values(shuffled[:count]).reshape(shape)

@@ -127,7 +127,7 @@ def test_bench_times_metal_against_the_cpu():
 
     found = {"sum": 4096}
     results = dict(platform="cpu", bandwidth=bandwidth, rows=[row], crossover_bytes=found)
-    assert "export JAX_METAL_OPS_METAL_MIN_BYTES=sum=4096," in report._table(results)
+    assert "export JAX_METAL_OPS_METAL_MIN_BYTES=mean=4096,sum=4096" in report._table(results)
 
 
 def test_tune_times_metal_and_gives_its_sizes_as_the_handler_counts_them(monkeypatch):

@@ -8,71 +8,17 @@ default of None, each call uses a kernel where that is expected to be faster, an
 elsewhere. `explain` tells you which of the two a call would use, and why.
 """
 
-from jax_metal_ops import random
+from jax_metal_ops import fill, nn, random, reductions
 from jax_metal_ops._src.backends import export_checks, implementations
 from jax_metal_ops._src.dispatch import settings as _settings
 from jax_metal_ops._src.tools.explain import explain
-from jax_metal_ops.fill import full, ones, sequence, sparsify, trig, zeros
-from jax_metal_ops.nn import (
-    cross_entropy,
-    dot_product_attention,
-    flax_attention,
-    linear_cross_entropy,
-    log_softmax,
-    logsumexp,
-    sample,
-    softmax,
-)
-from jax_metal_ops.reductions import (
-    all,
-    any,
-    argmax,
-    argmin,
-    max,
-    max_with_index,
-    mean,
-    min,
-    min_with_index,
-    prod,
-    std,
-    sum,
-    top_k,
-    var,
-)
+from jax_metal_ops.fill import *  # noqa: F403
+from jax_metal_ops.nn import *  # noqa: F403
+from jax_metal_ops.reductions import *  # noqa: F403
+
+__all__ = ["explain", "export_checks", "implementations", "random"]
+__all__ += fill.__all__
+__all__ += nn.__all__
+__all__ += reductions.__all__
 
 _settings.give_metal_sizes_to_handlers()  # It needs every family of ops to be imported.
-
-__all__ = [
-    "all",
-    "any",
-    "argmax",
-    "argmin",
-    "cross_entropy",
-    "dot_product_attention",
-    "explain",
-    "export_checks",
-    "flax_attention",
-    "full",
-    "implementations",
-    "linear_cross_entropy",
-    "log_softmax",
-    "logsumexp",
-    "max",
-    "max_with_index",
-    "mean",
-    "min",
-    "min_with_index",
-    "ones",
-    "prod",
-    "random",
-    "sample",
-    "sequence",
-    "softmax",
-    "sparsify",
-    "std",
-    "sum",
-    "top_k",
-    "trig",
-    "var",
-    "zeros",
-]

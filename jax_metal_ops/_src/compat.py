@@ -16,7 +16,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import batching, mlir
 from jax.sharding import NamedSharding
 
-from jax_metal_ops._src.typing import Aval
+from jax_metal_ops._src.typing import Aval, Context, Dims
 
 SpecEntry = str | tuple[str, ...] | None  # The axes of a mesh that one array axis is split over.
 Arrays = TypeVar("Arrays")
@@ -78,20 +78,20 @@ enable_x64 = _first("jax.enable_x64", "jax.experimental.enable_x64")
 typeof: Callable[[object], Aval] = _first("jax.typeof", "jax.core.get_aval")
 
 
-def operand_types(ctx: mlir.LoweringRuleContext) -> list[Aval]:
+def operand_types(ctx: Context) -> list[Aval]:
     return cast(list[Aval], list(ctx.avals_in))
 
 
-def result_types(ctx: mlir.LoweringRuleContext) -> list[Aval]:
+def result_types(ctx: Context) -> list[Aval]:
     return cast(list[Aval], list(ctx.avals_out))
 
 
-def is_exported(ctx: mlir.LoweringRuleContext) -> bool:
+def is_exported(ctx: Context) -> bool:
     """Tells whether the program is for `jax.export`, and so may run elsewhere or inside another."""
     return ctx.module_context.lowering_parameters.for_export
 
 
-def platforms_of(ctx: mlir.LoweringRuleContext) -> tuple[str, ...]:
+def platforms_of(ctx: Context) -> tuple[str, ...]:
     """Lists the platforms that an op is lowered for. Only an exported program has several."""
     if getattr(ctx.jaxpr_eqn_ctx, "compute_type", None) == "device_host":
         return ("cpu",)
@@ -111,9 +111,7 @@ def register_uncached_lowering(primitive: Primitive, rule: Callable[..., object]
 def register_batching(primitive: Primitive, rule: Callable[..., object]) -> None:
     """Registers `rule(operands, dims, **params)`. It is called only if vmap maps some operand."""
 
-    def batch(
-        _: object, operands: Sequence[Array], dims: Sequence[int | None], **params: Any
-    ) -> Any:
+    def batch(_: object, operands: Sequence[Array], dims: Dims, **params: Any) -> Any:
         if any(dim is not None for dim in dims):
             return rule(operands, dims, **params)
         results = primitive.bind(*operands, **params)
@@ -135,7 +133,7 @@ def register_for_shard_map(primitive: Primitive) -> None:
         rules.register_standard_rewrite(primitive)
 
 
-def with_long_sizes(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+def with_long_sizes(ctx: Context) -> Context:
     """Adapts a context for lowering with x64 on, where JAX takes symbolic sizes to have 64 bits."""
     if not ctx.dim_var_values:
         return ctx

@@ -14,8 +14,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jax_metal_ops._src import compat
-
-Context = mlir.LoweringRuleContext
+from jax_metal_ops._src.typing import Context, Value
 
 # An exported program can be inlined into another, so its arguments may not be in memory.
 _ARGUMENT, _EXPORTED_ARGUMENT = "argument", "argument of an exported program"
@@ -79,24 +78,24 @@ def _producer(ctx: Context, value: Any, through: tuple[str, ...] = ()) -> str | 
             return _name(operation)
 
 
-def is_materialized(ctx: Context, value: ir.Value) -> bool:
+def is_materialized(ctx: Context, value: Value) -> bool:
     """Tells whether XLA cannot compute a value again: it is an argument, or our kernel's result."""
     return _producer(ctx, value) in (_ARGUMENT, _OUR_KERNEL)
 
 
-def may_be_product(ctx: Context, value: ir.Value) -> bool:
+def may_be_product(ctx: Context, value: Value) -> bool:
     """A value is sure not to end in a multiplication if it is materialized, or a cast of such."""
     return _producer(ctx, value, ("convert", "reduce_precision")) not in (_ARGUMENT, _OUR_KERNEL)
 
 
-def is_in_memory(ctx: Context, value: ir.Value) -> bool:
+def is_in_memory(ctx: Context, value: Value) -> bool:
     """Guesses whether XLA would store a value anyway, and not fuse it into the op that reads it."""
     if _producer(ctx, value) == "reduce_precision":  # This may be the fence after a sum.
         return _producer(ctx, value, ("reduce_precision",)) == "reduce"
     return _producer(ctx, value) in _STORED
 
 
-def is_concatenated(ctx: Context, value: ir.Value) -> bool:
+def is_concatenated(ctx: Context, value: Value) -> bool:
     return _producer(ctx, value) == "concatenate"
 
 

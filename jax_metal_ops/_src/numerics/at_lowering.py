@@ -10,13 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
-from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jax_metal_ops._src import compat, primitives
-from jax_metal_ops._src.typing import Aval
+from jax_metal_ops._src.typing import Aval, Context, Value
 
-Question = Callable[[mlir.LoweringRuleContext, ir.Value], bool]
+Question = Callable[[Context, Value], bool]
 
 
 def when_lowered(question: Question, x: Array) -> Array:
@@ -24,7 +23,7 @@ def when_lowered(question: Question, x: Array) -> Array:
     return _question_p.bind(lax.stop_gradient(x), question=question)
 
 
-def is_on_cuda(ctx: mlir.LoweringRuleContext, _: ir.Value) -> bool:
+def is_on_cuda(ctx: Context, _: Value) -> bool:
     return compat.platforms_of(ctx) == ("cuda",)
 
 

@@ -5,17 +5,15 @@ copies would then disagree with each other, and with what a kernel found in the 
 guards here prevent that. They are dropped only for an operand that XLA cannot compute again.
 """
 
-from collections.abc import Sequence
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.mlir import ir
 from jax.interpreters import ad, mlir
 
 from jax_metal_ops._src import primitives
 from jax_metal_ops._src.dispatch import producers
 from jax_metal_ops._src.dtypes import is_float
+from jax_metal_ops._src.typing import Context, Value, Values
 
 from .at_lowering import is_on_cuda, when_lowered
 
@@ -25,7 +23,7 @@ def widened(x: Array) -> Array:
     return _widen_p.bind(x) if x.dtype.itemsize < 4 and is_float(x.dtype) else x
 
 
-def _may_fuse_product(ctx: mlir.LoweringRuleContext, operand: ir.Value) -> bool:
+def _may_fuse_product(ctx: Context, operand: Value) -> bool:
     return not is_on_cuda(ctx, operand) and producers.may_be_product(ctx, operand)
 
 
@@ -49,7 +47,7 @@ def _rounded(x: Array) -> Array:
     return lax.reduce_precision(_cast(x), 8, jnp.finfo(x.dtype).nmant)
 
 
-def _lower_widening(ctx: mlir.LoweringRuleContext, operand: ir.Value) -> Sequence[ir.Value]:
+def _lower_widening(ctx: Context, operand: Value) -> Values:
     widen = _cast if producers.is_materialized(ctx, operand) else _rounded
     return mlir.lower_fun(widen, False)(ctx, operand)
 

@@ -13,10 +13,10 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.mlir import ir
 from jax.interpreters import ad, mlir
 
 from jax_metal_ops._src import compat, primitives
+from jax_metal_ops._src.typing import Context, Tangent, Value, Values
 
 
 def fenced(sums: Array) -> Array:
@@ -48,9 +48,7 @@ def _to_own_precision(x: Array) -> Array:
     return lax.reduce_precision(x, info.nexp, info.nmant)
 
 
-def _lower(
-    ctx: mlir.LoweringRuleContext, operand: ir.Value, *, follows_sum: bool
-) -> Sequence[ir.Value]:
+def _lower(ctx: Context, operand: Value, *, follows_sum: bool) -> Values:
     """An exported program always gets the fence, since it may run on any version of jax."""
     is_at_risk = follows_sum and "cpu" in compat.platforms_of(ctx)
     is_at_risk &= compat.MISCOMPILES_SUMS.hold or compat.is_exported(ctx)
@@ -59,9 +57,7 @@ def _lower(
     return mlir.lower_fun(_to_own_precision, False)(ctx, operand)
 
 
-def _transpose(
-    cotangent: primitives.Tangent, _: object, *, follows_sum: bool
-) -> list[primitives.Tangent]:
+def _transpose(cotangent: Tangent, _: object, *, follows_sum: bool) -> list[Tangent]:
     if isinstance(cotangent, ad.Zero):
         return [cotangent]
     return [_fence(cotangent, follows_sum=not follows_sum)]

@@ -11,6 +11,6 @@ from .derivatives import (
 )
 from .equation import operand_names
 from .hand_over import handed_over, without_kernel
-from .op import DEFINED, Candidates, LineParams, Op, Params, Tangent
+from .op import DEFINED, Candidates, LineParams, Op, Params
 from .operands import batched_like_operands
 from .primitive import bind

@@ -1,18 +1,15 @@
 """Emits the custom calls that docs/ffi.md defines."""
 
 import math
-from collections.abc import Sequence
 from typing import cast
 
 import _jax_metal_ops as native
 import jax
 import numpy as np
-from jax.extend.mlir import ir
-from jax.interpreters import mlir
 
 from jax_metal_ops._src import arguments, compat, sharding
 from jax_metal_ops._src.backends import CustomCall
-from jax_metal_ops._src.typing import Aval, Shape
+from jax_metal_ops._src.typing import Aval, Context, Shape, Values
 
 from .equation import Equation
 
@@ -20,7 +17,7 @@ from .equation import Equation
 _SYMBOLIC_WORKSPACE_BYTES = 1 << 20
 
 
-def described(ctx: mlir.LoweringRuleContext, eqn: Equation) -> CustomCall:
+def described(ctx: Context, eqn: Equation) -> CustomCall:
     """Describes a call that has static sizes, so that the extension can plan or measure it."""
     types = compat.operand_types(ctx), compat.result_types(ctx)
     operands, results = ([(x.dtype.name, x.shape) for x in avals] for avals in types)
@@ -28,7 +25,7 @@ def described(ctx: mlir.LoweringRuleContext, eqn: Equation) -> CustomCall:
     return CustomCall(eqn.op.target, operands, results, plain)
 
 
-def _cuda_workspace_bytes(ctx: mlir.LoweringRuleContext, eqn: Equation) -> int:
+def _cuda_workspace_bytes(ctx: Context, eqn: Equation) -> int:
     avals = *compat.operand_types(ctx), *compat.result_types(ctx)
     if not all(arguments.is_static(aval.shape) for aval in avals):
         return _SYMBOLIC_WORKSPACE_BYTES
@@ -39,10 +36,10 @@ def emit(
     eqn: Equation,
     implementation: str,
     overwrites: bool,
-    ctx: mlir.LoweringRuleContext,
-    operands: Sequence[ir.Value],
+    ctx: Context,
+    operands: Values,
     batch: Shape,
-) -> Sequence[ir.Value]:
+) -> Values:
     """Emits a call to our kernels. `batch` is the shape of the leading axes that XLA may split."""
     size = _cuda_workspace_bytes(ctx, eqn) if implementation == "cuda" else 0
     # The workspace has the batch axes too, so that it is sharded with the other arrays.
@@ -56,4 +53,4 @@ def emit(
     # Where we chose Metal and the caller did not, "auto" lets the CPU take over if Metal fails.
     may_fall_back = implementation == "metal" and eqn.params.implementation is None
     attributes = eqn.attributes("auto" if may_fall_back else implementation)
-    return cast(Sequence[ir.Value], rule(ctx, *operands, **attributes))[:-1]
+    return cast(Values, rule(ctx, *operands, **attributes))[:-1]

@@ -10,10 +10,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from jax_metal_ops._src import arguments, compat, sharding
-from jax_metal_ops._src.typing import Aval
+from jax_metal_ops._src.typing import Aval, Dims, Tangent, Tangents
 
 from .auxiliary import define_primitive, first_operand
-from .op import Tangent
 
 Optionals = Sequence[Array | None]
 # It takes the operands and their tangents, with None for a zero, and gives the result's tangent.
@@ -62,7 +61,7 @@ def differentiate_as_written(primitive: Primitive, function: Callable[..., objec
     """Gives a primitive the tangent of `function`, which computes the same thing in plain JAX."""
 
     @arguments.allows_scalar_transfers
-    def jvp(primals: Sequence[Array], tangents: Sequence[Tangent], **params: object) -> object:
+    def jvp(primals: Sequence[Array], tangents: Tangents, **params: object) -> object:
         results, tree = jax.tree.flatten(primitive.bind(*primals, **params))
         plain = functools.partial(function, **params)
         types = [compat.typeof(result) for result in results]
@@ -105,7 +104,7 @@ def differentiated_as(
 
 @arguments.allows_scalar_transfers
 def _with_tangent_jvp(
-    primals: Sequence[Array], tangents: Sequence[Tangent], *, rule: TangentRule
+    primals: Sequence[Array], tangents: Tangents, *, rule: TangentRule
 ) -> tuple[Array, Tangent]:
     result, dots = _with_tangent_p.bind(*primals, rule=rule), list(map(nonzero, tangents[1:]))
     if all(dot is None for dot in dots):
@@ -114,7 +113,7 @@ def _with_tangent_jvp(
 
 
 def _with_tangent_batch(
-    arrays: Sequence[Array], dims: Sequence[int | None], *, rule: TangentRule
+    arrays: Sequence[Array], dims: Dims, *, rule: TangentRule
 ) -> tuple[Array, int]:
     result, *_ = sharding.all_mapped(arrays, dims)
     axes, size = list(dims[1:]), result.shape[0]

@@ -7,14 +7,12 @@ carries the reason to the lowering, where the other decisions are recorded.
 from collections.abc import Callable
 
 from jax import Array
-from jax.extend.mlir import ir
-from jax.interpreters import ad, mlir
+from jax.interpreters import ad
 
 from jax_metal_ops._src import backends, compat, dispatch
-from jax_metal_ops._src.typing import Choice
+from jax_metal_ops._src.typing import Choice, Context, Tangent, Value, Values
 
 from .auxiliary import identity_primitive
-from .op import Tangent
 
 
 def without_kernel(
@@ -37,7 +35,7 @@ def _marked(x: Array, **fields: object) -> Array:
     return x if is_partial else _marker_p.bind(x, **fields)
 
 
-def _lower(ctx: mlir.LoweringRuleContext, result: ir.Value, **fields: object) -> list[ir.Value]:
+def _lower(ctx: Context, result: Value, **fields: object) -> Values:
     dispatch.record(main=compat.operand_types(ctx)[0], **fields)
     return [result]
 

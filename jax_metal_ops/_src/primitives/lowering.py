@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 
 import jax
 from jax import Array
-from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jax_metal_ops._src import compat, dispatch, sharding
 from jax_metal_ops._src.dispatch import producers
-from jax_metal_ops._src.typing import Aval
+from jax_metal_ops._src.typing import Aval, Context, Value, Values
 
 from . import axes, custom_call
 from .equation import Equation, Neighbours
@@ -20,7 +19,7 @@ from .equation import Equation, Neighbours
 class _Lowering:
     """Holds what is known about one call while it is lowered."""
 
-    def __init__(self, ctx: mlir.LoweringRuleContext, values: Sequence[ir.Value], eqn: Equation):
+    def __init__(self, ctx: Context, values: Values, eqn: Equation):
         self.ctx, self.values, self.eqn, self.op = ctx, values, eqn, eqn.op
         self.inputs, self.outputs = compat.operand_types(ctx), compat.result_types(ctx)
         self.avals = [*self.inputs, *self.outputs]
@@ -56,7 +55,7 @@ class _Lowering:
             custom_call=functools.partial(custom_call.described, ctx, self.eqn),
         )
 
-    def lower(self) -> Sequence[ir.Value]:
+    def lower(self) -> Values:
         ctx, op, params = self.ctx, self.op, self.eqn.params
         by_shard = sharding.lowering_by_shard(ctx, self.shardable_call)
         request = self.request(can_run_by_shard=by_shard is not None)
@@ -77,7 +76,7 @@ class _Lowering:
         emit = functools.partial(custom_call.emit, self.eqn, str(name), overwrites)
         return sharding.over_batch_axes(ctx, self.values, self.core_axes, self.are_summed, emit)
 
-    def through(self, form: Callable[..., Sequence[Array]], name: str | None) -> Sequence[ir.Value]:
+    def through(self, form: Callable[..., Sequence[Array]], name: str | None) -> Values:
         """Lowers a form that is written in JAX, for the implementation of that name."""
 
         def compute(*arrays: Array) -> Sequence[Array]:
@@ -121,5 +120,5 @@ class _Lowering:
         )
 
 
-def lower(ctx: mlir.LoweringRuleContext, *values: ir.Value, eqn: Equation) -> Sequence[ir.Value]:
+def lower(ctx: Context, *values: Value, eqn: Equation) -> Values:
     return sharding.pinned(ctx, _Lowering(ctx, values, eqn).lower())

@@ -2,18 +2,15 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Generic, Self, TypeVar, dataclass_transform
 
 import numpy as np
 from jax import Array
-from jax.interpreters import ad
 
 from jax_metal_ops._src import dispatch
 from jax_metal_ops._src.sharding import Shard
-from jax_metal_ops._src.typing import Aval, Axes, Choice, Shape, Size
-
-Tangent = Array | ad.Zero
+from jax_metal_ops._src.typing import Aval, Axes, Choice, Dots, Jvp, Linear, Shape, Size, Tangents
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -139,18 +136,14 @@ class Op(abc.ABC, Generic[Arrays, Types, P]):
         """Computes one device's results, when devices split an axis that the op works along."""
         raise NotImplementedError(f"{self} has no merge across shards")
 
-    def jvp(
-        self, x: Arrays, dots: Mapping[str, Array], params: P
-    ) -> tuple[Sequence[Array], Sequence[Array]]:
+    def jvp(self, x: Arrays, dots: Dots, params: P) -> Jvp:
         """Gives the results and their tangents. Any tangents that it leaves off the end are zero.
 
         `dots` holds the operands' tangents that are not zero, by name. There is at least one.
         """
         raise NotImplementedError(f"{self} has no derivative")
 
-    def transpose(
-        self, cotangents: Sequence[Tangent], x: Arrays, linear: Mapping[str, Aval], params: P
-    ) -> Mapping[str, Array]:
+    def transpose(self, cotangents: Tangents, x: Arrays, linear: Linear, params: P) -> Dots:
         """Gives the cotangents of the operands named in `linear`, whose values are not in `x`."""
         raise NotImplementedError(f"{self} has no transpose; use jax.vjp")
 

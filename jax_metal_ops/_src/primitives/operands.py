@@ -6,12 +6,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_metal_ops._src import compat, sharding
+from jax_metal_ops._src.typing import Dims
 
 from . import axes
 from .equation import Equation
 from .op import SomeOp
-
-Dims = Sequence[int | None]
 
 
 def sharded_together(eqn: Equation, arrays: Sequence[Array]) -> Sequence[Array]:

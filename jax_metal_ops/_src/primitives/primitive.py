@@ -12,12 +12,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from jax_metal_ops._src import backends, compat
-from jax_metal_ops._src.typing import Aval
+from jax_metal_ops._src.typing import Aval, Dims, Tangent, Tangents
 
 from . import lowering, operands
 from .derivatives import nonzero, zero_tangent
 from .equation import Equation
-from .op import Arrays, Op, P, Tangent, Types
+from .op import Arrays, Op, P, Types
 
 # This happens at import, so that an exported program finds its targets.
 if _reason := backends.register():
@@ -52,9 +52,7 @@ def _evaluate(*arrays: Array, eqn: Equation) -> list[Array]:
     return results
 
 
-def _batch(
-    arrays: Sequence[Array], dims: operands.Dims, *, eqn: Equation
-) -> tuple[list[Array], list[int]]:
+def _batch(arrays: Sequence[Array], dims: Dims, *, eqn: Equation) -> tuple[list[Array], list[int]]:
     size = next(x.shape[d] for x, d in zip(arrays, dims, strict=True) if d is not None)
     arrays, dim, _ = operands.with_batch_axis(eqn.patterns(), eqn.axes or (), arrays, dims)
     x, params = eqn.operands(arrays), eqn.params.batched(dim, size)
@@ -65,7 +63,7 @@ def _batch(
 
 
 def _jvp(
-    primals: Sequence[Array], tangents: Sequence[Tangent], *, eqn: Equation
+    primals: Sequence[Array], tangents: Tangents, *, eqn: Equation
 ) -> tuple[Sequence[Array], list[Tangent]]:
     x = eqn.operands(primals)
     named = zip(eqn.names, map(nonzero, tangents), strict=True)
@@ -75,7 +73,7 @@ def _jvp(
 
 
 def _transpose(
-    cotangents: Sequence[Tangent], *arrays: Array | ad.UndefinedPrimal, eqn: Equation
+    cotangents: Tangents, *arrays: Array | ad.UndefinedPrimal, eqn: Equation
 ) -> list[Array | None]:
     named = zip(eqn.names, arrays, strict=True)
     linear = {name: x.aval for name, x in named if isinstance(x, ad.UndefinedPrimal)}

@@ -14,12 +14,9 @@ from jax.interpreters import mlir
 
 from jax_metal_ops._src import compat
 from jax_metal_ops._src.arguments import is_static
-from jax_metal_ops._src.typing import Aval, Shape
+from jax_metal_ops._src.typing import Aval, Context, Shape, Value, Values
 
 from .context import may_be_partitioned
-
-Context = mlir.LoweringRuleContext
-Values = Sequence[ir.Value]
 
 
 def splits_every_batch_axis(rank: int, core_axes: Sequence[int]) -> bool:
@@ -29,8 +26,8 @@ def splits_every_batch_axis(rank: int, core_axes: Sequence[int]) -> bool:
 
 
 def _resized(
-    ctx: Context, value: ir.Value, aval: Aval, wanted: Aval, resize: Callable[[Array, Shape], Array]
-) -> ir.Value:
+    ctx: Context, value: Value, aval: Aval, wanted: Aval, resize: Callable[[Array, Shape], Array]
+) -> Value:
     if aval.shape == wanted.shape:
         return value
     rule = mlir.lower_fun(lambda x: resize(x, wanted.shape), False)

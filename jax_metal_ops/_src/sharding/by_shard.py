@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.mlir import ir
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, Sharding
 
 from jax_metal_ops._src import arguments, compat
+from jax_metal_ops._src.typing import Context, Values
 
 from . import context
 from .explicit import mesh_axes
@@ -24,8 +24,8 @@ Devices = Sequence[jax.Device]
 
 
 def lowering_by_shard(
-    ctx: mlir.LoweringRuleContext, describe: Callable[[], ShardableCall]
-) -> Callable[..., Sequence[ir.Value]] | None:
+    ctx: Context, describe: Callable[[], ShardableCall]
+) -> Callable[..., Values] | None:
     """Gives a function that takes the operands and lowers the call for each shard.
 
     It gives None if the program has one device, or if there is no way to learn the sharding.
@@ -69,7 +69,7 @@ def _on_explicit_mesh(call: ShardableCall, mesh: AbstractMesh) -> Callable[..., 
     return run
 
 
-def _devices_for_callback(ctx: mlir.LoweringRuleContext) -> Devices | None:
+def _devices_for_callback(ctx: Context) -> Devices | None:
     """Gives as many devices as the program has, or None if XLA must not call back into Python.
 
     The program would hold the callback's address. That cannot be exported, and it makes the program

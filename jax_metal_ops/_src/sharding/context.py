@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 import jax
 from jax.interpreters import mlir
 
+from jax_metal_ops._src.typing import Context
+
 _ignores_devices = contextvars.ContextVar("ignores_devices", default=False)
 
 
@@ -21,7 +23,7 @@ def as_one_device() -> Iterator[None]:
         _ignores_devices.reset(token)
 
 
-def may_be_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
+def may_be_partitioned(ctx: Context) -> bool:
     """Tells whether XLA may still split the op that is being lowered over several devices."""
     if _ignores_devices.get():
         return False
@@ -31,13 +33,11 @@ def may_be_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
     return getattr(context, "num_devices", 1) > 1
 
 
-def is_for_one_device(ctx: mlir.LoweringRuleContext) -> bool:
+def is_for_one_device(ctx: Context) -> bool:
     return getattr(ctx.module_context.axis_context, "num_devices", None) == 1
 
 
-def with_devices(
-    ctx: mlir.LoweringRuleContext, devices: Sequence[jax.Device]
-) -> mlir.LoweringRuleContext:
+def with_devices(ctx: Context, devices: Sequence[jax.Device]) -> Context:
     """Adds the list of devices that `custom_partitioning` demands, and that JAX gives only to its
     own primitives. Only the number of devices matters."""
     context = mlir.ShardingContext(len(devices), tuple(devices))

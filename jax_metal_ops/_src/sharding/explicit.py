@@ -9,13 +9,12 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.mlir import ir
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_metal_ops._src import compat
 from jax_metal_ops._src.compat import SpecEntry
-from jax_metal_ops._src.typing import Aval
+from jax_metal_ops._src.typing import Aval, Context, Dims, Values
 
 from .shards import Labels, MeshAxes
 
@@ -97,7 +96,7 @@ def _repeated(x: Array, like: Array) -> Array:
     return compat.reshard(x, NamedSharding(aval.sharding.mesh, spec))
 
 
-def all_mapped(operands: Sequence[Array], dims: Sequence[int | None]) -> list[Array]:
+def all_mapped(operands: Sequence[Array], dims: Dims) -> list[Array]:
     """For a batching rule, puts vmap's axis first in each operand. One that lacks it is
     repeated."""
     pairs = list(zip(operands, dims, strict=True))
@@ -129,7 +128,7 @@ def with_auto_sharding(
     return compat.with_auto_axes(function, mesh, shardings)
 
 
-def pinned(ctx: mlir.LoweringRuleContext, results: Sequence[ir.Value]) -> Sequence[ir.Value]:
+def pinned(ctx: Context, results: Values) -> Values:
     """Tells XLA the shardings in the types of a lowering rule's results, as JAX's own ops do.
 
     Otherwise a later `unreduced` axis spreads back to a result, and XLA adds its replicas together.

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +9,8 @@ from jax import Array
 from jax.interpreters import ad
 
 from jax_metal_ops._src import arguments, dispatch
-from jax_metal_ops._src.primitives import Candidates, Op, Tangent, bind
-from jax_metal_ops._src.typing import Aval
+from jax_metal_ops._src.primitives import Candidates, Op, bind
+from jax_metal_ops._src.typing import Aval, Dots, Jvp, Linear, Tangents
 
 from . import crossovers, cudnn, family, mps, xla_form
 from .family import AttentionParams, GradientOperands, GradientParams, Operands, per_query
@@ -50,9 +49,7 @@ class Attention(Op[Arrays, Types, AttentionParams]):
     def xla_form(self, x: Arrays, params: AttentionParams) -> list[Array]:
         return xla_form.attention(x, params)
 
-    def jvp(
-        self, x: Arrays, dots: Mapping[str, Array], params: AttentionParams
-    ) -> tuple[list[Array], list[Array]]:
+    def jvp(self, x: Arrays, dots: Dots, params: AttentionParams) -> Jvp:
         """Only `max + log(total)` matters in the statistics, however it is shared between the two.
         So the max takes the whole tangent of that logsumexp, and the total takes none."""
         params = dataclasses.replace(params, is_differentiated=True)
@@ -62,12 +59,8 @@ class Attention(Op[Arrays, Types, AttentionParams]):
 
     @arguments.allows_scalar_transfers
     def transpose(
-        self,
-        cotangents: Sequence[Tangent],
-        x: Arrays,
-        linear: Mapping[str, Aval],
-        params: AttentionParams,
-    ) -> Mapping[str, Array]:
+        self, cotangents: Tangents, x: Arrays, linear: Linear, params: AttentionParams
+    ) -> Dots:
         """The output is linear only in the values, and their gradient does not depend on them."""
         if linear.keys() != {"value"} or not isinstance(cotangents[1], ad.Zero):
             return super().transpose(cotangents, x, linear, params)

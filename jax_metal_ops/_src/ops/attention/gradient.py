@@ -1,7 +1,6 @@
 """The op that gives all of attention's gradients, from its operands and its statistics."""
 
 import functools
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,8 +8,8 @@ from jax import Array
 from jax.interpreters import ad
 
 from jax_metal_ops._src import arguments, compat, dispatch, primitives, sharding
-from jax_metal_ops._src.primitives import Candidates, Op, Tangent, bind
-from jax_metal_ops._src.typing import Aval, Axes
+from jax_metal_ops._src.primitives import Candidates, Op, bind
+from jax_metal_ops._src.typing import Aval, Axes, Dots, Jvp, Linear, Tangents
 
 from . import crossovers, family, mps, xla_form
 from .family import GradientOperands, GradientParams, Operands, per_query
@@ -67,9 +66,7 @@ class Gradient(Op[Arrays, Types, GradientParams]):
         return xla_form.gradient(x, params)
 
     @arguments.allows_scalar_transfers
-    def jvp(
-        self, x: Arrays, dots: Mapping[str, Array], params: GradientParams
-    ) -> tuple[list[Array], list[Array]]:
+    def jvp(self, x: Arrays, dots: Dots, params: GradientParams) -> Jvp:
         results, (arrays, structure) = bind(self, x, params), jax.tree.flatten(x)
         return results, primitives.tangents_by_jax(
             lambda *arrays: _differentiable(jax.tree.unflatten(structure, arrays), params),
@@ -80,12 +77,8 @@ class Gradient(Op[Arrays, Types, GradientParams]):
 
     @arguments.allows_scalar_transfers
     def transpose(
-        self,
-        cotangents: Sequence[Tangent],
-        x: Arrays,
-        linear: Mapping[str, Aval],
-        params: GradientParams,
-    ) -> dict[str, Array]:
+        self, cotangents: Tangents, x: Arrays, linear: Linear, params: GradientParams
+    ) -> Dots:
         """The gradients are linear in the output's cotangent and in the residual's."""
 
         def pulled(

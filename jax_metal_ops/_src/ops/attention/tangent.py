@@ -5,7 +5,7 @@ the operands, the output, and two numbers for each query.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +14,8 @@ from jax import Array
 from jax.interpreters import ad
 
 from jax_metal_ops._src import arguments, compat, primitives, sharding
-from jax_metal_ops._src.primitives import Tangent, bind
-from jax_metal_ops._src.typing import Aval, Axes, Shape
+from jax_metal_ops._src.primitives import bind
+from jax_metal_ops._src.typing import Aval, Axes, Dims, Dots, Shape, Tangents
 
 from . import xla_form
 from .family import AttentionParams, GradientOperands, GradientParams, Operands, per_query
@@ -36,7 +36,7 @@ class Static(NamedTuple):
 
 
 def tangent(
-    x: Operands[Array], results: Sequence[Array], dots: Mapping[str, Array], params: AttentionParams
+    x: Operands[Array], results: Sequence[Array], dots: Dots, params: AttentionParams
 ) -> list[Array]:
     """Gives the tangents of the output and of each query's logsumexp. `results` are the op's."""
     operands = compat.varying_alike(*results, *jax.tree.leaves(x), *dots.values())
@@ -69,9 +69,7 @@ def _in_xla(*operands: Array, static: Static) -> list[Array]:
 
 
 @arguments.allows_scalar_transfers
-def _transpose(
-    cotangents: Sequence[Tangent], *operands: Array, static: Static
-) -> list[Array | None]:
+def _transpose(cotangents: Tangents, *operands: Array, static: Static) -> list[Array | None]:
     x, tangents = static.unpacked(operands)
     wanted = {name: each.aval for name, each in tangents.items() if ad.is_undefined_primal(each)}
     if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
@@ -93,7 +91,7 @@ def _transpose(
 
 
 def _batch(
-    operands: Sequence[Array], dims: Sequence[int | None], *, static: Static
+    operands: Sequence[Array], dims: Dims, *, static: Static
 ) -> tuple[list[Array], tuple[int, int]]:
     names = "output", "statistics", *static.given, *static.moved
     arrays = primitives.batched_like_operands(GRADIENT, names, operands, dims)

@@ -11,8 +11,7 @@ from jax.interpreters import ad
 
 from jax_metal_ops._src import arguments, compat, primitives, sharding
 from jax_metal_ops._src.backends import KERNEL_DTYPES
-from jax_metal_ops._src.primitives import Tangent
-from jax_metal_ops._src.typing import ArrayLike, Aval, Choice, DTypeLike, Shape, Size
+from jax_metal_ops._src.typing import ArrayLike, Aval, Choice, DTypeLike, Shape, Size, Tangent
 
 from . import crossovers, family, fields
 

@@ -3,7 +3,6 @@
 import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
 
 import jax
 import jax.export
@@ -15,8 +14,8 @@ from jax.interpreters import ad
 from jax_metal_ops._src import arguments, compat, dtypes, sharding
 from jax_metal_ops._src.numerics import masked
 from jax_metal_ops._src.ops.reduce import NO_GAIN
-from jax_metal_ops._src.primitives import Tangent, bind
-from jax_metal_ops._src.typing import ArrayLike, Aval, Choice, Size
+from jax_metal_ops._src.primitives import bind
+from jax_metal_ops._src.typing import ArrayLike, Choice, Dots, Jvp, Linear, Size, Tangents
 
 from . import crossovers, fields
 from .family import Fill, FillParams, Operands, Output
@@ -76,18 +75,12 @@ class Sparsify(Fill):
         assert x is not None
         return masked(np.uint64(_SPARSITY_PATTERN) >> i % _SPARSITY_PERIOD & 1 == 1, x)
 
-    def jvp(
-        self, x: Operands[Array], dots: Mapping[str, Array], params: FillParams
-    ) -> tuple[list[Array], list[Array]]:
+    def jvp(self, x: Operands[Array], dots: Dots, params: FillParams) -> Jvp:
         return bind(self, x, params), bind(self, Operands(dots["input"], x.settings), params)
 
     def transpose(
-        self,
-        cotangents: Sequence[Tangent],
-        x: Operands[Array],
-        linear: Mapping[str, Aval],
-        params: FillParams,
-    ) -> dict[str, Array]:
+        self, cotangents: Tangents, x: Operands[Array], linear: Linear, params: FillParams
+    ) -> Dots:
         cotangent = ad.instantiate_zeros(cotangents[0])
         return {"input": bind(self, Operands(cotangent, x.settings), params)[0]}
 

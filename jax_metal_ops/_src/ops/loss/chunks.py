@@ -15,13 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jax_metal_ops._src import arguments, compat, dtypes, primitives, sharding
 from jax_metal_ops._src.numerics import masked
 from jax_metal_ops._src.ops.reduce import Lines
-from jax_metal_ops._src.typing import Aval, Choice, Size, T
+from jax_metal_ops._src.typing import Aval, Choice, Context, Dims, Size, T, Value, Values
 
 from .cross_entropy import of_classified
 from .labels import IGNORED
@@ -29,7 +28,6 @@ from .labels import IGNORED
 # There is one flag each for x, w and the smoothing.
 Flags = tuple[bool, ...]
 NONE: Flags = (False, False, False)
-Dims = Sequence[int | None]  # The axis that vmap maps in each operand.
 
 _FEWEST_LOGITS = 2**24  # A chunk needs this many to keep a GPU busy.
 _ENOUGH_TOKENS = 2048
@@ -181,9 +179,7 @@ def _shardable(types: Sequence[Aval], options: Options) -> sharding.ShardableCal
     )
 
 
-def _lower(
-    ctx: mlir.LoweringRuleContext, *operands: ir.Value, options: Options
-) -> Sequence[ir.Value]:
+def _lower(ctx: Context, *operands: Value, options: Options) -> Values:
     platforms = compat.platforms_of(ctx)
     options = options._replace(aligns=platforms == ("cuda",), widens=platforms == _WIDENS_ON)
     describe = functools.partial(_shardable, compat.operand_types(ctx), options)

@@ -11,11 +11,10 @@ from jax.interpreters import ad
 
 from jax_metal_ops._src import arguments, compat, dtypes, primitives, sharding
 from jax_metal_ops._src.numerics import fenced_sum
-from jax_metal_ops._src.primitives import Tangent
-from jax_metal_ops._src.typing import ArrayLike, Aval, Choice
+from jax_metal_ops._src.typing import ArrayLike, Aval, Choice, Dims, Tangent, Tangents
 
 from . import chunks
-from .chunks import Dims, Options, pass_p
+from .chunks import Options, pass_p
 from .labels import IGNORED, Targets, checked_targets, for_each_row
 
 _NAME = "linear_cross_entropy"
@@ -54,7 +53,7 @@ def _batch_loss(
 
 @arguments.allows_scalar_transfers
 def _loss_jvp(
-    operands: Sequence[Array], tangents: Sequence[Tangent], *, options: Options, is_summed: bool
+    operands: Sequence[Array], tangents: Tangents, *, options: Options, is_summed: bool
 ) -> tuple[Array, Tangent]:
     wanting = options._replace(wanted=tuple(not isinstance(dot, ad.Zero) for dot in tangents[:3]))
     dots, w = [dot for dot in tangents[:3] if not isinstance(dot, ad.Zero)], operands[1]

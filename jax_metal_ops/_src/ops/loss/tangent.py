@@ -17,8 +17,7 @@ from jax.interpreters import ad
 from jax_metal_ops._src import arguments, compat, dtypes, primitives, sharding
 from jax_metal_ops._src.numerics import fenced_sum, masked, minus_max, nan_unless, spread
 from jax_metal_ops._src.ops.fill import Field, Fill, fields
-from jax_metal_ops._src.primitives import Tangent
-from jax_metal_ops._src.typing import Aval, Choice, Size
+from jax_metal_ops._src.typing import Aval, Choice, Dims, Size, Tangent
 
 from . import crossovers
 from .labels import IGNORED, INVALID
@@ -130,7 +129,7 @@ def _transpose(
 
 
 def _batch(
-    operands: Sequence[Array], dims: Sequence[int | None], *, axis: int, **params: object
+    operands: Sequence[Array], dims: Dims, *, axis: int, **params: object
 ) -> tuple[Array, int]:
     return tangent_p.bind(*sharding.all_mapped(operands, dims), axis=axis + 1, **params), 0
 

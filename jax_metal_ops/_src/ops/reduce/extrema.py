@@ -3,18 +3,16 @@
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.mlir import ir
-from jax.interpreters import mlir
 
 from jax_metal_ops._src import compat, dtypes, numerics, sharding
 from jax_metal_ops._src.numerics import fenced_sum, masked, widened
-from jax_metal_ops._src.typing import Axes
+from jax_metal_ops._src.typing import Axes, Context, Value
 
 from . import crossovers
 from .family import Lines, Reduction, with_initial
 
 
-def _may_lose_nan(ctx: mlir.LoweringRuleContext, _: ir.Value) -> bool:
+def _may_lose_nan(ctx: Context, _: Value) -> bool:
     """XLA's own max can lose a NaN between devices, and on the CPU in some versions of jax. An
     exported program may meet either case later."""
     if sharding.may_be_partitioned(ctx) or compat.is_exported(ctx):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple
 
 import jax
@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_metal_ops._src import arguments, compat, numerics, primitives, sharding
 from jax_metal_ops._src.dtypes import arithmetic, is_inexact
-from jax_metal_ops._src.primitives import LineParams, Op, Tangent, bind
-from jax_metal_ops._src.typing import ArrayLike, Aval, Axes, Axis, Choice, DTypeLike, T
+from jax_metal_ops._src.primitives import LineParams, Op, bind
+from jax_metal_ops._src.typing import Aval, Axes, Axis, Choice, Dots, Jvp, Linear, T, Tangents
 
 
 class Operands(NamedTuple, Generic[T]):
@@ -221,9 +222,7 @@ class Reduction(Op[Arrays, Types, ReduceParams]):
         results = zip(self.merge(Lines.from_call(x, params), shard), params.dtypes, strict=True)
         return [result.astype(dtype) for result, dtype in results]
 
-    def jvp(
-        self, x: Arrays, dots: Mapping[str, Array], params: ReduceParams
-    ) -> tuple[list[Array], list[Array]]:
+    def jvp(self, x: Arrays, dots: Dots, params: ReduceParams) -> Jvp:
         lines, dtype = Lines.from_call(x, params), params.dtypes[0]
         if not is_inexact(dtype):
             return bind(self, x, params), []
@@ -236,12 +235,8 @@ class Reduction(Op[Arrays, Types, ReduceParams]):
 
     @arguments.allows_scalar_transfers
     def transpose(
-        self,
-        cotangents: Sequence[Tangent],
-        x: Arrays,
-        linear: Mapping[str, Aval],
-        params: ReduceParams,
-    ) -> Mapping[str, Array]:
+        self, cotangents: Tangents, x: Arrays, linear: Linear, params: ReduceParams
+    ) -> Dots:
         """The transpose is a broadcast, which we leave to XLA to fuse with its reader."""
         if not self.is_linear:
             return super().transpose(cotangents, x, linear, params)

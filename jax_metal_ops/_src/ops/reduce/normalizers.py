@@ -12,6 +12,7 @@ from jax.interpreters import ad
 from jax_metal_ops._src import dtypes, numerics, primitives, sharding
 from jax_metal_ops._src.dispatch import producers
 from jax_metal_ops._src.numerics import fenced_sum, masked, minus_max, nan_unless, widened
+from jax_metal_ops._src.typing import Tangent
 
 from . import crossovers, one_pass
 from .accumulations import SUM
@@ -64,7 +65,7 @@ def _with_finite_gradient_at_zero(weights: Array) -> Array:
     return jnp.where(weights == 0, _finite_gradient_p.bind(weights), weights)
 
 
-def _finite_part(cotangent: primitives.Tangent, _: object) -> list[Array]:
+def _finite_part(cotangent: Tangent, _: object) -> list[Array]:
     values = ad.instantiate_zeros(cotangent)
     return [masked(jnp.isfinite(values), values)]
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from jax import Array, lax
 from jax_metal_ops._src import arguments, compat, dispatch, dtypes, sharding
 from jax_metal_ops._src.numerics import masked, minus_max, widened
 from jax_metal_ops._src.primitives import Candidates, LineParams, Op, bind
-from jax_metal_ops._src.typing import ArrayLike, Axes, Axis, Choice
+from jax_metal_ops._src.typing import ArrayLike, Axes, Axis, Choice, Dots, Jvp
 
 from . import crossovers, xla_form
 from .operands import Arrays, Operands, Types, live_entries, within
@@ -132,9 +131,7 @@ class Softmax(Op[Arrays, Types, SoftmaxParams]):
     def across_shards(self, shard: sharding.Shard, x: Arrays, params: SoftmaxParams) -> list[Array]:
         return [xla_form.merged(shard, within(shard, x), params, self.log).astype(x.input.dtype)]
 
-    def jvp(
-        self, x: Arrays, dots: Mapping[str, Array], params: SoftmaxParams
-    ) -> tuple[list[Array], list[Array]]:
+    def jvp(self, x: Arrays, dots: Dots, params: SoftmaxParams) -> Jvp:
         at_logits = self.tangent_map.at_logits
         [y] = bind(self, x, dataclasses.replace(params, is_reread=at_logits))
         if x.scale is None or "scale" not in dots:

@@ -1,6 +1,6 @@
 """The derivatives of softmax and log_softmax, as ops that are linear in a tangent `g`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Generic, NamedTuple
 
 import jax
@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from jax_metal_ops._src import arguments, dtypes, primitives, sharding
 from jax_metal_ops._src.numerics import fenced_sum, masked, spread
-from jax_metal_ops._src.primitives import LineParams, Op, Tangent, bind
-from jax_metal_ops._src.typing import Aval, Axes, T
+from jax_metal_ops._src.primitives import LineParams, Op, bind
+from jax_metal_ops._src.typing import Aval, Axes, Dots, Jvp, Linear, T, Tangents
 
 from . import crossovers, xla_form
 from .operands import Operands, live_entries, within
@@ -75,9 +75,7 @@ class TangentMap(Op[Arrays, TangentOperands[Aval], LineParams]):
         return self._finish(p, x.tangent, point, total)
 
     @arguments.allows_scalar_transfers
-    def jvp(
-        self, x: Arrays, dots: Mapping[str, Array], params: LineParams
-    ) -> tuple[list[Array], list[Array]]:
+    def jvp(self, x: Arrays, dots: Dots, params: LineParams) -> Jvp:
         def by_jax(name: str) -> Array:
             def of_one(value: Array) -> Array:
                 return self.xla_form(x._replace(**{name: value}), params)[0]
@@ -90,12 +88,8 @@ class TangentMap(Op[Arrays, TangentOperands[Aval], LineParams]):
         return bind(self, x, params), [sum(terms[1:], terms[0])]
 
     def transpose(
-        self,
-        cotangents: Sequence[Tangent],
-        x: Arrays,
-        linear: Mapping[str, Aval],
-        params: LineParams,
-    ) -> dict[str, Array]:
+        self, cotangents: Tangents, x: Arrays, linear: Linear, params: LineParams
+    ) -> Dots:
         if (cotangent := primitives.nonzero(cotangents[0])) is None:
             return {}
         return {"tangent": bind(_TRANSPOSES[self], x._replace(tangent=cotangent), params)[0]}

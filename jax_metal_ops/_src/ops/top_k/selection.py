@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
 from typing import Generic, NamedTuple
 
 import _jax_metal_ops as native
@@ -13,7 +12,7 @@ from jax import Array, lax
 
 from jax_metal_ops._src import arguments, compat, dispatch, dtypes, sharding
 from jax_metal_ops._src.primitives import LineParams, Op, bind
-from jax_metal_ops._src.typing import ArrayLike, Aval, Choice, Size, T
+from jax_metal_ops._src.typing import ArrayLike, Aval, Choice, Dots, Jvp, Size, T
 
 from . import crossovers
 
@@ -71,9 +70,7 @@ class TopK(Op[Arrays, Types, TopKParams]):
         return [values, _taken(positions, chosen)]
 
     @arguments.allows_scalar_transfers
-    def jvp(
-        self, x: Arrays, dots: Mapping[str, Array], params: TopKParams
-    ) -> tuple[list[Array], list[Array]]:
+    def jvp(self, x: Arrays, dots: Dots, params: TopKParams) -> Jvp:
         values, positions = bind(self, x, params)
         types = [compat.typeof(dots["input"])], [compat.typeof(values)]
         take = sharding.with_auto_sharding(lambda *arrays: [_taken(*arrays)], *types)

@@ -155,7 +155,8 @@ def mesh(request):
 @pytest.fixture
 def explicit_mesh():
     """A mesh with explicit axes, which is JAX's current mesh during the test."""
-    with jax.set_mesh(mesh := meshes.make_mesh("Explicit", "Explicit")):
+    mesh = meshes.make_mesh("Explicit", "Explicit")  # This skips the test on an old jax.
+    with jax.set_mesh(mesh):
         yield mesh
 
 

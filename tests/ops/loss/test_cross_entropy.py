@@ -33,8 +33,9 @@ def compare(backend, x, labels, axis=-1, strategy=None, **options):
     expected = oracles.cross_entropy(np.moveaxis(x, axis, -1), labels, **options)
     assert (loss.dtype, gradient.dtype) == (np.promote_types(x.dtype, np.float32), x.dtype)
     assert_close(loss, expected[0], scale=0.1)
-    # At the label, a probability may cancel against its target.
-    assert_close(np.moveaxis(gradient, axis, -1), expected[1], scale=0.02)
+    # A probability may cancel against its target, which is near 1 at the label.
+    is_label = np.arange(x.shape[axis]) == np.asarray(labels)[..., None]
+    assert_close(np.moveaxis(gradient, axis, -1), expected[1], scale=np.where(is_label, 0.1, 0.02))
 
 
 @for_each([each for each in LAYOUTS if len(each.axes) == 1])

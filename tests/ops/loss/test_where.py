@@ -50,6 +50,8 @@ def test_a_row_that_is_left_out_has_no_second_derivative():
 )
 @on_primary_backends
 def test_it_is_optaxs_even_at_a_masked_label(backend, axis, shape):
+    if len(shape) < 3 and optax.__version__ == "0.2.5":
+        pytest.skip("this optax does not yet take a mask of whole rows")
     x, where = data.values((3, 4, 5)), np.random.default_rng(0).random(shape) < 0.7
     labels = labels_for(np.delete(x.shape, axis), 3)
 

@@ -3,6 +3,8 @@
 They are ordinary JAX, so these tests make the CPU run them too.
 """
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,22 +13,34 @@ import pytest
 import jax_metal_ops as jmo
 from jax_metal_ops._src import dispatch
 from jax_metal_ops._src.cases import oracles
+from jax_metal_ops._src.ops.reduce import one_pass
+from jax_metal_ops._src.ops.sample import xla_form as sampling
 from tests import data, reference
 from tests.backends import only_on, run_jitted
 from tests.meshes import mesh_on_any_jax, put
 
 pytestmark = [pytest.mark.real_xla, only_on("xla", "cuda")]
 
+# Each form for NVIDIA GPUs takes one of these steps. The usual forms take none of them, except that
+# sampling compares pairs in rows of up to 8 on any platform.
+SPECIAL_STEPS = [(one_pass, name) for name in ("statistics", "unrolled", "variance")]
+SPECIAL_STEPS += [(sampling, "_by_pairs")]
+
 
 @pytest.fixture
 def run(backend, monkeypatch):
-    """Runs an op's XLA form, and fails unless the op chose one of the forms for NVIDIA GPUs."""
-    taken, xla = [], dispatch.xla
+    """Runs an op's XLA form for NVIDIA GPUs, and fails if that fell back to the usual form."""
+    taken, xla, spy = [], dispatch.xla, mock.Mock()
+    for module, name in SPECIAL_STEPS:
+        spy.attach_mock(mock.Mock(wraps=getattr(module, name)), name)
+        monkeypatch.setattr(module, name, getattr(spy, name))
 
     def on_any_platform(form, only_on=None):
         def noted(*arguments):
-            taken.append(only_on == "cuda")
-            return form(*arguments)
+            spy.reset_mock()
+            results = form(*arguments)
+            taken.append(only_on == "cuda" and bool(spy.mock_calls))
+            return results
 
         return xla(noted)
 

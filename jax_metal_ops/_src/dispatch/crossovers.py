@@ -77,7 +77,7 @@ class Crossovers:
 
 
 class Work(NamedTuple):
-    """The facts about a call that its crossovers are stated in."""
+    """Describes a call by the quantities that a crossover tests."""
 
     crossovers: Crossovers
     dtype: np.dtype

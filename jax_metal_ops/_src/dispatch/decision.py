@@ -30,7 +30,7 @@ class Request:
     is_computed: bool  # XLA could fuse the op with its neighbour, and never store the array.
     is_empty: bool
     dtypes: Sequence[np.dtype]  # A device needs kernels for all of these.
-    # This takes whether the kernel would run on a GPU, and names what the op has no kernel for.
+    # Given whether the kernel would run on a GPU, this names anything that the kernel lacks.
     unsupported: Callable[[bool], str | None]
     # The last two need static sizes, which every program has unless it is exported.
     work: Callable[[], Work]
@@ -43,7 +43,7 @@ class Candidate(NamedTuple, Generic[Form]):
     # The name that `explain` gives. It is None for a form that only rewrites the call in terms of
     # other ops, since each of those makes its own decision.
     implementation: str | None
-    # The test gives None if the candidate is beside the point, as CUDA is on a Mac.
+    # The test gives None if the candidate does not apply at all, as CUDA does not on a Mac.
     test: Callable[[Request], Verdict | None]
     # A function in JAX that computes the op, or None if the candidate is our own kernel.
     form: Form | None = None

@@ -19,9 +19,10 @@ from jax_metal_ops._src.typing import Context, Value
 # An exported program can be inlined into another, so its arguments may not be in memory.
 _ARGUMENT, _EXPORTED_ARGUMENT = "argument", "argument of an exported program"
 _OUR_KERNEL = "our kernel"
+_MATERIALIZED = _ARGUMENT, _OUR_KERNEL
 # XLA stores the results of these, and does not fuse them into the ops that read them.
 _STORED = {
-    *(_ARGUMENT, _EXPORTED_ARGUMENT, _OUR_KERNEL, "custom_call"),
+    *(*_MATERIALIZED, _EXPORTED_ARGUMENT, "custom_call"),
     *("dot_general", "convolution", "fft", "triangular_solve", "reduce", "reduce_window"),
     *("sort", "scatter", "while", "case", "all_reduce", "all_gather"),
 }
@@ -80,19 +81,21 @@ def _producer(ctx: Context, value: Any, through: tuple[str, ...] = ()) -> str | 
 
 def is_materialized(ctx: Context, value: Value) -> bool:
     """Tells whether XLA cannot compute a value again: it is an argument, or our kernel's result."""
-    return _producer(ctx, value) in (_ARGUMENT, _OUR_KERNEL)
+    return _producer(ctx, value) in _MATERIALIZED
 
 
 def may_be_product(ctx: Context, value: Value) -> bool:
-    """A value is sure not to end in a multiplication if it is materialized, or a cast of such."""
-    return _producer(ctx, value, ("convert", "reduce_precision")) not in (_ARGUMENT, _OUR_KERNEL)
+    """Tells whether a multiplication could be the last step in computing a value. Only a
+    materialized value, or a cast of one, is sure to have no such step."""
+    return _producer(ctx, value, ("convert", "reduce_precision")) not in _MATERIALIZED
 
 
 def is_in_memory(ctx: Context, value: Value) -> bool:
     """Guesses whether XLA would store a value anyway, and not fuse it into the op that reads it."""
-    if _producer(ctx, value) == "reduce_precision":  # This may be the fence after a sum.
+    name = _producer(ctx, value)
+    if name == "reduce_precision":  # This may be the fence after a sum.
         return _producer(ctx, value, ("reduce_precision",)) == "reduce"
-    return _producer(ctx, value) in _STORED
+    return name in _STORED
 
 
 def is_concatenated(ctx: Context, value: Value) -> bool:

@@ -1,6 +1,6 @@
 """Reads the two environment variables that override the sizes from which kernels are used.
 
-Each is read once, when the first call needs it.
+Each takes effect when the first call needs it, and later changes to it are ignored.
 """
 
 import contextlib
@@ -20,7 +20,8 @@ def parse(variable: str, defaults: Mapping[str, int]) -> dict[str, int]:
     """Gives the sizes in `defaults`, with those that the environment variable sets replaced.
 
     The variable holds a comma-separated list. A number alone sets every size. `name=number` sets
-    the size of that name, or all the sizes whose names have that before their dot.
+    the size of that name. A kind's name, such as `softmax`, stands for all of its rows, such as
+    `softmax.rows`.
     """
     sizes = dict(defaults)
     for entry in filter(None, os.environ.get(variable, "").split(",")):
@@ -55,7 +56,10 @@ def metal_sizes() -> dict[str, int]:
 
 
 def give_metal_sizes_to_handlers() -> None:
-    """Programs exported before 0.3.0 leave the choice of Metal to the handlers, and can run without
-    any call being lowered. A malformed setting is reported by the first call that is lowered."""
+    """Tells the handlers the sizes for Metal at import, without fixing them for later calls.
+
+    A program that was exported before 0.3.0 leaves the choice of Metal to the handlers, and may run
+    before any call is lowered. If the setting is malformed, the first lowered call reports that.
+    """
     with contextlib.suppress(ValueError):
         metal_sizes.__wrapped__()

@@ -1,4 +1,5 @@
-"""Defines primitives that have no kernel, and exist to carry rules of our own."""
+"""Defines a primitive with its rules. The kernel families use this, and so do the small primitives
+that exist only to give some plain JAX a rule of our own."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,6 +10,7 @@ from jax.interpreters import ad, mlir
 from jax_metal_ops._src import compat
 
 Rule = Callable[..., object]
+PREFIX = "jax_metal_ops_"
 
 
 def define_primitive(
@@ -25,7 +27,7 @@ def define_primitive(
 
     Without a batching rule, it must have one operand and work on each element by itself.
     """
-    primitive = Primitive(f"jax_metal_ops_{name}")
+    primitive = Primitive(PREFIX + name)
     primitive.multiple_results = multiple_results
     primitive.def_impl(function)
     primitive.def_abstract_eval(result_type)

@@ -17,7 +17,8 @@ from .op import LineParams, Params, SomeOp
 def operand_names(operands: Any) -> tuple[str, ...]:
     """Names the arrays in an op's operands, in the order in which JAX flattens them.
 
-    Those of a variadic operand end in ".0", ".1" and so on. A nested named tuple gives its own.
+    The names of a variadic operand's arrays end in ".0", ".1" and so on. The arrays of a nested
+    named tuple have the names of its fields.
     """
     names: list[str] = []
     for name, x in operands._asdict().items():
@@ -38,7 +39,7 @@ class Neighbours(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Equation:
     op: SomeOp
-    structure: PyTreeDef = dataclasses.field(repr=False)  # It is that of the tuple of operands.
+    structure: PyTreeDef = dataclasses.field(repr=False)  # The tree structure of the operands.
     names: tuple[str, ...]  # The primitive's operands have these names.
     params: Params
     # The call on a shard cannot see the whole array's neighbours, so it is told of them.
@@ -54,7 +55,7 @@ class Equation:
 
     @property
     def axes(self) -> Axes | None:
-        """The axes of the main array that the op works along, if its family has such."""
+        """The axes of the main array that the op works along, or None if it takes no `axes`."""
         return self.params.axes if isinstance(self.params, LineParams) else None
 
     def patterns(self) -> list[str]:
@@ -69,13 +70,14 @@ class Equation:
 
     @property
     def has_input(self) -> bool:
-        """The main array is the first operand if so. Otherwise it is the first result."""
+        """Whether the main array is the first operand. If not, it is the first result."""
         return declared_operands(self.op.target)[self.names[0]].role == "input"
 
     def named_axes(self, ranks: Sequence[int]) -> list[NamedAxes]:
         """Names the axes of the operands, and of the results too if `ranks` includes theirs.
 
-        An op may lack the last results that its family declares, or some with the same axes.
+        Results take the declared patterns in order. So an op may leave out a declared result only
+        at the end, or if the next one has the same axes.
         """
         results = (x.axes for x in native.operands(self.op.target) if x.role == "result")
         return name_axes((*self.patterns(), *results)[: len(ranks)], tuple(ranks), self.axes or ())

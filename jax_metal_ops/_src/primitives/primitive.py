@@ -1,5 +1,6 @@
 """Defines a JAX primitive for each kernel family. Its rules call those of the given op."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from jax_metal_ops._src import backends, compat
 from jax_metal_ops._src.typing import Aval, Dims, Tangent, Tangents
 
 from . import lowering, operands
+from .auxiliary import PREFIX, define_primitive
 from .derivatives import nonzero, zero_tangent
 from .equation import Equation
 from .op import Arrays, Op, P, Types
@@ -55,9 +57,9 @@ def _evaluate(*arrays: Array, eqn: Equation) -> list[Array]:
 def _batch(arrays: Sequence[Array], dims: Dims, *, eqn: Equation) -> tuple[list[Array], list[int]]:
     size = next(x.shape[d] for x, d in zip(arrays, dims, strict=True) if d is not None)
     arrays, dim, _ = operands.with_batch_axis(eqn.patterns(), eqn.axes or (), arrays, dims)
-    x, params = eqn.operands(arrays), eqn.params.batched(dim, size)
-    results = bind(eqn.op, x, params)
-    named = Equation.of(eqn.op, x, params).named_axes([v.ndim for v in (*arrays, *results)])
+    eqn = dataclasses.replace(eqn, params=eqn.params.batched(dim, size))
+    results = bind(eqn.op, eqn.operands(arrays), eqn.params)
+    named = eqn.named_axes([x.ndim for x in (*arrays, *results)])
     labels = [[axis.label for axis in own] for own in named]
     return results, [own.index(labels[0][dim]) for own in labels[len(arrays) :]]
 
@@ -82,15 +84,9 @@ def _transpose(
 
 
 def _define(target: str) -> Primitive:
-    primitive = Primitive(target)
-    primitive.multiple_results = True
-    primitive.def_abstract_eval(_abstract_eval)
-    primitive.def_impl(_evaluate)
+    name, rules = target.removeprefix(PREFIX), (_evaluate, _abstract_eval, _batch, _transpose)
+    primitive = define_primitive(name, *rules, lower=lowering.lower, multiple_results=True)
     ad.primitive_jvps[primitive] = _jvp
-    ad.primitive_transposes[primitive] = _transpose
-    compat.register_batching(primitive, _batch)
-    compat.register_for_shard_map(primitive)
-    compat.register_uncached_lowering(primitive, lowering.lower)
     return primitive
 
 

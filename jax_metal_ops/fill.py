@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_metal_ops._src import arguments as _arguments
 from jax_metal_ops._src.ops import fill as _fill
+from jax_metal_ops._src.sharding import Placement as _Placement
 from jax_metal_ops._src.typing import Implementation
 
 __all__ = ["full", "ones", "sequence", "sparsify", "trig", "zeros"]
@@ -31,7 +32,7 @@ def full(
     [[7 7]
      [7 7]]
     """
-    return _fill.full(shape, fill_value, dtype, device, out_sharding, implementation)
+    return _fill.full(shape, fill_value, dtype, _Placement(device, out_sharding), implementation)
 
 
 def zeros(
@@ -44,7 +45,7 @@ def zeros(
 ) -> Array:
     """Returns an array of zeros, as `jax.numpy.zeros` does."""
     dtype = _arguments.static_dtype(dtype, float)
-    return _fill.full(shape, 0, dtype, device, out_sharding, implementation)
+    return _fill.full(shape, 0, dtype, _Placement(device, out_sharding), implementation)
 
 
 def ones(
@@ -57,7 +58,7 @@ def ones(
 ) -> Array:
     """Returns an array of ones, as `jax.numpy.ones` does."""
     dtype = _arguments.static_dtype(dtype, float)
-    return _fill.full(shape, 1, dtype, device, out_sharding, implementation)
+    return _fill.full(shape, 1, dtype, _Placement(device, out_sharding), implementation)
 
 
 def sequence(
@@ -86,7 +87,7 @@ def sequence(
     >>> print(sequence(7, 3, -1, stop=1))
     [3 2 1 3 2 1 3]
     """
-    return _fill.SEQUENCE.apply(shape, start, step, stop, dtype, implementation)
+    return _fill.SEQUENCE.apply(shape, dtype, implementation, start, step, stop)
 
 
 def trig(

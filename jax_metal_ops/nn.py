@@ -80,21 +80,7 @@ def dot_product_attention(
     >>> print(dot_product_attention(query, cache, cache, is_causal=True, query_offset=1))
     [[[2.]]]
     """
-    return _attention.dot_product_attention(
-        query,
-        key,
-        value,
-        bias,
-        mask,
-        scale=scale,
-        is_causal=is_causal,
-        query_seq_lengths=query_seq_lengths,
-        key_value_seq_lengths=key_value_seq_lengths,
-        local_window_size=local_window_size,
-        return_residual=return_residual,
-        query_offset=query_offset,
-        implementation=implementation,
-    )
+    return _attention.dot_product_attention(**locals())
 
 
 def flax_attention(
@@ -134,22 +120,7 @@ def flax_attention(
     [1. 2.]
     """
     # The signature names every keyword, because Linen passes only those that it finds there.
-    options = _attention.FlaxOptions(
-        broadcast_dropout,
-        dropout_rng,
-        dropout_rate,
-        deterministic,
-        dtype,
-        precision,
-        module,
-        promote_dtype,
-        is_causal,
-        force_fp32_for_softmax,
-        einsum_dot_general,
-        qk_attn_weights_einsum,
-        attn_weights_value_einsum,
-    )
-    return _attention.flax_attention(query, key, value, bias, mask, options, implementation)
+    return _attention.flax_attention(**locals())
 
 
 def softmax(
@@ -177,7 +148,7 @@ def softmax(
     [[1.  0. ]
      [0.5 0.5]]
     """
-    return _softmax.SOFTMAX.apply(x, axis, where, scale, is_causal, implementation)
+    return _softmax.SOFTMAX.apply(axis, is_causal, implementation, x, where, scale)
 
 
 def log_softmax(
@@ -195,7 +166,7 @@ def log_softmax(
     >>> print(log_softmax(jnp.array([3.0, 5.0]), where=jnp.array([True, False])))
     [  0. -inf]
     """
-    return _softmax.LOG_SOFTMAX.apply(x, axis, where, scale, is_causal, implementation)
+    return _softmax.LOG_SOFTMAX.apply(axis, is_causal, implementation, x, where, scale)
 
 
 def logsumexp(
@@ -253,9 +224,8 @@ def cross_entropy(
     >>> print(cross_entropy(jnp.zeros((3, 2)), jnp.array([1, -100, 2]), ignore_index=-100).round(3))
     [0.693 0.      nan]
     """
-    return _loss.cross_entropy(
-        logits, labels, axis, where, ignore_index, label_smoothing, implementation
-    )
+    targets = _loss.checked_targets("cross_entropy", labels, label_smoothing, ignore_index)
+    return _loss.cross_entropy(logits, targets, axis, where, implementation)
 
 
 def linear_cross_entropy(
@@ -290,9 +260,8 @@ def linear_cross_entropy(
     >>> print(f"{linear_cross_entropy(x, w, labels, ignore_index=-100):.3f}")
     0.693
     """
-    return _loss.linear_cross_entropy(
-        x, w, labels, ignore_index, label_smoothing, reduction, implementation
-    )
+    targets = _loss.checked_targets("linear_cross_entropy", labels, label_smoothing, ignore_index)
+    return _loss.linear_cross_entropy(x, w, targets, reduction, implementation)
 
 
 def sample(

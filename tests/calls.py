@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_metal_ops as jmo
+from jax_metal_ops._src.ops.fill import Output
+from jax_metal_ops._src.primitives import DEFINED
 from tests import data
 
 X = data.values((4, 8, 16)) / 3
@@ -164,3 +166,8 @@ def exchanges(text):
         for types, kind in re.findall(rf" = (.*?) ({kinds})(?:-start)?\(", text)
         for shape in re.findall(r"\[([\d,]*)\]", types)
     ]
+
+
+def raw_fill(op, shape, dtype, fields, *, implementation):
+    """Runs a fill from the fields that docs/ffi.md lists, which no public function can all set."""
+    return DEFINED[op].run(Output(shape, np.dtype(dtype), implementation), fields)

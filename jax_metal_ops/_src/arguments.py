@@ -9,10 +9,9 @@ from typing import Any, ParamSpec, TypeVar, get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jax_metal_ops._src import backends, compat, dtypes
-from jax_metal_ops._src.typing import ArrayLike, Axes, Axis, DTypeLike, Shape, Size
+from jax_metal_ops._src.typing import Array, ArrayLike, Axes, Axis, DTypeLike, Shape, Size
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -30,7 +29,7 @@ def allows_scalar_transfers(function: Callable[Parameters, Result]) -> Callable[
 
     @functools.wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        if any(isinstance(arg, np.ndarray) for arg in args):
+        if any(isinstance(arg, np.ndarray) for arg in jax.tree.leaves((args, kwargs))):
             return function(*args, **kwargs)
         with jax.transfer_guard_host_to_device("allow"), jax.transfer_guard_device_to_host("allow"):
             return function(*args, **kwargs)
@@ -176,8 +175,3 @@ def with_mask(name: str, x: Array, where: Array | None) -> tuple[Array, Array | 
     if x.shape != shape:
         x = jnp.broadcast_to(x, shape)
     return x, jax.lax.broadcast_to_rank(where, len(shape))
-
-
-def refuse_out(name: str, out: object) -> None:
-    if out is not None:
-        raise NotImplementedError(f"The 'out' argument to {name} is not supported.")

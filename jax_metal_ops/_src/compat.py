@@ -59,9 +59,8 @@ DROPS_REDUCED_AXES = jax.__version_info__ >= (0, 9, 2)
 LOSES_NAN, LOSES_NAN_FROM = Versions((0, 9, 1), (0, 12, 2)), 4096
 # In these versions, XLA can miscompile what follows a sum on the CPU. numerics/sums.py says how.
 MISCOMPILES_SUMS = Versions((0, 10), (0, 11, 2))
-# With this as jit's `inline`, a lowering rule can see what made its operands. From jax 0.11,
-# `inline=True` inlines too late for that.
-INLINE_EARLY: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+# From jax 0.11, `inline=True` inlines too late for `inlined_jit`.
+_INLINE_EARLY: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 # The first versions that we support cache no lowering rule, and so have no flag to opt out.
 _HAS_CACHEABLE_FLAG = "cacheable" in inspect.signature(mlir.register_lowering).parameters
@@ -76,6 +75,12 @@ if jax.__version_info__ > NEWEST_TESTED and not _HAS_CACHEABLE_FLAG:
 concrete_or_error = _first("jax.extend.core.concrete_or_error", "jax.core.concrete_or_error")
 enable_x64 = _first("jax.enable_x64", "jax.experimental.enable_x64")
 typeof: Callable[[object], Aval] = _first("jax.typeof", "jax.core.get_aval")
+
+
+def inlined_jit(**options: Any) -> Callable[[Callable[..., Arrays]], Callable[..., Arrays]]:
+    """Makes a decorator like `jax.jit`, whose body is inlined into the caller's program before
+    that is lowered. A lowering rule inside can therefore see what made its operands."""
+    return functools.partial(jax.jit, inline=_INLINE_EARLY, **options)
 
 
 def operand_types(ctx: Context) -> list[Aval]:
@@ -159,11 +164,6 @@ def default_normal_mode() -> str:
 
 def uses_shardy() -> bool:
     return jax.config.values.get("jax_use_shardy_partitioner", True)
-
-
-def register_batch_partitionable(target: str) -> None:
-    if PARTITIONS:
-        jax.ffi.register_ffi_target_as_batch_partitionable(target)
 
 
 def explicit_spec(aval: Aval) -> tuple[SpecEntry, ...]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
-from jax import Array
+from jax import Array as Array
 from jax.core import ShapedArray
 from jax.extend.mlir import ir
 from jax.interpreters import ad, mlir

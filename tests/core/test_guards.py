@@ -130,6 +130,14 @@ def test_a_numpy_array_is_a_transfer(op):
         op.ours(**operands)
 
 
+def test_numpy_labels_and_lengths_are_transfers_too():
+    x, ones = jnp.zeros((1, 2, 1, 4)), np.ones(1, np.int32)
+    with jax.transfer_guard("disallow"), pytest.raises(Exception, match="Disallowed"):
+        jmo.cross_entropy(x, ones)
+    with jax.transfer_guard("disallow"), pytest.raises(Exception, match="Disallowed"):
+        jmo.dot_product_attention(x, x, x, key_value_seq_lengths=ones)
+
+
 def test_plain_numbers_are_no_transfer():
     key, x, labels = jax.random.key(0), jnp.zeros((2, 4)), jnp.zeros(2, int)
     with jax.transfer_guard("disallow"), CPU.expecting_kernels():

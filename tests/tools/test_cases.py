@@ -42,7 +42,7 @@ def test_the_tools_cover_a_new_entry(monkeypatch, capsys):
     entry = dataclasses.replace(
         total,
         checks=[total.checks[0]._replace(cases=[case])],
-        benchmarks=[total.benchmarks[0]._replace(name="total", cpu={99: [case]})],
+        benchmarks=[total.benchmarks[0]._replace(name="total", cpu=[case])],
         workloads=[total.workloads[0]._replace(name="total")],
     )
     monkeypatch.setitem(cases.ENTRIES, "total", entry)

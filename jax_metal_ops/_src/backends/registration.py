@@ -123,5 +123,6 @@ def register() -> str | None:
     for name, handlers in native.handlers().items():
         for platform, handler in handlers.items():
             jax.ffi.register_ffi_target(name, handler, platform=platform)
-        compat.register_batch_partitionable(name)
+        if compat.PARTITIONS:
+            jax.ffi.register_ffi_target_as_batch_partitionable(name)
     return None

@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -20,8 +20,6 @@ from .inputs import Case, Layout
 # These build a case's calls from a function or from another library, the case, and its operands.
 FromFunction = Callable[[Function, Case, Any], Calls]
 FromLibrary = Callable[[ModuleType, Case, Any], Calls]
-# The table of `bench` lists the groups of cases from all benchmarks in the order of their keys.
-Groups = Mapping[int, Sequence[Case]]
 
 
 class Comparison(NamedTuple):
@@ -89,8 +87,8 @@ class Benchmark(NamedTuple):
     """
 
     name: str
-    cpu: Groups
-    gpu: Groups
+    cpu: Sequence[Case]
+    gpu: Sequence[Case]
     call: FromFunction
     jax: FromFunction | None = None
     tuned_jax: FromFunction | None = None

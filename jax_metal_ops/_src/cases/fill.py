@@ -40,8 +40,8 @@ def _full() -> Entry:
     # The value is an argument of the program, so that XLA cannot fold the fill into a constant.
     benchmark = Benchmark(
         "full",
-        cpu={30: _timed_constants((4096, 1024))},
-        gpu={30: _timed_constants((2**27,), (33000, 4099))},
+        cpu=_timed_constants((4096, 1024)),
+        gpu=_timed_constants((2**27,), (33000, 4099)),
         call=lambda f, case, value: jitted(lambda value: f(case.shape, value), value),
         torch=partial(_in_torch, "full", fill_value=_TIMED_VALUE),
         mlx=lambda mx, case, _: _in_mlx(partial(mx.full, vals=_TIMED_VALUE), mx, case),
@@ -69,14 +69,14 @@ def _sparsify(x: np.ndarray) -> np.ndarray:
     return oracles.sparsify(oracles.indices(x.shape), x)
 
 
-def _float_draw(name: str, *bounds: float, torch_name: str, place: int, turn: int) -> Entry:
+def _float_draw(name: str, *bounds: float, torch_name: str, turn: int) -> Entry:
     """PyTorch and MLX are timed with their own generators, whose bits differ from JAX's."""
     of_jax = getattr(jax.random, name)
     check = Check.on_rows(name, turn, lambda f, x: f(jax.random.key(0), x.shape, x.dtype, *bounds))
     benchmark = Benchmark(
         name,
-        cpu={place: timed((4096, 1024), (4099, 1001), axis=None)},
-        gpu={place: timed((2**27,), axis=None)},
+        cpu=timed((4096, 1024), (4099, 1001), axis=None),
+        gpu=timed((2**27,), axis=None),
         call=lambda f, case, key: jitted(f, key, shape=case.shape, dtype=case.dtype),
         torch=partial(_in_torch, torch_name),
         mlx=lambda mx, case, _: _in_mlx(getattr(mx.random, name), mx, case),
@@ -107,8 +107,8 @@ ENTRIES = [
         workloads=[_workload("trig", _like, kind="trig", is_drop_in=False)],
     ),
     Entry("sparsify", oracle=_sparsify, checks=[Check.on_rows("sparsify", 1, lambda f, x: f(x))]),
-    _float_draw("uniform", -1.3, 2.9, torch_name="rand", place=40, turn=2),
-    _float_draw("normal", torch_name="randn", place=41, turn=0),
+    _float_draw("uniform", -1.3, 2.9, torch_name="rand", turn=2),
+    _float_draw("normal", torch_name="randn", turn=0),
     Entry(
         "random.randint",
         jax.random.randint,

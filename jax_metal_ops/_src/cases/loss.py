@@ -90,8 +90,8 @@ def _draw_tokens(rng: np.random.Generator, elements: int) -> Layout:
 
 _TRAINING = Benchmark(
     "cross_entropy",
-    cpu={50: timed((512, 50257))},
-    gpu={50: timed((8192, 50257), (2048, 128256))},
+    cpu=timed((512, 50257)),
+    gpu=timed((8192, 50257), (2048, 128256)),
     call=_training_step,
     tuned_jax=_tuned_training_step,
     passes=3,
@@ -108,8 +108,8 @@ _LOSS = Entry("cross_entropy", optax_loss, oracles.cross_entropy, [_CHECK], [_TR
 _LINEAR_CASE = Case("float32", (40, 16), -1, setting=Setting(classes=1001))
 _LINEAR_TRAINING = Benchmark(
     "linear_cross_entropy",
-    cpu={51: timed((2048, 256), classes=50257)},
-    gpu={51: timed((16384, 768), classes=50257) + timed((8192, 2048), classes=128256)},
+    cpu=timed((2048, 256), classes=50257),
+    gpu=timed((16384, 768), classes=50257) + timed((8192, 2048), classes=128256),
     call=lambda f, _, operands: jitted(jax.value_and_grad(f, (0, 1)), *operands),
     operands=_linear_operands,
     least_bytes=_linear_least_bytes,

@@ -12,7 +12,7 @@ import numpy as np
 
 from . import inputs, oracles
 from .calls import Calls, Function, compiled_by_mlx, jitted
-from .entry import Benchmark, Check, Comparison, Entry, Groups, Workload
+from .entry import Benchmark, Check, Comparison, Entry, Workload
 from .inputs import ROWS, Case, every_strategy, timed
 
 
@@ -23,13 +23,13 @@ def compare_along_axis(ours: Function, oracle: Function, case: Case) -> list[Com
 
 
 def benchmark_along_axis(
-    name: str, cpu: Groups, gpu: Groups, torch_name: str = "", **torch_options: int
+    name: str, cpu: Sequence[Case], gpu: Sequence[Case], torch_name: str = "", **options: int
 ) -> Benchmark:
     """Times a function of an array and an axis, which MLX and PyTorch have too."""
 
     def in_torch(torch: ModuleType, case: Case, x: jax.Array) -> Calls:
         function = getattr(torch, torch_name or name)
-        return [partial(function, torch.from_dlpack(x).clone(), case.axis or 0, **torch_options)]
+        return [partial(function, torch.from_dlpack(x).clone(), case.axis or 0, **options)]
 
     def in_mlx(mx: ModuleType, case: Case, x: jax.Array) -> Calls:
         return compiled_by_mlx(mx, lambda a: getattr(mx, name)(a, axis=case.axis), x)
@@ -58,15 +58,13 @@ _CPU_OTHER_AXES = inputs.CPU_COLUMNS + timed((2**24,), axis=None)
 _CPU = timed((4096, 1024)) + _CPU_OTHER_AXES
 _GPU = timed((32768, 4096), (33000, 4099)) + inputs.GPU_COLUMNS + timed((2**27,), axis=None)
 
-_SUM = benchmark_along_axis("sum", {23: _CPU}, {20: _GPU})
-_MAX = benchmark_along_axis("max", {24: _CPU}, {21: _GPU}, torch_name="amax")
-_VAR = benchmark_along_axis("var", {22: _CPU}, {23: _GPU}, correction=0)
-_LOGSUMEXP = benchmark_along_axis("logsumexp", {21: _CPU}, {24: _GPU, 26: timed((8192, 50257))})
-_ARGMAX = benchmark_along_axis(
-    "argmax",
-    {20: timed((4096, 1024), (4099, 1001), (32, 128256)) + _CPU_OTHER_AXES},
-    {22: _GPU, 25: timed((4194304, 32), (4096, 128256))},
-)._replace(result_dtype="int32")
+_SUM = benchmark_along_axis("sum", _CPU, _GPU)
+_MAX = benchmark_along_axis("max", _CPU, _GPU, torch_name="amax")
+_VAR = benchmark_along_axis("var", _CPU, _GPU, correction=0)
+_LOGSUMEXP = benchmark_along_axis("logsumexp", _CPU, _GPU + timed((8192, 50257)))
+_CPU_ARGMAX = timed((4096, 1024), (4099, 1001), (32, 128256)) + _CPU_OTHER_AXES
+_GPU_ARGMAX = _GPU + timed((4194304, 32), (4096, 128256))
+_ARGMAX = benchmark_along_axis("argmax", _CPU_ARGMAX, _GPU_ARGMAX)._replace(result_dtype="int32")
 
 _CHECKED_SUMS = [*every_strategy(turn=2), Case("int8", *ROWS)]
 _CHECKED_MAXIMA = [*every_strategy(turn=3, masks=False), Case("int32", *ROWS)]

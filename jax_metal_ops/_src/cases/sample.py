@@ -34,14 +34,14 @@ def _by_min_p(key: Array, x: Array, min_p: float) -> Array:
     return jax.random.categorical(key, jnp.where(is_likely, x.astype(np.float32), -jnp.inf))
 
 
-def _benchmark(name: str, place: int, *references: Function, **filters: float) -> Benchmark:
+def _benchmark(name: str, *references: Function, **filters: float) -> Benchmark:
     def calls(x: Array, *functions: Function) -> Calls:
         return [call for f in functions for call in jitted(f, jax.random.key(0), x, **filters)]
 
     return Benchmark(
         name,
-        cpu={place: [Case("float32", (1, 50257), -1), *timed((8, 128256))]},
-        gpu={place: timed((1, 50257), (1, 128256), (32, 128256), (512, 32000))},
+        cpu=[Case("float32", (1, 50257), -1), *timed((8, 128256))],
+        gpu=timed((1, 50257), (1, 128256), (32, 128256), (512, 32000)),
         call=lambda f, _, x: calls(x, f),
         jax=lambda _, __, x: calls(x, *references),
         tuned_jax=lambda xla_form, _, x: calls(x, *references, xla_form),
@@ -68,8 +68,8 @@ ENTRIES = [
             Check.on_rows("sample_with_min_p", 0, lambda f, x: f(_KEY, x, min_p=0.1)),
         ],
         benchmarks=[
-            _benchmark("top_p", 60, _by_sorting, top_p=0.9),
-            _benchmark("sample_top_k", 61, _by_top_k, _by_top_k_in_f32, top_k=50),
+            _benchmark("top_p", _by_sorting, top_p=0.9),
+            _benchmark("sample_top_k", _by_top_k, _by_top_k_in_f32, top_k=50),
         ],
         workloads=[
             _workload("categorical", None, kind="categorical"),

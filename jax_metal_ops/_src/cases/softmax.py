@@ -74,11 +74,11 @@ _ON_GPU = timed(*((2**27 // n, n) for n in (32, 77, 128, 200, 1000, 1024, 2049, 
 _ON_GPU += timed((8192, 32768), (8192, 50257), (4096, 128256), (1, 50257), (32, 128256))
 _ON_GPU += inputs.GPU_COLUMNS
 
-_PLAIN = reduce.benchmark_along_axis("softmax", {10: _ON_CPU}, {10: _ON_GPU})._replace(passes=2)
+_PLAIN = reduce.benchmark_along_axis("softmax", _ON_CPU, _ON_GPU)._replace(passes=2)
 _CAUSAL = Benchmark(
     "causal",
-    cpu={11: timed((12, 512, 512), (12, 500, 500))},
-    gpu={11: timed((8, 16, 1024, 1024), (8, 16, 1001, 1001))},
+    cpu=timed((12, 512, 512), (12, 500, 500)),
+    gpu=timed((8, 16, 1024, 1024), (8, 16, 1001, 1001)),
     call=lambda f, _, x: jitted(f, x, scale=_SCALE, is_causal=True),
     jax=lambda _, __, x: jitted(_causal_by_mask, x) + jitted(_causal_by_selection, x),
     torch=_causal_in_torch,
@@ -89,8 +89,8 @@ _CAUSAL = Benchmark(
 )
 _BACKWARD = Benchmark(
     "backward",
-    cpu={12: timed((12, 512, 512))},
-    gpu={12: timed((8, 16, 1024, 1024))},
+    cpu=timed((12, 512, 512)),
+    gpu=timed((8, 16, 1024, 1024)),
     call=_backward,
     jax=lambda f, case, x: _backward(f, case, x) + jitted(_backward_from_result, f(x), x),
     torch=_backward_in_torch,

@@ -45,8 +45,8 @@ _ON_CPU = (16384, 64, 2), (16384, 256, 8), (8, 128256, 50), (16, 10**6, 100)
 _ON_GPU = (65536, 64, 2), (65536, 256, 8), (1, 128256, 50), (32, 128256, 50), (256, 10**6, 100)
 _BENCHMARK = Benchmark(
     "top_k",
-    cpu={55: [case for rows, length, k in _ON_CPU for case in timed((rows, length), k=k)]},
-    gpu={55: [case for rows, length, k in _ON_GPU for case in timed((rows, length), k=k)]},
+    cpu=[case for rows, length, k in _ON_CPU for case in timed((rows, length), k=k)],
+    gpu=[case for rows, length, k in _ON_GPU for case in timed((rows, length), k=k)],
     call=lambda f, case, x: jitted(f, x, k=case.setting.k),
     # On the CPU, XLA's top_k is fast only for f32.
     tuned_jax=lambda _, case, x: [

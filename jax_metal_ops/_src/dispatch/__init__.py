@@ -2,6 +2,6 @@
 
 from . import crossovers, producers, settings
 from .candidates import KERNELS, NAMED, judge_kernel, mps, xla
-from .crossovers import Crossovers, Verdict, Work
+from .crossovers import Crossover, Crossovers, Verdict, Work, at_least, fused_or_not, up_to
 from .decision import Candidate, Request, decide
 from .records import MARK, Record, record, recording

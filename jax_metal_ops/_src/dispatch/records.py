@@ -28,9 +28,7 @@ class Record(NamedTuple):
     traceback: Any = None
 
 
-_records: contextvars.ContextVar[list[Record] | None] = contextvars.ContextVar(
-    "records", default=None
-)
+_records = contextvars.ContextVar[list[Record] | None]("records", default=None)
 
 
 @contextlib.contextmanager
@@ -44,9 +42,9 @@ def recording() -> Iterator[list[Record]]:
         _records.reset(token)
 
 
-def record(*fields: Any, **named: Any) -> None:
-    """Takes the fields of a `Record` from a lowering rule. It does nothing outside `recording`."""
+def record(decision: Record) -> None:
+    """Takes a decision from a lowering rule, and adds its traceback. It does nothing outside
+    `recording`."""
     if (records := _records.get()) is not None:
         stablehlo.CustomCallOp([], [], f"{MARK}{len(records)}")
-        traceback = source_info_util.current().traceback
-        records.append(Record(*fields, **named)._replace(traceback=traceback))
+        records.append(decision._replace(traceback=source_info_util.current().traceback))

@@ -1,9 +1,8 @@
 """Small pieces of arithmetic in plain JAX, which treat special values as the kernels do."""
 
 import jax.numpy as jnp
-from jax import Array
 
-from jax_metal_ops._src.typing import ArrayLike
+from jax_metal_ops._src.typing import Array, ArrayLike
 
 
 def masked(live: Array | None, x: Array, fill: ArrayLike = 0) -> Array:

@@ -1,6 +1,6 @@
 """Turns the definition of an op into a JAX primitive. Start with `Op`, in op.py."""
 
-from .auxiliary import define_primitive, identity_primitive
+from .auxiliary import define_jvp, define_primitive, identity_primitive
 from .derivatives import (
     differentiate_as_written,
     differentiated_as,
@@ -11,6 +11,6 @@ from .derivatives import (
 )
 from .equation import operand_names
 from .hand_over import handed_over, without_kernel
-from .op import DEFINED, Candidates, LineParams, Op, Params
+from .op import DEFINED, Arrays, Candidates, LineParams, Op, P, Params, Types
 from .operands import batched_like_operands
 from .primitive import bind

@@ -3,6 +3,7 @@ that exist only to give some plain JAX a rule of our own."""
 
 from collections.abc import Callable, Sequence
 
+import jax
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
@@ -11,6 +12,9 @@ from jax_metal_ops._src import compat
 
 Rule = Callable[..., object]
 PREFIX = "jax_metal_ops_"
+# In an eager gradient, a rule sends its constants to the device. The user did not ask for that, so
+# their transfer guard should not object to it.
+_unguarded = jax.transfer_guard("allow")
 
 
 def define_primitive(
@@ -41,8 +45,12 @@ def define_primitive(
     compat.register_batching(primitive, batch or elementwise)
     compat.register_for_shard_map(primitive)
     if transpose:
-        ad.primitive_transposes[primitive] = transpose
+        ad.primitive_transposes[primitive] = _unguarded(transpose)
     return primitive
+
+
+def define_jvp(primitive: Primitive, rule: Rule) -> None:
+    ad.primitive_jvps[primitive] = _unguarded(rule)
 
 
 def first_operand(x: object, *_: object, **__: object) -> object:

@@ -33,15 +33,10 @@ def _cuda_workspace_bytes(ctx: Context, eqn: Equation) -> int:
 
 
 def emit(
-    eqn: Equation,
-    implementation: str,
-    overwrites: bool,
-    ctx: Context,
-    operands: Values,
-    batch: Shape,
+    eqn: Equation, kernels: str, overwrites: bool, ctx: Context, operands: Values, batch: Shape
 ) -> Values:
     """Emits a call to our kernels. `batch` is the shape of the leading axes that XLA may split."""
-    size = _cuda_workspace_bytes(ctx, eqn) if implementation == "cuda" else 0
+    size = _cuda_workspace_bytes(ctx, eqn) if kernels == "cuda" else 0
     # The workspace has the batch axes too, so that it is sharded with the other arrays.
     workspace = Aval((*batch, size // math.prod(batch)), np.dtype(np.uint8))
     ctx = ctx.replace(avals_out=[*ctx.avals_out, workspace])
@@ -51,6 +46,6 @@ def emit(
         operand_output_aliases={0: 0} if overwrites else None,
     )
     # Where we chose Metal and the caller did not, "auto" lets the CPU take over if Metal fails.
-    may_fall_back = implementation == "metal" and eqn.params.implementation is None
-    attributes = eqn.attributes("auto" if may_fall_back else implementation)
+    may_fall_back = kernels == "metal" and eqn.params.implementation is None
+    attributes = eqn.attributes("auto" if may_fall_back else kernels)
     return cast(Values, rule(ctx, *operands, **attributes))[:-1]

@@ -9,10 +9,10 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from jax_metal_ops._src import arguments, compat, sharding
+from jax_metal_ops._src import compat, sharding
 from jax_metal_ops._src.typing import Aval, Dims, Tangent, Tangents
 
-from .auxiliary import define_primitive, first_operand
+from .auxiliary import define_jvp, define_primitive, first_operand
 
 Optionals = Sequence[Array | None]
 # It takes the operands and their tangents, with None for a zero, and gives the result's tangent.
@@ -60,7 +60,6 @@ def tangents_by_jax(
 def differentiate_as_written(primitive: Primitive, function: Callable[..., object]) -> None:
     """Gives a primitive the tangent of `function`, which computes the same thing in plain JAX."""
 
-    @arguments.allows_scalar_transfers
     def jvp(primals: Sequence[Array], tangents: Tangents, **params: object) -> object:
         results, tree = jax.tree.flatten(primitive.bind(*primals, **params))
         plain = functools.partial(function, **params)
@@ -68,7 +67,7 @@ def differentiate_as_written(primitive: Primitive, function: Callable[..., objec
         dots = tangents_by_jax(lambda *xs: jax.tree.leaves(plain(*xs)), primals, tangents, types)
         return jax.tree.unflatten(tree, results), jax.tree.unflatten(tree, dots)
 
-    ad.primitive_jvps[primitive] = jvp
+    define_jvp(primitive, jvp)
 
 
 def with_tangent(result: Array, rule: TangentRule, *operands: Array) -> Array:
@@ -102,7 +101,6 @@ def differentiated_as(
     return function
 
 
-@arguments.allows_scalar_transfers
 def _with_tangent_jvp(
     primals: Sequence[Array], tangents: Tangents, *, rule: TangentRule
 ) -> tuple[Array, Tangent]:
@@ -132,4 +130,4 @@ def _refuse_transpose(*_: object, **__: object) -> None:
 _with_tangent_p = define_primitive(
     "with_tangent", first_operand, first_operand, _with_tangent_batch, _refuse_transpose
 )
-ad.primitive_jvps[_with_tangent_p] = _with_tangent_jvp
+define_jvp(_with_tangent_p, _with_tangent_jvp)

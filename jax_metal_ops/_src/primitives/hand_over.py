@@ -5,12 +5,12 @@ carries the reason to the lowering, where the other decisions are recorded.
 """
 
 from collections.abc import Callable
+from typing import Any
 
-from jax import Array
 from jax.interpreters import ad
 
 from jax_metal_ops._src import backends, compat, dispatch
-from jax_metal_ops._src.typing import Choice, Context, Tangent, Value, Values
+from jax_metal_ops._src.typing import Array, Choice, Context, Tangent, Value, Values
 
 from .auxiliary import identity_primitive
 
@@ -35,8 +35,8 @@ def _marked(x: Array, **fields: object) -> Array:
     return x if is_partial else _marker_p.bind(x, **fields)
 
 
-def _lower(ctx: Context, result: Value, **fields: object) -> Values:
-    dispatch.record(main=compat.operand_types(ctx)[0], **fields)
+def _lower(ctx: Context, result: Value, **fields: Any) -> Values:
+    dispatch.record(dispatch.Record(main=compat.operand_types(ctx)[0], **fields))
     return [result]
 
 

@@ -5,12 +5,11 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax
-from jax import Array
 from jax.interpreters import mlir
 
 from jax_metal_ops._src import compat, dispatch, sharding
 from jax_metal_ops._src.dispatch import producers
-from jax_metal_ops._src.typing import Aval, Context, Value, Values
+from jax_metal_ops._src.typing import Array, Aval, Context, Value, Values
 
 from . import axes, custom_call
 from .equation import Equation, Neighbours
@@ -66,8 +65,8 @@ class _Lowering:
         if name is not None:
             along = None if op.counts_elements else self.eqn.axes
             kernel = request.custom_call if form is None else None
-            main = self.avals[self.main]
-            dispatch.record(op.name, main, name, reason, along, op.is_derivative, kernel)
+            what = op.name, self.avals[self.main]
+            dispatch.record(dispatch.Record(*what, name, reason, along, op.is_derivative, kernel))
         if form is not None:
             return self.through(form, name)
         # If Metal fails halfway, the CPU kernels need the input as it was.

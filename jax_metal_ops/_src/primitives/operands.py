@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jax import Array
 
 from jax_metal_ops._src import compat, sharding
-from jax_metal_ops._src.typing import Dims
+from jax_metal_ops._src.typing import Array, Dims
 
 from . import axes
 from .equation import Equation

@@ -8,15 +8,14 @@ from collections.abc import Callable, Sequence
 import _jax_metal_ops as native
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from jax_metal_ops._src import backends, compat
-from jax_metal_ops._src.typing import Aval, Dims, Tangent, Tangents
+from jax_metal_ops._src.typing import Array, Aval, Dims, Tangent, Tangents
 
 from . import lowering, operands
-from .auxiliary import PREFIX, define_primitive
+from .auxiliary import PREFIX, define_jvp, define_primitive
 from .derivatives import nonzero, zero_tangent
 from .equation import Equation
 from .op import Arrays, Op, P, Types
@@ -86,7 +85,7 @@ def _transpose(
 def _define(target: str) -> Primitive:
     name, rules = target.removeprefix(PREFIX), (_evaluate, _abstract_eval, _batch, _transpose)
     primitive = define_primitive(name, *rules, lower=lowering.lower, multiple_results=True)
-    ad.primitive_jvps[primitive] = _jvp
+    define_jvp(primitive, _jvp)
     return primitive
 
 

@@ -13,5 +13,5 @@ from .explicit import (
     split_only,
     with_auto_sharding,
 )
-from .placement import Device, OutSharding, make_placed, placed
+from .placement import OutSharding, Placement, placed
 from .shards import LabelledArray, Labels, MeshAxes, Shard, ShardableCall

@@ -8,15 +8,16 @@ import itertools
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
-from jax import Array
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jax_metal_ops._src import compat
 from jax_metal_ops._src.arguments import is_static
-from jax_metal_ops._src.typing import Aval, Context, Shape, Value, Values
+from jax_metal_ops._src.typing import Array, Aval, Axes, Context, Shape, Value, Values
 
 from .context import may_be_partitioned
+
+Emit = Callable[[Context, Values, Shape], Values]
 
 
 def splits_every_batch_axis(rank: int, core_axes: Sequence[int]) -> bool:
@@ -40,11 +41,7 @@ def _summed_to(x: Array, shape: Shape) -> Array:
 
 
 def over_batch_axes(
-    ctx: Context,
-    operands: Values,
-    core_axes: Sequence[int],
-    are_summed: Sequence[bool],
-    emit: Callable[[Context, Values, Shape], Values],
+    ctx: Context, operands: Values, core_axes: Axes, are_summed: Sequence[bool], emit: Emit
 ) -> Values:
     """Calls `emit` with a context, the operands, and the shape of the batch axes that all share.
 

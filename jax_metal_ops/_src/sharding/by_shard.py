@@ -9,12 +9,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, Sharding
 
 from jax_metal_ops._src import arguments, compat
-from jax_metal_ops._src.typing import Context, Values
+from jax_metal_ops._src.typing import Array, Context, Values
 
 from . import context
 from .explicit import mesh_axes

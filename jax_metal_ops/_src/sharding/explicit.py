@@ -8,13 +8,12 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_metal_ops._src import compat
 from jax_metal_ops._src.compat import SpecEntry
-from jax_metal_ops._src.typing import Aval, Context, Dims, Values
+from jax_metal_ops._src.typing import Array, Aval, Context, Dims, Values
 
 from .shards import Labels, MeshAxes
 

@@ -1,9 +1,8 @@
 """Implements the arguments `device=` and `out_sharding=`. Each device makes only its own shard."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Hashable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,39 +11,39 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jax_metal_ops._src import compat
 
-Device: TypeAlias = jax.Device | Sharding | None
 OutSharding = NamedSharding | PartitionSpec | None
 
 
-def make_placed(
-    function: Callable[..., Array],
-    operands: tuple[object, ...],
-    static: tuple[Hashable, ...],
-    device: Device = None,
-    out_sharding: OutSharding = None,
-) -> Array:
-    """Calls `function(*operands, *static)` under jit, and puts the result where the caller asks."""
-    if device is not None and out_sharding is not None:
-        raise ValueError(
-            f"Only one of `device` or `out_sharding` can be set. Got {device=} and {out_sharding=}"
-        )
-    if not isinstance(out_sharding, NamedSharding | PartitionSpec | None):
-        raise TypeError(
-            f"out_sharding must be a NamedSharding or a PartitionSpec; got {out_sharding!r}"
-        )
-    sharding = device if isinstance(device, NamedSharding) else out_sharding
-    with jax.default_device(device) if isinstance(device, jax.Device) else contextlib.nullcontext():
-        result = _make(function, static, sharding, *operands)
-    return result if device is None else jax.device_put(result, device)
+class Placement(NamedTuple):
+    """Where the caller asks for a result to be. The default leaves that to JAX."""
+
+    device: jax.Device | Sharding | None = None
+    out_sharding: OutSharding = None
+
+    def make(
+        self, function: Callable[..., Array], operands: Sequence[object], static: tuple[object, ...]
+    ) -> Array:
+        """Calls `function(*operands, *static)` under jit, and puts the result in this place."""
+        device, out_sharding = self
+        if device is not None and out_sharding is not None:
+            got = f"Got {device=} and {out_sharding=}"
+            raise ValueError(f"Only one of `device` or `out_sharding` can be set. {got}")
+        if not isinstance(out_sharding, NamedSharding | PartitionSpec | None):
+            raise TypeError(
+                f"out_sharding must be a NamedSharding or a PartitionSpec; got {out_sharding!r}"
+            )
+        sharding = device if isinstance(device, NamedSharding) else out_sharding
+        is_one = isinstance(device, jax.Device)
+        with jax.default_device(device) if is_one else contextlib.nullcontext():
+            result = _make(function, static, sharding, *operands)
+        return result if device is None else jax.device_put(result, device)
 
 
 def placed(x: Array, out_sharding: OutSharding) -> Array:
-    if out_sharding is None:
-        return x
-    return make_placed(jnp.asarray, (x,), (), out_sharding=out_sharding)
+    return x if out_sharding is None else Placement(None, out_sharding).make(jnp.asarray, (x,), ())
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=compat.INLINE_EARLY)
+@compat.inlined_jit(static_argnums=(0, 1, 2))
 def _make(
     function: Callable[..., Array], static: tuple[Hashable, ...], sharding: Any, *operands: object
 ) -> Array:

@@ -6,7 +6,6 @@ import platform
 import sys
 from pathlib import Path
 
-from jax_metal_ops._src.arguments import check_implementation
 from jax_metal_ops._src.backends import NAMES, why_unavailable
 from jax_metal_ops._src.dispatch.crossovers import KINDS
 
@@ -73,14 +72,12 @@ def _restart_with_huge_pages() -> None:
 def main() -> int:
     parser = _parser()
     arguments = parser.parse_args()
+    if (name := getattr(arguments, "implementation", None)) and (reason := why_unavailable(name)):
+        parser.error(f"implementation {name!r} is not available: {reason}")
     if arguments.command == "info":
         print(machine.report())
         return 0
     if arguments.command == "check":
-        try:
-            check_implementation(arguments.implementation)
-        except RuntimeError as error:
-            parser.error(str(error))
         return 0 if check.run(arguments.implementation) else 1
     _restart_with_huge_pages()
     if arguments.command == "tune":

@@ -219,11 +219,12 @@ def test_an_array_of_scales_as_in_jax():
 
 
 def test_cudnn_is_jaxs(monkeypatch):
-    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *args, **kwargs: (Q, args, kwargs))
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda **given: (Q, given))
     options = dict(scale=2, is_causal=True, local_window_size=3, return_residual=True)
     options |= dict(query_seq_lengths=[1], key_value_seq_lengths=[2], implementation="cudnn")
-    output, *given = jmo.dot_product_attention(*"qkvbm", **options)
-    assert (output == Q).all() and given == [(*"qkvbm",), options]
+    output, given = jmo.dot_product_attention(*"qkvbm", **options)
+    assert (output == Q).all()
+    assert given == dict(query="q", key="k", value="v", bias="b", mask="m", **options)
 
 
 BAD = {

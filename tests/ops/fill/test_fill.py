@@ -14,9 +14,9 @@ import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
 from jax_metal_ops._src.cases import oracles
 from jax_metal_ops._src.cases.oracles import indices
-from jax_metal_ops._src.primitives import DEFINED
 from tests import data, plans
 from tests.backends import enable_x64, on_primary_backends
+from tests.calls import raw_fill
 from tests.reference import assert_close, assert_same_bits
 from tests.strategies import LENGTHS
 
@@ -235,7 +235,7 @@ def test_indices_are_64_bits(backend, first):
     i = indices((1203,), first)
 
     def run(op, dtype, *fields):
-        return backend.run(partial(DEFINED[op].run, i.shape, np.dtype(dtype), [first, *fields]))
+        return backend.run(partial(raw_fill, op, i.shape, dtype, [first, *fields]))
 
     expected = oracles.trig(i, "sin")
     assert_close(run("trig", "float32", 1, 0), expected, ulps=3, scale=1e-8)

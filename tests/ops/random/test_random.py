@@ -14,10 +14,9 @@ from hypothesis import strategies as st
 import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
 from jax_metal_ops._src.cases import oracles
-from jax_metal_ops._src.ops.random.floats import NORMAL
-from jax_metal_ops._src.ops.random.integers import RANDINT4
 from tests import data
 from tests.backends import enable_x64, on_kernels, on_primary_backends, only_on, run_jitted
+from tests.calls import raw_fill
 from tests.reference import assert_close, assert_same_bits
 
 SHAPE = (3, 347)
@@ -137,7 +136,7 @@ def test_normal(backend, dtype):
 def test_normals_can_have_the_true_tails(backend):
     """Newer versions of JAX draw accurate tails. This tests that setting on any version."""
     settings = [0, 0, 0, np.float32(1), False, True]
-    actual = backend.run(partial(NORMAL.run, (8001,), np.dtype("float32"), settings))
+    actual = backend.run(partial(raw_fill, "normal", (8001,), "float32", settings))
     u = oracles.unit((0, 0), oracles.indices((8001,)), np.float32)
     assert_close(actual, scipy.special.ndtri(u + 2.0**-25), ulps=4)
 
@@ -235,7 +234,7 @@ def test_four_bit_draws_are_packed_where_no_byte_is_shared(
 def test_four_bit_draws_from_an_odd_index(backend, first):
     def function(words, **options):
         settings = [first, tuple(words), tuple(words), 0, 16, 0, 255]
-        return RANDINT4.run((1001,), jnp.dtype("uint4"), settings, **options)
+        return raw_fill("randint4", (1001,), jnp.uint4, settings, **options)
 
     words = np.uint32([1, 2])
     expected = oracles.bits(words, oracles.indices((1001,), first), 32) % 16

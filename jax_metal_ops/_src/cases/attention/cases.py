@@ -247,8 +247,8 @@ def _with_backward(forward: list[Case]) -> list[Case]:
 
 _FORWARD = Benchmark(
     "attention",
-    cpu={1: _CPU_TRAINING + _CPU_DECODING},
-    gpu={1: _GPU_TRAINING + _GPU_DECODING},
+    cpu=_CPU_TRAINING + _CPU_DECODING,
+    gpu=_GPU_TRAINING + _GPU_DECODING,
     call=_in_jax,
     cudnn=partial(_in_jax, implementation="cudnn"),
     torch=_in_torch,
@@ -259,8 +259,8 @@ _FORWARD = Benchmark(
 )
 _BOTH_PASSES = _FORWARD._replace(
     name="attention+gradient",
-    cpu={2: _with_backward(_CPU_TRAINING)},
-    gpu={2: _with_backward(_GPU_TRAINING)},
+    cpu=_with_backward(_CPU_TRAINING),
+    gpu=_with_backward(_GPU_TRAINING),
     title="attention and its gradient",
 )
 

@@ -1,13 +1,11 @@
 """Computes Flax's attention with ours. Flax is imported only for calls that go back to it."""
 
-import functools
 import importlib
 import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -144,9 +142,7 @@ def _padded(x: Array, size: int) -> Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, size - x.shape[-1])])
 
 
-@functools.partial(
-    jax.jit, static_argnames=("is_causal", "exact", "implementation"), inline=compat.INLINE_EARLY
-)
+@compat.inlined_jit(static_argnames=("is_causal", "exact", "implementation"))
 def _fused(
     query: Array, key: Array, value: Array, bias: Array | None, mask: Array | None, **options: Any
 ) -> Array:
@@ -158,15 +154,10 @@ def _fused(
 
 
 @arguments.allows_scalar_transfers
-def flax_attention(
-    query: Given,
-    key: Given,
-    value: Given,
-    bias: Given,
-    mask: Given,
-    options: FlaxOptions,
-    implementation: Choice,
-) -> Array:
+def flax_attention(implementation: Choice, **given: Given) -> Array:
+    """Takes all the arguments of the public function, by name."""
+    query, key, value, bias, mask = map(given.pop, ("query", "key", "value", "bias", "mask"))
+    options = FlaxOptions(**given)
     arguments.check_implementation(implementation)
     arrays = (*_promoted((query, key, value), options), bias, mask)
     if reason := _left_to_flax(arrays, options):

@@ -1,7 +1,6 @@
 """The calls in which the kernels of attention beat XLA."""
 
-from jax_metal_ops._src.dispatch import Crossovers
-from jax_metal_ops._src.dispatch.crossovers import at_least, fused_or_not
+from jax_metal_ops._src.dispatch import Crossovers, at_least, fused_or_not
 
 # A size is a number of multiply-adds, and a line's length is the multiply-adds of one head.
 ATTENTION = Crossovers(

@@ -9,13 +9,12 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 from jax_metal_ops._src import dispatch
 from jax_metal_ops._src.backends import cuda
 from jax_metal_ops._src.dispatch import Verdict
 from jax_metal_ops._src.numerics import masked
-from jax_metal_ops._src.typing import Aval
+from jax_metal_ops._src.typing import Array, Aval
 
 from .family import AttentionParams, Operands
 from .window import OPEN

@@ -3,7 +3,6 @@
 Other front ends, such as the one for Flax, call `attend`, which takes any number of batch axes.
 """
 
-import functools
 import math
 import operator
 from typing import Any
@@ -115,18 +114,16 @@ def _known_scale(scale: Given, query: Given) -> float | None:
     return float(scale) if is_staged else None
 
 
-def dot_product_attention(
-    *arrays: Given, query_offset: Given, implementation: Choice, **options: Given
-) -> Given:
-    """Hands a call that names "cudnn" to JAX's own function, and any other to `attend`."""
+def dot_product_attention(implementation: Choice, **given: Given) -> Given:
+    """Takes all the arguments of the public function, by name. It hands a call that names "cudnn"
+    to JAX's own function, and any other to `attend`."""
     if not (isinstance(implementation, str) and implementation == "cudnn"):
-        options |= {"query_offset": query_offset, "implementation": implementation}
-        return attend(*arrays, **options, batch_rank=1)
-    if query_offset is not None:
+        return attend(**given, implementation=implementation, batch_rank=1)
+    if given.pop("query_offset") is not None:
         raise ValueError(f"{_NAME}: implementation 'cudnn' does not take a query_offset")
-    if not options["return_residual"]:
-        del options["return_residual"]  # Older versions of JAX lack this argument.
-    results = jax.nn.dot_product_attention(*arrays, **options, implementation="cudnn")
+    if not given["return_residual"]:
+        del given["return_residual"]  # Older versions of JAX lack this argument.
+    results = jax.nn.dot_product_attention(**given, implementation="cudnn")
     (output, *rest), tree = jax.tree.flatten(results)
     output = primitives.handed_over(output, _NAME, dispatch.NAMED, "cudnn")
     return jax.tree.unflatten(tree, [output, *rest])
@@ -283,7 +280,7 @@ def _residual(statistics: Array, shift: Array | None, dtype: np.dtype) -> Array:
     return jnp.swapaxes(masked(~(residual < lowest), residual, lowest), -1, -2).astype(dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=compat.INLINE_EARLY)
+@compat.inlined_jit(static_argnums=(2, 3, 4))
 def _attend(
     x: Operands[Array], edges: Edges, rank: int, return_residual: bool, params: AttentionParams
 ) -> Array | tuple[Array, Array]:

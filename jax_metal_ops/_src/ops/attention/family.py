@@ -4,19 +4,18 @@ docs/ffi.md defines the operands and the parameters.
 """
 
 import dataclasses
-import math
 from typing import Generic, NamedTuple, TypeVar
 
 import _jax_metal_ops as native
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jax_metal_ops._src import compat, dispatch, dtypes
-from jax_metal_ops._src.primitives import Params
-from jax_metal_ops._src.typing import Aval, Axes, Shape
+from jax_metal_ops._src.primitives import Arrays, Op, P, Params, Types
+from jax_metal_ops._src.typing import Array, Aval, Axes, Shape
 
-from . import crossovers
+from .window import LONGEST
 
 KERNEL_DTYPES = {*map(np.dtype, (np.float32, jnp.bfloat16, np.float16))}
 T = TypeVar("T", bound=Array | Aval)
@@ -84,23 +83,25 @@ def per_query(query: Aval, count: int = 2) -> Aval:
     return compat.retyped(query, spec, shape=shape, dtype=wide, weak_type=False)
 
 
-def unsupported(x: Operands[Aval]) -> str | None:
-    """Names a limit of the kernels that a call exceeds. A kernel checks symbolic sizes itself."""
-    *_, queries, heads, size = x.query.shape
-    lengths = queries * heads, x.key.shape[-3]
-    if x.query.dtype not in KERNEL_DTYPES:
-        return f"attention in {x.query.dtype}"
-    if isinstance(size, int) and size > native.max_head_size:
-        return f"heads of over {native.max_head_size} elements"
-    if any(isinstance(n, int) and n > native.max_attention_length for n in lengths):
-        return "over 2^29 keys, or queries times heads"
-    return None
+class AttentionOp(Op[Arrays, Types, P]):
+    """Attention and its gradient have the same limits and the same cost, and are split alike."""
 
+    split_axes = ("heads",)
 
-def work(x: Operands[Aval]) -> dispatch.Work:
-    *heads, queries, keys = x.scores_shape()
-    each, unit = queries * keys * x.query.shape[-1], "multiply-adds"
-    size = math.prod(heads) * each
-    return dispatch.Work(
-        crossovers.ATTENTION, x.query.dtype, size, each, unit=unit, metal_unit=unit
-    )
+    def unsupported(self, x: Types, params: P, on_gpu: bool) -> str | None:
+        """A kernel checks symbolic sizes itself."""
+        query, key, *_ = jax.tree.leaves(x)
+        *_, queries, heads, size = query.shape
+        if query.dtype not in KERNEL_DTYPES:
+            return f"attention in {query.dtype}"
+        if isinstance(size, int) and size > native.max_head_size:
+            return f"heads of over {native.max_head_size} elements"
+        if any(isinstance(n, int) and n > LONGEST for n in (queries * heads, key.shape[-3])):
+            return "over 2^29 keys, or queries times heads"
+        return None
+
+    def work(self, x: Types, params: P) -> dispatch.Work:
+        query, key, *_ = jax.tree.leaves(x)
+        keys, unit = key.shape[-3], "multiply-adds"
+        size, each = query.size * keys, query.shape[-3] * keys * query.shape[-1]
+        return dispatch.Work(self.crossovers, query.dtype, size, each, unit=unit, metal_unit=unit)

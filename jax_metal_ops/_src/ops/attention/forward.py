@@ -5,12 +5,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.interpreters import ad
 
-from jax_metal_ops._src import arguments, dispatch
-from jax_metal_ops._src.primitives import Candidates, Op, bind
-from jax_metal_ops._src.typing import Aval, Dots, Jvp, Linear, Tangents
+from jax_metal_ops._src import dispatch
+from jax_metal_ops._src.primitives import Candidates, bind
+from jax_metal_ops._src.typing import Array, Aval, Dots, Jvp, Linear, Tangents
 
 from . import crossovers, cudnn, family, mps, xla_form
 from .family import AttentionParams, GradientOperands, GradientParams, Operands, per_query
@@ -26,18 +25,11 @@ def _with_zero_total(row_max: Array) -> Array:
     return jnp.pad(row_max, [(0, 0)] * (row_max.ndim - 1) + [(0, 1)])
 
 
-class Attention(Op[Arrays, Types, AttentionParams]):
+class Attention(family.AttentionOp[Arrays, Types, AttentionParams]):
     target = "jax_metal_ops_attention"
-    split_axes = ("heads",)
 
     def result_types(self, x: Types, params: AttentionParams) -> list[Aval]:
         return [x.query.update(weak_type=False), per_query(x.query)]
-
-    def unsupported(self, x: Types, params: AttentionParams, on_gpu: bool) -> str | None:
-        return family.unsupported(x)
-
-    def work(self, x: Types, params: AttentionParams) -> dispatch.Work:
-        return family.work(x)
 
     def candidates(self, x: Types, params: AttentionParams) -> Candidates[Arrays, AttentionParams]:
         usual = super().candidates(x, params)
@@ -57,7 +49,6 @@ class Attention(Op[Arrays, Types, AttentionParams]):
         output_dot, max_dot = tangent(x, results, dots, params)
         return results, [output_dot, _with_zero_total(max_dot)]
 
-    @arguments.allows_scalar_transfers
     def transpose(
         self, cotangents: Tangents, x: Arrays, linear: Linear, params: AttentionParams
     ) -> Dots:

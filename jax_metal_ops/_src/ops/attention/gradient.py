@@ -4,12 +4,11 @@ import functools
 from typing import Any
 
 import jax
-from jax import Array
 from jax.interpreters import ad
 
-from jax_metal_ops._src import arguments, compat, dispatch, primitives, sharding
-from jax_metal_ops._src.primitives import Candidates, Op, bind
-from jax_metal_ops._src.typing import Aval, Axes, Dots, Jvp, Linear, Tangents
+from jax_metal_ops._src import compat, dispatch, primitives, sharding
+from jax_metal_ops._src.primitives import Candidates, bind
+from jax_metal_ops._src.typing import Array, Aval, Axes, Dots, Jvp, Linear, Tangents
 
 from . import crossovers, family, mps, xla_form
 from .family import GradientOperands, GradientParams, Operands, per_query
@@ -36,12 +35,11 @@ def _differentiable(x: Arrays, params: GradientParams) -> list[Array]:
     return xla_form.gradient(x._replace(forward=xla_form.cleaned(x.forward, params)), params)
 
 
-class Gradient(Op[Arrays, Types, GradientParams]):
+class Gradient(family.AttentionOp[Arrays, Types, GradientParams]):
     """Gives the gradients of the query, the key and the value, two sums for each query, and perhaps
     the gradient of the bias."""
 
     target = "jax_metal_ops_attention_gradient"
-    split_axes = ("heads",)
     is_derivative = True
 
     def result_types(self, x: Types, params: GradientParams) -> list[Aval]:
@@ -52,12 +50,6 @@ class Gradient(Op[Arrays, Types, GradientParams]):
             results.append(_bias_gradient_type(x.forward, bias, summed))
         return results
 
-    def unsupported(self, x: Types, params: GradientParams, on_gpu: bool) -> str | None:
-        return family.unsupported(x.forward)
-
-    def work(self, x: Types, params: GradientParams) -> dispatch.Work:
-        return family.work(x.forward)
-
     def candidates(self, x: Types, params: GradientParams) -> Candidates[Arrays, GradientParams]:
         usual = super().candidates(x, params)
         return [dispatch.mps(mps.gradient), *usual] if mps.can_take(x.forward, params) else usual
@@ -65,7 +57,6 @@ class Gradient(Op[Arrays, Types, GradientParams]):
     def xla_form(self, x: Arrays, params: GradientParams) -> list[Array]:
         return xla_form.gradient(x, params)
 
-    @arguments.allows_scalar_transfers
     def jvp(self, x: Arrays, dots: Dots, params: GradientParams) -> Jvp:
         results, (arrays, structure) = bind(self, x, params), jax.tree.flatten(x)
         return results, primitives.tangents_by_jax(
@@ -75,7 +66,6 @@ class Gradient(Op[Arrays, Types, GradientParams]):
             [*map(compat.typeof, results)],
         )
 
-    @arguments.allows_scalar_transfers
     def transpose(
         self, cotangents: Tangents, x: Arrays, linear: Linear, params: GradientParams
     ) -> Dots:

@@ -9,9 +9,8 @@ needs none here: these forms are traced while the program is lowered, after ever
 import functools
 
 import jax
-from jax import Array
 
-from jax_metal_ops._src.typing import Aval
+from jax_metal_ops._src.typing import Array, Aval
 
 from .family import KERNEL_DTYPES, AttentionParams, GradientOperands, GradientParams, Operands
 from .window import OPEN

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.interpreters import ad
 
-from jax_metal_ops._src import arguments, compat, primitives, sharding
+from jax_metal_ops._src import compat, primitives, sharding
 from jax_metal_ops._src.primitives import bind
-from jax_metal_ops._src.typing import Aval, Axes, Dims, Dots, Shape, Tangents
+from jax_metal_ops._src.typing import Array, Aval, Axes, Dims, Dots, Shape, Tangents
 
 from . import xla_form
 from .family import AttentionParams, GradientOperands, GradientParams, Operands, per_query
@@ -68,7 +67,6 @@ def _in_xla(*operands: Array, static: Static) -> list[Array]:
     return primitives.tangents_by_jax(results, x, dots, _types(compat.typeof(operands[0])))
 
 
-@arguments.allows_scalar_transfers
 def _transpose(cotangents: Tangents, *operands: Array, static: Static) -> list[Array | None]:
     x, tangents = static.unpacked(operands)
     wanted = {name: each.aval for name, each in tangents.items() if ad.is_undefined_primal(each)}

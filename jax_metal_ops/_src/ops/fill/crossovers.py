@@ -1,7 +1,7 @@
 """The calls in which the kernels of the fills beat XLA."""
 
-from jax_metal_ops._src.dispatch import Crossovers
-from jax_metal_ops._src.dispatch.crossovers import FLOATS, HALF, Crossover, at_least, fused_or_not
+from jax_metal_ops._src.dispatch import Crossover, Crossovers, at_least, fused_or_not
+from jax_metal_ops._src.dispatch.crossovers import FLOATS, HALF
 
 FULL = Crossovers(
     "full", cpu=[Crossover("halves", 2**16, dtypes=HALF)], cuda=[Crossover("stored", 2**24)]

@@ -23,6 +23,8 @@ class Output(NamedTuple):
     shape: Shape
     dtype: np.dtype
     implementation: Choice
+    weak_type: bool = False
+    byte: int = -1  # Every byte of the array has this value, unless it is -1.
 
 
 @arguments.allows_scalar_transfers
@@ -43,12 +45,13 @@ class Operands(NamedTuple, Generic[T]):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FillParams(LineParams):
-    """An element's index counts through `axes`, and starts from the field `first`."""
+    """Holds the fields of an `Output`. An element's index counts through `axes`, and starts from
+    the field `first`."""
 
     shape: Shape
     dtype: np.dtype
     weak_type: bool
-    byte: int  # Every byte of the result has this value, unless it is -1.
+    byte: int
 
     def attributes(self) -> dict[str, object]:
         return super().attributes() | {"byte": np.int64(self.byte)}
@@ -75,33 +78,17 @@ class Fill(Op[Operands[Array], Operands[Aval], FillParams]):
         """
 
     def run(
-        self,
-        shape: Shape,
-        dtype: np.dtype,
-        own_fields: Sequence[fields.Field],
-        implementation: Choice,
-        *,
-        x: Array | None = None,
-        counted_from: int = 0,
-        weak_type: bool = False,
-        byte: int = -1,
+        self, output: Output, own: Sequence[fields.Field], x: Array | None = None, start: int = 0
     ) -> Array:
-        """Applies the op. The fields begin with `first`, and must broadcast to `shape`. An
-        element's index counts through the axes from `counted_from` on."""
-        settings = fields.pack(own_fields, len(shape))
-        padded = settings.ndim > len(shape)
-        full_shape = (*shape, 1) if padded else shape
-        params = FillParams(
-            axes=tuple(range(counted_from, len(full_shape))),
-            shape=full_shape,
-            dtype=np.dtype(dtype),
-            weak_type=weak_type,
-            byte=byte,
-            implementation=implementation,
-        )
-        operands = Operands(None if x is None else x.reshape(full_shape), settings)
+        """Applies the op. Its `own` fields begin with `first`, and must broadcast to the output.
+        An element's index counts through the axes from `start` on."""
+        rank = len(output.shape)
+        settings = fields.pack(own, rank)
+        padded = output._replace(shape=(*output.shape, 1)) if settings.ndim > rank else output
+        params = FillParams(axes=tuple(range(start, len(padded.shape))), **padded._asdict())
+        operands = Operands(None if x is None else x.reshape(padded.shape), settings)
         [result] = bind(self, operands, params)
-        return lax.squeeze(result, [len(shape)]) if padded else result
+        return lax.squeeze(result, range(rank, result.ndim))
 
     def result_types(self, x: Operands[Aval], params: FillParams) -> list[Aval]:
         """The result is sharded as the input is, or as the settings are if there is no input."""

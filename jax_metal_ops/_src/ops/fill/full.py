@@ -6,12 +6,12 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.interpreters import ad
 
-from jax_metal_ops._src import arguments, compat, primitives, sharding
+from jax_metal_ops._src import arguments, compat, primitives
 from jax_metal_ops._src.backends import KERNEL_DTYPES
-from jax_metal_ops._src.typing import ArrayLike, Aval, Choice, DTypeLike, Shape, Size, Tangent
+from jax_metal_ops._src.sharding import Placement
+from jax_metal_ops._src.typing import Array, ArrayLike, Aval, Choice, DTypeLike, Shape, Tangent
 
 from . import crossovers, family, fields
 
@@ -25,8 +25,8 @@ FULL = Full("full", crossovers.FULL)
 
 
 def _kernel(value: Array, *, shape: Shape, byte: int, implementation: Choice) -> Array:
-    weak_type = compat.typeof(value).weak_type
-    return FULL.run(shape, value.dtype, [0, value], implementation, weak_type=weak_type, byte=byte)
+    output = family.Output(shape, value.dtype, implementation, compat.typeof(value).weak_type, byte)
+    return FULL.run(output, [0, value])
 
 
 def _abstract_eval(value: Aval, *, shape: Shape, **_: object) -> Aval:
@@ -67,23 +67,16 @@ def _repeated_byte(value: object, dtype: np.dtype) -> int:
 
 
 def full(
-    shape: Shape | Size,
-    fill_value: ArrayLike,
-    dtype: DTypeLike | None,
-    device: sharding.Device,
-    out_sharding: sharding.OutSharding,
-    implementation: Choice,
+    shape: Shape, given: ArrayLike, dtype: DTypeLike | None, to: Placement, implementation: Choice
 ) -> Array:
     arguments.check_implementation(implementation)
-    shape = arguments.static_shape(shape)
-    fill_value = arguments.array("full", fill_value)
+    shape, fill_value = arguments.static_shape(shape), arguments.array("full", given)
     value = jnp.full(np.shape(fill_value), fill_value, dtype)
     if value.dtype not in KERNEL_DTYPES["cpu"]:
         marked = primitives.without_kernel("full", implementation, str(value.dtype))
-        plain = sharding.make_placed(jnp.broadcast_to, (value,), (shape,), device, out_sharding)
-        return marked(plain)
-    static = shape, _repeated_byte(fill_value, value.dtype), implementation
-    return sharding.make_placed(_full, (value,), static, device, out_sharding)
+        return marked(to.make(jnp.broadcast_to, (value,), (shape,)))
+    byte = _repeated_byte(fill_value, value.dtype)
+    return to.make(_full, (value,), (shape, byte, implementation))
 
 
 def _full(value: Array, shape: Shape, byte: int, implementation: Choice) -> Array:

@@ -1,21 +1,18 @@
 """The ops behind `trig` and `sparsify`, which write fixed patterns."""
 
-import functools
 import math
 import operator
 
 import jax
-import jax.export
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.interpreters import ad
 
 from jax_metal_ops._src import arguments, compat, dtypes, sharding
 from jax_metal_ops._src.numerics import masked
 from jax_metal_ops._src.ops.reduce import NO_GAIN
 from jax_metal_ops._src.primitives import bind
-from jax_metal_ops._src.typing import ArrayLike, Choice, Dots, Jvp, Linear, Size, Tangents
+from jax_metal_ops._src.typing import Array, ArrayLike, Choice, Dots, Jvp, Linear, Size, Tangents
 
 from . import crossovers, fields
 from .family import Fill, FillParams, Operands, Output
@@ -27,13 +24,12 @@ _SPARSITY_PATTERN, _SPARSITY_PERIOD = 0x12483596AC, 40
 
 class Trig(Fill):
     def apply(self, output: Output, fn: str, absolute: bool) -> Array:
-        shape, dtype, implementation = output
         if fn not in ("cos", "sin"):
             raise ValueError(f"trig: fn must be 'cos' or 'sin'; got {fn!r}")
-        if not dtypes.is_float(dtype):
-            raise ValueError(f"trig: dtype must be a float dtype; got {dtype}")
+        if not dtypes.is_float(output.dtype):
+            raise ValueError(f"trig: dtype must be a float dtype; got {output.dtype}")
         own_fields = 0, fn == "sin", bool(absolute)
-        return sharding.make_placed(self.run, (), (shape, dtype, own_fields, implementation))
+        return sharding.Placement().make(self.run, (), (output, own_fields))
 
     def element(self, settings: fields.Reader, i: Array, dtype: np.dtype, x: Array | None) -> Array:
         sine, absolute = settings.number(), settings.number(np.bool_)
@@ -66,10 +62,10 @@ class Sparsify(Fill):
             raise TypeError(f"sparsify: start must be an integer; got {got}")
         return self._apply(implementation, arguments.array("sparsify", x), start)
 
-    @functools.partial(jax.jit, static_argnums=(0, 1), inline=compat.INLINE_EARLY)
+    @compat.inlined_jit(static_argnums=(0, 1))
     def _apply(self, implementation: Choice, x: Array, start: Array) -> Array:
         x, first = jnp.asarray(x), jnp.asarray(start % _SPARSITY_PERIOD).astype(np.uint32)
-        return self.run(x.shape, x.dtype, [first], implementation, x=x)
+        return self.run(Output(x.shape, x.dtype, implementation), [first], x)
 
     def element(self, settings: fields.Reader, i: Array, dtype: np.dtype, x: Array | None) -> Array:
         assert x is not None

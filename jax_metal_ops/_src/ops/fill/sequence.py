@@ -1,16 +1,14 @@
 """The op behind `sequence`. It rounds each value once, and loses no digit of a plain number."""
 
-import functools
 import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jax_metal_ops._src import arguments, compat, dtypes, primitives
 from jax_metal_ops._src.numerics import difference_over
-from jax_metal_ops._src.typing import Choice, DTypeLike, Shape, Size
+from jax_metal_ops._src.typing import Array, Choice, DTypeLike, Shape
 
 from . import crossovers, fields, long_integers
 from .family import Fill, Output, checked_output
@@ -163,14 +161,9 @@ def _float_line(start: list[Array], step: list[Array], j: Array, dtype: np.dtype
 class Progression(Fill):
     @arguments.allows_scalar_transfers
     def apply(
-        self,
-        shape: Shape | Size,
-        start: Scalar,
-        step: Scalar,
-        stop: Scalar,
-        dtype: DTypeLike | None,
-        implementation: Choice,
+        self, shape: Shape, dtype: DTypeLike | None, implementation: Choice, *given: Scalar
     ) -> Array:
+        start, step, stop = given
         start, step = _scalar("start", start), _scalar("step", step)
         stop = None if stop is None else _scalar("stop", stop)
         if dtype is None:
@@ -181,16 +174,16 @@ class Progression(Fill):
         terms = _term("start", start, output.dtype), _term("step", step, output.dtype)
         return self._apply(output, *terms, _last(start, step, stop))
 
-    @functools.partial(jax.jit, static_argnums=(0, 1), inline=compat.INLINE_EARLY)
+    @compat.inlined_jit(static_argnums=(0, 1))
     def _apply(self, output: Output, *own: fields.Field) -> Array:
-        shape, dtype, implementation = output
+        dtype = output.dtype
 
         def kernel(*own: fields.Field) -> Array:
-            return self.run(shape, dtype, [0, *own], implementation)
+            return self.run(output, [0, *own])
 
         def plain(start: fields.Field, step: fields.Field, last: Words) -> Array:
             wide = dtypes.arithmetic(dtype)
-            j = self.run(shape, wide, [0, 0, jnp.ones((), wide), last], "xla")
+            j = self.run(Output(output.shape, wide, "xla"), [0, 0, jnp.ones((), wide), last])
             return (jax.tree.leaves(start)[0] + j * jax.tree.leaves(step)[0]).astype(dtype)
 
         function = primitives.differentiated_as(plain, kernel) if dtypes.is_float(dtype) else kernel

@@ -1,4 +1,5 @@
 """The cross-entropy losses over a vocabulary."""
 
 from .cross_entropy import cross_entropy
+from .labels import checked_targets
 from .linear import linear_cross_entropy

@@ -149,7 +149,7 @@ def _types(x: Aval, w: Aval, smoothing: Aval, *_: Aval, options: Options) -> lis
     return [aval.update(dtype=smoothing.dtype, weak_type=False) for aval in types]
 
 
-@functools.partial(jax.jit, static_argnames="options", inline=compat.INLINE_EARLY)
+@compat.inlined_jit(static_argnames="options")
 def as_written(*operands: Array, options: Options) -> list[Array]:
     """Calls `in_chunks`, on any mesh."""
     types = [compat.typeof(x) for x in operands]

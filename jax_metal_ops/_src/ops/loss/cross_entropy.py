@@ -14,7 +14,7 @@ from jax_metal_ops._src.numerics import fenced_sum, masked, minus_max, nan_unles
 from jax_metal_ops._src.ops.reduce import ARGMAX, STATISTICS, STATISTICS_WITH_GAP, Lines, shift_for
 from jax_metal_ops._src.typing import ArrayLike, Axes, Axis, Choice, Shape
 
-from .labels import IGNORED, INVALID, Targets, checked_targets, for_each_row
+from .labels import IGNORED, INVALID, Targets, for_each_row
 from .tangent import live_classes, tangent_p
 
 _NAME = "cross_entropy"
@@ -22,17 +22,10 @@ _NAME = "cross_entropy"
 
 @arguments.allows_scalar_transfers
 def cross_entropy(
-    logits: ArrayLike,
-    labels: ArrayLike,
-    axis: Axis,
-    where: ArrayLike | None,
-    ignore_index: int | None,
-    smoothing: ArrayLike,
-    implementation: Choice,
+    logits: ArrayLike, targets: Targets, axis: Axis, where: ArrayLike | None, implementation: Choice
 ) -> Array:
     arguments.check_implementation(implementation)
     x, mask = arguments.array(_NAME, logits), arguments.optional_array(f"{_NAME}'s where", where)
-    targets = checked_targets(_NAME, labels, smoothing, ignore_index)
     return _cross_entropy(x, mask, targets, arguments.static_axis(axis), implementation)
 
 
@@ -60,7 +53,7 @@ def _with_classes_last(v: Array, order: Axes, sizes: Shape) -> Array:
     return v.reshape(*v.shape[:rows], math.prod(v.shape[rows:]))
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4), inline=compat.INLINE_EARLY)
+@compat.inlined_jit(static_argnums=(3, 4))
 def _cross_entropy(
     x: Array, where: Array | None, targets: Targets, axis: Axes | None, implementation: Choice
 ) -> Array:

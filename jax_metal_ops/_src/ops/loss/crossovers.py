@@ -1,7 +1,6 @@
 """The calls in which the kernels of the loss beat XLA."""
 
-from jax_metal_ops._src.dispatch import Crossovers
-from jax_metal_ops._src.dispatch.crossovers import Crossover, at_least, fused_or_not
+from jax_metal_ops._src.dispatch import Crossover, Crossovers, at_least, fused_or_not
 
 CROSS_ENTROPY = Crossovers(
     "cross_entropy",

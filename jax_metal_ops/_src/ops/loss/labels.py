@@ -6,11 +6,10 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jax_metal_ops._src import arguments, compat, dtypes, sharding
 from jax_metal_ops._src.numerics import masked
-from jax_metal_ops._src.typing import ArrayLike, Shape, Size
+from jax_metal_ops._src.typing import Array, ArrayLike, Shape, Size
 
 # `Targets.classified` gives these for an ignored row, and for a label that is out of range.
 IGNORED, INVALID = -1, -2
@@ -80,6 +79,7 @@ class Targets:
         return masked(labels != np.array(self.ignore_index, labels.dtype), signed, IGNORED)
 
 
+@arguments.allows_scalar_transfers
 def checked_targets(
     name: str, labels: ArrayLike, smoothing: ArrayLike, ignore_index: int | None
 ) -> Targets:

@@ -6,16 +6,15 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.interpreters import ad
 
 from jax_metal_ops._src import arguments, compat, dtypes, primitives, sharding
 from jax_metal_ops._src.numerics import fenced_sum
-from jax_metal_ops._src.typing import ArrayLike, Aval, Choice, Dims, Tangent, Tangents
+from jax_metal_ops._src.typing import Array, ArrayLike, Aval, Choice, Dims, Tangent, Tangents
 
 from . import chunks
 from .chunks import Options, pass_p
-from .labels import IGNORED, Targets, checked_targets, for_each_row
+from .labels import IGNORED, Targets, for_each_row
 
 _NAME = "linear_cross_entropy"
 _REDUCTIONS = "mean", "sum", "none"
@@ -51,7 +50,6 @@ def _batch_loss(
     return jnp.sum(losses, tuple(range(axis + 1, losses.ndim))), axis
 
 
-@arguments.allows_scalar_transfers
 def _loss_jvp(
     operands: Sequence[Array], tangents: Tangents, *, options: Options, is_summed: bool
 ) -> tuple[Array, Tangent]:
@@ -84,7 +82,6 @@ def _batch_tangent(operands: Sequence[Array], dims: Dims, *, options: Options) -
     return _tangent_p.bind(*arrays, options=options), axis
 
 
-@arguments.allows_scalar_transfers
 def _transpose(cotangent: Tangent, *operands: Array, options: Options) -> list[Array | None]:
     """Computes the logits again, in a second pass."""
     primals, weights = operands[:4], ad.instantiate_zeros(cotangent)
@@ -96,7 +93,7 @@ def _transpose(cotangent: Tangent, *operands: Array, options: Options) -> list[A
 
 # Both primitives take `x`, `w`, and each token's smoothing and label.
 _loss_p = primitives.define_primitive(_NAME, _loss, _loss_type, _batch_loss)
-ad.primitive_jvps[_loss_p] = _loss_jvp
+primitives.define_jvp(_loss_p, _loss_jvp)
 _tangent_p = primitives.define_primitive(
     f"{_NAME}_tangent", _tangent, _loss_type, _batch_tangent, _transpose
 )
@@ -105,19 +102,12 @@ primitives.differentiate_as_written(_tangent_p, _tangent)
 
 @arguments.allows_scalar_transfers
 def linear_cross_entropy(
-    x: ArrayLike,
-    w: ArrayLike,
-    labels: ArrayLike,
-    ignore_index: int | None,
-    smoothing: ArrayLike,
-    reduction: str,
-    implementation: Choice,
+    x: ArrayLike, w: ArrayLike, targets: Targets, reduction: str, implementation: Choice
 ) -> Array:
     arguments.check_implementation(implementation)
     if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
         raise ValueError(f"{_NAME}: reduction must be one of {_REDUCTIONS}; got {reduction!r}")
     x, w = arguments.array(f"{_NAME}'s x", x), arguments.array(f"{_NAME}'s w", w)
-    targets = checked_targets(_NAME, labels, smoothing, ignore_index)
     return _linear_cross_entropy(x, w, targets, reduction, implementation)
 
 
@@ -136,7 +126,7 @@ def _factors(x: Array, w: Array) -> tuple[Array, Array]:
     return x.astype(dtype), w.astype(dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4), inline=compat.INLINE_EARLY)
+@compat.inlined_jit(static_argnums=(3, 4))
 def _linear_cross_entropy(
     x: Array, w: Array, targets: Targets, reduction: str, implementation: Choice
 ) -> Array:

@@ -8,15 +8,14 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
 
-from jax_metal_ops._src import arguments, compat, dtypes, primitives, sharding
+from jax_metal_ops._src import compat, dtypes, primitives, sharding
 from jax_metal_ops._src.numerics import fenced_sum, masked, minus_max, nan_unless, spread
-from jax_metal_ops._src.ops.fill import Field, Fill, fields
+from jax_metal_ops._src.ops.fill import Fill, Output, fields
 from jax_metal_ops._src.typing import Aval, Choice, Dims, Size, Tangent
 
 from . import crossovers
@@ -99,7 +98,7 @@ class CrossEntropyGradient(Fill):
 GRADIENT = CrossEntropyGradient("cross_entropy_gradient", crossovers.CROSS_ENTROPY)
 
 
-@functools.partial(jax.jit, static_argnames=("axis", "implementation"), inline=compat.INLINE_EARLY)
+@compat.inlined_jit(static_argnames=("axis", "implementation"))
 def _kernel_gradient(weight: Array, *operands: Array, axis: int, implementation: Choice) -> Array:
     x, smoothing, labels, row_max, total, mask = Rows(*operands).kept(axis)
     weight = jnp.expand_dims(weight, axis)
@@ -113,11 +112,9 @@ def _kernel_gradient(weight: Array, *operands: Array, axis: int, implementation:
         is_label = _is_label(x, labels, axis)
         is_label = is_label if mask is None else sharding.sharded_as(is_label, compat.typeof(x))
         return _from_terms(masked(mask, x, -np.inf), is_label, *terms)
-    settings: list[Field] = [0, labels, *terms]
-    return GRADIENT.run(x.shape, x.dtype, settings, implementation, x=x, counted_from=axis)
+    return GRADIENT.run(Output(x.shape, x.dtype, implementation), [0, labels, *terms], x, axis)
 
 
-@arguments.allows_scalar_transfers
 def _transpose(
     cotangent: Tangent, _: object, *operands: Array, axis: int, implementation: Choice
 ) -> list[Array | None]:

@@ -1,7 +1,6 @@
 """The calls in which the kernels of the draws beat XLA."""
 
-from jax_metal_ops._src.dispatch import Crossovers
-from jax_metal_ops._src.dispatch.crossovers import at_least, fused_or_not
+from jax_metal_ops._src.dispatch import Crossovers, at_least, fused_or_not
 
 _MIB = 2**20
 

@@ -56,26 +56,24 @@ class FloatDraw(Fill):
         # A tracer is converted later: JAX cannot transpose that here if `out_sharding` is explicit.
         a, b = (x if arguments.is_traced(x) else lax.convert_element_type(x, work) for x in (a, b))
         static = output, bool(whole), mode
-        return sharding.make_placed(self._draw, (key, a, b), static, out_sharding=out_sharding)
+        return sharding.Placement(None, out_sharding).make(self._draw, (key, a, b), static)
 
     def _draw(
         self, key: Array, a: Array, b: Array, output: Output, whole: bool, mode: str | None
     ) -> Array:
-        shape, dtype, implementation = output
-        a, b = (lax.convert_element_type(x, self.parameter_dtype(dtype)) for x in (a, b))
+        a, b = (lax.convert_element_type(x, self.parameter_dtype(output.dtype)) for x in (a, b))
 
         def plain(key: Array, a: Array, b: Array) -> Array:
             values = self.by_jax(key, a, b, output, mode)
             return jnp.round(values) if whole else values
 
         def kernel(key: Array, a: Array, b: Array) -> Array:
-            own = self.own_fields(a, b, whole)
-            return self.run(shape, dtype, [0, keys.words(key), *own], implementation)
+            return self.run(output, [0, keys.words(key), *self.own_fields(a, b, whole)])
 
-        draws.check_broadcast(self.name, shape, a, b)
-        operands = lax.broadcast_to_rank(a, len(shape)), lax.broadcast_to_rank(b, len(shape))
+        draws.check_broadcast(self.name, output.shape, a, b)
+        a, b = (lax.broadcast_to_rank(x, len(output.shape)) for x in (a, b))
         lacking = mode and f"mode={mode!r}"
-        return draws.draw(self.name, plain, kernel, key, operands, dtype, implementation, lacking)
+        return draws.draw(self.name, plain, kernel, output, key, a, b, lacking=lacking)
 
     def element(self, settings: fields.Reader, i: Array, dtype: np.dtype, x: Array | None) -> Array:
         u = keys.unit(settings.words(), i, dtype)

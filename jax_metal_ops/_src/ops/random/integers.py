@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax_metal_ops._src import arguments, compat, dispatch, dtypes
 from jax_metal_ops._src.ops.fill import Fill, FillParams, Operands, Output, fields, first_line_axis
 from jax_metal_ops._src.primitives import Candidates, bind
-from jax_metal_ops._src.sharding import OutSharding, make_placed
+from jax_metal_ops._src.sharding import OutSharding, Placement
 from jax_metal_ops._src.typing import ArrayLike, Aval
 
 from . import crossovers, draws, keys
@@ -67,7 +67,7 @@ def randint(
     if not jnp.issubdtype(output.dtype, jnp.integer):
         raise TypeError(f"randint only accepts integer dtypes, got {output.dtype}")
     operands = keys.typed("randint", key), _integers(minval), _integers(maxval)
-    return make_placed(_randint, operands, (output,), out_sharding=out_sharding)
+    return Placement(None, out_sharding).make(_randint, operands, (output,))
 
 
 def _saturate(x: Array, dtype: np.dtype) -> Array:
@@ -90,7 +90,7 @@ def _range_fields(minval: Array, maxval: Array, dtype: np.dtype) -> list[fields.
 
 
 def _randint(key: Array, minval: Array, maxval: Array, output: Output) -> Array:
-    shape, dtype, implementation = output
+    shape, dtype = output.shape, output.dtype
     draws.check_broadcast("randint", shape, minval, maxval)
     info, drawn = jnp.iinfo(dtype), dtype
     if info.bits < (32 if compat.RANDINT_DRAWS_32_BITS else 8):
@@ -98,7 +98,7 @@ def _randint(key: Array, minval: Array, maxval: Array, output: Output) -> Array:
         minval = jnp.clip(minval.astype(drawn), info.min, info.max)
         maxval = jnp.clip(maxval.astype(drawn), info.min, info.max + 1)
     op = RANDINT4 if info.bits == 4 else RANDINT
-    stored = dtype if info.bits >= 4 else np.dtype(np.int8)
+    stored = output if info.bits >= 4 else output._replace(dtype=np.dtype(np.int8))
 
     def plain(key: Array, minval: Array, maxval: Array) -> Array:
         return jax.random.randint(key, shape, minval, maxval, drawn)
@@ -107,7 +107,7 @@ def _randint(key: Array, minval: Array, maxval: Array, output: Output) -> Array:
         rank = len(shape)
         bounds = lax.broadcast_to_rank(minval, rank), lax.broadcast_to_rank(maxval, rank)
         settings = [0, *map(keys.words, jax.random.split(key)), *_range_fields(*bounds, drawn)]
-        return op.run(shape, stored, settings, implementation)
+        return op.run(stored, settings)
 
-    values = draws.draw("randint", plain, kernel, key, (minval, maxval), drawn, implementation)
+    values = draws.draw("randint", plain, kernel, output._replace(dtype=drawn), key, minval, maxval)
     return values.astype(dtype)

@@ -91,7 +91,7 @@ def _bound(name: str, value: ArrayLike) -> float:
 
 def unique(key: ArrayLike, minval: ArrayLike, maxval: ArrayLike, output: Output) -> Array:
     key = keys.typed("unique", key)
-    shape, dtype, implementation = output
+    shape, dtype, implementation, *_ = output
     if dtypes.is_complex(dtype) or (dtypes.is_float(dtype) and dtype.itemsize < 2):
         raise TypeError(f"unique does not accept dtype {dtype}")
     wanted = math.prod(shape)

@@ -1,20 +1,8 @@
 """The calls in which the kernels of the reductions beat XLA."""
 
 from jax_metal_ops._src import compat
-from jax_metal_ops._src.dispatch import Crossovers
-from jax_metal_ops._src.dispatch.crossovers import (
-    COLUMNS,
-    FLOATS,
-    HALF,
-    HUGE,
-    INTEGERS,
-    ROWS,
-    WIDE,
-    Crossover,
-    at_least,
-    fused_or_not,
-    up_to,
-)
+from jax_metal_ops._src.dispatch import Crossover, Crossovers, at_least, fused_or_not, up_to
+from jax_metal_ops._src.dispatch.crossovers import COLUMNS, FLOATS, HALF, HUGE, INTEGERS, ROWS, WIDE
 
 _ODD = at_least(3, 2)
 # On the CPU, these versions of XLA take tens of times longer over a few very wide rows.

@@ -169,7 +169,8 @@ class Reduction(Op[Arrays, Types, ReduceParams]):
         **options: object,
     ) -> Any:
         """Checks a public function's arguments, and calls `public_function`."""
-        arguments.refuse_out(self.name, out)
+        if out is not None:
+            raise NotImplementedError(f"The 'out' argument to {self.name} is not supported.")
         arguments.check_implementation(implementation)
         if reduction_order is None and not compat.partial_axes(out_sharding):
             static = arguments.static_axis(axis), bool(keepdims), implementation, *options.items()
@@ -187,7 +188,7 @@ class Reduction(Op[Arrays, Types, ReduceParams]):
         )
         return marked(function(a, axis, keepdims=keepdims, initial=initial, where=where, **options))
 
-    @functools.partial(jax.jit, static_argnums=(0, 1), inline=compat.INLINE_EARLY)
+    @compat.inlined_jit(static_argnums=(0, 1))
     def _apply(self, static: tuple[Any, ...], *arrays: ArrayLike | None) -> Any:
         axis, keepdims, implementation, *options = static
         a, where, *operands = jax.tree.map(jnp.asarray, arrays)
@@ -233,7 +234,6 @@ class Reduction(Op[Arrays, Types, ReduceParams]):
             results = [first.astype(dtype), *rest]
         return results, [numerics.broadcastable(dot.astype(dtype))]
 
-    @arguments.allows_scalar_transfers
     def transpose(
         self, cotangents: Tangents, x: Arrays, linear: Linear, params: ReduceParams
     ) -> Dots:

@@ -1,7 +1,6 @@
 """The calls in which the kernels of sampling beat XLA."""
 
-from jax_metal_ops._src.dispatch import Crossovers
-from jax_metal_ops._src.dispatch.crossovers import at_least, fused_or_not
+from jax_metal_ops._src.dispatch import Crossovers, at_least, fused_or_not
 
 # Up to these lengths, XLA finds a row's cutoff fastest by comparing every pair of its entries.
 LONGEST_PAIRED_ROW = {"cpu": 8, "cuda": 32}

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple
@@ -153,7 +152,7 @@ def _other_noise(key: Array, shape: Shape) -> Array:
     return lax.map(lambda key: _other_noise(key, shape[1:]), sharding.split_only(key, ()))
 
 
-@functools.partial(jax.jit, static_argnums=3, inline=compat.INLINE_EARLY)
+@compat.inlined_jit(static_argnums=3)
 def _positions(key: Array, x: Array, filters: Filters, implementation: Choice) -> Array:
     """Drops the cutoffs inside the jit, where a NaN among them cannot alarm jax_debug_nans."""
     return draw(key, x, filters, implementation)[1]

@@ -1,16 +1,7 @@
 """The calls in which the kernels of softmax beat XLA."""
 
-from jax_metal_ops._src.dispatch import Crossovers
-from jax_metal_ops._src.dispatch.crossovers import (
-    COLUMNS,
-    HALF,
-    HUGE,
-    ROWS,
-    Crossover,
-    at_least,
-    fused_or_not,
-    up_to,
-)
+from jax_metal_ops._src.dispatch import Crossover, Crossovers, at_least, fused_or_not, up_to
+from jax_metal_ops._src.dispatch.crossovers import COLUMNS, HALF, HUGE, ROWS
 from jax_metal_ops._src.ops.reduce import FEW_WIDE_ROWS
 
 _ON_CPU = (

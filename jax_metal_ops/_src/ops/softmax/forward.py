@@ -1,7 +1,6 @@
 """The ops behind `softmax` and `log_softmax`."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -68,21 +67,16 @@ class Softmax(Op[Arrays, Types, SoftmaxParams]):
 
     @arguments.allows_scalar_transfers
     def apply(
-        self,
-        x: ArrayLike,
-        axis: Axis,
-        where: ArrayLike | None,
-        scale: ArrayLike | None,
-        is_causal: bool,
-        implementation: Choice,
+        self, axis: Axis, is_causal: bool, implementation: Choice, *given: ArrayLike | None
     ) -> Array:
-        """Checks the public function's arguments, and applies the op."""
+        """`given` holds the logits, the mask and the scale."""
         arguments.check_implementation(implementation)
+        x, where, scale = given
         x = arguments.array(self.name, x)
         rest = [arguments.optional_array(self.name, v) for v in (where, arguments.real(scale))]
         return self._apply(arguments.static_axis(axis), bool(is_causal), implementation, x, *rest)
 
-    @functools.partial(jax.jit, static_argnums=range(4), inline=compat.INLINE_EARLY)
+    @compat.inlined_jit(static_argnums=range(4))
     def _apply(
         self, axis: Axes | None, is_causal: bool, implementation: Choice, *arrays: ArrayLike | None
     ) -> Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_metal_ops._src import arguments, dtypes, primitives, sharding
+from jax_metal_ops._src import dtypes, primitives, sharding
 from jax_metal_ops._src.numerics import fenced_sum, masked, spread
 from jax_metal_ops._src.primitives import LineParams, Op, bind
 from jax_metal_ops._src.typing import Aval, Axes, Dots, Jvp, Linear, T, Tangents
@@ -74,7 +74,6 @@ class TangentMap(Op[Arrays, TangentOperands[Aval], LineParams]):
         p = xla_form.merged(shard, point, params) if self.at_logits else x.input
         return self._finish(p, x.tangent, point, total)
 
-    @arguments.allows_scalar_transfers
     def jvp(self, x: Arrays, dots: Dots, params: LineParams) -> Jvp:
         def by_jax(name: str) -> Array:
             def of_one(value: Array) -> Array:

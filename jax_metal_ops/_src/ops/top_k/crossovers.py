@@ -1,7 +1,7 @@
 """The calls in which the kernels of top-k beat XLA."""
 
-from jax_metal_ops._src.dispatch import Crossovers
-from jax_metal_ops._src.dispatch.crossovers import HALF, Crossover, at_least, fused_or_not, up_to
+from jax_metal_ops._src.dispatch import Crossover, Crossovers, at_least, fused_or_not, up_to
+from jax_metal_ops._src.dispatch.crossovers import HALF
 
 
 def _large_k(name: str, selected: range, length: int, lines: int = 1) -> Crossover:

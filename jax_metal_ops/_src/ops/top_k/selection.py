@@ -1,7 +1,6 @@
 """The op behind `top_k`. It works along the last axis."""
 
 import dataclasses
-import functools
 from typing import Generic, NamedTuple
 
 import _jax_metal_ops as native
@@ -69,7 +68,6 @@ class TopK(Op[Arrays, Types, TopKParams]):
         values, chosen = self.run(bits.view(x.input.dtype), params.k, params.implementation)
         return [values, _taken(positions, chosen)]
 
-    @arguments.allows_scalar_transfers
     def jvp(self, x: Arrays, dots: Dots, params: TopKParams) -> Jvp:
         values, positions = bind(self, x, params)
         types = [compat.typeof(dots["input"])], [compat.typeof(values)]
@@ -91,7 +89,7 @@ def top_k(operand: ArrayLike, k: Size, axis: int, implementation: Choice) -> tup
     return _top_k(arguments.array("top_k", operand), k, axis, implementation)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=compat.INLINE_EARLY)
+@compat.inlined_jit(static_argnums=(1, 2, 3))
 def _top_k(x: Array, k: Size, axis: int, implementation: Choice) -> tuple[Array, Array]:
     x = jnp.asarray(x)
     if dtypes.is_complex(x.dtype):

@@ -174,8 +174,6 @@ def _rows(options: argparse.Namespace, platform: str) -> Record:
 
 def _sweep(options: argparse.Namespace, platform: str) -> Record:
     name = options.implementation
-    if name and (reason := why_unavailable(name)):
-        raise CannotRun(f"implementation {name!r} is not available: {reason}")
     if PLATFORMS.get(name, platform) != platform:
         raise CannotRun(f"implementation {name!r} does not run on {platform}")
     cases = _filtered(sweep.cases(options.sweep, options.seed, platform), options.filter)

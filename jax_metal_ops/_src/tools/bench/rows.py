@@ -66,11 +66,9 @@ class Row(NamedTuple):
 
 
 def every_row(on_gpu: bool) -> list[Row]:
-    placed = [
-        (place, Row(entry, benchmark, case))
+    return [
+        Row(entry, benchmark, case)
         for entry in ENTRIES.values()
         for benchmark in entry.benchmarks
-        for place, cases in (benchmark.gpu if on_gpu else benchmark.cpu).items()
-        for case in cases
+        for case in (benchmark.gpu if on_gpu else benchmark.cpu)
     ]
-    return [row for _, row in sorted(placed, key=lambda pair: pair[0])]

@@ -17,8 +17,3 @@ def python(*arguments, **settings):
         capture_output=True,
         text=True,
     )
-
-
-def command(*arguments):
-    """Runs the command line. Without GLIBC_TUNABLES, `bench` and `tune` start Python twice."""
-    return python("-m", "jax_metal_ops", *arguments, GLIBC_TUNABLES="")

@@ -1,5 +1,6 @@
 """The suite's options, tiers and shared fixtures. docs/testing.md describes them."""
 
+import atexit
 import gc
 import os
 
@@ -23,6 +24,7 @@ from tests import backends, meshes, selection
 
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(50_000)  # Tracing makes many objects, and few cycles.
+atexit.register(gc.unfreeze)  # Otherwise nanobind takes the frozen objects for leaks.
 
 hypothesis.settings.register_profile(
     "quick",
@@ -114,10 +116,6 @@ def pytest_runtest_setup():
 def pytest_runtest_teardown():
     native.override_tuning({})
     meshes.use_compilation_cache(True)
-
-
-def pytest_unconfigure():
-    gc.unfreeze()  # Otherwise nanobind takes the frozen objects for leaks.
 
 
 @pytest.fixture

@@ -5,12 +5,12 @@ import re
 import jax
 import pytest
 
-from tests import commands
+from tests import fresh_process
 from tests.calls import X, custom_calls, everything
 
 
 def output_of(code):
-    result = commands.python("-c", code)
+    result = fresh_process.script(code)
     assert result.returncode == 0, result.stderr
     return result.stdout + result.stderr
 

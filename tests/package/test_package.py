@@ -18,7 +18,8 @@ from jax_metal_ops._src import compat
 from jax_metal_ops._src.backends import registration
 from jax_metal_ops._src.cases import ENTRIES, Case
 from jax_metal_ops._src.tools import check, explain
-from tests.commands import command, python
+from tests.commands import python
+from tests.fresh_process import command
 
 X = np.zeros((2, 3), np.float32)
 SMALL_SUM = ENTRIES["sum"], *ENTRIES["sum"].checks, Case("float32", (4, 8), (1,))

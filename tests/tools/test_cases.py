@@ -9,7 +9,7 @@ from jax_metal_ops._src import cases
 from jax_metal_ops._src.tools import check
 from jax_metal_ops._src.tools.bench import rows
 from tests.calls import CALLS
-from tests.commands import python
+from tests.fresh_process import script
 from tests.pairs import PAIRS
 
 
@@ -33,7 +33,7 @@ def test_the_tests_tables_have_every_entry(table):
 
 def test_importing_the_package_loads_no_case():
     code = "import sys, jax_metal_ops; print(*(m for m in sys.modules if 'jax_metal_ops' in m))"
-    loaded = python("-c", code).stdout.split()
+    loaded = script(code).stdout.split()
     assert "jax_metal_ops" in loaded and cases.__name__ not in loaded
 
 

@@ -13,7 +13,7 @@ from jax_metal_ops._src.cases import workloads
 from jax_metal_ops._src.tools.bench import clocks, sweep
 from jax_metal_ops._src.tools.bench.trials import CONTEXTS, Trial
 from tests.backends import Backend
-from tests.commands import command
+from tests.fresh_process import command
 
 pytestmark = pytest.mark.usefixtures("kernels_by_default")
 WORKLOADS = {workload.name: (entry, workload) for entry, workload in workloads()}

@@ -8,7 +8,7 @@ from jax_metal_ops._src.dispatch import recording, settings
 from jax_metal_ops._src.dispatch.crossovers import KINDS, NEVER
 from jax_metal_ops._src.tools import tune
 from tests.backends import Backend
-from tests.commands import command, python
+from tests.fresh_process import command, script
 
 PROBE = """
 import jax, jax_metal_ops as jmo
@@ -50,4 +50,4 @@ def test_the_command_prints_a_setting_that_the_default_follows():
     name, value = result.stdout.splitlines()[0].removeprefix("export ").split("=", 1)
     assert value in [f"logsumexp.any={size}" for size in (*tune._CPU_SIZES, NEVER)]
     environment = {name: "logsumexp.any=16", "JAX_PLATFORMS": "cpu"}
-    assert python("-c", PROBE, **environment).stdout.split() == ["xla", "cpu"]
+    assert script(PROBE, **environment).stdout.split() == ["xla", "cpu"]

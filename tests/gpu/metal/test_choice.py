@@ -13,7 +13,7 @@ from jax_metal_ops._src.tools import tune
 from jax_metal_ops._src.tools.bench import report
 from jax_metal_ops._src.tools.bench.rows import Row
 from jax_metal_ops._src.tools.check import launches_since
-from tests.commands import python
+from tests.fresh_process import script
 from tests.plans import attention_call
 
 pytestmark = pytest.mark.usefixtures("metal_mock")
@@ -30,8 +30,8 @@ for op in jmo.softmax, jmo.sum:
 VARIANCES = "print(*(jmo.explain(jmo.var, np.ones(n, 'f4')).implementation for n in (255, 256)))"
 
 
-def probe(setting, script=PROBE):
-    return python("-c", script, JAX_METAL_OPS_METAL_MIN_BYTES=setting, JAX_PLATFORMS="cpu")
+def probe(setting, code=PROBE):
+    return script(code, JAX_METAL_OPS_METAL_MIN_BYTES=setting, JAX_PLATFORMS="cpu")
 
 
 @pytest.mark.parametrize(
@@ -108,11 +108,11 @@ def test_a_gradient_is_priced_at_the_products_that_each_side_does(size, has_bias
 
 
 def test_the_setting_counts_attentions_multiply_adds():
-    script = f"from {__name__} import attention_choice as choice\n"
-    script += "print(choice((1, 256, 1, 16)), choice((1, 257, 1, 16)))"
+    code = f"from {__name__} import attention_choice as choice\n"
+    code += "print(choice((1, 256, 1, 16)), choice((1, 257, 1, 16)))"
     # Two products, less seven for each byte of four arrays, the scale and the statistics.
     size = 2 * 257 * 257 * 16 - 7 * 4 * (4 * 257 * 16 + 1 + 2 * 257)
-    assert probe(f"attention={size}", script).stdout.split() == ["cpu", "metal"]
+    assert probe(f"attention={size}", code).stdout.split() == ["cpu", "metal"]
 
 
 def test_bench_times_metal_against_the_cpu():
@@ -145,5 +145,5 @@ def test_tune_times_metal_and_gives_its_sizes_as_the_handler_counts_them(monkeyp
     assert on_cpu.startswith("export JAX_METAL_OPS_CPU_MIN_SIZE=var.any=")
     setting = on_metal.removeprefix("export JAX_METAL_OPS_METAL_MIN_BYTES=")
     assert {"var=1024", "attention=0", "attention_gradient=0"} == set(setting.split(","))
-    script = f"import jax_metal_ops as jmo, numpy as np\n{VARIANCES}"
-    assert probe(setting, script).stdout.split() == ["xla", "metal"]
+    code = f"import jax_metal_ops as jmo, numpy as np\n{VARIANCES}"
+    assert probe(setting, code).stdout.split() == ["xla", "metal"]

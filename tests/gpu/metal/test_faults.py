@@ -1,13 +1,12 @@
 """Checks that whatever goes wrong in Metal, a call ends in the right answer or a clear error."""
 
-import os
-
 import numpy as np
 import pytest
 
 import jax_metal_ops as jmo
+from tests import fresh_process
 from tests.commands import python
-from tests.gpu.metal import fresh_process, mock
+from tests.gpu.metal import mock
 from tests.gpu.metal.fault_probe import X, outcome, probe, softmax
 
 pytestmark = pytest.mark.usefixtures("metal_mock")
@@ -16,9 +15,8 @@ WARNING = "jax_metal_ops: warning"
 
 
 def in_fresh_process(function, *arguments, **settings):
-    environment = os.environ | {"JAX_METAL_OPS_METAL_MIN_BYTES": "0", "JAX_PLATFORMS": "cpu"}
-    environment |= settings
-    return fresh_process.run(function, arguments, environment)
+    settings = {"JAX_METAL_OPS_METAL_MIN_BYTES": "0", "JAX_PLATFORMS": "cpu"} | settings
+    return fresh_process.call(function, *arguments, **settings)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import _jax_metal_ops as native
 import jax
 import numpy as np
 import pytest
-import scipy.stats
+import scipy.special
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
@@ -152,7 +152,9 @@ def test_frequencies(backend, options):
     masses = np.exp(np.float64(row[kept]) / options.get("temperature", 1))
     counts = np.bincount(drawn, minlength=12)
     assert not counts[~kept].any()
-    assert scipy.stats.chisquare(counts[kept], draws * masses / masses.sum()).pvalue > 0.001
+    expected = draws * masses / masses.sum()
+    chi_squared = np.sum((counts[kept] - expected) ** 2 / expected)
+    assert scipy.special.chdtrc(len(expected) - 1, chi_squared) > 0.001
 
 
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])

@@ -6,7 +6,9 @@ PYTHON_oldest ?= python3.11
 PYTHON_newest ?= python3.12
 BIN := $(CURDIR)/.venv/bin
 STAMPS := .venv/stamps
-PYTEST := "$(BIN)/python" -m pytest -n auto
+# With worksteal, neighbouring tests run in one worker, and so share what JAX has traced.
+WORKERS := -n auto --dist worksteal
+PYTEST := "$(BIN)/python" -m pytest $(WORKERS)
 BUILD_OPTIONS := -C build-dir=build/package -C cmake.define.JMO_WERROR=$(if $(CI),ON,OFF)
 export PATH := $(BIN):$(PATH)
 # The tests start Python many times, and each start would compile the same modules again.
@@ -83,8 +85,8 @@ test-jax-oldest test-jax-newest: test-jax-%:
 	build/jax-$*/bin/python -m pip install --quiet --upgrade --no-compile $(BUILD_OPTIONS) . \
 	  $(JAX_$*) --group core-test --group references
 	build/jax-$*/bin/python -c 'import jax, optax; print("jax", jax.__version__)'
-	build/jax-$*/bin/python -m pytest -n auto $(CORE_OPTIONS) --xla real
-	build/jax-$*/bin/python -m pytest -n auto $(CORE_OPTIONS) --xla quick
+	build/jax-$*/bin/python -m pytest $(WORKERS) $(CORE_OPTIONS) --xla real
+	build/jax-$*/bin/python -m pytest $(WORKERS) $(CORE_OPTIONS) --xla quick
 
 test-apple-compiler: build $(STAMPS)/group-test
 	$(PYTEST) -m 'target(name="apple-compiler")'

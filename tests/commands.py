@@ -16,4 +16,5 @@ def python(*arguments, **settings):
         env=os.environ | settings,
         capture_output=True,
         text=True,
+        timeout=300,
     )

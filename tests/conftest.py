@@ -10,6 +10,9 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 # The oracle's threads would only spin against the other workers.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# glibc would return each large array's memory to the system, and fault it in again for the next.
+os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**25))
+os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**29))
 # Tests start other processes, which must not inherit these from the user's shell.
 os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
 os.environ.pop("JAX_METAL_OPS_CPU_MIN_SIZE", None)
@@ -54,6 +57,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        # A worker that has sent its results would still spend seconds on freeing JAX's caches.
+        atexit.register(os._exit, 0)
     if config.getoption("xla") == "quick":
         os.environ["XLA_FLAGS"] = " ".join([os.environ["XLA_FLAGS"], *QUICK_XLA_FLAGS])
     if config.pluginmanager.has_plugin("cacheprovider"):

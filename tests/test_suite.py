@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import jax_metal_ops as jmo
 from tests import backends, selection
 from tests.backends import CPU, XLA, Backend
-from tests.commands import python
+from tests.fresh_process import script
 
 
 def product(**parameters):
@@ -53,7 +53,7 @@ def test_a_secondary_backend_takes_what_no_other_can():
 def test_pytest_collects_every_row_and_every_value_of_a_fixture():
     """That test has a table of three rows, two implementations, and two kinds of mesh."""
     test = "tests/ops/top_k/test_transformations.py::test_a_split_axis_exchanges_only_candidates"
-    output = python("-m", "pytest", "--collect-only", "-q", test).stdout
+    output = script("import pytest; pytest.main()", "--collect-only", "-q", test).stdout
     assert "3/12 tests collected" in output
     for value in ("spec0", "spec1", "spec2", "None", "xla", "Auto", "Explicit"):
         assert value in output

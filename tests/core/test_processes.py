@@ -1,15 +1,13 @@
 """Tests that need processes of their own: jax.distributed, the persistent cache, and exiting.
 
-Each process runs one function of this file, as `python -m tests.core.test_processes NAME`.
+Each process runs one function of this file.
 """
 
 import functools
-import os
 import socket
-import subprocess
-import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -19,39 +17,29 @@ from jax.sharding import PartitionSpec as P
 import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
 from tests import reference
-from tests.backends import CPU, kernels_at_any_size
+from tests.backends import CPU
 from tests.calls import CALLS, X, assert_same, every_target, everything, exchanges, jit
-from tests.commands import ROOT
+from tests.commands import python
+from tests.fresh_process import script
 from tests.meshes import kernels
 from tests.reference import assert_close
 
 KEY = np.uint32([0, 7])
 
 
-def start(function, *arguments):
-    return subprocess.Popen(
-        [sys.executable, "-m", __name__, function.__name__, *map(str, arguments)],
-        cwd=ROOT,
-        env=os.environ | {"JAX_PLATFORMS": "cpu"},
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-
-
-def last_lines(*processes):
-    try:
-        outputs = [process.communicate(timeout=300)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert not any(process.returncode for process in processes)
-    return [output.splitlines()[-1] for output in outputs]
+def last_line(function, *arguments, run=script):
+    code = "from tests.backends import kernels_at_any_size\n"
+    code += f"from {__name__} import {function.__name__} as function\n"
+    code += f"with kernels_at_any_size(): function(*{arguments})"
+    process = run(code, JAX_PLATFORMS="cpu")
+    assert process.returncode == 0, process.stderr
+    return process.stdout.splitlines()[-1]
 
 
 def one_host(address, number):
     jax.config.update("jax_num_cpu_devices", 2)
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
-    jax.distributed.initialize(address, 2, int(number), coordinator_bind_address=address)
+    jax.distributed.initialize(address, 2, number, coordinator_bind_address=address)
     names = ["softmax causal", "cross_entropy", "var", "argmax", "sample", "sparsify", "uniform"]
     function = functools.partial(everything, key=KEY, calls={name: CALLS[name] for name in names})
     expected = jit(function)(X)
@@ -73,8 +61,9 @@ def one_host(address, number):
 def test_two_hosts():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    hosts = [start(one_host, address, number) for number in range(2)]
-    assert last_lines(*hosts) == ["2 processes agree"] * 2
+    with ThreadPoolExecutor() as pool:
+        lines = pool.map(functools.partial(last_line, one_host, address), range(2))
+    assert list(lines) == ["2 processes agree"] * 2
 
 
 def with_the_cache(folder):
@@ -108,7 +97,7 @@ def with_the_cache(folder):
 
 
 def test_the_persistent_cache(tmp_path):
-    first, second = (last_lines(start(with_the_cache, tmp_path))[0].split() for _ in range(2))
+    first, second = (last_line(with_the_cache, str(tmp_path)).split() for _ in range(2))
     assert (first[0], second[0]) == ("0", "4")
     assert first[1:] == second[1:]
 
@@ -125,9 +114,5 @@ def exit_during_calls():
 def test_exiting_frees_nothing_that_a_call_still_reads(monkeypatch):
     # glibc then overwrites memory as it is freed.
     monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0")
-    assert last_lines(start(exit_during_calls)) == ["exiting"]
-
-
-if __name__ == "__main__":
-    with kernels_at_any_size():
-        globals()[sys.argv[1]](*sys.argv[2:])
+    # A forked process would skip the teardown that is under test.
+    assert last_line(exit_during_calls, run=functools.partial(python, "-c")) == "exiting"

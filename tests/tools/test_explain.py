@@ -1,7 +1,5 @@
 """`explain` and `info` tell what really runs."""
 
-import subprocess
-import sys
 from functools import partial
 
 import _jax_metal_ops as native
@@ -14,6 +12,7 @@ import jax_metal_ops as jmo
 from jax_metal_ops._src import compat
 from jax_metal_ops._src.tools.check import launches_since
 from tests import data
+from tests.fresh_process import command
 from tests.meshes import mesh_on_any_jax
 
 X, KEY = data.values((5, 1001)), np.uint32([1, 2])
@@ -240,8 +239,7 @@ def test_an_unknown_name_is_an_error():
 
 
 def test_info():
-    command = [sys.executable, "-m", "jax_metal_ops", "info"]
-    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    text = command("info").stdout
     lines = dict(line.split(": ", 1) for line in text.splitlines())
     assert lines["jax"] == jax.__version__ and "cpu" in lines["devices"]
     assert lines["cpu"].endswith(native.instruction_sets()[0])

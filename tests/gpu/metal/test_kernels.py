@@ -11,6 +11,7 @@ import pytest
 from tests.gpu.metal import paths
 from tests.gpu.metal.msl.check import check, clang
 from tests.plans import OPS, plan, plan_attention
+from tests.selection import cover
 
 # These are all the dtypes except float64, which has no GPU type.
 DTYPES = re.findall(r'\{"(\w+)", "\w+", ', (paths.ROOT / "csrc/core/dtype.h").read_text())
@@ -104,22 +105,20 @@ def check_variant(op, dtype, masked, layout):
         assert not re.search(r"\bbfloat\b", text), "the virtual GPU of a macOS guest lacks the type"
 
 
-def quick_pairs():
-    """An op with over three dtypes gets a third of them. The slow tier has every pair."""
-    for number, op in enumerate(OPS):
-        pairs = [pair for pair in PAIRS if pair[0] == op]
-        yield from pairs[number % 3 :: 3] if len(pairs) > 3 else pairs
+# Between them, these hold every op, every dtype and every variant. The slow tier has all the rest.
+CASES = [(*pair, variant) for pair in PAIRS for variant in VARIANTS]
+QUICK = sorted(map(sorted, cover([frozenset(enumerate(case)) for case in CASES], seed=0)))
 
 
-def test_the_quick_pairs_have_every_op_and_dtype():
-    ops, dtypes = map(set, zip(*quick_pairs(), strict=True))
+def test_the_pairs_have_every_op_and_dtype():
+    ops, dtypes = map(set, zip(*PAIRS, strict=True))
     assert ops == set(OPS) >= {"softmax", "min_with_index", "cross_entropy_gradient"}
     assert dtypes == set(DTYPES) >= {"bool", "float32"}
 
 
-@pytest.mark.parametrize(("op", "dtype"), [*quick_pairs()])
-def test_text_is_valid_in_one_variant(op, dtype):
-    check_variant(op, dtype, *VARIANTS[PAIRS.index((op, dtype)) * 5 % len(VARIANTS)])
+@pytest.mark.parametrize("op, dtype, variant", [[x for _, x in case] for case in QUICK], ids=str)
+def test_text_is_valid_in_one_variant(op, dtype, variant):
+    check_variant(op, dtype, *variant)
 
 
 @pytest.mark.slow

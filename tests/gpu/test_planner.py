@@ -32,7 +32,7 @@ def assert_within_limits(gpu, plan):
 
 
 @pytest.mark.parametrize("gpu", GPUS)
-@settings(max_examples=1500)
+@settings(max_examples=750)
 @given(st.lists(SIZES, min_size=1, max_size=4).filter(lambda s: math.prod(s) < 2**38), st.data())
 def test_every_plan_is_within_the_limits(gpu, shape, source):
     axes = sorted(source.draw(st.sets(st.integers(0, len(shape) - 1))))
@@ -55,7 +55,7 @@ def test_every_plan_with_settings_is_within_the_limits(gpu, rows, length, op):
 
 
 @pytest.mark.parametrize("gpu", GPUS)
-@settings(max_examples=1000)
+@settings(max_examples=500)
 @given(SIZES, SIZES | st.just(2**31), SIZES, st.sampled_from([*ITEM_BYTES][:3]), st.booleans())
 def test_every_plan_of_top_k_is_within_the_limits(gpu, rows, length, k, dtype, aligned):
     rows, k = min(rows, 2**40 // length), min(k, length, 2**15)

@@ -1,7 +1,10 @@
 """Compiles a kernel's source into a shared library that the emulator can run."""
 
+import hashlib
 import os
+import re
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from tests.gpu.metal import paths
@@ -22,6 +25,24 @@ _INSTRUMENTED = [
 # Metal fuses a multiply and an add within one statement. Clang does the same if the CPU has FMA.
 _MACHINE = {"x86_64": ["-mfma", "-mf16c"], "aarch64": []}
 
+# Compiled files are shared between processes and runs. The name of each depends on its source and
+# on everything that could change the result.
+_CACHE = paths.BUILD / "metal-kernels"
+_TOOLS = [*sorted(paths.HERE.glob("msl/*.py")), paths.HERE / "msl/metal_stdlib"]
+_TOOLS += [paths.HERE / "emulator/entry.h", paths.HERE / "emulator/kernel.h"]
+_VERSION = [os.uname().machine, paths.zig().stat().st_size, *map(Path.read_text, _TOOLS)]
+
+
+def _cached(suffix: str, key: object, make: Callable[[Path], object]) -> Path:
+    path = _CACHE / (hashlib.sha256(repr((_VERSION, key)).encode()).hexdigest()[:24] + suffix)
+    if not path.exists():
+        _CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=_CACHE) as folder:
+            make(made := Path(folder, path.name))
+            # Renaming is atomic, so processes that build one file at once never see a part of it.
+            made.replace(path)
+    return path
+
 
 def compile_object(text: str, output: Path, machine: str, *options: str) -> None:
     """Checks the text, and compiles it together with a description of its kernel."""
@@ -37,16 +58,25 @@ def compile_object(text: str, output: Path, machine: str, *options: str) -> None
         f'const emulator::Kernel emulator_kernel = __Entry::describe("{kernel.name}", '
         f"{kernel.max_threads}, __parameters);\n"
     )
-    target = ["-target", f"{machine}-linux-gnu", *_MACHINE[machine]]
-    entry = ["-I", paths.ROOT, "-include", "tests/gpu/metal/emulator/entry.h"]
-    check.clang(*_INSTRUMENTED, *target, *entry, *options, "-c", "-o", output, source=source)
+    flags = [*_INSTRUMENTED, "-target", f"{machine}-linux-gnu", *_MACHINE[machine], *options]
+    # A family's kernels differ only in two macros and from the specialization on. The text before
+    # that is compiled once, as a precompiled header.
+    start = max(source.find('#line 1 "specialization.h"'), 0)
+    macros = re.compile("^#define KERNEL_.*\n", re.MULTILINE)
+    shared = '#include "tests/gpu/metal/emulator/entry.h"\n' + macros.sub("", source[:start])
+    own = "".join(macros.findall(source[:start])) + "#line 1\n" + source[start:]
+
+    def precompile(header: Path) -> None:
+        check.clang(*flags, "-I", paths.ROOT, "-x", "c++-header", "-o", header, source=shared)
+
+    header = _cached(".pch", (shared, flags), precompile)
+    include = "-include-pch", header, "-Xclang", "-fno-validate-pch"
+    check.clang(*flags, *include, "-c", "-o", output, source=own)
 
 
-def compile_library(text: str, output: Path, *options: str) -> None:
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=output.parent) as folder:
-        code, library = Path(folder, "kernel.o"), Path(folder, "kernel.so")
-        compile_object(text, code, os.uname().machine, *options)
-        check.zig("ld.lld", "-shared", "-z", "now", code, "-o", library)
-        # Renaming is atomic, so processes that build one kernel at once never see a partial file.
-        library.replace(output)
+def library(text: str, *options: str) -> Path:
+    def link(output: Path) -> None:
+        compile_object(text, code := output.with_suffix(".o"), os.uname().machine, *options)
+        check.zig("ld.lld", "-shared", "-z", "now", code, "-o", output)
+
+    return _cached(".so", (text, options), link)

@@ -6,30 +6,15 @@ Each is a line with a word and a number of bytes, followed by those bytes. The w
 names a function below, and that of a reply is "ok" or "error".
 """
 
-import hashlib
-import os
 import subprocess
 import sys
-from pathlib import Path
 
-from tests.gpu.metal import paths
 from tests.gpu.metal.msl import check, compiler
 
-# Compiled kernels are shared between processes and runs. The name of each depends on its source and
-# on everything that could change the result.
-_CACHE = paths.BUILD / "metal-kernels"
-_TOOLS = [*sorted(paths.HERE.glob("msl/*.py")), paths.HERE / "msl/metal_stdlib"]
-_TOOLS += [paths.HERE / "emulator/entry.h", paths.HERE / "emulator/kernel.h"]
-_VERSION = f"{os.uname().machine}{paths.zig().stat().st_size}".encode()
-_VERSION += b"".join(tool.read_bytes() for tool in _TOOLS)
 
-
-def build(source: str) -> str:
+def build(source: str, *options: str) -> str:
     """Returns the path of a shared library that holds the kernel."""
-    library = _CACHE / f"{hashlib.sha256(_VERSION + source.encode()).hexdigest()[:24]}.so"
-    if not library.exists():
-        compiler.compile_library(source, library)
-    return str(library)
+    return str(compiler.library(source, *options))
 
 
 def locate(request: str) -> str:
@@ -39,9 +24,7 @@ def locate(request: str) -> str:
     again here with line tables, which do not move its code.
     """
     addresses, _, source = request.partition("\n")
-    library = Path(build(source)).with_suffix(".lines.so")
-    if not library.exists():
-        compiler.compile_library(source, library, "-gline-tables-only", "-gdwarf-4")
+    library = build(source, "-gline-tables-only", "-gdwarf-4")
     command = ["addr2line", "--basenames", "-e", library]
     places = subprocess.check_output(command, input="\n".join(addresses.split()), text=True)
     return ", from ".join(place.split()[0] for place in places.splitlines())

@@ -44,7 +44,8 @@ def _execute(code, arguments, setup):
 
 
 def script(code, *arguments, **settings):
-    """Runs the code as `python -c` would, and gives its exit status and its output."""
+    """Runs the code as `python -c` would, except that no `atexit` handler runs. Gives its exit
+    status and its output."""
     with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
         setup = os.environ | settings, {1: stdout.name, 2: stderr.name}
         process = _CONTEXT.Process(target=_execute, args=(code, arguments, setup))

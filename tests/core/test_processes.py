@@ -56,6 +56,7 @@ def one_host(address, number):
                 for shard in result.addressable_shards:
                     assert_same({name: [shard.data]}, {name: [np.asarray(whole)[shard.index]]})
     print(jax.process_count(), "processes agree")
+    jax.distributed.shutdown()  # The hosts wait for each other here.
 
 
 def test_two_hosts():

@@ -224,7 +224,7 @@ def cross_entropy(
     >>> print(cross_entropy(jnp.zeros((3, 2)), jnp.array([1, -100, 2]), ignore_index=-100).round(3))
     [0.693 0.      nan]
     """
-    targets = _loss.checked_targets("cross_entropy", labels, label_smoothing, ignore_index)
+    targets = _loss.Targets("cross_entropy", labels, label_smoothing, ignore_index)
     return _loss.cross_entropy(logits, targets, axis, where, implementation)
 
 
@@ -260,7 +260,7 @@ def linear_cross_entropy(
     >>> print(f"{linear_cross_entropy(x, w, labels, ignore_index=-100):.3f}")
     0.693
     """
-    targets = _loss.checked_targets("linear_cross_entropy", labels, label_smoothing, ignore_index)
+    targets = _loss.Targets("linear_cross_entropy", labels, label_smoothing, ignore_index)
     return _loss.linear_cross_entropy(x, w, targets, reduction, implementation)
 
 

@@ -26,7 +26,7 @@ def cross_entropy(
 ) -> Array:
     arguments.check_implementation(implementation)
     x, mask = arguments.array(_NAME, logits), arguments.optional_array(f"{_NAME}'s where", where)
-    return _cross_entropy(x, mask, targets, arguments.static_axis(axis), implementation)
+    return _cross_entropy(x, mask, targets.checked(), arguments.static_axis(axis), implementation)
 
 
 def _with_mask(x: Array, where: Array | None, axes: Axes) -> tuple[Array, Array | None]:

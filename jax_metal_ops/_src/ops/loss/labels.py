@@ -15,7 +15,7 @@ from jax_metal_ops._src.typing import Array, ArrayLike, Shape, Size
 IGNORED, INVALID = -1, -2
 
 
-def _checked_smoothing(name: str, given: ArrayLike) -> ArrayLike | None:
+def _checked_smoothing(name: str, given: ArrayLike | None) -> ArrayLike | None:
     """Gives None if the smoothing is known to be 0."""
     smoothing = arguments.array(f"{name}'s label_smoothing", given)
     if np.ndim(smoothing):
@@ -50,6 +50,14 @@ class Targets:
     smoothing: ArrayLike | None
     ignore_index: int | None = dataclasses.field(metadata={"static": True})
 
+    def checked(self) -> "Targets":
+        """Checks the arguments as the user gave them, and gives them in a form that jit takes."""
+        name, ignored = self.name, self.ignore_index
+        if ignored is not None:
+            ignored = arguments.static_integer(f"{name}: ignore_index", ignored)
+        labels = _checked_labels(name, self.labels)
+        return Targets(name, labels, _checked_smoothing(name, self.smoothing), ignored)
+
     def shape_of_losses(self, what: str, shape: Shape, rows: Shape) -> Shape:
         """The labels and the rows broadcast together, but the labels may add no axis."""
         if len(own := np.shape(self.labels)) <= len(rows):
@@ -77,17 +85,6 @@ class Targets:
         if self.ignore_index is None or not info.min <= self.ignore_index <= info.max:
             return signed
         return masked(labels != np.array(self.ignore_index, labels.dtype), signed, IGNORED)
-
-
-@arguments.allows_scalar_transfers
-def checked_targets(
-    name: str, labels: ArrayLike, smoothing: ArrayLike, ignore_index: int | None
-) -> Targets:
-    if ignore_index is not None:
-        ignore_index = arguments.static_integer(f"{name}: ignore_index", ignore_index)
-    return Targets(
-        name, _checked_labels(name, labels), _checked_smoothing(name, smoothing), ignore_index
-    )
 
 
 def for_each_row(

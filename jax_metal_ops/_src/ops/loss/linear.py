@@ -108,7 +108,7 @@ def linear_cross_entropy(
     if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
         raise ValueError(f"{_NAME}: reduction must be one of {_REDUCTIONS}; got {reduction!r}")
     x, w = arguments.array(f"{_NAME}'s x", x), arguments.array(f"{_NAME}'s w", w)
-    return _linear_cross_entropy(x, w, targets, reduction, implementation)
+    return _linear_cross_entropy(x, w, targets.checked(), reduction, implementation)
 
 
 def _factors(x: Array, w: Array) -> tuple[Array, Array]:

@@ -87,7 +87,7 @@ def sequence(
     >>> print(sequence(7, 3, -1, stop=1))
     [3 2 1 3 2 1 3]
     """
-    return _fill.SEQUENCE.apply(shape, dtype, implementation, start, step, stop)
+    return _fill.SEQUENCE.apply(shape, start, step, stop, dtype, implementation)
 
 
 def trig(

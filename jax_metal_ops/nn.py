@@ -148,7 +148,7 @@ def softmax(
     [[1.  0. ]
      [0.5 0.5]]
     """
-    return _softmax.SOFTMAX.apply(axis, is_causal, implementation, x, where, scale)
+    return _softmax.SOFTMAX.apply(x, axis, where, scale, is_causal, implementation)
 
 
 def log_softmax(
@@ -166,7 +166,7 @@ def log_softmax(
     >>> print(log_softmax(jnp.array([3.0, 5.0]), where=jnp.array([True, False])))
     [  0. -inf]
     """
-    return _softmax.LOG_SOFTMAX.apply(axis, is_causal, implementation, x, where, scale)
+    return _softmax.LOG_SOFTMAX.apply(x, axis, where, scale, is_causal, implementation)
 
 
 def logsumexp(

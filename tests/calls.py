@@ -169,5 +169,5 @@ def exchanges(text):
 
 
 def raw_fill(op, shape, dtype, fields, *, implementation):
-    """Runs a fill from the fields that docs/ffi.md lists, which no public function can all set."""
+    """Runs a fill with any values in the fields that docs/ffi.md lists, such as a first index."""
     return DEFINED[op].run(Output(shape, np.dtype(dtype), implementation), fields)

@@ -1,8 +1,9 @@
 """Runs code in a process that has not yet imported the package.
 
 The package reads its settings once, and the Metal runtime keeps its device, its pipelines and its
-one warning until the process ends. So many tests need a process of their own. Importing JAX would
-take most of its time, so it is forked from a server that has imported JAX but has not started it.
+one warning until the process ends. Tests of these need a process of their own. A new Python would
+spend most of its time importing JAX. So each process is forked from a server that has imported JAX,
+and has not yet started any of its backends.
 """
 
 import concurrent.futures
@@ -55,6 +56,7 @@ def script(code, *arguments, **settings):
 
 
 def command(*arguments):
-    """Runs the command line. Without GLIBC_TUNABLES, `bench` and `tune` would restart Python."""
+    """Runs the package's command line. Setting GLIBC_TUNABLES keeps `bench` and `tune` from
+    restarting Python."""
     code = "import runpy; runpy.run_module('jax_metal_ops', run_name='__main__')"
     return script(code, *arguments, GLIBC_TUNABLES="")

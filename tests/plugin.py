@@ -37,7 +37,8 @@ def pytest_configure(config):
         atexit.register(os._exit, 0)
     if config.getoption("xla") == "quick":
         os.environ["XLA_FLAGS"] = " ".join([os.environ["XLA_FLAGS"], *QUICK_XLA_FLAGS])
-        jax.config.update("jax_traceback_in_locations_limit", 0)  # Lowering is then faster too.
+        # Lowering is faster if the program need not record where each op was called.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
     if config.pluginmanager.has_plugin("cacheprovider"):
         jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("xla")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

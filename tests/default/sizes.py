@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_metal_ops._src.dispatch.crossovers import KINDS, Crossovers, Work, judge
+from jax_metal_ops._src.dispatch.crossovers import KINDS, NEVER, Work, judge
 
 # A crossover above this many elements is left out. Only GPUs have crossovers that large.
 MOST_ELEMENTS = 2**25
@@ -98,20 +98,12 @@ def _crossover(program, kind, row):
     table already give a kernel to all those calls.
     """
 
-    def only(rows):
-        """Gives the test of whether a size would take a kernel if the table had only these rows."""
-        kept = Crossovers(kind, **{_platform(): rows})
-        return lambda size: (
-            judge(
-                _platform(),
-                program.work(kind, size)._replace(crossovers=kept),
-                not size.is_stored,
-                {},
-            ).accepts
-        )
+    def takes_kernel(rows, size):
+        others = {f"{kind}.{each.name}": NEVER for each in table()[kind] if each not in rows}
+        return judge(_platform(), program.work(kind, size), not size.is_stored, others).accepts
 
     rows = table()[kind]
-    by_row, by_others, by_any = map(only, ([row], [x for x in rows if x is not row], rows))
+    others = [other for other in rows if other is not row]
     lengths = 100, 20, 6, 4, row.lengths[0]
     widths = (1, 3, row.widths[0]) if program.takes_columns else (1,)
     for dtype, length, width in itertools.product(program.dtypes, lengths, widths):
@@ -120,17 +112,17 @@ def _crossover(program, kind, row):
         first = bisect.bisect(
             counts,
             False,
-            key=lambda n, line=(length, width): by_row(stacked(n, *line)),
+            key=lambda n, line=(length, width): takes_kernel([row], stacked(n, *line)),
         )
         if first == len(counts):
             continue
         count = counts[first]
         above = stacked(count, length, width)
-        if by_others(above):
+        if takes_kernel(others, above):
             continue
         shorter, narrower = (count, length - 1, width), (count, length, width - 1)
         for sides in (count - 1, length, width), shorter, narrower:
-            if math.prod(sides) and not by_any(stacked(*sides)):
+            if math.prod(sides) and not takes_kernel(rows, stacked(*sides)):
                 return Crossover(f"{kind}.{row.name}", stacked(*sides), above)
     return None
 

@@ -239,8 +239,9 @@ def test_an_unknown_name_is_an_error():
 
 
 def test_info():
-    text = command("info").stdout
-    lines = dict(line.split(": ", 1) for line in text.splitlines())
+    result = command("info")
+    assert result.returncode == 0, result.stderr
+    lines = dict(line.split(": ", 1) for line in result.stdout.splitlines())
     assert lines["jax"] == jax.__version__ and "cpu" in lines["devices"]
     assert lines["cpu"].endswith(native.instruction_sets()[0])
     for name in ("metal", "cuda"):

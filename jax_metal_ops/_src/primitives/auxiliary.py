@@ -50,6 +50,7 @@ def define_primitive(
 
 
 def define_jvp(primitive: Primitive, rule: Rule) -> None:
+    """Registers a JVP rule, which may send its constants to the device under any transfer guard."""
     ad.primitive_jvps[primitive] = _unguarded(rule)
 
 

@@ -105,18 +105,25 @@ def check_variant(op, dtype, masked, layout):
         assert not re.search(r"\bbfloat\b", text), "the virtual GPU of a macOS guest lacks the type"
 
 
-# Between them, these hold every op, every dtype and every variant. The slow tier has all the rest.
-CASES = [(*pair, variant) for pair in PAIRS for variant in VARIANTS]
-QUICK = sorted(map(sorted, cover([frozenset(enumerate(case)) for case in CASES], seed=0)))
+def quick_cases():
+    """Chooses a few cases in which every op, dtype and variant occurs. The slow tier has all."""
+    cases = {
+        frozenset(enumerate((*pair, variant))): (*pair, variant)
+        for pair, variant in itertools.product(PAIRS, VARIANTS)
+    }
+    return [cases[chosen] for chosen in cover(list(cases), seed=0)]
 
 
-def test_the_pairs_have_every_op_and_dtype():
-    ops, dtypes = map(set, zip(*PAIRS, strict=True))
+QUICK = quick_cases()
+
+
+def test_the_quick_cases_have_every_op_and_dtype():
+    ops, dtypes, _ = map(set, zip(*QUICK, strict=True))
     assert ops == set(OPS) >= {"softmax", "min_with_index", "cross_entropy_gradient"}
     assert dtypes == set(DTYPES) >= {"bool", "float32"}
 
 
-@pytest.mark.parametrize("op, dtype, variant", [[x for _, x in case] for case in QUICK], ids=str)
+@pytest.mark.parametrize("op, dtype, variant", QUICK, ids=str)
 def test_text_is_valid_in_one_variant(op, dtype, variant):
     check_variant(op, dtype, *variant)
 

@@ -6,7 +6,6 @@ import _jax_metal_ops as native
 import jax
 import numpy as np
 import pytest
-import scipy.special
 from hypothesis import strategies as st
 
 import jax_metal_ops as jmo
@@ -146,15 +145,15 @@ def test_traced_arguments_out_of_range(backend):
 
 @pytest.mark.parametrize("options", [{}, dict(temperature=3.0, top_k=9, top_p=0.9)])
 def test_frequencies(backend, options):
+    import scipy.stats  # At the top of the file, it would slow down the start of every worker.
+
     row, draws = data.values(12) / 3, 400 if backend.is_emulated else 40_000
     drawn = backend.run(jmo.sample, KEY, np.tile(row, (draws, 1)), **options)
     kept = oracles.support(row, **options)
     masses = np.exp(np.float64(row[kept]) / options.get("temperature", 1))
     counts = np.bincount(drawn, minlength=12)
     assert not counts[~kept].any()
-    expected = draws * masses / masses.sum()
-    chi_squared = np.sum((counts[kept] - expected) ** 2 / expected)
-    assert scipy.special.chdtrc(len(expected) - 1, chi_squared) > 0.001
+    assert scipy.stats.chisquare(counts[kept], draws * masses / masses.sum()).pvalue > 0.001
 
 
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])

@@ -89,7 +89,8 @@ class AttentionOp(Op[Arrays, Types, P]):
     split_axes = ("heads",)
 
     def unsupported(self, x: Types, params: P, on_gpu: bool) -> str | None:
-        """A kernel checks symbolic sizes itself."""
+        """Names a limit of the kernels that a call exceeds. A symbolic size passes here, and the
+        kernel checks it when the program runs."""
         query, key, *_ = jax.tree.leaves(x)
         *_, queries, heads, size = query.shape
         if query.dtype not in KERNEL_DTYPES:

@@ -80,8 +80,8 @@ class Fill(Op[Operands[Array], Operands[Aval], FillParams]):
     def run(
         self, output: Output, own: Sequence[fields.Field], x: Array | None = None, start: int = 0
     ) -> Array:
-        """Applies the op. Its `own` fields begin with `first`, and must broadcast to the output.
-        An element's index counts through the axes from `start` on."""
+        """Applies the op. `own` lists its fields, beginning with `first`, and each must broadcast
+        to the output. An element's index counts through the axes from the axis `start` on."""
         rank = len(output.shape)
         settings = fields.pack(own, rank)
         padded = output._replace(shape=(*output.shape, 1)) if settings.ndim > rank else output

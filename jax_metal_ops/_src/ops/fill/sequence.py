@@ -161,9 +161,14 @@ def _float_line(start: list[Array], step: list[Array], j: Array, dtype: np.dtype
 class Progression(Fill):
     @arguments.allows_scalar_transfers
     def apply(
-        self, shape: Shape, dtype: DTypeLike | None, implementation: Choice, *given: Scalar
+        self,
+        shape: Shape,
+        start: Scalar,
+        step: Scalar,
+        stop: Scalar,
+        dtype: DTypeLike | None,
+        implementation: Choice,
     ) -> Array:
-        start, step, stop = given
         start, step = _scalar("start", start), _scalar("step", step)
         stop = None if stop is None else _scalar("stop", stop)
         if dtype is None:

@@ -67,11 +67,16 @@ class Softmax(Op[Arrays, Types, SoftmaxParams]):
 
     @arguments.allows_scalar_transfers
     def apply(
-        self, axis: Axis, is_causal: bool, implementation: Choice, *given: ArrayLike | None
+        self,
+        x: ArrayLike,
+        axis: Axis,
+        where: ArrayLike | None,
+        scale: ArrayLike | None,
+        is_causal: bool,
+        implementation: Choice,
     ) -> Array:
-        """`given` holds the logits, the mask and the scale."""
+        """Checks the public function's arguments, and applies the op."""
         arguments.check_implementation(implementation)
-        x, where, scale = given
         x = arguments.array(self.name, x)
         rest = [arguments.optional_array(self.name, v) for v in (where, arguments.real(scale))]
         return self._apply(arguments.static_axis(axis), bool(is_causal), implementation, x, *rest)

@@ -59,8 +59,8 @@ def compile_object(text: str, output: Path, machine: str, *options: str) -> None
         f"{kernel.max_threads}, __parameters);\n"
     )
     flags = [*_INSTRUMENTED, "-target", f"{machine}-linux-gnu", *_MACHINE[machine], *options]
-    # A family's kernels differ only in two macros and from the specialization on. The text before
-    # that is compiled once, as a precompiled header.
+    # All the kernels of a family have the same text before specialization.h, except for the macros
+    # KERNEL_NAME and KERNEL_THREADS. Those move after it, and that text is precompiled once.
     start = max(source.find('#line 1 "specialization.h"'), 0)
     macros = re.compile("^#define KERNEL_.*\n", re.MULTILINE)
     shared = '#include "tests/gpu/metal/emulator/entry.h"\n' + macros.sub("", source[:start])
@@ -75,6 +75,8 @@ def compile_object(text: str, output: Path, machine: str, *options: str) -> None
 
 
 def library(text: str, *options: str) -> Path:
+    """Returns the path of a shared library that holds the kernel, and builds it if necessary."""
+
     def link(output: Path) -> None:
         compile_object(text, code := output.with_suffix(".o"), os.uname().machine, *options)
         check.zig("ld.lld", "-shared", "-z", "now", code, "-o", output)

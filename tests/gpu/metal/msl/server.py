@@ -12,9 +12,9 @@ import sys
 from tests.gpu.metal.msl import check, compiler
 
 
-def build(source: str, *options: str) -> str:
+def build(source: str) -> str:
     """Returns the path of a shared library that holds the kernel."""
-    return str(compiler.library(source, *options))
+    return str(compiler.library(source))
 
 
 def locate(request: str) -> str:
@@ -24,7 +24,7 @@ def locate(request: str) -> str:
     again here with line tables, which do not move its code.
     """
     addresses, _, source = request.partition("\n")
-    library = build(source, "-gline-tables-only", "-gdwarf-4")
+    library = compiler.library(source, "-gline-tables-only", "-gdwarf-4")
     command = ["addr2line", "--basenames", "-e", library]
     places = subprocess.check_output(command, input="\n".join(addresses.split()), text=True)
     return ", from ".join(place.split()[0] for place in places.splitlines())

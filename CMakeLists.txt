@@ -56,7 +56,8 @@ add_custom_command(
   DEPENDS ${kernels} cmake/embed_kernels.cmake
   VERBATIM)
 
-file(GLOB core CONFIGURE_DEPENDS csrc/core/*.cc csrc/families/*.cc csrc/gpu/*.cc csrc/gpu/plan/*.cc)
+file(GLOB core CONFIGURE_DEPENDS csrc/core/*.cc csrc/families/*.cc csrc/formula/*.cc
+     csrc/gpu/*.cc csrc/gpu/plan/*.cc)
 add_library(jmo_core STATIC ${core} "${embedded}")
 target_include_directories(jmo_core PRIVATE "${PROJECT_BINARY_DIR}/generated")
 target_link_libraries(jmo_core PUBLIC Threads::Threads)

@@ -158,6 +158,20 @@ void bind_families(nb::module_& m) {
   });
 }
 
+void bind_formulas(nb::module_& m) {
+  nb::class_<StepInfo>(m, "StepInfo")
+      .def_ro("name", &StepInfo::name)
+      .def_ro("operands", &StepInfo::operands)
+      .def_ro("result", &StepInfo::result)
+      .def_ro("cost", &StepInfo::cost);
+  m.def("steps", [] { return std::vector<StepInfo>(std::begin(kSteps), std::end(kSteps)); });
+  m.attr("max_formula_steps") = Program::kMaxSteps;
+  m.attr("max_formula_results") = Program::kMaxResults;
+  m.attr("max_formula_fields") = Program::kMaxFields;
+  m.attr("most_pairwise_top_k") = PairwiseProblem::kMostSelected;
+  m.attr("most_pairwise_top_k_on_gpu") = PairwiseProblem::kMostSelectedOnGpu;
+}
+
 void bind_planners(nb::module_& m) {
   using gpu::Launch;
   nb::class_<Launch>(m, "Launch")
@@ -200,6 +214,7 @@ NB_MODULE(_jax_metal_ops, m) {
   m.def("cuda_driver_version", gpu::cuda::driver_version);
   m.def("use_nvrtc", gpu::cuda::use_nvrtc);
   bind_families(m);
+  bind_formulas(m);
   bind_planners(m);
 }
 

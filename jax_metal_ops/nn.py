@@ -8,9 +8,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_metal_ops._src.ops import attention as _attention
 from jax_metal_ops._src.ops import loss as _loss
+from jax_metal_ops._src.ops import pairwise as _pairwise
 from jax_metal_ops._src.ops import reduce as _reduce
 from jax_metal_ops._src.ops import sample as _sample
 from jax_metal_ops._src.ops import softmax as _softmax
+from jax_metal_ops._src.ops.pairwise import PairwiseArray
+from jax_metal_ops._src.ops.pairwise import suiting as _suiting
 from jax_metal_ops._src.typing import Axis, Implementation
 
 __all__ = [
@@ -124,18 +127,19 @@ def flax_attention(
 
 
 def softmax(
-    x: ArrayLike,
+    x: ArrayLike | PairwiseArray,
     axis: Axis = -1,
     where: ArrayLike | None = None,
     *,
     scale: ArrayLike | None = None,
     is_causal: bool = False,
     implementation: Implementation | None = None,
-) -> Array:
+) -> Any:
     """Computes `jax.nn.softmax` of `x * scale`, applying the scale and masks inside the kernel.
 
     Args:
-      x: The logits. Integers are promoted to floats, and f16 and bf16 are computed in f32.
+      x: The logits. Integers are promoted to floats, and f16 and bf16 are computed in f32. A
+        `PairwiseArray` gives another one.
       axis: The axis or axes along which the result sums to 1, or None for all axes.
       where: Booleans that broadcast against `x`. Entries where it is false come out as 0.
       scale: A real scalar of any sign that multiplies `x`. It may be traced, and is differentiable.
@@ -148,29 +152,33 @@ def softmax(
     [[1.  0. ]
      [0.5 0.5]]
     """
+    if isinstance(x, PairwiseArray):
+        return _pairwise.softmax(x, axis, where, scale, is_causal, implementation, log=False)
     return _softmax.SOFTMAX.apply(x, axis, where, scale, is_causal, implementation)
 
 
 def log_softmax(
-    x: ArrayLike,
+    x: ArrayLike | PairwiseArray,
     axis: Axis = -1,
     where: ArrayLike | None = None,
     *,
     scale: ArrayLike | None = None,
     is_causal: bool = False,
     implementation: Implementation | None = None,
-) -> Array:
+) -> Any:
     """Computes `jax.nn.log_softmax`, with the arguments of `softmax`. Masked entries give -inf.
 
     >>> import jax.numpy as jnp
     >>> print(log_softmax(jnp.array([3.0, 5.0]), where=jnp.array([True, False])))
     [  0. -inf]
     """
+    if isinstance(x, PairwiseArray):
+        return _pairwise.softmax(x, axis, where, scale, is_causal, implementation, log=True)
     return _softmax.LOG_SOFTMAX.apply(x, axis, where, scale, is_causal, implementation)
 
 
 def logsumexp(
-    a: ArrayLike,
+    a: ArrayLike | PairwiseArray,
     axis: Axis = None,
     b: ArrayLike | None = None,
     keepdims: bool = False,
@@ -188,7 +196,7 @@ def logsumexp(
     >>> print(logsumexp(jnp.array([1000.0, -jnp.inf])))
     1000.0
     """
-    return _reduce.LOGSUMEXP.apply(
+    return _suiting(_reduce.LOGSUMEXP, a).apply(
         a, axis, None, keepdims, where, implementation, b, return_sign=bool(return_sign)
     )
 

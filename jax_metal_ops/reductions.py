@@ -2,7 +2,7 @@
 
 `max_with_index` and `min_with_index`, which JAX lacks, give a value and its index from one pass.
 Every function also takes `implementation`, which is one of `implementations()`, or None to let the
-package choose.
+package choose. All but `prod`, `var` and `std` also take the result of `pairwise`.
 """
 
 from typing import Any
@@ -10,8 +10,11 @@ from typing import Any
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_metal_ops._src.ops import pairwise as _pairwise
 from jax_metal_ops._src.ops import reduce as _reduce
 from jax_metal_ops._src.ops import top_k as _top_k
+from jax_metal_ops._src.ops.pairwise import PairwiseArray
+from jax_metal_ops._src.ops.pairwise import suiting as _suiting
 from jax_metal_ops._src.typing import Axis, Implementation
 
 __all__ = [
@@ -33,7 +36,7 @@ __all__ = [
 
 
 def sum(
-    a: ArrayLike,
+    a: ArrayLike | PairwiseArray,
     axis: Axis = None,
     dtype: DTypeLike | None = None,
     out: None = None,
@@ -54,7 +57,9 @@ def sum(
     """
     options = {"out_sharding": out_sharding, "reduction_order": reduction_order}
     options |= {"dtype": dtype, "promote_integers": promote_integers}
-    return _reduce.SUM.apply(a, axis, out, keepdims, where, implementation, initial, **options)
+    return _suiting(_reduce.SUM, a).apply(
+        a, axis, out, keepdims, where, implementation, initial, **options
+    )
 
 
 def prod(
@@ -75,7 +80,7 @@ def prod(
 
 
 def max(
-    a: ArrayLike,
+    a: ArrayLike | PairwiseArray,
     axis: Axis = None,
     out: None = None,
     keepdims: bool = False,
@@ -88,11 +93,13 @@ def max(
 ) -> Array:
     """Computes `jax.numpy.max`. The result is NaN if any of the reduced entries is NaN."""
     options = {"out_sharding": out_sharding, "reduction_order": reduction_order}
-    return _reduce.MAX.apply(a, axis, out, keepdims, where, implementation, initial, **options)
+    return _suiting(_reduce.MAX, a).apply(
+        a, axis, out, keepdims, where, implementation, initial, **options
+    )
 
 
 def min(
-    a: ArrayLike,
+    a: ArrayLike | PairwiseArray,
     axis: Axis = None,
     out: None = None,
     keepdims: bool = False,
@@ -102,11 +109,11 @@ def min(
     implementation: Implementation | None = None,
 ) -> Array:
     """Computes `jax.numpy.min`. The result is NaN if any of the reduced entries is NaN."""
-    return _reduce.MIN.apply(a, axis, out, keepdims, where, implementation, initial)
+    return _suiting(_reduce.MIN, a).apply(a, axis, out, keepdims, where, implementation, initial)
 
 
 def any(
-    a: ArrayLike,
+    a: ArrayLike | PairwiseArray,
     axis: Axis = None,
     out: None = None,
     keepdims: bool = False,
@@ -115,11 +122,11 @@ def any(
     implementation: Implementation | None = None,
 ) -> Array:
     """Computes `jax.numpy.any`."""
-    return _reduce.ANY.apply(a, axis, out, keepdims, where, implementation)
+    return _suiting(_reduce.ANY, a).apply(a, axis, out, keepdims, where, implementation)
 
 
 def all(
-    a: ArrayLike,
+    a: ArrayLike | PairwiseArray,
     axis: Axis = None,
     out: None = None,
     keepdims: bool = False,
@@ -128,11 +135,11 @@ def all(
     implementation: Implementation | None = None,
 ) -> Array:
     """Computes `jax.numpy.all`."""
-    return _reduce.ALL.apply(a, axis, out, keepdims, where, implementation)
+    return _suiting(_reduce.ALL, a).apply(a, axis, out, keepdims, where, implementation)
 
 
 def mean(
-    a: ArrayLike,
+    a: ArrayLike | PairwiseArray,
     axis: Axis = None,
     dtype: DTypeLike | None = None,
     out: None = None,
@@ -142,7 +149,9 @@ def mean(
     implementation: Implementation | None = None,
 ) -> Array:
     """Computes `jax.numpy.mean`."""
-    return _reduce.MEAN.apply(a, axis, out, keepdims, where, implementation, dtype=dtype)
+    return _suiting(_reduce.MEAN, a).apply(
+        a, axis, out, keepdims, where, implementation, dtype=dtype
+    )
 
 
 def var(
@@ -193,7 +202,7 @@ def std(
 
 
 def argmax(
-    a: ArrayLike,
+    a: ArrayLike | PairwiseArray,
     axis: Axis = None,
     out: None = None,
     keepdims: bool | None = None,
@@ -211,11 +220,11 @@ def argmax(
     >>> print(argmax(jnp.array([5, 1, 1]), where=jnp.array([False, True, True])))
     1
     """
-    return _reduce.ARGMAX.apply(a, axis, out, keepdims, where, implementation)
+    return _suiting(_reduce.ARGMAX, a).apply(a, axis, out, keepdims, where, implementation)
 
 
 def argmin(
-    a: ArrayLike,
+    a: ArrayLike | PairwiseArray,
     axis: Axis = None,
     out: None = None,
     keepdims: bool | None = None,
@@ -224,11 +233,11 @@ def argmin(
     implementation: Implementation | None = None,
 ) -> Array:
     """Computes `jax.numpy.argmin`. It treats axes, masks, ties and NaN as `argmax` does."""
-    return _reduce.ARGMIN.apply(a, axis, out, keepdims, where, implementation)
+    return _suiting(_reduce.ARGMIN, a).apply(a, axis, out, keepdims, where, implementation)
 
 
 def max_with_index(
-    a: ArrayLike,
+    a: ArrayLike | PairwiseArray,
     axis: Axis = None,
     keepdims: bool = False,
     *,
@@ -244,11 +253,11 @@ def max_with_index(
     >>> print(*max_with_index(jnp.array([1.0, 7.0, 7.0])))
     7.0 1
     """
-    return _reduce.MAX_WITH_INDEX.apply(a, axis, None, keepdims, where, implementation)
+    return _suiting(_reduce.MAX_WITH_INDEX, a).apply(a, axis, None, keepdims, where, implementation)
 
 
 def min_with_index(
-    a: ArrayLike,
+    a: ArrayLike | PairwiseArray,
     axis: Axis = None,
     keepdims: bool = False,
     *,
@@ -260,11 +269,11 @@ def min_with_index(
     If `where` masks all of the reduced entries, the index is -1. The value is then inf, or the
     highest value of a dtype that has no infinity.
     """
-    return _reduce.MIN_WITH_INDEX.apply(a, axis, None, keepdims, where, implementation)
+    return _suiting(_reduce.MIN_WITH_INDEX, a).apply(a, axis, None, keepdims, where, implementation)
 
 
 def top_k(
-    operand: ArrayLike,
+    operand: ArrayLike | PairwiseArray,
     k: int,
     *,
     axis: int = -1,
@@ -281,4 +290,6 @@ def top_k(
     >>> print(*top_k(jnp.array([1.0, 7.0, 3.0, 7.0]), 3))
     [7. 7. 3.] [1 3 2]
     """
+    if isinstance(operand, PairwiseArray):
+        return _pairwise.top_k(operand, k, axis, implementation)
     return _top_k.top_k(operand, k, axis, implementation)

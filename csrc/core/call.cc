@@ -4,18 +4,6 @@
 #include <stdexcept>
 
 namespace jmo {
-namespace {
-
-std::vector<Pattern> split(std::string_view list) {
-  std::vector<Pattern> patterns;
-  while (!list.empty()) {
-    patterns.emplace_back(list.substr(0, list.find(',')));
-    list.remove_prefix(std::min(patterns.back().text.size() + 1, list.size()));
-  }
-  return patterns;
-}
-
-}  // namespace
 
 bool flagged(const Call& call, const Operand& operand) {
   return call.attribute<bool>(std::string("has_") + operand.name);
@@ -56,20 +44,14 @@ Call::Call(const Signature& signature, Attributes attributes, std::vector<Array>
       arguments.push_back({{}, &declared});
       continue;
     }
-    size_t count = 1;
-    if (declared.axes.text == kVariadic) {
-      variadic_patterns_ = split(attribute<std::string_view>(std::string(declared.name) + "_axes"));
-      count = variadic_patterns_.size();
-    }
     const bool written = is_result(declared.role);
-    for (auto& next = written ? result : operand; count > 0; --count) {
-      if (next == (written ? results : operands).end()) {
-        throw InvalidArgument(std::string(written ? "a result" : "an operand") +
-                              " is missing: the " + declared.name);
-      }
-      arguments.push_back({std::move(*next++), &declared, true});
-      if (declared.dtype) arguments.back().expect(*declared.dtype);
+    auto& next = written ? result : operand;
+    if (next == (written ? results : operands).end()) {
+      throw InvalidArgument(std::string(written ? "a result" : "an operand") + " is missing: the " +
+                            declared.name);
     }
+    arguments.push_back({std::move(*next++), &declared, true});
+    if (declared.dtype) arguments.back().expect(*declared.dtype);
   }
   if (operand != operands.end()) throw InvalidArgument("there are too many operands");
   if (result != results.end()) throw InvalidArgument("there are too many results");
@@ -81,11 +63,9 @@ Call::Call(const Signature& signature, Attributes attributes, std::vector<Array>
 void Call::name_axes() {
   const size_t count = arguments.size();
   axes = {[this] { return attribute<Shape>("axes"); }, count, count * main().shape.size()};
-  auto variadic = variadic_patterns_.begin();
   const auto add = [&](Argument& argument) {
     const Operand& declared = *argument.declared;
-    const Pattern& pattern = declared.axes.text == kVariadic ? *variadic++ : declared.axes;
-    argument.first_axis = axes.add(declared.name, pattern, argument.shape);
+    argument.first_axis = axes.add(declared.name, declared.axes, argument.shape);
   };
   add(arguments[main_]);
   for (size_t i = 0; i < count; ++i) {

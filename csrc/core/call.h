@@ -41,14 +41,11 @@ struct Operand {
 
   const char* name;
   Role role;
-  // A pattern, as in axes.h. If it is kVariadic, the declaration stands for any number of operands.
-  // The call's string attribute "<name>_axes" then lists their patterns, with commas between them.
   Pattern axes;
   std::optional<DType> dtype = {};  // It is given if the dtype is always the same.
   Presence present = nullptr;       // It is given if the operand is optional.
 };
 
-inline constexpr const char* kVariadic = "...";
 inline const Operand kWorkspace = {"workspace", Role::kWorkspace, "", DType::kU8};
 
 // Says that an operand is present if the attribute "has_<name>" is true.
@@ -61,8 +58,8 @@ bool flagged_if_known(const Call& call, const Operand& operand);
 // Never destroy a Signature: XLA's threads may still run a handler while the process exits.
 struct Signature {
   const char* target;
-  // The operands come first, then the results, and then a variadic operand if there is one. The
-  // call's main array is its first input, or its first result if it has no input.
+  // The operands come first, and then the results. The call's main array is its first input, or
+  // its first result if it has no input.
   std::vector<Operand> operands;
 };
 
@@ -134,7 +131,6 @@ class Call {
   void name_axes();
 
   Attributes attributes_;
-  std::vector<Pattern> variadic_patterns_;
   size_t main_ = 0;
 };
 

@@ -3,6 +3,7 @@
 
 #include "csrc/cpu/attention/matrix.h"
 #include "csrc/cpu/attention/passes.h"
+#include "csrc/cpu/formula/interpreter.h"
 #include "csrc/cpu/simd/transpose.h"
 #include "csrc/cpu/simd/vector.h"
 
@@ -31,7 +32,11 @@ static constexpr AttentionKernels kAttention = {attention::pitch_for,
                                                 attention::add_score_gradient,
                                                 attention::write_row};
 
-extern constexpr Selectors kSelectors = {
-    kLanes<float>, select_kernels, select_fill, select_sample, top_k, kAttention, transpose_words};
+static constexpr PairKernels kPairwise = {kStripBytes, pairwise::run, pairwise::merge,
+                                          pairwise::write};
+
+extern constexpr Selectors kSelectors = {kLanes<float>, select_kernels, select_fill,
+                                         select_sample, top_k,          kAttention,
+                                         kPairwise,     transpose_words};
 
 }  // namespace jmo::cpu::JMO_ISA

@@ -15,4 +15,10 @@ FillKernel select_random_fill(Op op, DType dtype);
 SampleKernel select_sample(DType dtype);
 void top_k(const Selection& task);
 
+namespace pairwise {
+void run(const Pairs& pairs, const PairTask& task);
+void merge(const Pairs& pairs, Finding* findings, const Finding* later, size_t lines);
+void write(const Pairs& pairs, const Finding* findings, size_t first_line, size_t lines);
+}  // namespace pairwise
+
 }  // namespace jmo::cpu::JMO_ISA

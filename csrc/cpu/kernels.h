@@ -10,6 +10,7 @@
 
 #include "csrc/core/dtype.h"
 #include "csrc/cpu/attention/tasks.h"
+#include "csrc/cpu/pairwise/tasks.h"
 #include "csrc/families/op.h"
 
 namespace jmo::cpu {
@@ -172,6 +173,7 @@ struct Selectors {
   SampleKernel (*select_sample)(DType dtype);
   void (*top_k)(const Selection& task);
   AttentionKernels attention;
+  PairKernels pairwise;
   Transpose transpose_words;
 };
 

@@ -36,7 +36,6 @@ uint64_t shortest_row(Op op, const Plan& plan) {
   return info(op).light ? 6 * plan.unit : plan.row_batch();
 }
 
-uint64_t ceil_div(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
 uint64_t round_up(uint64_t a, uint64_t unit) { return ceil_div(a, unit) * unit; }
 
 // Rounds `a` down to a multiple of `unit`, unless that would leave nothing.

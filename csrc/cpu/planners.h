@@ -23,4 +23,7 @@ Job plan(const TopKProblem& problem);
 Job plan(const AttentionProblem& problem);
 Job plan(const AttentionGradientProblem& problem);
 
+// This one is defined in pairwise/plan.cc.
+Job plan(const PairwiseProblem& problem);
+
 }  // namespace jmo::cpu

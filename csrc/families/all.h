@@ -2,6 +2,7 @@
 
 #include "csrc/families/attention.h"
 #include "csrc/families/fill.h"
+#include "csrc/families/pairwise.h"
 #include "csrc/families/reduce.h"
 #include "csrc/families/sample.h"
 #include "csrc/families/softmax.h"
@@ -25,6 +26,7 @@ void for_each_family(Visit visit) {
   visit(Tag<FillProblem>());
   visit(Tag<AttentionProblem>());
   visit(Tag<AttentionGradientProblem>());
+  visit(Tag<PairwiseProblem>());
 }
 
 }  // namespace jmo

@@ -8,6 +8,8 @@
 
 namespace jmo {
 
+inline uint64_t ceil_div(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
+
 // A row-major array seen as lines: one line for each index into the kept dimensions, running over
 // the reduced ones. Dimensions of size 1 are dropped, and neighbours are merged where every operand
 // steps through them evenly. Both lists are outermost first, and neither is ever empty.

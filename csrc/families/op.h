@@ -43,6 +43,10 @@ enum class Op {
   kCrossEntropyGradient,
   kAttention,
   kAttentionGradient,
+  kPairwiseSum,
+  kPairwiseStatistics,
+  kPairwiseMax,
+  kPairwiseTopK,
 };
 
 // Each family of kernels has one FFI target.
@@ -54,7 +58,8 @@ enum class Family {
   kTopK,
   kFill,
   kAttention,
-  kAttentionGradient
+  kAttentionGradient,
+  kPairwise
 };
 
 // The dtypes that an op takes as input, or that a fill writes. Only kNibbles includes 4-bit ones.
@@ -140,6 +145,10 @@ constexpr OpInfo attention(Name name, Family family) {
   return {name, "", family, Takes::kFloats, Yields::kSame};
 }
 
+constexpr OpInfo pairwise(Name name, Name msl, Takes takes) {
+  return {name, msl, Family::kPairwise, takes, Yields::kSame};
+}
+
 }  // namespace rows
 
 // The rows are in the order of Op.
@@ -179,6 +188,11 @@ inline constexpr OpInfo kOps[] = {
               GradientFields::count),
     rows::attention("attention", Family::kAttention),
     rows::attention("attention_gradient", Family::kAttentionGradient),
+    rows::pairwise("pairwise_sum", "PairwiseSum", Takes::kNumbers),
+    rows::pairwise("pairwise_statistics", "PairwiseStatistics", Takes::kFloats)
+        .with(&OpInfo::values, 2),
+    rows::pairwise("pairwise_max", "PairwiseMax", Takes::kNumbers).with(&OpInfo::indexed, true),
+    rows::pairwise("pairwise_top_k", "PairwiseTopK", Takes::kNumbers).with(&OpInfo::indexed, true),
 };
 
 constexpr const OpInfo& info(Op op) { return kOps[static_cast<size_t>(op)]; }

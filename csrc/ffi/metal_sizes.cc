@@ -11,6 +11,13 @@ namespace {
 // CPU. The second is how many multiply-adds save the time that it takes to wrap one byte for Metal.
 constexpr double kCpuToGpuTime = 3;
 constexpr double kMultiplyAddsPerByte = 7;
+// This many instructions of a formula save that time.
+constexpr double kInstructionsPerByte = 4;
+
+uint64_t less_wrapping(double size, const Call& call, double per_byte) {
+  for (const Argument& argument : call.arguments) size -= per_byte * argument.bytes();
+  return static_cast<uint64_t>(std::clamp(size, 0.0, 0x1p63));
+}
 
 // Counts the matrix products that the CPU kernels compute.
 int cpu_products(const AttentionProblem& problem) {
@@ -25,11 +32,11 @@ uint64_t metal_size(const AttentionProblem& problem) {
   const double gpu_products =
       gpu::products_for_each_pair(problem, tuning) / problem.shape.head_size;
   const double saved = (kCpuToGpuTime * cpu_products(problem) - gpu_products) / (kCpuToGpuTime - 1);
-  double size = saved * problem.multiply_adds();
-  for (const Argument& argument : problem.call.arguments) {
-    size -= kMultiplyAddsPerByte * argument.bytes();
-  }
-  return static_cast<uint64_t>(std::clamp(size, 0.0, 0x1p63));
+  return less_wrapping(saved * problem.multiply_adds(), problem.call, kMultiplyAddsPerByte);
+}
+
+uint64_t metal_size(const PairwiseProblem& problem) {
+  return less_wrapping(problem.cost(), problem.call, kInstructionsPerByte);
 }
 
 }  // namespace jmo

@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "csrc/families/attention.h"
+#include "csrc/families/pairwise.h"
 
 namespace jmo {
 
@@ -18,5 +19,8 @@ uint64_t metal_size(const P& problem) {
 // Attention is measured by the time that Metal would save. The unit is the multiply-adds that would
 // save as much time, if the GPU did no more of them than the CPU and wrapping the arrays were free.
 uint64_t metal_size(const AttentionProblem& problem);
+
+// A pairwise reduction is measured by its arithmetic, less what repays the wrapping of its arrays.
+uint64_t metal_size(const PairwiseProblem& problem);
 
 }  // namespace jmo

@@ -4,8 +4,9 @@ namespace jmo {
 
 gpu::Planner Work::planner(gpu::Maker maker, bool aligned, uint64_t workspace_bytes) const {
   if (!has_gpu_kernel) {
-    throw InvalidArgument(op == Op::kTopK ? "top_k has no GPU kernel for 64 bits, or for such a k"
-                                          : "there is no GPU kernel for float64");
+    const bool selects = op == Op::kTopK || op == Op::kPairwiseTopK;
+    throw InvalidArgument(selects ? "top_k has no GPU kernel for 64 bits, or for such a k"
+                                  : "there is no GPU kernel for float64");
   }
   return [=](const gpu::Limits& limits) {
     gpu::Tuning tuning = gpu::tuning_for(maker, limits);

@@ -61,6 +61,8 @@ def array(name: str, value: Any) -> Any:
         return value
     if hasattr(value, "__jax_array__"):
         return value.__jax_array__()
+    if getattr(value, "is_pairwise", False):
+        raise TypeError(f"{name} cannot take a pairwise array; its to_array() stores every pair")
     raise TypeError(f"{name} requires ndarray or scalar arguments, got {type(value)}")
 
 

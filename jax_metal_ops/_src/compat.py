@@ -1,11 +1,12 @@
 """Hides the differences between the versions of JAX that we support."""
 
+import contextlib
 import functools
 import importlib
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
@@ -101,6 +102,20 @@ def platforms_of(ctx: Context) -> tuple[str, ...]:
     if getattr(ctx.jaxpr_eqn_ctx, "compute_type", None) == "device_host":
         return ("cpu",)
     return tuple(ctx.platforms or ctx.module_context.platforms)
+
+
+def rebind(primitive: Primitive, arrays: Sequence[Array], params: Mapping[str, Any]) -> Any:
+    """Applies a primitive with the parameters that it has in a jaxpr."""
+    bound: Any = primitive.get_bind_params(dict(params))
+    functions, params = bound if isinstance(bound, tuple) else ((), bound)
+    return primitive.bind(*functions, *arrays, **params)
+
+
+def without_mesh() -> contextlib.AbstractContextManager[object]:
+    """Traces as if JAX had no current mesh, unless a shard_map has set one."""
+    if not PARTITIONS or jax.sharding.get_abstract_mesh().manual_axes:
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
 
 
 def register_uncached_lowering(primitive: Primitive, rule: Callable[..., object]) -> None:

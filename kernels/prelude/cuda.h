@@ -52,6 +52,7 @@ inline float fmin(float a, float b) { return fminf(a, b); }
 inline bool isnan(float x) { return x != x; }
 inline bool isfinite(float x) { return fabsf(x) < __uint_as_float(0x7f800000); }
 inline float fabs(float x) { return fabsf(x); }
+inline float floor(float x) { return floorf(x); }
 inline float rint(float x) { return rintf(x); }
 inline uint clz(uint bits) { return __clz(bits); }
 inline uint popcount(uint bits) { return __popc(bits); }
@@ -64,6 +65,11 @@ namespace precise {
 
 inline float log(float x) { return logf(x); }
 inline float sqrt(float x) { return sqrtf(x); }
+inline float rsqrt(float x) { return rsqrtf(x); }
+inline float sin(float x) { return sinf(x); }
+inline float cos(float x) { return cosf(x); }
+inline float pow(float x, float y) { return powf(x, y); }
+inline float fmod(float x, float y) { return fmodf(x, y); }
 
 // CUDA's exp2f is accurate to 2 ulp, and MSL allows 4.
 inline float exp2(float x) { return exp2f(x); }
@@ -82,6 +88,23 @@ inline float larger(float a, float b) {
 inline float smaller(float a, float b) {
   float y;
   asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+  return y;
+}
+
+// Unlike a * b, this is never fused with a sum that uses it.
+inline float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+
+// These two are within 2 ulp, and are the instructions that XLA itself uses. The correctly rounded
+// ones branch, and take several times as long.
+inline float quotient(float a, float b) {
+  float y;
+  asm("div.full.ftz.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+  return y;
+}
+
+inline float square_root(float x) {
+  float y;
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
 

@@ -13,6 +13,12 @@ namespace jmo {
 inline float larger(float a, float b) { return a > b || metal::isnan(a) ? a : b; }
 inline float smaller(float a, float b) { return a < b || metal::isnan(a) ? a : b; }
 
+// Metal's safe math mode fuses a product with a sum only within one statement.
+inline float rounded_product(float a, float b) { return a * b; }
+
+inline float quotient(float a, float b) { return a / b; }
+inline float square_root(float x) { return metal::precise::sqrt(x); }
+
 inline uint add_words(uint a, uint b) { return a + b; }
 
 inline float widen_f16(ushort bits) { return float(as_type<half>(bits)); }

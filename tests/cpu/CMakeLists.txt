@@ -14,7 +14,8 @@ if(WIDE_VECTORS)
                                                 JMO_ISA_HEADER="tests/cpu/wide_vectors.h")
 endif()
 
-file(GLOB core CONFIGURE_DEPENDS "${root}/csrc/core/*.cc" "${root}/csrc/families/*.cc")
+file(GLOB core CONFIGURE_DEPENDS "${root}/csrc/core/*.cc" "${root}/csrc/families/*.cc"
+     "${root}/csrc/formula/*.cc")
 add_library(core STATIC ${core})
 
 add_executable(driver driver.cc)

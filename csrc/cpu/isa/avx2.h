@@ -9,6 +9,7 @@ namespace jmo::cpu::avx2 {
 
 struct Isa : Portable<Isa, 32> {
   static constexpr bool kFuses = true;
+  static constexpr bool kEstimatesRsqrt = true;
   static constexpr bool kShufflesBytes = true;
 #if defined(__clang__)
   // With only 16 registers, Clang would otherwise broadcast each constant again before each use.
@@ -34,6 +35,9 @@ struct Isa : Portable<Isa, 32> {
   static Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
   static Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
   static __m256d fused(__m256d a, __m256d b, __m256d c) { return _mm256_fmadd_pd(a, b, c); }
+  static Floats sqrt(Floats x) { return _mm256_sqrt_ps(x); }
+  static __m256d sqrt(__m256d x) { return _mm256_sqrt_pd(x); }
+  static Floats estimate_rsqrt(Floats x) { return _mm256_rsqrt_ps(x); }
 
   template <class V>
   static V opaque(V x) {

@@ -18,6 +18,7 @@ namespace jmo::cpu::avx512 {
 struct Isa : Portable<Isa, 64> {
   static constexpr int kRegisters = 32;
   static constexpr bool kFuses = true;
+  static constexpr bool kEstimatesRsqrt = true;
 
   template <class M>
   static bool any(M condition) {
@@ -37,6 +38,9 @@ struct Isa : Portable<Isa, 64> {
   static Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
   static Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
   static __m512d fused(__m512d a, __m512d b, __m512d c) { return _mm512_fmadd_pd(a, b, c); }
+  static Floats sqrt(Floats x) { return _mm512_sqrt_ps(x); }
+  static __m512d sqrt(__m512d x) { return _mm512_sqrt_pd(x); }
+  static Floats estimate_rsqrt(Floats x) { return _mm512_rsqrt14_ps(x); }
 
   template <int kBits>
   static Words rotate_left(Words x) {

@@ -12,6 +12,9 @@ namespace jmo::cpu::baseline {
 
 struct Isa : Portable<Isa, 16> {
 #if defined(__SSE2__)
+  static Floats sqrt(Floats x) { return _mm_sqrt_ps(x); }
+  static Vec<double> sqrt(Vec<double> x) { return _mm_sqrt_pd(x); }
+
   template <class V>
   static V opaque(V x) {
     asm("" : "+x"(x));

@@ -19,6 +19,8 @@ struct Isa : Portable<Isa, 16> {
   static Vec<double> fused(Vec<double> a, Vec<double> b, Vec<double> c) {
     return vfmaq_f64(c, a, b);
   }
+  static Floats sqrt(Floats x) { return vsqrtq_f32(x); }
+  static Vec<double> sqrt(Vec<double> x) { return vsqrtq_f64(x); }
 
   template <int kBits>
   static Words rotate_left(Words x) {

@@ -49,6 +49,8 @@ struct Portable {
   static constexpr bool kKeepsNans = false;
   // If this is set, loops run faster when their constants go through opaque().
   static constexpr bool kPinsConstants = false;
+  // If this is set, estimate_rsqrt() gives 1 / sqrt(x) to 11 bits, far faster than a division.
+  static constexpr bool kEstimatesRsqrt = false;
 
   template <class T>
   using Vec = typename VectorOf<T, kBytes / sizeof(T)>::Type;
@@ -98,6 +100,14 @@ struct Portable {
     }
     return c;
   }
+
+  template <class V>
+  static V sqrt(V x) {
+    for (size_t lane = 0; lane < kBytes / sizeof x[0]; ++lane) x[lane] = __builtin_sqrt(x[lane]);
+    return x;
+  }
+
+  static Floats estimate_rsqrt(Floats x) { return 1 / Set::sqrt(x); }
 
   template <int kBits>
   static Words rotate_left(Words x) {

@@ -35,11 +35,12 @@ Vec<T> constant(T value) {
   return Isa::kPinsConstants ? Isa::opaque(splat(value)) : splat(value);
 }
 
-template <class V, class T, size_t N>
+// Evaluates a polynomial times kFactor. Its coefficients start with that of the highest power.
+template <int kFactor = 1, class V, class T, size_t N>
 V polynomial(V x, const T (&coefficients)[N]) {
-  V result = constant(coefficients[0]);
+  V result = constant(kFactor * coefficients[0]);
 #pragma GCC unroll 24
-  for (size_t i = 1; i < N; ++i) result = result * x + constant(coefficients[i]);
+  for (size_t i = 1; i < N; ++i) result = result * x + constant(kFactor * coefficients[i]);
   return result;
 }
 
@@ -57,21 +58,22 @@ template <class T>
 inline constexpr T kVanishing = -kExponentBias<T> / kLog2E<T>;
 
 // Returns 2^(x * rate), which must not overflow. A result below the normal range becomes zero.
-// `floor` is the x for which x * rate is about minus the exponent's bias.
-template <class V>
+// `floor` is the x for which x * rate is about minus the exponent's bias. With kHalved set to 1,
+// the result may overflow, and `floor` must be one binade higher.
+template <int kHalved = 0, class V>
 V exp2_of_product(V x, V rate, V floor) {
   using T = LaneOf<V>;
   // Adding this constant rounds to an integer, and leaves that integer in the low bits as a biased
   // exponent.
-  constexpr T kRound = T(uint64_t{3} << (kFractionBits<T> - 1)) + kExponentBias<T>;
+  constexpr T kRound = T(uint64_t{3} << (kFractionBits<T> - 1)) + (kExponentBias<T> - kHalved);
   x = larger(floor, x);
   const V rounded = multiply_add(x, rate, constant(kRound));
   const V fraction = multiply_add(x, rate, constant(kRound) - rounded);
   const V power = bit_cast<V>(bit_cast<Bits<T>>(rounded) << kFractionBits<T>);
   if constexpr (sizeof(T) == 4) {
-    return power * polynomial(fraction, kExp2Float);
+    return power * polynomial<1 + kHalved>(fraction, kExp2Float);
   } else {
-    return power * polynomial(fraction, kExp2Double);
+    return power * polynomial<1 + kHalved>(fraction, kExp2Double);
   }
 }
 

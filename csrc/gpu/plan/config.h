@@ -12,7 +12,8 @@ namespace jmo::gpu {
 // size, so that arrays of many sizes share one compiled kernel.
 struct Config {
   std::string members;
-  std::string label;  // This part of the kernel's name shows the constants.
+  std::string label;        // This part of the kernel's name shows the constants.
+  std::string definitions;  // This text comes before the struct.
 
   void type(std::string_view name, std::string_view value) { add("using ", name, value); }
   void type(std::string_view name, DType dtype) {
@@ -31,8 +32,8 @@ struct Config {
 
   // Returns the text of "specialization.h". `kernel` names a type, and may refer to Config.
   std::string specialization(const std::string& kernel) const {
-    return "namespace jmo {\nstruct Config {\n" + members + "};\nusing Kernel = " + kernel +
-           ";\n}  // namespace jmo\n";
+    return "namespace jmo {\n" + definitions + "struct Config {\n" + members +
+           "};\nusing Kernel = " + kernel + ";\n}  // namespace jmo\n";
   }
 
  private:

@@ -14,7 +14,6 @@ inline constexpr uint64_t kSimdWidth = 32;
 // the last is not full.
 inline constexpr uint64_t kManyWaves = 6;
 
-inline uint64_t ceil_div(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
 uint64_t ceil_pow2(uint64_t n);
 
 // A family's planner constructs a Layout, which chooses the packs. The planner then has it form the

@@ -16,5 +16,6 @@ Plan plan(const TopKProblem& problem, const Tuning& tuning);
 Plan plan(const FillProblem& problem, const Tuning& tuning);
 Plan plan(const AttentionProblem& problem, const Tuning& tuning);
 Plan plan(const AttentionGradientProblem& problem, const Tuning& tuning);
+Plan plan(const PairwiseProblem& problem, const Tuning& tuning);
 
 }  // namespace jmo::gpu

@@ -41,6 +41,13 @@ constexpr Tuning apple() {
   t.multiprocessor_bytes = 64 * 1024;
   t.cached_bytes = 4 << 20;
 
+  t.pair_registers = 64;
+  t.pair_run = 4;
+  t.pair_tile_bytes = 8 << 10;
+  t.pair_small_cost = 1 << 24;
+  t.pair_busy_threads = t.busy_threads;
+  t.pair_selecting_threads = t.busy_threads / 4;
+
   // While the display is on, macOS is reported to end GPU work of 2^34 to 2^35 multiply-adds. A
   // launch of this size would take 30 ms on an M1 at a fifth of its top speed, and has room for
   // enough threadgroups to fill a Max chip.
@@ -114,6 +121,16 @@ constexpr Field kFields[] = {
     {"part_steps", &Tuning::part_steps, 1, kAny, false},
     {"summary_from", &Tuning::summary_from, 0, kAny, false},
     {"cached_bytes", &Tuning::cached_bytes, 0, kAny, false},
+    {"pair_threads", &Tuning::pair_threads, 32, 1024, true},
+    {"pair_rows", &Tuning::pair_rows, 1, 8, true},
+    {"pair_registers", &Tuning::pair_registers, 0, 256, false},
+    {"pair_run", &Tuning::pair_run, 1, 32, true},
+    {"pair_tile", &Tuning::pair_tile, 1, 1024, true},
+    {"pair_tile_bytes", &Tuning::pair_tile_bytes, 0, kAny, false},
+    {"pair_small_cost", &Tuning::pair_small_cost, 0, kAny, false},
+    {"pair_busy_threads", &Tuning::pair_busy_threads, 0, kAny, false},
+    {"pair_selecting_threads", &Tuning::pair_selecting_threads, 0, kAny, false},
+    {"pair_part_columns", &Tuning::pair_part_columns, 1, kAny, false},
     {"launch_products", &Tuning::launch_products, 1, kAny, false},
     {"group_products", &Tuning::group_products, 1, kAny, false},
 };

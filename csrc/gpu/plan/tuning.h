@@ -157,7 +157,33 @@ struct Tuning {
   uint64_t summary_from = 256;
   // The passing tiles of a cohort may take this much of the last-level cache.
   uint64_t cached_bytes = 16 << 20;
-  // A launch does at most this many multiply-adds.
+
+  // Reductions over all pairs.
+
+  // A threadgroup has this many threads.
+  uint64_t pair_threads = 128;
+  // A thread takes at most this many rows.
+  uint64_t pair_rows = 4;
+  // Those rows and their states take at most this many registers.
+  uint64_t pair_registers = 176;
+  // A thread takes at most this many columns in each turn of its loop.
+  uint64_t pair_run = 8;
+  // A thread takes at most this many columns of a tile.
+  uint64_t pair_tile = 128;
+  // A tile takes at most this much threadgroup memory.
+  uint64_t pair_tile_bytes = 16 << 10;
+  // Below this many instructions in all, threads share rows until they fill the GPU.
+  uint64_t pair_small_cost = 1 << 27;
+  // The columns are cut into parts until there are this many threads.
+  uint64_t pair_busy_threads = 2048 * 132;
+  // This replaces pair_busy_threads for top-k.
+  uint64_t pair_selecting_threads = 512 * 132;
+  // A thread takes at least this many columns of a part.
+  uint64_t pair_part_columns = 64;
+
+  // The watchdog, which attention and the pairwise reductions could trip.
+
+  // A launch does at most this many multiply-adds, or other instructions of a formula.
   uint64_t launch_products = UINT64_MAX;
   // A threadgroup does at most this many multiply-adds in a launch. A longer walk is cut into
   // chunks.

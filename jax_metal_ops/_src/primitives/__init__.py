@@ -1,9 +1,11 @@
 """Turns the definition of an op into a JAX primitive. Start with `Op`, in op.py."""
 
-from .auxiliary import define_jvp, define_primitive, identity_primitive
+from .auxiliary import define_jvp, define_primitive, first_operand, identity_primitive, run_eagerly
+from .custom_call import SYMBOLIC_WORKSPACE_BYTES
 from .derivatives import (
     differentiate_as_written,
     differentiated_as,
+    jvp_in_some,
     nonzero,
     tangents_by_jax,
     with_tangent,

@@ -4,6 +4,7 @@ that exist only to give some plain JAX a rule of our own."""
 from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
@@ -52,6 +53,20 @@ def define_primitive(
 def define_jvp(primitive: Primitive, rule: Rule) -> None:
     """Registers a JVP rule, which may send its constants to the device under any transfer guard."""
     ad.primitive_jvps[primitive] = _unguarded(rule)
+
+
+def run_eagerly(
+    jitted: Callable[..., list[Array]], arrays: Sequence[Array], name: str, debugged: int
+) -> list[Array]:
+    """Evaluates a primitive under jit. JAX's debug settings look in the result `debugged`."""
+    sought = [kind for kind in ("nan", "inf") if getattr(jax.config, f"jax_debug_{kind}s")]
+    # If jit found a NaN, it would evaluate the primitive again to locate it, and so on without end.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = jitted(*arrays)
+        for kind in sought:
+            if getattr(jnp, f"is{kind}")(results[debugged]).any():
+                raise FloatingPointError(f"invalid value ({kind}) encountered in {name}")
+    return results
 
 
 def first_operand(x: object, *_: object, **__: object) -> object:

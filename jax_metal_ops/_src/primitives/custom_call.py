@@ -14,7 +14,7 @@ from jax_metal_ops._src.typing import Aval, Context, Shape, Values
 from .equation import Equation
 
 # A call with symbolic sizes cannot be planned yet. The planner will make do with this much.
-_SYMBOLIC_WORKSPACE_BYTES = 1 << 20
+SYMBOLIC_WORKSPACE_BYTES = 1 << 20
 
 
 def described(ctx: Context, eqn: Equation) -> CustomCall:
@@ -28,7 +28,7 @@ def described(ctx: Context, eqn: Equation) -> CustomCall:
 def _cuda_workspace_bytes(ctx: Context, eqn: Equation) -> int:
     avals = *compat.operand_types(ctx), *compat.result_types(ctx)
     if not all(arguments.is_static(aval.shape) for aval in avals):
-        return _SYMBOLIC_WORKSPACE_BYTES
+        return SYMBOLIC_WORKSPACE_BYTES
     return native.plan("cuda", *described(ctx, eqn)).workspace_bytes
 
 

@@ -30,7 +30,7 @@ def zero_tangent(x: Array) -> ad.Zero:
     return ad.Zero(compat.typeof(x).to_tangent_aval())
 
 
-def _jvp_in_some(
+def jvp_in_some(
     function: Callable[..., Sequence[Array]], operands: Optionals, tangents: Optionals
 ) -> list[Array]:
     """Applies `jax.jvp` to only those operands whose tangent is not None."""
@@ -51,9 +51,7 @@ def tangents_by_jax(
 ) -> list[Array]:
     """Lets JAX differentiate a function that is written in plain JAX, on any mesh."""
     types = [compat.typeof(x) for x in operands if x is not None]
-    jvp = sharding.with_auto_sharding(
-        functools.partial(_jvp_in_some, function), types, result_types
-    )
+    jvp = sharding.with_auto_sharding(functools.partial(jvp_in_some, function), types, result_types)
     return jvp(list(operands), list(map(nonzero, tangents)))
 
 
@@ -94,7 +92,7 @@ def differentiated_as(
             return [plain(*jax.tree.unflatten(tree, leaves))]
 
         def rule(operands: Sequence[Array], tangents: Optionals) -> Array:
-            return _jvp_in_some(flat, operands, tangents)[0]
+            return jvp_in_some(flat, operands, tangents)[0]
 
         return with_tangent(result, rule, *map(jnp.asarray, leaves))
 

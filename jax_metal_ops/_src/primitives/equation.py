@@ -17,14 +17,11 @@ from .op import LineParams, Params, SomeOp
 def operand_names(operands: Any) -> tuple[str, ...]:
     """Names the arrays in an op's operands, in the order in which JAX flattens them.
 
-    The names of a variadic operand's arrays end in ".0", ".1" and so on. The arrays of a nested
-    named tuple have the names of its fields.
+    The arrays of a nested named tuple have the names of its fields.
     """
     names: list[str] = []
     for name, x in operands._asdict().items():
-        if type(x) is tuple:
-            names += (f"{name}.{i}" for i in range(len(x)))
-        elif x is not None:
+        if x is not None:
             names += operand_names(x) if isinstance(x, tuple) else [name]
     return tuple(names)
 
@@ -60,13 +57,7 @@ class Equation:
 
     def patterns(self) -> list[str]:
         """Gives the pattern of axes for each of the primitive's operands."""
-
-        def pattern(name: str, _: str, place: str) -> str:
-            if not place:
-                return declared_operands(self.op.target)[name].axes
-            return str(self.params.attributes()[f"{name}_axes"]).split(",")[int(place)]
-
-        return [pattern(*name.partition(".")) for name in self.names]
+        return [declared_operands(self.op.target)[name].axes for name in self.names]
 
     @property
     def has_input(self) -> bool:

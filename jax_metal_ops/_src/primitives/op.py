@@ -58,9 +58,8 @@ class Op(abc.ABC, Generic[Arrays, Types, P]):
     """One computation that has kernels, such as `log_softmax`. `bind` applies it.
 
     An op's operands are a named tuple, with a field for each operand that its kernel family
-    declares in `csrc/families/`. An absent operand is None, and a variadic one is a tuple. The type
-    parameters are that tuple when it holds arrays, the same when it holds their types, and the
-    op's `Params`.
+    declares in `csrc/families/`. An absent operand is None. The type parameters are that tuple when
+    it holds arrays, the same when it holds their types, and the op's `Params`.
 
     Every op must give `target` and `xla_form`. The defaults of `result_types` and `work` suit an op
     like softmax. The op then runs under `jit`, `vmap` and sharding, since those follow from the

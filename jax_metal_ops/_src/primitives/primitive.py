@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 
 import _jax_metal_ops as native
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
@@ -15,7 +14,7 @@ from jax_metal_ops._src import backends, compat
 from jax_metal_ops._src.typing import Array, Aval, Dims, Tangent, Tangents
 
 from . import lowering, operands
-from .auxiliary import PREFIX, define_jvp, define_primitive
+from .auxiliary import PREFIX, define_jvp, define_primitive, run_eagerly
 from .derivatives import nonzero, zero_tangent
 from .equation import Equation
 from .op import Arrays, Op, P, Types
@@ -43,14 +42,7 @@ def _jitted(eqn: Equation) -> Callable[..., list[Array]]:
 
 
 def _evaluate(*arrays: Array, eqn: Equation) -> list[Array]:
-    sought = [kind for kind in ("nan", "inf") if getattr(jax.config, f"jax_debug_{kind}s")]
-    # If jit found a NaN, it would evaluate the primitive again to locate it, and so on without end.
-    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-        results = _jitted(eqn)(*arrays)
-        for kind in sought:
-            if getattr(jnp, f"is{kind}")(results[eqn.op.debugged_result]).any():
-                raise FloatingPointError(f"invalid value ({kind}) encountered in {eqn.op}")
-    return results
+    return run_eagerly(_jitted(eqn), arrays, eqn.op.name, eqn.op.debugged_result)
 
 
 def _batch(arrays: Sequence[Array], dims: Dims, *, eqn: Equation) -> tuple[list[Array], list[int]]:

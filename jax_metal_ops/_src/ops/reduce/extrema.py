@@ -4,34 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src import compat, dtypes, numerics, sharding
-from jax_metal_ops._src.numerics import fenced_sum, masked, widened
-from jax_metal_ops._src.typing import Axes, Context, Value
+from jax_metal_ops._src import dtypes, sharding
+from jax_metal_ops._src.numerics import best, fenced_sum, masked, widened
 
 from . import crossovers
 from .family import Lines, Reduction, with_initial
-
-
-def _may_lose_nan(ctx: Context, _: Value) -> bool:
-    """XLA's own max can lose a NaN between devices, and on the CPU in some versions of jax. An
-    exported program may meet either case later."""
-    if sharding.may_be_partitioned(ctx) or compat.is_exported(ctx):
-        return True
-    is_large = compat.operand_types(ctx)[0].size >= compat.LOSES_NAN_FROM
-    return compat.platforms_of(ctx) == ("cpu",) and compat.LOSES_NAN.hold and is_large
-
-
-def best(x: Array, mask: Array | None, axes: Axes, least: bool = False) -> Array:
-    """Finds each line's max, or its min if `least`, in plain JAX. It keeps the reduced axes."""
-    identity = dtypes.extreme(x.dtype, highest=least)
-    x = masked(mask, x, identity)
-    found = (jnp.min if least else jnp.max)(x, axes, keepdims=True, initial=identity)
-    if not dtypes.is_float(x.dtype):
-        return found
-    # Of all the ways to find a NaN, XLA is fastest at a sum of squares.
-    squares = fenced_sum(jnp.square(x.astype(dtypes.arithmetic(x.dtype))), axes, keepdims=True)
-    has_nan = numerics.when_lowered(_may_lose_nan, x) & jnp.isnan(squares)
-    return jnp.where(has_nan, squares.astype(x.dtype), found)
 
 
 def best_across(values: Array, names: sharding.MeshAxes, least: bool = False) -> Array:
@@ -68,18 +45,23 @@ class Extremum(Reduction):
         return results, total / jnp.maximum(jnp.sum(ties.astype(wide), lines.axes), 1)
 
 
+def check_has_identity(name: str, initial: Array | None, is_masked: bool, is_empty: bool) -> None:
+    """Raises JAX's errors for a max or a min that may have no entry, and has no `initial`."""
+    operation = f"reduction operation {name}"
+    if initial is None and is_masked:
+        raise ValueError(
+            f"{operation} does not have an identity, so to use a where mask one has to specify "
+            "'initial'"
+        )
+    if initial is None and is_empty:
+        raise ValueError(f"zero-size array to {operation} which has no identity")
+
+
 class MaxOrMin(Extremum):
     counts_axes_as_given = True
 
     def public_function(self, lines: Lines, initial: Array | None) -> Array:
-        operation = f"reduction operation {self.name}"
-        if initial is None and lines.mask is not None:
-            raise ValueError(
-                f"{operation} does not have an identity, so to use a where mask one has to "
-                "specify 'initial'"
-            )
-        if initial is None and lines.is_empty():
-            raise ValueError(f"zero-size array to {operation} which has no identity")
+        check_has_identity(self.name, initial, lines.mask is not None, lines.is_empty())
         result = lines.reduce(self, lines.x.dtype)
         return with_initial(result, initial, lax.min if self.least else lax.max)
 

@@ -8,28 +8,31 @@ import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src import dtypes, sharding
-from jax_metal_ops._src.numerics import masked
-from jax_metal_ops._src.typing import Axes
+from jax_metal_ops._src.numerics import best, masked
+from jax_metal_ops._src.typing import Axes, Size
 
 from . import crossovers
-from .extrema import Extremum, best, best_across
+from .extrema import Extremum, best_across
 from .family import Lines, Reduction, whole_bytes
 
 
-def _index_dtype(name: str, lines: Lines) -> np.dtype:
-    """Gives the dtype of a position. Raises if the lines have none, or one that it cannot hold."""
-    if dtypes.is_complex(lines.x.dtype):
-        raise TypeError(f"{name} does not accept dtype {lines.x.dtype}")
-    if lines.is_empty():
+def index_dtype(name: str, dtype: np.dtype, length: Size) -> np.dtype:
+    """Gives the dtype of a position in a line. Raises if it has none, or one that does not fit."""
+    if dtypes.is_complex(dtype):
+        raise TypeError(f"{name} does not accept dtype {dtype}")
+    if length == 0:
         raise ValueError(f"attempt to get {name} of an empty sequence")
     index = jax.dtypes.canonicalize_dtype(np.int64)
-    length = math.prod(lines.x.shape[axis] for axis in lines.axes)
     if isinstance(length, int) and length - 1 > np.iinfo(index).max:
         raise ValueError(
             f"{name} over {length} elements has indices too large for {index}; "
             "enable x64 with jax.config.update('jax_enable_x64', True)"
         )
     return index
+
+
+def _index_dtype(name: str, lines: Lines) -> np.dtype:
+    return index_dtype(name, lines.x.dtype, math.prod(lines.x.shape[axis] for axis in lines.axes))
 
 
 def _position_in_xla(lines: Lines, least: bool) -> Array:

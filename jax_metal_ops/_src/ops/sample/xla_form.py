@@ -7,8 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src import dtypes, sharding
-from jax_metal_ops._src.numerics import difference_over, masked, nan_unless, widened
-from jax_metal_ops._src.ops.reduce import best
+from jax_metal_ops._src.numerics import best, difference_over, masked, nan_unless, widened
 
 from .crossovers import LONGEST_PAIRED_ROW
 

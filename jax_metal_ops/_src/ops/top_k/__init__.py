@@ -1,3 +1,3 @@
 """Selection of the largest entries of each row."""
 
-from .selection import top_k
+from .selection import check_k, top_k

@@ -82,6 +82,12 @@ def _taken(x: Array, positions: Array) -> Array:
 TOP_K = TopK("top_k", crossovers.TOP_K)
 
 
+def check_k(k: Size, length: Size) -> None:
+    if not 0 <= k <= length:
+        bound = "nonnegative" if k < 0 else f"no larger than size along axis, {length}"
+        raise ValueError(f"k argument to top_k must be {bound}; got {k}")
+
+
 def top_k(operand: ArrayLike, k: Size, axis: int, implementation: Choice) -> tuple[Array, Array]:
     arguments.check_implementation(implementation)
     k = k if jax.export.is_symbolic_dim(k) else arguments.static_integer("top_k: k", k)
@@ -98,9 +104,7 @@ def _top_k(x: Array, k: Size, axis: int, implementation: Choice) -> tuple[Array,
         raise ValueError("top_k: the operand must have an axis; got a scalar")
     [axis] = arguments.resolve_axes((axis,), x.ndim)
     length = x.shape[axis]
-    if not 0 <= k <= length:
-        bound = "nonnegative" if k < 0 else f"no larger than size along axis, {length}"
-        raise ValueError(f"k argument to top_k must be {bound}; got {k}")
+    check_k(k, length)
     if isinstance(length, int) and length > 2**31:
         raise ValueError(
             f"top_k: int32 indices would overflow along the operand's axis of {length}"

@@ -1,0 +1,170 @@
+// The interpreter's loop. The accumulator stays in registers only as long as every index into it is
+// a constant, and it is never needed after a call.
+#include "csrc/cpu/formula/interpreter.h"
+
+#include "csrc/cpu/formula/functions.h"
+
+namespace jmo::cpu::JMO_ISA {
+namespace {
+
+template <class F, size_t... kIndex>
+[[gnu::always_inline]] inline void unrolled(F f, std::index_sequence<kIndex...>) {
+  (f(kIndex), ...);
+}
+
+template <class F>
+[[gnu::always_inline]] inline void each(F f) {
+  unrolled(f, std::make_index_sequence<kStripVectors>());
+}
+
+}  // namespace
+
+template <class T>
+[[gnu::flatten]] void interpret(const Run& run) {
+  using V = Vec<T>;
+  using I = Ints<T>;
+  using U = Bits<T>;
+  char* const frame = run.frame;
+  const char* point = run.points;
+  char* states = run.states;
+  size_t done = 0;
+  V a[kStripVectors] = {};
+
+  for (const Instruction* next = run.code;;) {
+    const Instruction& now = *next++;
+    const auto strip = [&](int k) { return reinterpret_cast<const V*>(frame + now.operands[k]); };
+    const auto field = [&](int k) { return splat(read<T>(point + now.operands[k])); };
+    const auto target = [&] { return reinterpret_cast<V*>(frame + now.to); };
+    const auto state = [&] { return reinterpret_cast<V*>(states + now.to); };
+
+    // Each of these sets the accumulator to f of itself and the operands that its name lists.
+    const auto alone = [&](auto f) { each([&](size_t i) { a[i] = bit_cast<V>(f(a[i])); }); };
+    const auto with_strip = [&](auto f) {
+      each([&, x = strip(0)](size_t i) { a[i] = bit_cast<V>(f(a[i], x[i])); });
+    };
+    const auto with_ints = [&](auto f) {
+      with_strip([&](V v, V x) { return f(bit_cast<I>(v), bit_cast<I>(x)); });
+    };
+    const auto with_field = [&](auto f) { alone([&, s = field(0)](V v) { return f(v, s); }); };
+    const auto with_strips = [&](auto f) {
+      each([&, x = strip(0), y = strip(1)](size_t i) { a[i] = f(a[i], x[i], y[i]); });
+    };
+    const auto with_field_and_strip = [&](int k, auto f) {
+      each([&, s = field(k), x = strip(1 - k)](size_t i) { a[i] = f(a[i], s, x[i]); });
+    };
+    const auto plus_kept_square = [&](auto f) {
+      each([&, s = field(0), x = strip(1), to = target()](size_t i) {
+        const V d = to[i] = f(s, x[i]);
+        a[i] = multiply_add(d, d, a[i]);
+      });
+    };
+    const auto watch = [&](auto is_quiet) {
+      I quiet = ~I{};
+      each([&, limit = state()](size_t i) { quiet &= is_quiet(a[i], limit[i]); });
+      if (__builtin_expect(!any(~quiet), true)) return;
+      V* const values = reinterpret_cast<V*>(frame);
+      each([&](size_t i) { values[i] = a[i]; });
+      run.notify(run, states + now.to, values, done);
+      each([&](size_t i) { a[i] = values[i]; });
+    };
+    const auto plus = [](V v, V x) { return v + x; };
+    const auto minus = [](V v, V x) { return v - x; };
+    const auto from = [](V v, V x) { return x - v; };
+    const auto times = [](V v, V x) { return v * x; };
+    const auto times_plus = [](V v, V x, V y) { return multiply_add(v, x, y); };
+    const auto plus_product = [](V v, V x, V y) { return multiply_add(x, y, v); };
+
+    // clang-format off
+    switch (now.action) {
+      case Action::kNextPoint:
+        if (++done == run.count) return;
+        point += run.point_bytes;
+        states += run.state_step;
+        next = run.code;
+        break;
+      case Action::kLoad: with_strip([](V, V x) { return x; }); break;
+      case Action::kLoadScalar: with_field([](V, V s) { return s; }); break;
+      case Action::kStore: each([&, to = target()](size_t i) { to[i] = a[i]; }); break;
+      case Action::kSplat: each([to = target(), s = field(0)](size_t i) { to[i] = s; }); break;
+      case Action::kCall:
+        call_step<T>(now, run);
+        alone([](V) { return V{}; });
+        break;
+
+      case Action::kNegate: alone([](V v) { return -v; }); break;
+      case Action::kAbs: alone([](V v) { return magnitude(v); }); break;
+      case Action::kSquare: alone([](V v) { return v * v; }); break;
+      case Action::kSqrt: alone([](V v) { return Isa::sqrt(v); }); break;
+      case Action::kRsqrt: alone([](V v) { return rsqrt(v); }); break;
+      case Action::kExp: alone([](V v) { return exp_of_any(v); }); break;
+
+      case Action::kAdd: with_strip(plus); break;
+      case Action::kAddScalar: with_field(plus); break;
+      case Action::kSubtract: with_strip(minus); break;
+      case Action::kSubtractScalar: with_field(minus); break;
+      case Action::kSubtractFrom: with_strip(from); break;
+      case Action::kSubtractFromScalar: with_field(from); break;
+      case Action::kMultiply: with_strip(times); break;
+      case Action::kMultiplyScalar: with_field(times); break;
+      case Action::kDivide: with_strip([](V v, V x) { return v / x; }); break;
+      case Action::kDivideInto: with_strip([](V v, V x) { return x / v; }); break;
+      case Action::kMaximum: with_strip([](V v, V x) { return maximum(v, x); }); break;
+      case Action::kMinimum: with_strip([](V v, V x) { return minimum(v, x); }); break;
+      case Action::kLess: with_strip([](V v, V x) { return v < x; }); break;
+      case Action::kGreater: with_strip([](V v, V x) { return v > x; }); break;
+      case Action::kLessEqual: with_strip([](V v, V x) { return v <= x; }); break;
+      case Action::kGreaterEqual: with_strip([](V v, V x) { return v >= x; }); break;
+      case Action::kEqual: with_strip([](V v, V x) { return v == x; }); break;
+      case Action::kIntEqual: with_ints([](I v, I x) { return v == x; }); break;
+      case Action::kBitAnd: with_ints([](I v, I x) { return v & x; }); break;
+      case Action::kBitOr: with_ints([](I v, I x) { return v | x; }); break;
+      case Action::kBitXor: with_ints([](I v, I x) { return v ^ x; }); break;
+
+      case Action::kTimesPlus: with_strips(times_plus); break;
+      case Action::kTimesScalarPlus: with_field_and_strip(0, times_plus); break;
+      case Action::kSquarePlus: with_strip([](V v, V x) { return multiply_add(v, v, x); }); break;
+      case Action::kPlusProduct: with_strips(plus_product); break;
+      case Action::kPlusScaled: with_field_and_strip(1, plus_product); break;
+      case Action::kSelect: with_strips([](V v, V x, V y) { return choose(v, x, y); }); break;
+      case Action::kKeepIf: with_strips([](V v, V x, V y) { return choose(x, v, y); }); break;
+      case Action::kKeepUnless: with_strips([](V v, V x, V y) { return choose(x, y, v); }); break;
+      case Action::kDistance:
+        with_field_and_strip(0, [](V, V s, V x) { return (s - x) * (s - x); });
+        break;
+      case Action::kPlusDistance:
+        with_field_and_strip(0, [](V v, V s, V x) { return multiply_add(s - x, s - x, v); });
+        break;
+      case Action::kPlusKeptDistance: plus_kept_square(minus); break;
+      case Action::kPlusKeptOpposite: plus_kept_square(from); break;
+
+      case Action::kAddToState: each([&, sum = state()](size_t i) { sum[i] += a[i]; }); break;
+      case Action::kAddProductToState:
+        each([&, sum = state(), x = strip(0)](size_t i) {
+          sum[i] = multiply_add(a[i], x[i], sum[i]);
+        });
+        break;
+      case Action::kAddScaledToState:
+        each([&, sum = state(), s = field(0)](size_t i) { sum[i] = multiply_add(a[i], s, sum[i]); });
+        break;
+      case Action::kAddIntToState:
+        each([&, sum = state()](size_t i) {
+          sum[i] = bit_cast<V>(bit_cast<U>(sum[i]) + bit_cast<U>(a[i]));
+        });
+        break;
+      case Action::kAddExponential:
+        each([&, max = state()](size_t i) { max[kStripVectors + i] += exp(a[i] - max[i]); });
+        break;
+      case Action::kWatch: watch([](V v, V limit) { return v <= limit; }); break;
+      case Action::kWatchInt:
+        watch([](V v, V limit) { return bit_cast<I>(v) < bit_cast<I>(limit); });
+        break;
+      default: __builtin_unreachable();
+    }
+    // clang-format on
+  }
+}
+
+template void interpret<float>(const Run&);
+template void interpret<double>(const Run&);
+
+}  // namespace jmo::cpu::JMO_ISA

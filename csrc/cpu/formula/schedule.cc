@@ -1,0 +1,325 @@
+// The scheduler takes the steps in the program's order, and chooses for each the action that uses
+// what the accumulator already holds. Only then is it known which values are ever read from the
+// frame, so a second pass adds their stores, and gives them strips.
+#include "csrc/cpu/formula/schedule.h"
+
+#include <algorithm>
+#include <cstring>
+#include <optional>
+
+namespace jmo::cpu {
+namespace {
+
+using A = Action;
+constexpr int64_t kNone = -1;
+
+struct Operand {
+  int64_t step = kNone;
+  bool is_field = false;  // It is a field of the point, and not a strip.
+};
+
+// An instruction whose operands are still steps.
+struct Draft {
+  Action action;
+  std::array<Operand, 3> operands = {};
+  int64_t leaves = kNone;  // It leaves this step's value in the accumulator.
+  int64_t writes = kNone;  // It writes this step's value to the frame.
+  uint32_t state = 0;
+};
+
+// The actions for a step with two operands. The first of each pair has the step's first operand in
+// the accumulator, and the other has its second.
+struct Binary {
+  Step step;
+  std::array<Action, 2> with_strip;
+  std::optional<std::array<Action, 2>> with_field = {};
+};
+
+constexpr Binary kBinaries[] = {
+    {Step::kAdd, {A::kAdd, A::kAdd}, {{A::kAddScalar, A::kAddScalar}}},
+    {Step::kSubtract,
+     {A::kSubtract, A::kSubtractFrom},
+     {{A::kSubtractScalar, A::kSubtractFromScalar}}},
+    {Step::kMultiply, {A::kMultiply, A::kMultiply}, {{A::kMultiplyScalar, A::kMultiplyScalar}}},
+    {Step::kDivide, {A::kDivide, A::kDivideInto}},
+    {Step::kMaximum, {A::kMaximum, A::kMaximum}},
+    {Step::kMinimum, {A::kMinimum, A::kMinimum}},
+    {Step::kLess, {A::kLess, A::kGreater}},
+    {Step::kLessEqual, {A::kLessEqual, A::kGreaterEqual}},
+    {Step::kEqual, {A::kEqual, A::kEqual}},
+    {Step::kIntEqual, {A::kIntEqual, A::kIntEqual}},
+    {Step::kBitAnd, {A::kBitAnd, A::kBitAnd}},
+    {Step::kBitOr, {A::kBitOr, A::kBitOr}},
+    {Step::kBitXor, {A::kBitXor, A::kBitXor}},
+};
+
+constexpr std::pair<Step, Action> kUnaries[] = {{Step::kNegate, A::kNegate},
+                                                {Step::kAbs, A::kAbs},
+                                                {Step::kSqrt, A::kSqrt},
+                                                {Step::kRsqrt, A::kRsqrt},
+                                                {Step::kExp, A::kExp}};
+
+class Drafter {
+ public:
+  Drafter(const Program& program, const std::vector<Fold>& folds, int point_group)
+      : steps_(program.steps), point_group_(point_group) {
+    std::vector<Factors> values;
+    for (const Fold& fold : folds) values.push_back(fold.value);
+    const std::vector<bool> needed = program.needed_for(values);
+    drafts.reserve(2 * steps_.size() + folds.size());
+    std::vector<Fold> waiting = folds;
+    const auto last_step = [](const Fold& f) { return std::max(f.value.first, f.value.second); };
+    std::stable_sort(waiting.begin(), waiting.end(),
+                     [&](const Fold& a, const Fold& b) { return last_step(a) < last_step(b); });
+    auto next = waiting.begin();
+    for (int64_t i = 0; next != waiting.end(); ++i) {
+      // A difference of two inputs waits for its first use, which may be able to absorb it.
+      if (needed[i] && steps_[i].operand_count() && !is_difference(i)) compute(i);
+      for (; next != waiting.end() && last_step(*next) == i; ++next) fold(*next);
+    }
+  }
+
+  std::vector<Draft> drafts;
+
+ private:
+  bool is_field(int64_t i) const {
+    return steps_[i].is_input() && steps_[i].group() == point_group_;
+  }
+
+  bool is_difference(int64_t i) const {
+    const auto [a, b, _] = steps_[i].arguments;
+    return steps_[i].step == Step::kSubtract && is_field(a) != is_field(b) &&
+           !steps_[a].operand_count() && !steps_[b].operand_count();
+  }
+
+  bool is_waiting(int64_t i) const { return is_difference(i) && !is_done_[i]; }
+
+  void add(Draft draft) {
+    if (draft.leaves != kNone) is_done_[held_ = draft.leaves] = true;
+    if (draft.writes != kNone) is_done_[draft.writes] = true;
+    drafts.push_back(draft);
+  }
+
+  Operand field(int64_t i) const { return {i, true}; }
+
+  // Names a value as a strip. A field must first be spread over one.
+  Operand strip(int64_t i) {
+    if (is_field(i) && !is_done_[i]) add({A::kSplat, {field(i)}, kNone, i});
+    return {i};
+  }
+
+  void hold(int64_t i) {
+    if (held_ == i) return;
+    drafts.push_back(is_field(i) ? Draft{A::kLoadScalar, {field(i)}} : Draft{A::kLoad, {strip(i)}});
+    held_ = i;
+  }
+
+  void prepare(int64_t i) {
+    if (i != kNone && is_waiting(i)) compute(i);
+  }
+
+  void compute(int64_t i) {
+    if (compute_distance(i)) return;
+    const Statement& statement = steps_[i];
+    const auto [a, b, c] = statement.arguments;
+    for (size_t k = 0; k < statement.operand_count(); ++k) prepare(statement.arguments[k]);
+    if (statement.step == Step::kFma) return compute_fma(i, a, b, c);
+    if (statement.step == Step::kFloatSelect || statement.step == Step::kIntSelect) {
+      if (held_ == b) return add({A::kKeepIf, {strip(a), strip(c)}, i});
+      if (held_ == c) return add({A::kKeepUnless, {strip(a), strip(b)}, i});
+      hold(a);
+      return add({A::kSelect, {strip(b), strip(c)}, i});
+    }
+    if (statement.step == Step::kMultiply && a == b) {
+      hold(a);
+      return add({A::kSquare, {}, i});
+    }
+    for (const auto& [step, action] : kUnaries) {
+      if (step != statement.step) continue;
+      hold(a);
+      return add({action, {}, i});
+    }
+    for (const Binary& binary : kBinaries) {
+      if (binary.step == statement.step) return compute_binary(i, binary, a, b);
+    }
+    Draft call = {A::kCall, {}, kNone, i};
+    for (size_t k = 0; k < statement.operand_count(); ++k) {
+      call.operands[k] = strip(statement.arguments[k]);
+    }
+    add(call);
+    held_ = kNone;
+  }
+
+  // Joins a difference of two inputs, its square and a sum, which are most of a distance.
+  bool compute_distance(int64_t i) {
+    const auto [d, again, sum] = steps_[i].arguments;
+    const Step step = steps_[i].step;
+    if ((step != Step::kMultiply && step != Step::kFma) || d != again || !is_waiting(d)) {
+      return false;
+    }
+    const auto [first, second, _] = steps_[d].arguments;
+    const bool is_opposite = is_field(second);
+    const std::array<Operand, 3> operands = {field(is_opposite ? second : first),
+                                             strip(is_opposite ? first : second)};
+    const bool is_kept = has_other_use(d, i);
+    if (step == Step::kMultiply) {
+      if (!is_kept) add({A::kDistance, operands, i});
+      return !is_kept;
+    }
+    if (sum == d) return false;
+    prepare(sum);
+    hold(sum);
+    const Action kept = is_opposite ? A::kPlusKeptOpposite : A::kPlusKeptDistance;
+    add({is_kept ? kept : A::kPlusDistance, operands, i, is_kept ? d : kNone});
+    return true;
+  }
+
+  // Steps that are not needed count too, because a fold may take the factors of one.
+  bool has_other_use(int64_t value, int64_t user) const { return last_user_[value] > user; }
+
+  void compute_binary(int64_t i, const Binary& binary, int64_t a, int64_t b) {
+    if (held_ != a && held_ != b) hold(is_field(b) ? b : a);
+    const bool is_swapped = held_ != a;
+    const int64_t other = is_swapped ? a : b;
+    if (binary.with_field && is_field(other)) {
+      return add({(*binary.with_field)[is_swapped], {field(other)}, i});
+    }
+    add({binary.with_strip[is_swapped], {strip(other)}, i});
+  }
+
+  void compute_fma(int64_t i, int64_t a, int64_t b, int64_t c) {
+    if (held_ != a && held_ != b) {
+      hold(c);
+      if (is_field(a)) std::swap(a, b);
+      if (is_field(b)) return add({A::kPlusScaled, {strip(a), field(b)}, i});
+      return add({A::kPlusProduct, {strip(a), strip(b)}, i});
+    }
+    if (a == b) return add({A::kSquarePlus, {strip(c)}, i});
+    const int64_t other = held_ == a ? b : a;
+    if (is_field(other)) return add({A::kTimesScalarPlus, {field(other), strip(c)}, i});
+    add({A::kTimesPlus, {strip(other), strip(c)}, i});
+  }
+
+  void fold(const Fold& fold) {
+    auto [first, second] = fold.value;
+    prepare(first);
+    prepare(second);
+    if (second != kNone && held_ == second) std::swap(first, second);
+    hold(first);
+    Draft draft = {fold.action};
+    if (second != kNone) {
+      draft = is_field(second) ? Draft{A::kAddScaledToState, {field(second)}}
+                               : Draft{A::kAddProductToState, {strip(second)}};
+    }
+    draft.state = fold.state;
+    add(draft);
+  }
+
+  std::vector<int64_t> last_users() const {
+    std::vector<int64_t> users(steps_.size(), kNone);
+    for (size_t i = 0; i < steps_.size(); ++i) {
+      for (size_t k = 0; k < steps_[i].operand_count(); ++k) users[steps_[i].arguments[k]] = i;
+    }
+    return users;
+  }
+
+  const std::vector<Statement>& steps_;
+  const int point_group_;
+  const std::vector<int64_t> last_user_ = last_users();
+  std::vector<bool> is_done_ = std::vector<bool>(steps_.size());
+  int64_t held_ = kNone;
+};
+
+uint64_t bits_of_constant(const Program& program, const Statement& constant) {
+  if (!constant.is_float()) return constant.arguments[0];
+  if (program.word_bytes() == 8) return constant.arguments[0];
+  const auto narrow = static_cast<float>(constant.float_value());
+  uint32_t bits;
+  std::memcpy(&bits, &narrow, sizeof bits);
+  return bits;
+}
+
+// Gives each value that the code reads a strip of the frame, for as long as it is needed.
+class Frame {
+ public:
+  Frame(const Program& program, const std::vector<Draft>& drafts, int point_group,
+        size_t strip_bytes)
+      : program_(program), strip_bytes_(strip_bytes) {
+    code.frame_bytes = strip_bytes;
+    for (size_t at = 0; at < drafts.size(); ++at) {
+      for (const Operand& x : drafts[at].operands) {
+        if (x.step != kNone && !x.is_field) last_read_[x.step] = at;
+      }
+    }
+    for (size_t i = 0; i < program.steps.size(); ++i) {
+      const Statement& step = program.steps[i];
+      if (last_read_[i] == kNone || step.operand_count()) continue;
+      if (step.is_input() && step.group() == point_group) continue;
+      last_read_[i] = drafts.size();  // The next point needs it again.
+      code.sources.push_back(
+          step.is_input()
+              ? Source{allocate(i), int(step.group()), uint64_t(step.field())}
+              : Source{allocate(i), Source::kConstant, bits_of_constant(program, step)});
+    }
+    code.instructions.reserve(2 * drafts.size() + 1);
+    for (size_t at = 0; at < drafts.size(); ++at) place(drafts[at], at);
+    code.instructions.push_back(instruction(A::kNextPoint));
+  }
+
+  Code code;
+
+ private:
+  static Instruction instruction(Action action) { return {action, {}, 0, {}, 0, 0}; }
+
+  uint32_t allocate(int64_t step) {
+    if (free_.empty()) {
+      free_.push_back(code.frame_bytes);
+      code.frame_bytes += strip_bytes_;
+    }
+    offsets_[step] = free_.back();
+    free_.pop_back();
+    return offsets_[step];
+  }
+
+  void place(const Draft& draft, int64_t at) {
+    Instruction placed = instruction(draft.action);
+    placed.to = draft.state;
+    if (draft.writes != kNone) {
+      const Statement& step = program_.steps[draft.writes];
+      placed.to = allocate(draft.writes);
+      placed.step = step.step;
+      placed.table_start = step.table_start();
+      placed.table_size = step.table_size();
+    }
+    for (size_t k = 0; k < draft.operands.size(); ++k) {
+      const auto [step, is_field] = draft.operands[k];
+      if (step == kNone) continue;
+      placed.operands[k] =
+          is_field ? program_.steps[step].field() * program_.word_bytes() : offsets_[step];
+      if (is_field || last_read_[step] != at) continue;
+      free_.push_back(offsets_[step]);
+      last_read_[step] = kNone;
+    }
+    code.instructions.push_back(placed);
+    if (draft.leaves != kNone && last_read_[draft.leaves] > at) {
+      code.instructions.push_back(instruction(A::kStore));
+      code.instructions.back().to = allocate(draft.leaves);
+    }
+  }
+
+  const Program& program_;
+  const size_t strip_bytes_;
+  std::vector<int64_t> last_read_ = std::vector<int64_t>(program_.steps.size(), kNone);
+  std::vector<uint32_t> offsets_ = std::vector<uint32_t>(program_.steps.size());
+  std::vector<uint32_t> free_;
+};
+
+}  // namespace
+
+Code schedule(const Program& program, const std::vector<Fold>& folds, int point_group,
+              size_t strip_bytes) {
+  const Drafter drafter(program, folds, point_group);
+  return Frame(program, drafter.drafts, point_group, strip_bytes).code;
+}
+
+}  // namespace jmo::cpu

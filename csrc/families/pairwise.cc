@@ -1,0 +1,101 @@
+#include "csrc/families/pairwise.h"
+
+#include <numeric>
+#include <string>
+
+#include "csrc/families/problem.h"
+
+namespace jmo {
+namespace {
+
+bool has_positions(const Call& call, const Operand&) { return info(op_of(call)).indexed; }
+
+void require(bool holds, const std::string& what) {
+  if (!holds) throw InvalidArgument(what);
+}
+
+PairwiseProblem::Words words_in(const Argument& array, const Program& program, int64_t read) {
+  const auto refuse = [&](const std::string& why) {
+    throw InvalidArgument(std::string("the ") + array.declared->name + why);
+  };
+  const int64_t fields = array.shape.back();
+  if (info(array.dtype).bytes != program.word_bytes()) refuse(" must hold the formula's words");
+  if (fields < read) refuse(" lack words that the formula reads");
+  const bool is_points = array.shape.size() == 3;
+  if (is_points && (fields < 1 || fields > Program::kMaxFields)) {
+    refuse(" must have from 1 to " + std::to_string(Program::kMaxFields) + " fields");
+  }
+  const uint64_t stride = array.shape[0] == 1 ? 0 : fields * (is_points ? array.shape[1] : 1);
+  return {array, static_cast<uint64_t>(fields), stride};
+}
+
+DType dtype_of_results(const Program& program) {
+  if (program.gives_floats()) return program.float_bits == 32 ? DType::kF32 : DType::kF64;
+  return program.int_bits == 32 ? DType::kS32 : DType::kS64;
+}
+
+}  // namespace
+
+const Signature& PairwiseProblem::kSignature = *new Signature{
+    "jax_metal_ops_pairwise",
+    {{"rows", Role::kInput, "entries? rows row_fields"},
+     {"columns", Role::kInput, "entries? columns column_fields"},
+     {"tables", Role::kInput, "entries? words"},
+     {"values", Role::kResult, "entries rows results slots"},
+     {"positions", Role::kResult, "entries rows results slots", DType::kS32, has_positions},
+     kWorkspace}};
+
+PairwiseProblem::PairwiseProblem(const Call& call)
+    : call(call),
+      op(op_in(call, Family::kPairwise)),
+      program(call.attribute<Shape>("formula")),
+      rows(words_in(call["rows"], program, program.fields[kRow])),
+      columns(words_in(call["columns"], program, program.fields[kColumn])),
+      tables(words_in(call["tables"], program,
+                      std::max(program.fields[kShared], program.table_words))),
+      entries(call["values"].shape[0]),
+      row_count(rows.array.shape[1]),
+      column_count(columns.array.shape[1]),
+      results(call["values"].shape[2]),
+      slots(call["values"].shape[3]) {
+  call["values"].expect(dtype_of_results(program));
+  require(results == program.results.size(), "the values must have an entry for each result");
+  require(0 < column_count && column_count <= INT32_MAX, "there must be 1 to 2^31 - 1 columns");
+  require(program.gives_floats() || info(op).takes != Takes::kFloats, "the op needs floats");
+  if (op == Op::kPairwiseTopK) {
+    require(0 < slots && slots <= std::min(column_count, kMostSelected),
+            "k must be at least 1, and at most " + std::to_string(kMostSelected) +
+                " and the number of columns");
+  } else {
+    require(slots == info(op).values, "the last axis of the values does not suit the op");
+  }
+}
+
+// Top-k joins a key and a position into 64 bits.
+bool PairwiseProblem::has_gpu_kernel() const {
+  const bool is_narrow = info(call["values"].dtype).bytes == 4;
+  return program.float_bits == 32 &&
+         (op != Op::kPairwiseTopK || (is_narrow && slots <= kMostSelectedOnGpu));
+}
+
+std::vector<Factors> PairwiseProblem::terms() const {
+  std::vector<Factors> all;
+  for (const int64_t result : program.results) {
+    all.push_back(op == Op::kPairwiseSum ? program.factors_of(result) : Factors{result});
+  }
+  return all;
+}
+
+uint64_t PairwiseProblem::pair_cost() const {
+  const uint64_t fold = op == Op::kPairwiseStatistics ? 10 : op == Op::kPairwiseSum ? 1 : 3;
+  return program.cost * (program.int_bits / 32) + results * fold;
+}
+
+uint64_t PairwiseProblem::block_step(uint64_t blocks) const {
+  if (op != Op::kPairwiseTopK) return 1;
+  uint64_t step = blocks * 5 / 8 + 1;  // Near the golden ratio, the blocks are evenly spread.
+  while (std::gcd(step, blocks) != 1) ++step;
+  return step;
+}
+
+}  // namespace jmo

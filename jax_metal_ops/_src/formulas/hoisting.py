@@ -1,0 +1,63 @@
+"""Splits off the parts of a formula that need not be computed for each element of a kernel.
+
+Each input varies along some axes, and so does each value that is computed from it. A value that
+varies along all the axes that the kernel loops over is *inner*. XLA computes the others once,
+before the kernel, so any JAX code is allowed in them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_metal_ops._src import dtypes
+
+from .graph import Formula, Node
+
+Varies = frozenset[int]
+
+# A constant stays in the kernel if it is made by these alone, which the compiler works out itself.
+_FOLDED = {
+    *("constant", "iota", "broadcast_in_dim", "reshape", "squeeze", "slice", "concatenate"),
+    *("convert_element_type", "add", "sub", "mul", "div", "neg", "eq", "ne", "lt", "select_n"),
+}
+_MOST_FOLDED = 256
+
+
+class Hoisted(NamedTuple):
+    inner: Formula  # Its inputs are values of the whole formula, which `Formula.giving` can make.
+    varies: list[Varies]  # The axes along which each of those inputs varies.
+
+
+def hoist(formula: Formula, inputs: Sequence[Varies], looped: Varies) -> Hoisted:
+    varies = formula.variation(inputs)
+    constants: set[int] = set()
+    outer = list(formula.inputs)
+    for node in formula.nodes:
+        size = formula.types[node.results[0]].size if node.results else 0
+        is_small = isinstance(size, int) and size <= _MOST_FOLDED
+        if node.name in _FOLDED and is_small and constants.issuperset(node.operands):
+            constants.update(node.results)
+        elif node.name != "broadcast_in_dim" or not is_small:  # That would only repeat an input.
+            outer += (i for i in node.results if not looped <= varies[i])
+    inner = formula.giving(formula.outputs, outer)
+    return Hoisted(inner, [varies[i] for i in inner.inputs])
+
+
+def with_reciprocals(
+    formula: Formula, inputs: Sequence[Varies], looped: Varies
+) -> Callable[..., list[Array]]:
+    """Multiplies by the reciprocal of a divisor that can be hoisted. XLA does the same with a
+    divisor that is broadcast, so this is what JAX computes."""
+    varies = formula.variation(inputs)
+
+    def apply(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
+        is_quotient = node.name == "div" and dtypes.is_float(operands[0].dtype)
+        if is_quotient and looped <= varies[node.results[0]]:
+            dividend, divisor = operands
+            if not looped <= varies[node.operands[1]]:
+                return [dividend * jnp.divide(1, divisor)]
+        return node.bind(*operands)
+
+    return lambda *arrays: formula.evaluate(arrays, apply)

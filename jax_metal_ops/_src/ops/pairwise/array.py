@@ -1,0 +1,203 @@
+"""The array that `pairwise` gives, and its matrix products."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_metal_ops._src import arguments, compat, dtypes, formulas, sharding
+from jax_metal_ops._src.formulas import Formula, Type
+from jax_metal_ops._src.typing import ArrayLike, Choice, Shape, Size
+
+from . import primitive
+from .grid import COLUMN, ROW, Pairs, Varies, combined, shared
+
+MOST_RESULTS = 1024  # A formula may return an array of up to this many elements.
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class PairwiseArray:
+    """An array with an entry for each pair of points, which is computed only as it is reduced.
+
+    `pairwise` makes one. It is a pytree, so it passes through `jit` and `scan`. It never becomes an
+    ordinary array, except through `to_array`.
+    """
+
+    _pairs: Pairs  # Half precision is widened to f32 in here.
+    _shapes: tuple[Shape, ...]  # The operands must still have these shapes when they are used.
+    dtype: np.dtype
+    implementation: Choice
+
+    is_pairwise = True
+    __array_ufunc__ = None  # NumPy then leaves `u @ pairs` to this class.
+
+    @property
+    def shape(self) -> Shape:
+        return (*self._pairs.grid, *self._pairs.entry.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def T(self) -> "PairwiseArray":
+        """The same array with its first two axes swapped. Any further axes stay where they are."""
+        return wrapped(pairs_in(self).transposed(), self.dtype, self.implementation)
+
+    def to_array(self) -> Array:
+        """Computes and stores every entry, in plain JAX."""
+        arguments.static_shape(self.shape)  # This refuses an array that is too large.
+        return _to_array(self)
+
+    def __matmul__(self, other: ArrayLike) -> Array:
+        return _product(self, arguments.array("the operator @", other), False)
+
+    def __rmatmul__(self, other: ArrayLike) -> Array:
+        return _product(self, arguments.array("the operator @", other), True)
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("a pairwise array is not stored; its to_array() stores every pair")
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a pairwise array has no truth value; reduce it with any() or all()")
+
+    def __repr__(self) -> str:
+        return f"PairwiseArray({self.dtype}[{', '.join(map(str, self.shape))}])"
+
+    def tree_flatten(self) -> tuple[Sequence[Array], tuple[Any, ...]]:
+        formula, operands, grid = self._pairs
+        return operands, (formula, grid, self._shapes, self.dtype, self.implementation)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], operands: Sequence[Array]) -> "PairwiseArray":
+        formula, grid, *rest = static
+        return cls(Pairs(formula, tuple(operands), grid), *rest)
+
+
+def wrapped(pairs: Pairs, dtype: np.dtype, implementation: Choice) -> PairwiseArray:
+    return PairwiseArray(pairs, tuple(x.shape for x in pairs.operands), dtype, implementation)
+
+
+def pairs_in(array: PairwiseArray) -> Pairs:
+    if tuple(map(jnp.shape, array._pairs.operands)) != array._shapes:
+        raise ValueError(
+            "this pairwise array has been stacked or split, as by vmap, scan or shard_map; reduce "
+            "it inside the function that makes it"
+        )
+    return array._pairs
+
+
+def places(grid: Shape) -> list[Array]:
+    """Gives two operands that number the rows and the columns."""
+    rows, columns = grid
+    return [lax.iota(np.int32, rows)[:, None], lax.iota(np.int32, columns)[None]]
+
+
+def beside(name: str, x: Array | PairwiseArray, array: PairwiseArray) -> Pairs | Array:
+    """Turns an argument that broadcasts against a pairwise array into a part for `combined`."""
+    if not arguments.broadcasts_to(x.shape, array.shape):
+        raise ValueError(f"{name} of shape {x.shape} must broadcast to the shape {array.shape}")
+    grid, extra = array.shape[:2], (1,) * (array.ndim - x.ndim)
+    if isinstance(x, PairwiseArray):
+        if x.shape != array.shape:
+            raise ValueError(f"{name} is a pairwise array, so it must have the shape {array.shape}")
+        return pairs_in(x)
+    x = jnp.reshape(x, (*extra, *x.shape))
+    if 1 in x.shape[:2] or 0 in x.shape:
+        return x
+    return Pairs.of(lambda i, j: [x.at[i, j].get(mode="clip")], places(grid), grid)
+
+
+def _points(name: str, tree: object) -> tuple[list[Array], Any, Size]:
+    leaves, structure = jax.tree.flatten(tree, lambda x: isinstance(x, PairwiseArray))
+    arrays = [jnp.asarray(arguments.array(f"pairwise's {name}", x)) for x in leaves]
+    shapes = [x.shape for x in arrays]
+    if not arrays or not all(shapes):
+        raise ValueError(f"pairwise: {name} must hold arrays with a leading axis; got {shapes}")
+    if any(shape[0] != shapes[0][0] for shape in shapes):
+        raise ValueError(f"pairwise: the leading axes of {name} disagree: its shapes are {shapes}")
+    if isinstance(count := shapes[0][0], int) and count >= 2**31:
+        raise ValueError(f"pairwise: {name} has {count} points, and the limit is 2^31 - 1")
+    return [sharding.split_only(x, [0]) for x in arrays], structure, count
+
+
+def _result(value: object) -> Array:
+    if not isinstance(value, Array | np.ndarray | np.generic | bool | int | float | complex):
+        raise TypeError(f"pairwise: f must return one scalar or array; got {type(value).__name__}")
+    result = jnp.asarray(value)
+    if isinstance(size := math.prod(result.shape), int) and size > MOST_RESULTS:
+        raise ValueError(
+            f"pairwise: f's result of shape {result.shape} is too large; it may have up to "
+            f"{MOST_RESULTS} elements"
+        )
+    return result
+
+
+def _is_half(dtype: np.dtype) -> bool:
+    return dtypes.is_float(dtype) and dtype.itemsize == 2
+
+
+@arguments.allows_scalar_transfers
+def pairwise(
+    f: Callable[[Any, Any], ArrayLike], x: object, y: object, implementation: Choice
+) -> PairwiseArray:
+    arguments.check_implementation(implementation)
+    if not callable(f):
+        raise TypeError(f"pairwise: f must be a function of two points; got {type(f).__name__}")
+    (xs, x_tree, rows), (ys, y_tree, columns) = _points("x", x), _points("y", y)
+
+    def flat(*entries: Array) -> list[Array]:
+        a, b = x_tree.unflatten(entries[: len(xs)]), y_tree.unflatten(entries[len(xs) :])
+        return [_result(f(a, b))]
+
+    # The kernels never use TF32, and so nor does the XLA form unless the user asks for it.
+    precision = jax.config.values["jax_default_matmul_precision"] or "highest"
+    with jax.default_matmul_precision(precision):
+        formula, captured = Formula.of(flat, [Type.of(each, 1) for each in (*xs, *ys)])
+    dtype = formula.output_types[0].dtype
+    operands = [*(each[:, None] for each in xs), *(each[None] for each in ys)]
+    operands += (shared(sharding.split_only(jnp.asarray(each), ()), 2) for each in captured)
+    if any(_is_half(each.dtype) for each in operands):
+        operands = [formulas.widened(each) for each in operands]
+        formula, more = Formula.of(
+            formulas.in_f32(formula), [Type.of(each, 2) for each in operands]
+        )
+        operands += (shared(each, 2) for each in more)
+    sides: list[Varies] = [frozenset({ROW})] * len(xs) + [frozenset({COLUMN})] * len(ys)
+    sides += [frozenset()] * (len(operands) - len(sides))
+    pairs = Pairs(formula, operands, (rows, columns)).hoisted(sides)
+    if _is_half(pairs.entry.dtype):
+        pairs = combined(formulas.widened, pairs)
+    return wrapped(pairs, dtype, implementation)
+
+
+@compat.inlined_jit()
+def _to_array(array: PairwiseArray) -> Array:
+    pairs = pairs_in(array)
+    stored = formulas.guarded(lambda *xs: [pairs._replace(operands=xs).to_array()], *pairs.operands)
+    return stored[0].astype(array.dtype)
+
+
+@compat.inlined_jit(static_argnums=2)
+def _product(array: PairwiseArray, other: ArrayLike, is_on_left: bool) -> Array:
+    v, pairs = jnp.asarray(other), pairs_in(array)
+    shapes = (v.shape, array.shape) if is_on_left else (array.shape, v.shape)
+    if array.ndim != 2 or v.ndim not in (1, 2) or shapes[0][-1] != shapes[1][0]:
+        raise ValueError(
+            "the operator @ needs a pairwise array of scalars, and a vector or a matrix whose size "
+            f"fits it; got shapes {shapes[0]} and {shapes[1]}"
+        )
+    if is_on_left:
+        v, pairs = v.T, pairs.transposed()
+    dtype = np.dtype(jnp.result_type(array.dtype, v))
+    wide = np.dtype(np.int32) if dtype == np.bool_ else dtypes.arithmetic(dtype)
+    pairs = combined(lambda entry: entry.astype(wide), pairs)
+    weights = sharding.split_only(v, [0]).astype(wide)[None]
+    product = primitive.weighted_sum(pairs, weights, array.implementation)[:, 0].astype(dtype)
+    return product.T if is_on_left else product

@@ -1,0 +1,108 @@
+"""The XLA form of the pairwise ops, which stores one block of the grid at a time."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_metal_ops._src import compat
+from jax_metal_ops._src.typing import Choice, Shape, Size
+
+from .grid import BOTH, COLUMN, Pairs
+from .ops import LineOp, PairwiseOp, Sum
+
+# A block's values have about this many elements. On a CPU they should stay in the cache, whereas an
+# accelerator needs large blocks to repay its launches.
+_ELEMENTS_ON_CPU, _ELEMENTS_ELSEWHERE = 2**20, 2**25
+# A block has at least this many rows if it can, since a matrix product needs them to be fast.
+_LEAST_ROWS = 256
+
+
+def _elements_for_each_pair(op: PairwiseOp, pairs: Pairs) -> int:
+    """Finds the largest value that the formula computes for each pair."""
+    slots = [slot.varies for slot in op.slots] if isinstance(op, Sum) else []
+    varies = pairs.formula.variation([*pairs.varies, *slots])
+    sizes = (pairs.formula.types[i].size for i, axes in varies.items() if axes >= BOTH)
+    return max((size for size in (pairs.entry.size, *sizes) if isinstance(size, int)), default=1)
+
+
+def _block_shape(grid: Shape, count: int) -> Shape:
+    """Gives a block of at most `count` pairs. Its sides divide the grid's where that costs little.
+
+    Symbolic sizes cannot be divided, so a block then has one row, and all the columns.
+    """
+
+    def side(size: Size, most: int) -> Size:
+        if not isinstance(size, int):
+            return 1
+        fewest = max(-(-size // max(most, 1)), 1)
+        counts = range(fewest, fewest + min(fewest, 256))
+        return size // next((count for count in counts if size % count == 0), fewest)
+
+    rows = math.prod(size if isinstance(size, int) else 1 for size in grid[:-1])
+    if not isinstance(grid[COLUMN], int):
+        return (*(min(size, 1) if isinstance(size, int) else 1 for size in grid[:-1]), grid[COLUMN])
+    shape = [side(grid[COLUMN], count // max(min(rows, _LEAST_ROWS), 1))]
+    for size in reversed(grid[:-1]):
+        shape.insert(0, side(size, count // max(math.prod(shape), 1)))
+    return tuple(shape)
+
+
+def _along(
+    op: PairwiseOp, pairs: Pairs, axis: int, step: int, inner: Callable[[Pairs], Sequence[Array]]
+) -> Sequence[Array]:
+    """Cuts one axis of the grid into blocks, and joins the results that `inner` gives for them."""
+    size, place = pairs.grid[axis], pairs.rank + axis
+    is_merged = isinstance(op, LineOp) and axis == COLUMN
+    are_kept = [is_merged or axis in result.varies for result in op.results(pairs)]
+
+    def block(start: Array | int, length: int) -> Sequence[Array]:
+        operands = [
+            lax.dynamic_slice_in_dim(x, start, length, place) if axis in varies else x
+            for x, varies in zip(pairs.operands, pairs.varies, strict=True)
+        ]
+        grid = (*pairs.grid[:place], length, *pairs.grid[place + 1 :])
+        results = inner(Pairs(pairs.formula, operands, grid))
+        return op.offset(results, start) if isinstance(op, LineOp) and is_merged else results
+
+    def take(sums: dict[int, Array], start: Array) -> tuple[dict[int, Array], dict[int, Array]]:
+        results = compat.varying_alike(*block(start, step), pairs.operands[0])
+        kept = {i: results[i] for i, is_kept in enumerate(are_kept) if is_kept}
+        return {i: x + results[i] for i, x in sums.items()}, kept
+
+    types = zip(op.shapes(pairs), op.results(pairs), are_kept, strict=True)
+    zeros = {
+        i: compat.varying_alike(jnp.zeros(shape, result.entry.dtype), pairs.operands[0])[0]
+        for i, (shape, result, is_kept) in enumerate(types)
+        if not is_kept
+    }
+    sums, stacks = lax.scan(take, zeros, jnp.arange(size // step) * step)
+    joined = sums | {
+        i: lax.collapse(jnp.moveaxis(x, 0, place), place, place + 2) for i, x in stacks.items()
+    }
+    results = [joined[i] for i in range(len(are_kept))]
+    if rest := size % step:
+        triples = zip(results, block(size - rest, rest), are_kept, strict=True)
+        results = [
+            jnp.concatenate([x, last], place) if is_kept else x + last
+            for x, last, is_kept in triples
+        ]
+    return op.merged(results, place) if isinstance(op, LineOp) and is_merged else results
+
+
+def in_blocks(
+    op: PairwiseOp, pairs: Pairs, implementation: Choice, platforms: Sequence[str]
+) -> Sequence[Array]:
+    """`implementation` is that of the whole call. Unless it is "xla", the ordinary reductions may
+    use their kernels on each block."""
+    elements = _ELEMENTS_ON_CPU if tuple(platforms) == ("cpu",) else _ELEMENTS_ELSEWHERE
+    shape = _block_shape(pairs.grid, elements // max(_elements_for_each_pair(op, pairs), 1))
+
+    def reduced(part: Pairs) -> Sequence[Array]:
+        for axis in range(-part.rank, 0):
+            if part.grid[axis] != shape[axis] and 0 not in part.grid:
+                return _along(op, part, axis, shape[axis], reduced)
+        return op.in_xla(part, "xla" if implementation else None)
+
+    return reduced(pairs)

@@ -73,11 +73,13 @@ struct Pairwise {
     typename Op::Walking states[C::rows][C::results];
   };
 
+  // The padding of each column repeats its last field.
   static inline void stage(PairMemory m, ulong first_word, uint count, uint tid) {
     threadgroup Word* tile = reinterpret_cast<threadgroup Word*>(m.shared);
-    for (uint i = tid; i < count * C::column_fields; i += C::threads) {
-      tile[i / C::column_fields * C::column_pitch + i % C::column_fields] =
-          load_pack<Words, 1>(m.columns, first_word + i).get(0);
+    for (uint i = tid; i < count * C::column_pitch; i += C::threads) {
+      const uint field = smaller(i % C::column_pitch, uint(C::column_fields - 1));
+      const uint word = i / C::column_pitch * C::column_fields + field;
+      tile[i] = load_pack<Words, 1>(m.columns, first_word + word).get(0);
     }
   }
 

@@ -1,5 +1,5 @@
-// The steps that are too rare, or too long, to have actions of their own. They read their operands
-// from the frame, and write their result there.
+// The steps that are too rare, or need too many registers, to have actions of their own. They read
+// their operands from the frame, and write their result to its first strip.
 #include "csrc/cpu/formula/functions.h"
 #include "csrc/cpu/formula/interpreter.h"
 #include "csrc/cpu/simd/elements.h"
@@ -63,7 +63,7 @@ template <class T>
     using Operand = decltype(type);
     const V* x = reinterpret_cast<const V*>(run.frame + now.operands[0]);
     const V* y = reinterpret_cast<const V*>(run.frame + now.operands[1]);
-    V* to = reinterpret_cast<V*>(run.frame + now.to);
+    V* to = reinterpret_cast<V*>(run.frame);
     for (size_t i = 0; i < kStripVectors; ++i) {
       to[i] = bit_cast<V>(f(bit_cast<Operand>(x[i]), bit_cast<Operand>(y[i])));
     }
@@ -85,6 +85,8 @@ template <class T>
     case Step::kRemainder: return each(V{}, [](V x, V y) { return remainder(x, y); });
     case Step::kFloor: return each(V{}, [](V x, V) { return floor(x); });
     case Step::kRoundEven: return each(V{}, [](V x, V) { return round_even(x); });
+    case Step::kRsqrt: return each(V{}, [](V x, V) { return rsqrt(x); });
+    case Step::kExp: return each(V{}, [](V x, V) { return exp_of_any(x); });
     case Step::kLog: return each(V{}, [](V x, V) { return log_of_any(x); });
     case Step::kSin: return each(V{}, [](V x, V) { return sine<0>(x); });
     case Step::kCos: return each(V{}, [](V x, V) { return sine<1>(x); });

@@ -14,23 +14,19 @@
 
 namespace jmo::cpu {
 
-// In these comments A is the accumulator, x, y and z are strips of the frame, s is a field of the
+// In these comments A is the accumulator, x and y are strips of the frame, s is a field of the
 // point, and `state` is a strip of the caller's. An action leaves its result in A, unless its
 // comment says otherwise.
 enum class Action : uint8_t {
-  kNextPoint,
-  kLoad,        // x
   kLoadScalar,  // s
-  kStore,       // x = A
-  kSplat,       // x = s
-  kCall,        // `to` = step(x, y, z), for the rarer steps. This leaves nothing in A.
+  kKeep,        // A, for an instruction that only stores
+  kSplat,       // `to` = s, and A stays as it is
+  kCall,        // step(x, y), where either operand may be A
 
   kNegate,
   kAbs,
   kSquare,
   kSqrt,
-  kRsqrt,
-  kExp,
 
   // These take A and then x, or A and then s.
   kAdd,
@@ -63,7 +59,6 @@ enum class Action : uint8_t {
   kSelect,            // A ? x : y
   kKeepIf,            // x ? A : y
   kKeepUnless,        // x ? y : A
-  kDistance,          // (s - x)^2
   kPlusDistance,      // (s - x)^2 + A
   kPlusKeptDistance,  // (s - x)^2 + A, and `to` = s - x
   kPlusKeptOpposite,  // (x - s)^2 + A, and `to` = x - s
@@ -78,13 +73,21 @@ enum class Action : uint8_t {
   kWatchInt,           // This calls `notify`, unless A < state in every lane.
 };
 
-// Its operands are offsets in bytes: within the frame for a strip, and within the point for a
+// Choosing an action takes about as long as a short one does. So the loads and stores around an
+// action are part of its instruction, and a row of equal actions is chosen only once.
+//
+// The operands are offsets in bytes: within the frame for a strip, and within the point for a
 // field.
 struct Instruction {
+  static constexpr uint32_t kZeros = 1;
+
   Action action;
   Step step;
-  uint32_t to;  // This strip is written. For a fold, it is the offset of the state instead.
-  uint32_t operands[3];
+  uint16_t repeats;  // This many instructions follow with the same action, and nothing in between.
+  uint32_t load;     // Unless this is 0, A is first set to this strip, or to zeros.
+  uint32_t store;    // Unless this is 0, A is stored in this strip at the end.
+  uint32_t to;       // Some actions write this strip. For a fold, it is the offset of the state.
+  uint32_t operands[2];
   int64_t table_start, table_size;  // Only a read has these.
 };
 
@@ -100,7 +103,8 @@ struct Source {
 // Runs of the code over consecutive points.
 struct Run {
   const Instruction* code;
-  char* frame;  // Its first strip is free for the interpreter's own use.
+  size_t code_size;
+  char* frame;  // Its first strip holds the accumulator whenever the registers cannot.
   const void* tables;
 
   const char* points;

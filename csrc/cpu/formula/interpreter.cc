@@ -1,5 +1,5 @@
-// The interpreter's loop. The accumulator stays in registers only as long as every index into it is
-// a constant, and it is never needed after a call.
+// The interpreter's loops. The inner one keeps the accumulator in registers, which compilers manage
+// only if it makes no call, and needs few other registers. It leaves all else to the outer one.
 #include "csrc/cpu/formula/interpreter.h"
 
 #include "csrc/cpu/formula/functions.h"
@@ -17,25 +17,47 @@ template <class F>
   unrolled(f, std::make_index_sequence<kStripVectors>());
 }
 
-}  // namespace
+struct Cursor {
+  const Instruction* next;
+  const char* point;
+  char* states;
+  size_t done;  // This counts the points that are finished.
+};
 
+// Runs until the points end, and then gives null, or until an instruction needs the outer loop.
+// Outside this function, the accumulator lies in the frame's first strip.
 template <class T>
-[[gnu::flatten]] void interpret(const Run& run) {
+[[gnu::flatten, gnu::noinline]] const Instruction* run_in_registers(const Run& run,
+                                                                    Cursor& cursor) {
   using V = Vec<T>;
   using I = Ints<T>;
   using U = Bits<T>;
   char* const frame = run.frame;
-  const char* point = run.points;
-  char* states = run.states;
-  size_t done = 0;
-  V a[kStripVectors] = {};
+  const Instruction *next = cursor.next, *const end = run.code + run.code_size;
+  const char* point = cursor.point;
+  char* states = cursor.states;
+  size_t done = cursor.done;
+  V a[kStripVectors];
+  const auto load = [&](uint32_t offset) {
+    each([&, from = reinterpret_cast<const V*>(frame + offset)](size_t i) { a[i] = from[i]; });
+  };
+  const auto store = [&](uint32_t offset) {
+    each([&, to = reinterpret_cast<V*>(frame + offset)](size_t i) { to[i] = a[i]; });
+  };
+  load(0);
 
-  for (const Instruction* next = run.code;;) {
-    const Instruction& now = *next++;
-    const auto strip = [&](int k) { return reinterpret_cast<const V*>(frame + now.operands[k]); };
-    const auto field = [&](int k) { return splat(read<T>(point + now.operands[k])); };
-    const auto target = [&] { return reinterpret_cast<V*>(frame + now.to); };
-    const auto state = [&] { return reinterpret_cast<V*>(states + now.to); };
+  for (;;) {
+    if (next == end) {
+      if (++done == run.count) return nullptr;
+      point += run.point_bytes;
+      states += run.state_step;
+      next = run.code;
+    }
+    const Instruction* now = next++;
+    const auto strip = [&](int k) { return reinterpret_cast<const V*>(frame + now->operands[k]); };
+    const auto field = [&](int k) { return splat(read<T>(point + now->operands[k])); };
+    const auto target = [&] { return reinterpret_cast<V*>(frame + now->to); };
+    const auto state = [&] { return reinterpret_cast<V*>(states + now->to); };
 
     // Each of these sets the accumulator to f of itself and the operands that its name lists.
     const auto alone = [&](auto f) { each([&](size_t i) { a[i] = bit_cast<V>(f(a[i])); }); };
@@ -58,14 +80,12 @@ template <class T>
         a[i] = multiply_add(d, d, a[i]);
       });
     };
-    const auto watch = [&](auto is_quiet) {
-      I quiet = ~I{};
-      each([&, limit = state()](size_t i) { quiet &= is_quiet(a[i], limit[i]); });
-      if (__builtin_expect(!any(~quiet), true)) return;
-      V* const values = reinterpret_cast<V*>(frame);
-      each([&](size_t i) { values[i] = a[i]; });
-      run.notify(run, states + now.to, values, done);
-      each([&](size_t i) { a[i] = values[i]; });
+    const auto in_every_lane = [&](auto holds) {
+      I all[2] = {~I{}, ~I{}};
+      each([&, limit = state()](size_t i) {
+        all[i % 2] = Isa::opaque(all[i % 2] & Isa::opaque(I(holds(a[i], limit[i]))));
+      });
+      return !any(~(all[0] & all[1]));
     };
     const auto plus = [](V v, V x) { return v + x; };
     const auto minus = [](V v, V x) { return v - x; };
@@ -74,29 +94,38 @@ template <class T>
     const auto times_plus = [](V v, V x, V y) { return multiply_add(v, x, y); };
     const auto plus_product = [](V v, V x, V y) { return multiply_add(x, y, v); };
 
+    const auto plus_square_of_difference = [](V v, V s, V x) {
+      return multiply_add(s - x, s - x, v);
+    };
+    const auto add_product_to_state = [&] {
+      each([&, sum = state(), x = strip(0)](size_t i) {
+        sum[i] = multiply_add(a[i], x[i], sum[i]);
+      });
+    };
+    const auto repeated = [&](auto action) {
+      for (const Instruction* last = now + now->repeats; action(), now != last;) now = next++;
+    };
+    const auto leave = [&] {
+      store(0);
+      cursor = {next, point, states, done};
+      return now;
+    };
+
+    if (now->load == Instruction::kZeros) {
+      alone([](V) { return V{}; });
+    } else if (now->load) {
+      load(now->load);
+    }
     // clang-format off
-    switch (now.action) {
-      case Action::kNextPoint:
-        if (++done == run.count) return;
-        point += run.point_bytes;
-        states += run.state_step;
-        next = run.code;
-        break;
-      case Action::kLoad: with_strip([](V, V x) { return x; }); break;
+    switch (now->action) {
       case Action::kLoadScalar: with_field([](V, V s) { return s; }); break;
-      case Action::kStore: each([&, to = target()](size_t i) { to[i] = a[i]; }); break;
+      case Action::kKeep: break;
       case Action::kSplat: each([to = target(), s = field(0)](size_t i) { to[i] = s; }); break;
-      case Action::kCall:
-        call_step<T>(now, run);
-        alone([](V) { return V{}; });
-        break;
 
       case Action::kNegate: alone([](V v) { return -v; }); break;
       case Action::kAbs: alone([](V v) { return magnitude(v); }); break;
       case Action::kSquare: alone([](V v) { return v * v; }); break;
       case Action::kSqrt: alone([](V v) { return Isa::sqrt(v); }); break;
-      case Action::kRsqrt: alone([](V v) { return rsqrt(v); }); break;
-      case Action::kExp: alone([](V v) { return exp_of_any(v); }); break;
 
       case Action::kAdd: with_strip(plus); break;
       case Action::kAddScalar: with_field(plus); break;
@@ -124,25 +153,18 @@ template <class T>
       case Action::kTimesScalarPlus: with_field_and_strip(0, times_plus); break;
       case Action::kSquarePlus: with_strip([](V v, V x) { return multiply_add(v, v, x); }); break;
       case Action::kPlusProduct: with_strips(plus_product); break;
-      case Action::kPlusScaled: with_field_and_strip(1, plus_product); break;
+      case Action::kPlusScaled: repeated([&] { with_field_and_strip(1, plus_product); }); break;
       case Action::kSelect: with_strips([](V v, V x, V y) { return choose(v, x, y); }); break;
       case Action::kKeepIf: with_strips([](V v, V x, V y) { return choose(x, v, y); }); break;
       case Action::kKeepUnless: with_strips([](V v, V x, V y) { return choose(x, y, v); }); break;
-      case Action::kDistance:
-        with_field_and_strip(0, [](V, V s, V x) { return (s - x) * (s - x); });
-        break;
       case Action::kPlusDistance:
-        with_field_and_strip(0, [](V v, V s, V x) { return multiply_add(s - x, s - x, v); });
+        repeated([&] { with_field_and_strip(0, plus_square_of_difference); });
         break;
-      case Action::kPlusKeptDistance: plus_kept_square(minus); break;
-      case Action::kPlusKeptOpposite: plus_kept_square(from); break;
+      case Action::kPlusKeptDistance: repeated([&] { plus_kept_square(minus); }); break;
+      case Action::kPlusKeptOpposite: repeated([&] { plus_kept_square(from); }); break;
 
       case Action::kAddToState: each([&, sum = state()](size_t i) { sum[i] += a[i]; }); break;
-      case Action::kAddProductToState:
-        each([&, sum = state(), x = strip(0)](size_t i) {
-          sum[i] = multiply_add(a[i], x[i], sum[i]);
-        });
-        break;
+      case Action::kAddProductToState: repeated(add_product_to_state); break;
       case Action::kAddScaledToState:
         each([&, sum = state(), s = field(0)](size_t i) { sum[i] = multiply_add(a[i], s, sum[i]); });
         break;
@@ -151,16 +173,42 @@ template <class T>
           sum[i] = bit_cast<V>(bit_cast<U>(sum[i]) + bit_cast<U>(a[i]));
         });
         break;
-      case Action::kAddExponential:
-        each([&, max = state()](size_t i) { max[kStripVectors + i] += exp(a[i] - max[i]); });
-        break;
-      case Action::kWatch: watch([](V v, V limit) { return v <= limit; }); break;
+      case Action::kWatch:
+        if (in_every_lane([](V v, V limit) { return v <= limit; })) break;
+        return leave();
       case Action::kWatchInt:
-        watch([](V v, V limit) { return bit_cast<I>(v) < bit_cast<I>(limit); });
-        break;
+        if (in_every_lane([](V v, V limit) { return bit_cast<I>(v) < bit_cast<I>(limit); })) break;
+        return leave();
+      case Action::kAddExponential:
+      case Action::kCall: return leave();
       default: __builtin_unreachable();
     }
     // clang-format on
+    if (now->store) store(now->store);
+  }
+}
+
+template <class T>
+[[gnu::flatten]] void add_exponentials(const Vec<T>* values, Vec<T>* max) {
+#pragma GCC unroll 4
+  for (size_t i = 0; i < kStripVectors; ++i) max[kStripVectors + i] += exp(values[i] - max[i]);
+}
+
+}  // namespace
+
+template <class T>
+void interpret(const Run& run) {
+  Vec<T>* const accumulator = reinterpret_cast<Vec<T>*>(run.frame);
+  for (size_t i = 0; i < kStripVectors; ++i) accumulator[i] = Vec<T>{};
+  Cursor cursor = {run.code, run.points, run.states, 0};
+  while (const Instruction* now = run_in_registers<T>(run, cursor)) {
+    if (now->action == Action::kCall) {
+      call_step<T>(*now, run);
+    } else if (now->action == Action::kAddExponential) {
+      add_exponentials<T>(accumulator, reinterpret_cast<Vec<T>*>(cursor.states + now->to));
+    } else {
+      run.notify(run, cursor.states + now->to, accumulator, cursor.done);
+    }
   }
 }
 

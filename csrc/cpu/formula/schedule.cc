@@ -6,12 +6,13 @@
 #include <algorithm>
 #include <cstring>
 #include <optional>
+#include <utility>
 
 namespace jmo::cpu {
 namespace {
 
 using A = Action;
-constexpr int64_t kNone = -1;
+constexpr int64_t kNone = -1, kZeros = -2;
 
 struct Operand {
   int64_t step = kNone;
@@ -21,10 +22,11 @@ struct Operand {
 // An instruction whose operands are still steps.
 struct Draft {
   Action action;
-  std::array<Operand, 3> operands = {};
+  std::array<Operand, 2> operands = {};
   int64_t leaves = kNone;  // It leaves this step's value in the accumulator.
   int64_t writes = kNone;  // It writes this step's value to the frame.
   uint32_t state = 0;
+  int64_t loads = kNone;  // It first loads this step's value, or zeros, into the accumulator.
 };
 
 // The actions for a step with two operands. The first of each pair has the step's first operand in
@@ -53,11 +55,8 @@ constexpr Binary kBinaries[] = {
     {Step::kBitXor, {A::kBitXor, A::kBitXor}},
 };
 
-constexpr std::pair<Step, Action> kUnaries[] = {{Step::kNegate, A::kNegate},
-                                                {Step::kAbs, A::kAbs},
-                                                {Step::kSqrt, A::kSqrt},
-                                                {Step::kRsqrt, A::kRsqrt},
-                                                {Step::kExp, A::kExp}};
+constexpr std::pair<Step, Action> kUnaries[] = {
+    {Step::kNegate, A::kNegate}, {Step::kAbs, A::kAbs}, {Step::kSqrt, A::kSqrt}};
 
 class Drafter {
  public:
@@ -67,15 +66,15 @@ class Drafter {
     for (const Fold& fold : folds) values.push_back(fold.value);
     const std::vector<bool> needed = program.needed_for(values);
     drafts.reserve(2 * steps_.size() + folds.size());
-    std::vector<Fold> waiting = folds;
-    const auto last_step = [](const Fold& f) { return std::max(f.value.first, f.value.second); };
-    std::stable_sort(waiting.begin(), waiting.end(),
-                     [&](const Fold& a, const Fold& b) { return last_step(a) < last_step(b); });
+    // Each fold comes as soon as its factors are known, and otherwise keeps its place in the list.
+    std::vector<std::pair<int64_t, const Fold*>> waiting;
+    for (const Fold& f : folds) waiting.push_back({std::max(f.value.first, f.value.second), &f});
+    std::sort(waiting.begin(), waiting.end());
     auto next = waiting.begin();
     for (int64_t i = 0; next != waiting.end(); ++i) {
       // A difference of two inputs waits for its first use, which may be able to absorb it.
       if (needed[i] && steps_[i].operand_count() && !is_difference(i)) compute(i);
-      for (; next != waiting.end() && last_step(*next) == i; ++next) fold(*next);
+      for (; next != waiting.end() && next->first == i; ++next) fold(*next->second);
     }
   }
 
@@ -97,6 +96,7 @@ class Drafter {
   void add(Draft draft) {
     if (draft.leaves != kNone) is_done_[held_ = draft.leaves] = true;
     if (draft.writes != kNone) is_done_[draft.writes] = true;
+    draft.loads = std::exchange(to_load_, kNone);
     drafts.push_back(draft);
   }
 
@@ -110,7 +110,11 @@ class Drafter {
 
   void hold(int64_t i) {
     if (held_ == i) return;
-    drafts.push_back(is_field(i) ? Draft{A::kLoadScalar, {field(i)}} : Draft{A::kLoad, {strip(i)}});
+    if (is_field(i)) {
+      add({A::kLoadScalar, {field(i)}});
+    } else {
+      to_load_ = i;
+    }
     held_ = i;
   }
 
@@ -142,12 +146,11 @@ class Drafter {
     for (const Binary& binary : kBinaries) {
       if (binary.step == statement.step) return compute_binary(i, binary, a, b);
     }
-    Draft call = {A::kCall, {}, kNone, i};
-    for (size_t k = 0; k < statement.operand_count(); ++k) {
-      call.operands[k] = strip(statement.arguments[k]);
+    Draft call = {A::kCall, {}, i};
+    for (size_t k = 0; k < std::min(statement.operand_count(), call.operands.size()); ++k) {
+      if (statement.arguments[k] != held_) call.operands[k] = strip(statement.arguments[k]);
     }
     add(call);
-    held_ = kNone;
   }
 
   // Joins a difference of two inputs, its square and a sum, which are most of a distance.
@@ -159,26 +162,25 @@ class Drafter {
     }
     const auto [first, second, _] = steps_[d].arguments;
     const bool is_opposite = is_field(second);
-    const std::array<Operand, 3> operands = {field(is_opposite ? second : first),
+    const std::array<Operand, 2> operands = {field(is_opposite ? second : first),
                                              strip(is_opposite ? first : second)};
-    const bool is_kept = has_other_use(d, i);
+    const bool is_kept = last_user_[d] > i;
     if (step == Step::kMultiply) {
-      if (!is_kept) add({A::kDistance, operands, i});
-      return !is_kept;
+      to_load_ = kZeros;
+    } else if (sum == d) {
+      return false;
+    } else {
+      prepare(sum);
+      hold(sum);
     }
-    if (sum == d) return false;
-    prepare(sum);
-    hold(sum);
     const Action kept = is_opposite ? A::kPlusKeptOpposite : A::kPlusKeptDistance;
     add({is_kept ? kept : A::kPlusDistance, operands, i, is_kept ? d : kNone});
     return true;
   }
 
-  // Steps that are not needed count too, because a fold may take the factors of one.
-  bool has_other_use(int64_t value, int64_t user) const { return last_user_[value] > user; }
-
   void compute_binary(int64_t i, const Binary& binary, int64_t a, int64_t b) {
-    if (held_ != a && held_ != b) hold(is_field(b) ? b : a);
+    if (held_ != a && held_ != b)
+      hold(is_field(b) && !binary.with_field ? b : is_field(a) && binary.with_field ? b : a);
     const bool is_swapped = held_ != a;
     const int64_t other = is_swapped ? a : b;
     if (binary.with_field && is_field(other)) {
@@ -215,6 +217,7 @@ class Drafter {
     add(draft);
   }
 
+  // Steps that are not needed count too, because a fold may take the factors of one.
   std::vector<int64_t> last_users() const {
     std::vector<int64_t> users(steps_.size(), kNone);
     for (size_t i = 0; i < steps_.size(); ++i) {
@@ -228,6 +231,7 @@ class Drafter {
   const std::vector<int64_t> last_user_ = last_users();
   std::vector<bool> is_done_ = std::vector<bool>(steps_.size());
   int64_t held_ = kNone;
+  int64_t to_load_ = kNone;
 };
 
 uint64_t bits_of_constant(const Program& program, const Statement& constant) {
@@ -247,6 +251,7 @@ class Frame {
       : program_(program), strip_bytes_(strip_bytes) {
     code.frame_bytes = strip_bytes;
     for (size_t at = 0; at < drafts.size(); ++at) {
+      if (drafts[at].loads >= 0) last_read_[drafts[at].loads] = at;
       for (const Operand& x : drafts[at].operands) {
         if (x.step != kNone && !x.is_field) last_read_[x.step] = at;
       }
@@ -263,13 +268,17 @@ class Frame {
     }
     code.instructions.reserve(2 * drafts.size() + 1);
     for (size_t at = 0; at < drafts.size(); ++at) place(drafts[at], at);
-    code.instructions.push_back(instruction(A::kNextPoint));
+    for (size_t at = code.instructions.size() - 1; at > 0; --at) {
+      const Instruction& next = code.instructions[at];
+      Instruction& now = code.instructions[at - 1];
+      if (now.action == next.action && !now.store && !next.load) now.repeats = next.repeats + 1;
+    }
   }
 
   Code code;
 
  private:
-  static Instruction instruction(Action action) { return {action, {}, 0, {}, 0, 0}; }
+  static Instruction instruction(Action action) { return {action, {}, 0, 0, 0, 0, {}, 0, 0}; }
 
   uint32_t allocate(int64_t step) {
     if (free_.empty()) {
@@ -284,27 +293,36 @@ class Frame {
   void place(const Draft& draft, int64_t at) {
     Instruction placed = instruction(draft.action);
     placed.to = draft.state;
-    if (draft.writes != kNone) {
-      const Statement& step = program_.steps[draft.writes];
-      placed.to = allocate(draft.writes);
+    if (draft.writes != kNone) placed.to = allocate(draft.writes);
+    if (draft.action == A::kCall) {
+      const Statement& step = program_.steps[draft.leaves];
       placed.step = step.step;
       placed.table_start = step.table_start();
       placed.table_size = step.table_size();
+    }
+    if (draft.loads != kNone) {
+      placed.load = draft.loads == kZeros ? Instruction::kZeros : read(draft.loads, at);
     }
     for (size_t k = 0; k < draft.operands.size(); ++k) {
       const auto [step, is_field] = draft.operands[k];
       if (step == kNone) continue;
       placed.operands[k] =
-          is_field ? program_.steps[step].field() * program_.word_bytes() : offsets_[step];
-      if (is_field || last_read_[step] != at) continue;
+          is_field ? program_.steps[step].field() * program_.word_bytes() : read(step, at);
+    }
+    code.instructions.push_back(placed);
+    if (draft.leaves == kNone || last_read_[draft.leaves] <= at) return;
+    // A call ends outside the inner loop, which is the one that stores.
+    if (draft.action == A::kCall) code.instructions.push_back(instruction(A::kKeep));
+    code.instructions.back().store = allocate(draft.leaves);
+  }
+
+  // Gives a value's strip, and frees that if this is the last instruction to read it.
+  uint32_t read(int64_t step, int64_t at) {
+    if (last_read_[step] == at) {
       free_.push_back(offsets_[step]);
       last_read_[step] = kNone;
     }
-    code.instructions.push_back(placed);
-    if (draft.leaves != kNone && last_read_[draft.leaves] > at) {
-      code.instructions.push_back(instruction(A::kStore));
-      code.instructions.back().to = allocate(draft.leaves);
-    }
+    return offsets_[step];
   }
 
   const Program& program_;

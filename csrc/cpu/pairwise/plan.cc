@@ -21,7 +21,7 @@ constexpr uint64_t kStateBytes = 16 << 10;
 constexpr double kTaskCost = 1 << 20;
 // The parts decide the order of each sum, so they aim at a fixed number of tasks, whatever the size
 // of the thread pool.
-constexpr uint64_t kEnoughTasks = 128;
+constexpr uint64_t kEnoughTasks = 64;
 // No operator's state has more strips than this.
 constexpr uint64_t kStateStrips = 4;
 
@@ -99,7 +99,7 @@ class Plan {
     // Each part starts its selection afresh, and merges its own lanes.
     const uint64_t shortest = rows_in_lanes_ ? kBlock * problem.slots : lanes_ * 64;
     const double affordable = problem.cost() / kTaskCost / (problem.entries * entry_tasks_);
-    const uint64_t wanted = ceil_div(kEnoughTasks, problem.entries * entry_tasks_);
+    const uint64_t wanted = kEnoughTasks / (problem.entries * entry_tasks_);
     const uint64_t most = std::min<double>(affordable, problem.column_count / shortest);
     const uint64_t parts = std::max<uint64_t>(std::min(wanted, most), 1);
     part_columns_ = ceil_div(ceil_div(problem.column_count, parts), block_) * block_;
@@ -179,6 +179,7 @@ class Plan {
             p.rows.fields * word,
             p.columns.fields * word,
             code.instructions.data(),
+            code.instructions.size(),
             code.sources.data(),
             code.sources.size(),
             code.frame_bytes,

@@ -28,6 +28,7 @@ struct Pairs {
   size_t row_bytes, column_bytes;
 
   const Instruction* code;
+  size_t code_size;
   const Source* sources;
   size_t source_count;
   size_t frame_bytes;

@@ -177,7 +177,7 @@ struct Tuning {
   // The columns are cut into parts until there are this many threads.
   uint64_t pair_busy_threads = 2048 * 132;
   // This replaces pair_busy_threads for top-k.
-  uint64_t pair_selecting_threads = 512 * 132;
+  uint64_t pair_selecting_threads = 256 * 132;
   // A thread takes at least this many columns of a part.
   uint64_t pair_part_columns = 64;
 

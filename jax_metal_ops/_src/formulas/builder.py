@@ -16,6 +16,7 @@ STEPS = {step.name: (code, step) for code, step in enumerate(native.steps())}
 # Many steps turn out to be unused, so the builder allows more of them than a program may have.
 _MOST_BUILT = 8 * native.max_formula_steps
 _LARGEST_FACTOR = 1024
+_MOST_ROOTS = 8
 
 _FOLDS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("add", "int_add"), operator.add),
@@ -129,6 +130,8 @@ class Scalar:
     def __truediv__(self, other: "Number") -> "Scalar":
         divisor = self.builder.real(other)
         sign = -1 if divisor.factor < 0 else 1
+        if abs(divisor.factor) == 1 and (inverse := _inverse_of_root(divisor.unscaled(), self)):
+            return self * inverse.scaled(sign)
         return self.unscaled().step("divide", divisor.scaled(sign)).scaled(self.factor * sign)
 
     def __rtruediv__(self, other: float) -> "Scalar":
@@ -141,7 +144,7 @@ class Scalar:
         return self.builder.step("less", other, self)
 
     def choose(self, yes: "Number", no: "Number") -> "Scalar":
-        """Selects by this condition. Plain numbers are floats, unless the other choice is an int."""
+        """Selects by this condition. A plain number is a float, unless it is beside an int."""
         are_floats = all(x.is_float for x in (yes, no) if isinstance(x, Scalar))
         if self.constant is not None:
             return self.builder.scalar(yes if self.constant < 0 else no, are_floats)
@@ -166,6 +169,37 @@ def _sum(a: Scalar, b: Scalar) -> Scalar:
             first, second = (Scalar(a.builder, i) for i in term.statement.operands)
             return first.step("fma", second, rest)
     return a.step("add", b)
+
+
+def whole_power(x: Scalar, n: int, times: Callable[[Scalar, Scalar], Scalar]) -> Scalar:
+    """Computes x^n, for n of at least 1, by repeated squaring."""
+    if n == 1:
+        return x
+    rest = whole_power(times(x, x), n // 2, times)
+    return times(x, rest) if n % 2 else rest
+
+
+def _inverse_of_root(x: Scalar, dividend: Scalar) -> Scalar | None:
+    """Forces divide by a power of a square root, and `rsqrt` gives its inverse far sooner.
+
+    The derivative of `rsqrt` divides it by its own argument, which is such a power too.
+    """
+    builder = x.builder
+    if dividend.statement[:2] == ("rsqrt", (x.index,)):
+        return dividend.unscaled() * dividend.unscaled()
+    if x.statement.name == "abs":
+        inverse = _inverse_of_root(Scalar(builder, *x.statement.operands), builder.real(1))
+        return inverse and abs(inverse)
+    factors, roots = [x.index], []
+    while factors and len(factors) + len(roots) <= _MOST_ROOTS:
+        name, operands, _ = builder.statements[index := factors.pop()]
+        if name == "multiply":
+            factors += operands
+        else:
+            roots += [(operands[0], True)] if name == "sqrt" else [(index, False)] * 2
+    if factors or len({base for base, _ in roots}) > 1 or not any(is_root for _, is_root in roots):
+        return None
+    return whole_power(Scalar(builder, roots[0][0]).step("rsqrt"), len(roots), Scalar.__mul__)
 
 
 class Builder:

@@ -43,12 +43,10 @@ def _translate(builder: Builder, formula: Formula, inputs: Sequence[Values]) -> 
             raise Unsupported(f"the operation {name} in a formula")
         if result.size > native.max_formula_steps:
             raise too_large()
-        is_read = name in indexing.READS
-        arrays = [
-            x if is_read and i == 0 else _expanded(builder, x) for i, x in enumerate(operands)
-        ]
         if rule:
-            return [each(rule, *arrays)]
+            return [each(rule, *(_expanded(builder, x) for x in operands))]
+        tables = int(name in indexing.READS)
+        arrays = [*operands[:tables], *(_expanded(builder, x) for x in operands[tables:])]
         results = _RULES[name](Context(builder, node.params, types, result), *arrays)
         return results if isinstance(results, list) else [results]
 

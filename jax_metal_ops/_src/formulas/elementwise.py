@@ -15,7 +15,7 @@ from jax import lax
 from jax_metal_ops._src import dtypes
 
 from . import functions
-from .builder import Builder, Scalar, Unsupported
+from .builder import Builder, Scalar, Unsupported, whole_power
 from .exact import below_max_p, rounded_p
 
 Rule = Callable[..., Scalar]
@@ -120,7 +120,7 @@ class Integers:
 
     def power(self, x: Scalar, n: int) -> Scalar:
         times = self.wrapping("int_multiply")
-        return functions.whole_power(x, n, times) if n else self.builder.integer(1)
+        return whole_power(x, n, times) if n else self.builder.integer(1)
 
     def from_float(self, x: Scalar) -> Scalar:
         """XLA saturates, and turns NaN into 0."""

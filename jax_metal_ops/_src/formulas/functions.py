@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from .builder import Scalar
+from .builder import Scalar, whole_power
 
 _MOST_MULTIPLIED = 16  # A constant power up to this one is computed by products.
 
@@ -39,7 +39,7 @@ def _fitted(
     """Approximates a smooth function between two bounds. The degrees are for f32 and f64."""
     fit = _fit(function, low, high, degrees[_is_wide(x)])
     offset, scale = map(float, fit.mapparms())
-    return _polynomial(x * scale + offset, fit.coef.tolist())
+    return _polynomial(x * scale + offset, [*map(float, fit.coef.real)])
 
 
 def with_sign_of(size: Scalar, x: Scalar) -> Scalar:
@@ -104,14 +104,6 @@ def atan2(y: Scalar, x: Scalar) -> Scalar:
     return with_sign_of(x.step("sign_bit").choose(math.pi - angle, angle), y)
 
 
-def whole_power(x: Scalar, n: int, times: Callable[[Scalar, Scalar], Scalar]) -> Scalar:
-    """Computes x^n, for n of at least 1, by repeated squaring."""
-    if n == 1:
-        return x
-    rest = whole_power(times(x, x), n // 2, times)
-    return times(x, rest) if n % 2 else rest
-
-
 def integer_power(x: Scalar, n: int) -> Scalar:
     if n == 0:
         return x.builder.real(1)
@@ -120,7 +112,7 @@ def integer_power(x: Scalar, n: int) -> Scalar:
 
 
 def power(x: Scalar, y: Scalar) -> Scalar:
-    """Forces and their derivatives are full of constant powers such as -1.5, which need no `pow`."""
+    """Forces are full of constant powers such as -1.5, which need no `pow`."""
     if y.constant is None or not abs(y.constant) <= _MOST_MULTIPLIED or 2 * y.constant % 1:
         return x.step("pow", y)
     halves = int(2 * y.constant)

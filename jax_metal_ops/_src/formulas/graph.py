@@ -287,7 +287,9 @@ class _Flattener:
         def read(atom: Any) -> int:
             if not isinstance(atom, Literal):
                 return known[atom]
-            return (capture if capture and atom.aval.shape else self.constant)(atom.val, atom.aval)
+            return (capture if capture and np.ndim(atom.val) else self.constant)(
+                atom.val, atom.aval
+            )
 
         for eqn in jaxpr.eqns:
             name, operands = eqn.primitive.name, [read(atom) for atom in eqn.invars]

@@ -48,15 +48,15 @@ def hoist(formula: Formula, inputs: Sequence[Varies], looped: Varies) -> Hoisted
 def with_reciprocals(
     formula: Formula, inputs: Sequence[Varies], looped: Varies
 ) -> Callable[..., list[Array]]:
-    """Multiplies by the reciprocal of a divisor that can be hoisted. XLA does the same with a
-    divisor that is broadcast, so this is what JAX computes."""
+    """Multiplies by the reciprocal of a divisor that can be hoisted, or that divides a whole
+    vector. XLA does the same with any divisor that is broadcast, so this is what JAX computes."""
     varies = formula.variation(inputs)
 
     def apply(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
         is_quotient = node.name == "div" and dtypes.is_float(operands[0].dtype)
         if is_quotient and looped <= varies[node.results[0]]:
             dividend, divisor = operands
-            if not looped <= varies[node.operands[1]]:
+            if len(divisor.shape) < len(dividend.shape) or not looped <= varies[node.operands[1]]:
                 return [dividend * jnp.divide(1, divisor)]
         return node.bind(*operands)
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import _jax_metal_ops as native
 import jax.numpy as jnp
@@ -34,7 +34,7 @@ class Program(NamedTuple):
         return max(sum(len(places) for _, places in self.layouts[group]), 1)
 
     def pack(self, group: int, inputs: Sequence[Array], leading: Shape) -> Array:
-        """Packs a group's words along a last axis. Each input has the leading axes, or broadcasts."""
+        """Packs a group's words along a last axis. Each input broadcasts to `leading`."""
         parts = []
         for number, places in self.layouts[group]:
             x = inputs[number]
@@ -91,7 +91,7 @@ def assemble(
 
     used = sorted({s.detail for s in statements if s.name.endswith("_input")})
     layouts: dict[int, list[tuple[int, Sequence[int]]]] = {group: [] for group in range(SHARED + 1)}
-    fields: dict[tuple[int, int], tuple[int, int]] = {}
+    fields: dict[Any, tuple[int, int]] = {}
     ends = dict.fromkeys(layouts, 0)
     for number, entries in itertools.groupby(used, lambda entry: entry[0]):
         group, places = groups[number], [place for _, place in entries]
@@ -103,7 +103,7 @@ def assemble(
     if len(order) > native.max_formula_steps:
         raise too_large()
 
-    tables = {}
+    tables: dict[Any, tuple[int, int]] = {}
     for number in sorted({s.detail for s in statements if s.name.endswith("_read")}):
         tables[number] = ends[SHARED], types[number].size
         layouts[SHARED].append((number, range(types[number].size)))
@@ -112,8 +112,12 @@ def assemble(
     place_of = {index: place for place, index in enumerate(order)}
     encoded = [builder.int_bits, builder.float_bits, len(results), *(place_of[i] for i in results)]
     for name, operands, detail in statements:
-        more = {"constant": {detail: [detail]}, "input": fields, "read": tables}
-        known = more.get(name.partition("_")[2], {}).get(detail, ())
+        kind = name.partition("_")[2]
+        known = (
+            [detail]
+            if kind == "constant"
+            else {"input": fields, "read": tables}.get(kind, {}).get(detail, ())
+        )
         encoded += [STEPS[name][0], *(place_of[i] for i in operands), *known, 0, 0, 0][:4]
 
     word, real = np.dtype(f"u{builder.int_bits // 8}"), np.dtype(f"f{builder.float_bits // 8}")

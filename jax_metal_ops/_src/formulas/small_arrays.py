@@ -87,12 +87,8 @@ def _broadcast_in_dim(c: Context, x: np.ndarray) -> np.ndarray:
 
 
 def _slice(c: Context, x: np.ndarray) -> np.ndarray:
-    bounds = (
-        c.params["start_indices"],
-        c.params["limit_indices"],
-        c.params["strides"] or [1] * x.ndim,
-    )
-    return x[(*map(slice, *bounds), ...)]
+    starts, limits = c.params["start_indices"], c.params["limit_indices"]
+    return np.asarray(x[tuple(map(slice, starts, limits, c.params["strides"] or [1] * x.ndim))])
 
 
 def _pad(c: Context, x: np.ndarray, padding: np.ndarray) -> np.ndarray:
@@ -100,7 +96,7 @@ def _pad(c: Context, x: np.ndarray, padding: np.ndarray) -> np.ndarray:
     for index in np.ndindex(x.shape):
         steps = zip(index, c.params["padding_config"], strict=True)
         place = tuple(low + i * (between + 1) for i, (low, _, between) in steps)
-        if all(0 <= i < size for i, size in zip(place, padded.shape, strict=True)):
+        if all(0 <= i < size for i, size in zip(place, c.result.shape, strict=True)):
             padded[place] = x[index]
     return padded
 

@@ -55,7 +55,7 @@ class _Folding(NamedTuple):
                 pairs.grid[side] == 1 and arguments.is_static(sizes) and max(sizes) <= _SMALL_ENTRY
             )
 
-        entries = []
+        entries: list[int] = []
         for axis in range(ROW - 1, -pairs.rank - 1, -1):
             allowed = (ROW, COLUMN) if isinstance(op, Sum) else (ROW,)
             side = next((side for side in allowed if may_join(axis, side)), None)
@@ -85,8 +85,8 @@ class _Folding(NamedTuple):
         return x.reshape(*shape_along(self.folded_grid, folded), *entry)
 
     def unfold(self, x: Array, side: int, shape: Shape) -> Array:
-        """Takes a kernel's results for each batch entry and point of one side, and gives an array of
-        this shape. It sums over the axes that the shape lacks."""
+        """Takes a kernel's results for each batch entry and each point of one side. It gives them
+        the axes of the grid, and then an entry like that of an array of this shape."""
         rank, order = len(self.grid), self._order(len(shape))
         spread = [*self._spread(frozenset({_ENTRY, side})), *shape[rank:]]
         return x.reshape([spread[axis] for axis in order]).transpose(np.argsort(order))
@@ -113,7 +113,7 @@ class Kernels:
 
     @functools.cached_property
     def terms(self) -> tuple[Formula, list[Array], list[Varies]]:
-        """Gives the formula for one pair, the arrays that it has gained, and how its inputs vary."""
+        """Gives the formula for one pair, any arrays that it gained, and how its inputs vary."""
         op, types = self.op, self.types
         entries = [Type.of(x, types.rank) for x in types.operands]
         varies = list(map(self.folding.folded_axes, types.varies))

@@ -60,7 +60,7 @@ def _gathered_at_last(x: Array, columns: Array, apart: Sequence[bool]) -> Array:
         is_same = (jnp.roll(keys, distance, 1) == keys) & (lax.iota(np.int32, size) >= distance)
         return sums + numerics.masked(is_same[..., None], jnp.roll(sums, distance, 1)), None
 
-    distances = 2 ** np.arange((size - 1).bit_length(), dtype=np.int32)
+    distances = jnp.left_shift(1, lax.iota(np.int32, (size - 1).bit_length()))
     sums, _ = lax.scan(add_earlier, sums, distances)
     is_last = (jnp.roll(keys, -1, 1) != keys).at[:, -1].set(True)
     sums = numerics.masked(is_last[..., None], sums)
@@ -95,8 +95,8 @@ def _transpose(
 
 
 # This marks entries that were gathered, and that may repeat a column. Their cotangents are then
-# scattered, which a GPU does by atomic sums in no fixed order. So on a GPU the mark's transpose adds
-# them up first, and leaves the scatter only one term for each column. The gradient's bits repeat.
+# scattered, which a GPU does by atomic sums in no fixed order. So on a GPU the mark's transpose
+# adds them up first, and leaves the scatter one term for each column. The gradient's bits repeat.
 _repeats_p = primitives.define_primitive(
     "repeats", primitives.first_operand, primitives.first_operand, _batch, _transpose, lower=_lower
 )

@@ -19,7 +19,7 @@ from jax_metal_ops._src.primitives import DEFINED
 from tests import data
 
 X = data.values((4, 8, 16)) / 3
-FAMILIES = "softmax", "softmax_tangent", "reduce", "sample", "top_k", "fill"
+FAMILIES = "softmax", "softmax_tangent", "reduce", "sample", "top_k", "fill", "pairwise"
 TARGETS = {f"jax_metal_ops_{name}" for name in (*FAMILIES, "attention", "attention_gradient")}
 
 # LLVM's optimisations would take most of these tests' time.
@@ -58,6 +58,17 @@ def _attention(x, key, **options):
     query = jnp.tile(kv, (1, 1, 12, 1))
     with jax.default_matmul_precision("highest"):
         return jmo.dot_product_attention(query, kv, kv, is_causal=True, **options)
+
+
+def _pairwise(x, key, **options):
+    """Each entry of the first axis is a cloud of points, which meets some fixed ones."""
+    fixed = jnp.cos(jax.lax.iota(x.dtype, 30)).reshape(10, 3)
+
+    def of_cloud(points):
+        pairs = jmo.pairwise(lambda a, b: -jnp.sum((a[:3] - b) ** 2), points, fixed, **options)
+        return jmo.logsumexp(pairs, 1)
+
+    return jax.vmap(of_cloud)(x)
 
 
 ALONG = {
@@ -104,6 +115,7 @@ CALLS = {
     **BY_INDEX,
     **FILLS,
     "dot_product_attention": _attention,
+    "pairwise": _pairwise,
     "linear_cross_entropy": _linear_cross_entropy("mean"),
     "linear_cross_entropy unreduced": _linear_cross_entropy("none"),
     "unique": lambda x, key, **options: jmo.random.unique(key, (6,), np.int32, 0, 99, **options),
@@ -136,6 +148,7 @@ def every_target(x, key, **options):
     return {
         "softmax": [y, *pull_back(x)],
         "attention": with_gradient(_attention, x, key, **options),
+        "pairwise": [_pairwise(x, key, **options)],
         "cross_entropy": [loss, gradient],
         "max_with_index": list(jmo.max_with_index(x, 1, where=x < 1, **options)),
         "top_k": list(jmo.top_k(x, 3, **options)),

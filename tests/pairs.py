@@ -197,6 +197,19 @@ _INTEGER_STEPS = dict(start=_integers(-5, 0), step=_integers(1, 4), stop=_intege
 _INTEGER_BOUNDS = dict(minval=_integers(-9, 0), maxval=_integers(1, 99, (2, 1)))
 _MOMENTS = dict(mean=_floats(0, 1), stddev=_floats(1, 2, (2, 1)))
 
+
+def _smoothed(pairwise, softmax, x, y, width, values, **options):
+    pairs = pairwise(lambda a, b: -jnp.sum(jnp.square(a - b)) / width, x, y, **options)
+    return softmax(pairs, 1) @ values
+
+
+_PAIRWISE = Pair(
+    "pairwise",
+    partial(_smoothed, jmo.pairwise, jmo.softmax),
+    partial(_smoothed, ENTRIES["pairwise"].reference, jax.nn.softmax),
+    dict(x=_X, y=_X, width=_floats(4, 8), values=_floats(0, 1, (2,))),
+)
+
 _ALL = [
     *map(_normalizing, ("softmax", "log_softmax")),
     _drop_in("logsumexp", -1, a=_X, where=_mask),
@@ -228,6 +241,7 @@ _ALL = [
     _loss("cross_entropy masked", _masked_cross_entropy, where=_mask),
     _linear_loss("linear_cross_entropy", "mean"),
     _linear_loss("linear_cross_entropy unreduced", "none"),
+    _PAIRWISE,
 ]
 PAIRS = {pair.name: pair for pair in _ALL}
 

@@ -14,18 +14,34 @@ void require(bool holds, const std::string& what) {
   if (!holds) throw InvalidArgument(what);
 }
 
-PairwiseProblem::Words words_in(const Argument& array, const Program& program, int64_t read) {
+// Gives the size of an axis, which is counted from the end.
+uint64_t size_before_end(const Argument& array, size_t axis) {
+  return array.shape.end()[-int(axis)];
+}
+
+// Counts the batch entries of an array that has `rank` other axes.
+uint64_t entries_in(const Argument& array, size_t rank) {
+  return std::accumulate(array.shape.begin(), array.shape.end() - rank, uint64_t{1},
+                         std::multiplies());
+}
+
+PairwiseProblem::Words words_in(const Call& call, const char* name, bool is_points,
+                                const Program& program, int64_t read) {
+  const Argument& array = call[name];
   const auto refuse = [&](const std::string& why) {
-    throw InvalidArgument(std::string("the ") + array.declared->name + why);
+    throw InvalidArgument(std::string("the ") + name + why);
   };
   const int64_t fields = array.shape.back();
   if (info(array.dtype).bytes != program.word_bytes()) refuse(" must hold the formula's words");
   if (fields < read) refuse(" lack words that the formula reads");
-  const bool is_points = array.shape.size() == 3;
   if (is_points && (fields < 1 || fields > Program::kMaxFields)) {
     refuse(" must have from 1 to " + std::to_string(Program::kMaxFields) + " fields");
   }
-  const uint64_t stride = array.shape[0] == 1 ? 0 : fields * (is_points ? array.shape[1] : 1);
+  const uint64_t entries = entries_in(array, 1 + is_points);
+  if (entries != 1 && entries != entries_in(call["values"], 3)) {
+    refuse(" must have all the batch entries, or only one");
+  }
+  const uint64_t stride = entries == 1 ? 0 : fields * (is_points ? size_before_end(array, 2) : 1);
   return {array, static_cast<uint64_t>(fields), stride};
 }
 
@@ -38,26 +54,26 @@ DType dtype_of_results(const Program& program) {
 
 const Signature& PairwiseProblem::kSignature = *new Signature{
     "jax_metal_ops_pairwise",
-    {{"rows", Role::kInput, "entries? rows row_fields"},
-     {"columns", Role::kInput, "entries? columns column_fields"},
-     {"tables", Role::kInput, "entries? words"},
-     {"values", Role::kResult, "entries rows results slots"},
-     {"positions", Role::kResult, "entries rows results slots", DType::kS32, has_positions},
+    {{"rows", Role::kInput, "*batch? rows row_fields"},
+     {"columns", Role::kInput, "*batch? columns column_fields"},
+     {"tables", Role::kInput, "*batch? words"},
+     {"values", Role::kResult, "*batch rows results slots"},
+     {"positions", Role::kResult, "*batch rows results slots", DType::kS32, has_positions},
      kWorkspace}};
 
 PairwiseProblem::PairwiseProblem(const Call& call)
     : call(call),
       op(op_in(call, Family::kPairwise)),
       program(call.attribute<Shape>("formula")),
-      rows(words_in(call["rows"], program, program.fields[kRow])),
-      columns(words_in(call["columns"], program, program.fields[kColumn])),
-      tables(words_in(call["tables"], program,
+      rows(words_in(call, "rows", true, program, program.fields[kRow])),
+      columns(words_in(call, "columns", true, program, program.fields[kColumn])),
+      tables(words_in(call, "tables", false, program,
                       std::max(program.fields[kShared], program.table_words))),
-      entries(call["values"].shape[0]),
-      row_count(rows.array.shape[1]),
-      column_count(columns.array.shape[1]),
-      results(call["values"].shape[2]),
-      slots(call["values"].shape[3]) {
+      entries(entries_in(call["values"], 3)),
+      row_count(size_before_end(rows.array, 2)),
+      column_count(size_before_end(columns.array, 2)),
+      results(size_before_end(call["values"], 2)),
+      slots(size_before_end(call["values"], 1)) {
   call["values"].expect(dtype_of_results(program));
   require(results == program.results.size(), "the values must have an entry for each result");
   require(0 < column_count && column_count <= INT32_MAX, "there must be 1 to 2^31 - 1 columns");

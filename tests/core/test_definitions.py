@@ -53,5 +53,7 @@ def test_a_copy_of_a_definition_is_the_definition():
 
 def test_each_kernel_has_a_definition_whose_crossovers_are_timed():
     timed = {kind for _, each in workloads() for kind in (each.kind, each.backward_kind)}
-    assert all(DEFINED[name].target == op.target for name, op in native.ops().items())
+    # The pairwise ops have a primitive of their own, since their operands depend on the formula.
+    ops = {name: op for name, op in native.ops().items() if name not in KINDS["pairwise"].metal}
+    assert all(DEFINED[name].target == op.target for name, op in ops.items())
     assert {op.crossovers.kind for op in DEFINED.values()} <= KINDS.keys() <= timed

@@ -445,7 +445,33 @@ def _draws():
     ]
 
 
+def _pairwise(name, ours, reference):
+    """The rows are the first three entries of each line of the operand."""
+
+    def call(pairwise, reduce, a):
+        def closeness(p, q):
+            return -jnp.sum((p - q) ** 2) * a.w[2]
+
+        columns = a.extra((sizes.POINTS, 3), 1)
+        return reduce(pairwise(closeness, a.operand[:, :3], columns), columns)
+
+    return Program(
+        name,
+        functools.partial(call, jmo.pairwise, ours),
+        functools.partial(call, ENTRIES["pairwise"].reference, reference),
+        "pairwise",
+        work=sizes.pairwise_work,
+        dtypes=("float32",),
+        takes_columns=False,
+    )
+
+
 PROGRAMS = [
+    _pairwise("pairwise", lambda p, _: jmo.logsumexp(p, 1), lambda p, _: jax.nn.logsumexp(p, 1)),
+    _pairwise("pairwise-max", lambda p, _: jmo.max(p, 0), lambda p, _: jnp.max(p, 0)),
+    _pairwise(
+        "pairwise-softmax", lambda p, v: jmo.softmax(p) @ v, lambda p, v: jax.nn.softmax(p) @ v
+    ),
     *_softmaxes("softmax", "backward"),
     *_softmaxes("log_softmax", "log_backward"),
     *_logsumexps(),

@@ -56,6 +56,7 @@ SQUARE = Size((200, 200))
 COLUMNS = Size((200, 200), axis=0)
 # Several ops leave lines of this length to XLA, however many lines there are.
 SHORT_ROWS = Size((1000, 20))
+POINTS = 23  # A pairwise program has this many columns.
 
 
 def _platform():
@@ -85,6 +86,10 @@ def attention_work(kind, size, heads):
     tokens, features = size.shape
     each = tokens * tokens * (features // heads)
     return Work(KINDS[kind], jnp.dtype(size.dtype), heads * each, each)
+
+
+def pairwise_work(kind, size):
+    return Work(KINDS[kind], jnp.dtype(size.dtype), size.shape[0] * POINTS)
 
 
 def _stacked(count, length, width, **fields):

@@ -16,6 +16,7 @@ from tests.pairs import PAIRS
 def test_every_public_function_has_an_entry():
     public = {*jmo.__all__, *(f"random.{name}" for name in jmo.random.__all__)}
     assert cases.ENTRIES.keys() == public - {
+        "PairwiseArray",
         "explain",
         "export_checks",
         "implementations",

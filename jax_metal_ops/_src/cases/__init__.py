@@ -18,13 +18,13 @@ argument forms and the references that only they need: `tests/calls.py`, `tests/
 The cases reach the ops only through the public API, and `import jax_metal_ops` does not load them.
 """
 
-from . import fill, loss, reduce, sample, softmax, top_k
+from . import fill, loss, pairwise, reduce, sample, softmax, top_k
 from .attention import cases as attention
 from .calls import Calls, Function, is_installed, jitted
 from .entry import Benchmark, Check, Entry, Workload
 from .inputs import Case, Layout
 
-_FAMILIES = softmax, reduce, top_k, fill, loss, sample, attention
+_FAMILIES = softmax, reduce, top_k, fill, loss, sample, attention, pairwise
 ENTRIES: dict[str, Entry] = {entry.name: entry for module in _FAMILIES for entry in module.ENTRIES}
 
 

@@ -76,6 +76,7 @@ class Benchmark(NamedTuple):
             a benchmark, so `bench` times the default too.
         torch: Builds calls of PyTorch's own kernels, without `torch.compile`.
         mlx: Builds calls of MLX.
+        keops: Builds calls of KeOps, from its module for PyTorch.
         operands: Makes the arrays that all of the above are given.
         passes: How many times an op that writes a whole array must read or write one. Without
             this, the op counts as a reduction, which reads its input once.
@@ -95,6 +96,7 @@ class Benchmark(NamedTuple):
     cudnn: FromFunction | None = None
     torch: FromLibrary | None = None
     mlx: FromLibrary | None = None
+    keops: FromLibrary | None = None
     operands: Callable[[Case], object] = inputs.timed_array
     passes: float | None = None
     result_dtype: str | None = None

@@ -4,7 +4,7 @@ No oracle shares code with an op, so that one mistake cannot hide in both.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -252,3 +252,10 @@ def sample(
     noise = -np.log(-np.log(np.maximum(u, np.finfo(np.float32).tiny)))
     noisy = scores(logits, temperature) + noise * (np.asarray(temperature)[..., None] > 0)
     return np.where(kept.any(-1), np.argmax(np.where(kept, noisy, -np.inf), -1), -1)
+
+
+def pairwise(
+    f: Callable[[np.ndarray, np.ndarray], np.ndarray], x: ArrayLike, y: ArrayLike
+) -> np.ndarray:
+    """Stores every pair. `f` must broadcast over the leading axes of its arguments."""
+    return f(np.asarray(x, np.float64)[:, None], np.asarray(y, np.float64))

@@ -1,7 +1,7 @@
 """Turns the definition of an op into a JAX primitive. Start with `Op`, in op.py."""
 
 from .auxiliary import define_jvp, define_primitive, first_operand, identity_primitive, run_eagerly
-from .custom_call import SYMBOLIC_WORKSPACE_BYTES
+from .custom_call import emit_call, implementation_attribute
 from .derivatives import (
     differentiate_as_written,
     differentiated_as,

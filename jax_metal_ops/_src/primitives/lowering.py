@@ -72,7 +72,12 @@ class _Lowering:
         # If Metal fails halfway, the CPU kernels need the input as it was.
         overwrites = self.neighbours.is_fresh and name != "metal"
         overwrites = overwrites and op.may_overwrite(self.types, params, request.is_computed)
-        emit = functools.partial(custom_call.emit, self.eqn, str(name), overwrites)
+        attributes = self.eqn.attributes(
+            custom_call.implementation_attribute(str(name), params.implementation)
+        )
+        emit = functools.partial(
+            custom_call.emit_call, op.target, attributes, overwrites=overwrites
+        )
         return sharding.over_batch_axes(ctx, self.values, self.core_axes, self.are_summed, emit)
 
     def through(self, form: Callable[..., Sequence[Array]], name: str | None) -> Values:

@@ -5,7 +5,6 @@ import functools
 import warnings
 from collections.abc import Callable, Sequence
 
-import _jax_metal_ops as native
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad
@@ -28,7 +27,7 @@ def bind(op: Op[Arrays, Types, P], x: Arrays, params: P) -> list[Array]:
     """Applies an op to its operands, and gives its results."""
     eqn = Equation.of(op, x, params)
     arrays = compat.varying_alike(*operands.sharded_together(eqn, jax.tree.leaves(x)))
-    return _PRIMITIVES[op.target].bind(*arrays, eqn=eqn)
+    return _primitive_for(op.target).bind(*arrays, eqn=eqn)
 
 
 def _abstract_eval(first: Aval, *rest: Aval, eqn: Equation) -> list[Aval]:
@@ -38,7 +37,7 @@ def _abstract_eval(first: Aval, *rest: Aval, eqn: Equation) -> list[Aval]:
 
 @functools.lru_cache(maxsize=1024)
 def _jitted(eqn: Equation) -> Callable[..., list[Array]]:
-    return jax.jit(functools.partial(_PRIMITIVES[eqn.op.target].bind, eqn=eqn))
+    return jax.jit(functools.partial(_primitive_for(eqn.op.target).bind, eqn=eqn))
 
 
 def _evaluate(*arrays: Array, eqn: Equation) -> list[Array]:
@@ -74,11 +73,9 @@ def _transpose(
     return [pulled.get(name) if name in linear else None for name in eqn.names]
 
 
-def _define(target: str) -> Primitive:
+@functools.cache
+def _primitive_for(target: str) -> Primitive:
     name, rules = target.removeprefix(PREFIX), (_evaluate, _abstract_eval, _batch, _transpose)
     primitive = define_primitive(name, *rules, lower=lowering.lower, multiple_results=True)
     define_jvp(primitive, _jvp)
     return primitive
-
-
-_PRIMITIVES = {target: _define(target) for target in native.handlers()}

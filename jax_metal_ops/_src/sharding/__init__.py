@@ -2,7 +2,13 @@
 
 from .batch_partitioner import over_batch_axes, partitioning_attributes, splits_every_batch_axis
 from .by_shard import lowering_by_shard
-from .context import as_one_device, is_for_one_device, may_be_partitioned, with_devices
+from .context import (
+    as_one_device,
+    device_count,
+    is_for_one_device,
+    may_be_partitioned,
+    with_devices,
+)
 from .explicit import (
     all_mapped,
     pinned,

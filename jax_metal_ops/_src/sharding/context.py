@@ -2,7 +2,9 @@
 
 import contextlib
 import contextvars
+import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 from jax.interpreters import mlir
@@ -31,6 +33,18 @@ def may_be_partitioned(ctx: Context) -> bool:
     if isinstance(context, mlir.SPMDAxisContext):
         return bool(set(context.mesh.axis_names) - set(context.manual_axes))
     return getattr(context, "num_devices", 1) > 1
+
+
+def device_count(ctx: Context) -> int:
+    """Counts the devices over which XLA may still split the op that is being lowered."""
+    if not may_be_partitioned(ctx):
+        return 1
+    context: Any = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        return math.prod(
+            n for name, n in context.mesh.shape.items() if name not in context.manual_axes
+        )
+    return context.num_devices
 
 
 def is_for_one_device(ctx: Context) -> bool:

@@ -86,6 +86,8 @@ def _call_site(record: dispatch.Record) -> tuple[str | None, str | None]:
             break
         if path.parent == _PACKAGE:
             function = "random." * (path.stem == "random") + frame.function_name
+        elif path.is_relative_to(_PACKAGE) and frame.function_name.endswith("matmul__"):
+            function = "@"
         elif function and not any(map(path.is_relative_to, _LIBRARIES)):
             return function, f"{path}:{frame.line_num}"
     return function, None

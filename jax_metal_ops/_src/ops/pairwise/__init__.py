@@ -2,8 +2,9 @@
 
 A call goes through these files in order. `array.py` traces the formula. `reductions.py` and
 `normalizers.py` write each public function in terms of the four ops in `ops.py`. `primitive.py`
-gives those their batching and derivatives. `lowering.py` then splits a call over the devices, and
-chooses between `kernels.py` and the XLA form in `blocks.py`.
+gives those their batching and derivatives. `lowering.py` then splits a call over the devices,
+gives it a better grid with `regrouping.py`, and chooses between `kernels.py` and the XLA form in
+`blocks.py`.
 """
 
 from .array import PairwiseArray, pairwise

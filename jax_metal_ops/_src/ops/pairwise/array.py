@@ -16,6 +16,7 @@ from jax_metal_ops._src.typing import ArrayLike, Choice, Shape, Size
 
 from . import primitive
 from .grid import COLUMN, ROW, Pairs, Varies, combined, shared
+from .lowering import Origin
 
 MOST_RESULTS = 1024  # A formula may return an array of up to this many elements.
 
@@ -199,5 +200,6 @@ def _product(array: PairwiseArray, other: ArrayLike, is_on_left: bool) -> Array:
     wide = np.dtype(np.int32) if dtype == np.bool_ else dtypes.arithmetic(dtype)
     pairs = combined(lambda entry: entry.astype(wide), pairs)
     weights = sharding.split_only(v, [0]).astype(wide)[None]
-    product = primitive.weighted_sum(pairs, weights, array.implementation)[:, 0].astype(dtype)
+    origin = Origin(array.implementation, 0 if is_on_left else 1)
+    product = primitive.weighted_sum(pairs, weights, origin)[:, 0].astype(dtype)
     return product.T if is_on_left else product

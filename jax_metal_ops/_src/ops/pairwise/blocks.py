@@ -1,15 +1,18 @@
 """The XLA form of the pairwise ops, which stores one block of the grid at a time."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_metal_ops._src import compat
+from jax_metal_ops._src.formulas import Formula
 from jax_metal_ops._src.typing import Choice, Shape, Size
 
-from .grid import BOTH, COLUMN, Pairs
+from .grid import BOTH, COLUMN, ROW, Pairs
 from .ops import LineOp, PairwiseOp, Sum
 
 # A block's values have about this many elements. On a CPU they should stay in the cache, whereas an
@@ -17,6 +20,7 @@ from .ops import LineOp, PairwiseOp, Sum
 _ELEMENTS_ON_CPU, _ELEMENTS_ELSEWHERE = 2**20, 2**25
 # A block has at least this many rows if it can, since a matrix product needs them to be fast.
 _LEAST_ROWS = 256
+_FEW_FEATURES = 8
 
 
 def _elements_for_each_pair(op: PairwiseOp, pairs: Pairs) -> int:
@@ -25,6 +29,25 @@ def _elements_for_each_pair(op: PairwiseOp, pairs: Pairs) -> int:
     varies = pairs.formula.variation([*pairs.varies, *slots])
     sizes = (pairs.formula.types[i].size for i, axes in varies.items() if axes >= BOTH)
     return max((size for size in (pairs.entry.size, *sizes) if isinstance(size, int)), default=1)
+
+
+def _unrolled(formula: Formula) -> Formula:
+    """Writes each sum over a few features term by term. XLA then fuses it with the ops around it,
+    where it would otherwise store the terms, and take several times as long."""
+
+    def apply(node: Any, operands: Sequence[Array]) -> Sequence[Array]:
+        if node.name != "reduce_sum" or operands[0].ndim != 1 or not node.params["axes"]:
+            return node.bind(*operands)
+        [size] = operands[0].shape
+        is_few = isinstance(size, int) and 0 < size <= _FEW_FEATURES
+        return (
+            [functools.reduce(lax.add, jnp.unstack(operands[0]))]
+            if is_few
+            else node.bind(*operands)
+        )
+
+    unrolled, gained = Formula.of(lambda *xs: formula.evaluate(xs, apply), formula.input_types)
+    return formula if gained else unrolled
 
 
 def _block_shape(grid: Shape, count: int) -> Shape:
@@ -92,17 +115,23 @@ def _along(
 
 
 def in_blocks(
-    op: PairwiseOp, pairs: Pairs, implementation: Choice, platforms: Sequence[str]
+    op: PairwiseOp, pairs: Pairs, implementation: Choice, platforms: Sequence[str], is_split: bool
 ) -> Sequence[Array]:
     """`implementation` is that of the whole call. Unless it is "xla", the ordinary reductions may
-    use their kernels on each block."""
+    use their kernels on each block. If `is_split`, devices may split the batch axes, which a loop
+    would then have to gather."""
     elements = _ELEMENTS_ON_CPU if tuple(platforms) == ("cpu",) else _ELEMENTS_ELSEWHERE
-    shape = _block_shape(pairs.grid, elements // max(_elements_for_each_pair(op, pairs), 1))
+    whole = pairs.grid[:ROW] if is_split else ()
+    count = elements // max(_elements_for_each_pair(op, pairs) * math.prod(whole), 1)
+    shape = *whole, *_block_shape(pairs.grid[len(whole) :], count)
+
+    formula = _unrolled(pairs.formula)
 
     def reduced(part: Pairs) -> Sequence[Array]:
-        for axis in range(-part.rank, 0):
-            if part.grid[axis] != shape[axis] and 0 not in part.grid:
+        for axis, size in enumerate(part.grid, -part.rank):
+            is_cut = size > shape[axis] if isinstance(size, int) else size != shape[axis]
+            if is_cut and 0 not in part.grid:
                 return _along(op, part, axis, shape[axis], reduced)
-        return op.in_xla(part, "xla" if implementation else None)
+        return op.in_xla(part._replace(formula=formula), "xla" if implementation else None)
 
     return reduced(pairs)

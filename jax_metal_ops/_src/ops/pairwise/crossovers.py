@@ -12,7 +12,7 @@ from .ops import PairwiseOp, TopK
 # formula, which XLA turns into a matrix product.
 PAIRWISE = Crossovers(
     "pairwise",
-    cpu=[fused_or_not("any", 2**10, lengths=up_to(32), selected=up_to(64))],
+    cpu=[fused_or_not("any", 2**6, lengths=up_to(32), selected=up_to(64))],
     cuda=[fused_or_not("any", 2**16, lengths=up_to(32), selected=up_to(32))],
     metal=dict.fromkeys(
         ("pairwise_sum", "pairwise_statistics", "pairwise_max", "pairwise_top_k"), 2**27

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_metal_ops._src import formulas
+from jax_metal_ops._src import formulas, numerics
 from jax_metal_ops._src.formulas import Formula, Type
 from jax_metal_ops._src.typing import Shape
 
@@ -33,6 +33,11 @@ def shape_along(grid: Shape, varies: Varies) -> Shape:
 
 def shared(x: Array, rank: int) -> Array:
     return jnp.expand_dims(x, range(rank))
+
+
+def summed_to(x: Array, shape: Shape) -> Array:
+    axes = [axis for axis, size in enumerate(shape) if size != x.shape[axis]]
+    return numerics.fenced_sum(x, axes, keepdims=True) if axes else x
 
 
 def mapped(

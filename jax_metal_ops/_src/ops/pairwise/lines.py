@@ -14,6 +14,7 @@ from jax_metal_ops._src.typing import Axes, Choice, Shape, Size
 from . import primitive
 from .array import PairwiseArray, beside, pairs_in
 from .grid import Pairs, combined
+from .lowering import Origin
 from .ops import LineOp
 
 Part = Pairs | Array
@@ -83,16 +84,20 @@ class Lines(NamedTuple):
         """Gives lines that hold 1 for each live entry, and 0 for the others."""
         return self.map(lambda x: jnp.ones(x.shape, dtype)).filled(0)
 
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.implementation, self.axis)
+
     def _oriented(self, function: Callable[[Pairs], Sequence[Array]]) -> list[Array]:
         if self.axis == 1:
             return list(function(self.pairs))
         return [jnp.swapaxes(x, 0, 1) for x in function(self.pairs.transposed())]
 
     def run(self, op: LineOp) -> list[Array]:
-        return self._oriented(lambda pairs: primitive.bind(op, pairs, self.implementation))
+        return self._oriented(lambda pairs: primitive.bind(op, pairs, self.origin))
 
     def partial_sums(self) -> Array:
-        return self._oriented(lambda x: [primitive.weighted_sum(x, None, self.implementation)])[0]
+        return self._oriented(lambda x: [primitive.weighted_sum(x, None, self.origin)])[0]
 
     def finished(self, x: Array, keepdims: bool) -> Array:
         return x if keepdims else lax.squeeze(x, self.axes)

@@ -15,32 +15,32 @@ from jax.interpreters import ad
 
 from jax_metal_ops._src import compat, dtypes, formulas, primitives, sharding
 from jax_metal_ops._src.formulas import Formula, Type
-from jax_metal_ops._src.typing import Aval, Choice, Dims, Tangent, Tangents
+from jax_metal_ops._src.typing import Aval, Dims, Tangent, Tangents
 
 from . import lowering, selected
 from .grid import COLUMN, Function, Pairs, combined, variation
-from .lowering import Call
+from .lowering import Call, Origin
 from .ops import IntegerSum, LineOp, PairwiseOp, Result, Statistics, Sum, finite
 
 # A larger captured array gets its gradient from a call of its own, which XLA will probably take.
 _SMALL_ENTRY = 16
 
 
-def bind(op: PairwiseOp, pairs: Pairs, implementation: Choice) -> list[Array]:
+def bind(op: PairwiseOp, pairs: Pairs, origin: Origin) -> list[Array]:
     if not pairs.operands:  # A primitive needs an operand, to be part of the program at all.
         unused = jnp.zeros((1,) * pairs.rank, np.int32)
         pairs = Pairs(pairs.formula.with_unused_input(Type((), unused.dtype)), [unused], pairs.grid)
-    call = Call(op, pairs.formula, pairs.grid, implementation)
+    call = Call(op, pairs.formula, pairs.grid, origin)
     labels = [lowering.labels(x.shape, pairs.rank) for x in pairs.operands]
     operands = compat.varying_alike(*sharding.sharded_by_label(pairs.operands, labels))
     return _pairwise_p.bind(*operands, call=call)
 
 
-def weighted_sum(pairs: Pairs, weights: Array | None, implementation: Choice) -> Array:
+def weighted_sum(pairs: Pairs, weights: Array | None, origin: Origin) -> Array:
     """Sums along the columns. If there are weights, the formula must give scalars."""
     if not dtypes.is_inexact(pairs.entry.dtype):
         terms = pairs if weights is None else combined(jnp.multiply, pairs, weights)
-        return bind(IntegerSum(), terms, implementation)[0]
+        return bind(IntegerSum(), terms, origin)[0]
     operands = [*pairs.operands, *([] if weights is None else [weights])]
     entry = pairs.entry if weights is None else Type.of(weights, pairs.rank)
 
@@ -52,7 +52,7 @@ def weighted_sum(pairs: Pairs, weights: Array | None, implementation: Choice) ->
         return [value * jnp.dot(u, v, precision="highest") if v.ndim else u * (value * v)]
 
     slot = Result(frozenset(range(-pairs.rank, COLUMN)), entry)
-    return bind(Sum((slot,)), Pairs.of(linear, operands, pairs.grid, [entry]), implementation)[0]
+    return bind(Sum((slot,)), Pairs.of(linear, operands, pairs.grid, [entry]), origin)[0]
 
 
 def _result_types(*avals: Aval, call: Call) -> list[Aval]:
@@ -85,7 +85,7 @@ def _batch(arrays: Sequence[Array], dims: Dims, *, call: Call) -> tuple[list[Arr
     op = call.op
     if isinstance(op, Sum):
         op = Sum(tuple(slot._replace(varies=slot.varies | {-len(grid)}) for slot in op.slots))
-    results = bind(op, Pairs(call.formula, operands, grid), call.implementation)
+    results = bind(op, Pairs(call.formula, operands, grid), call.origin)
     return results, [0] * len(results)
 
 
@@ -104,7 +104,7 @@ def _jvp(
     primals: Sequence[Array], tangents: Tangents, *, call: Call
 ) -> tuple[list[Array], list[Tangent]]:
     results = _pairwise_p.bind(*primals, call=call)
-    op, pairs, implementation = call.op, call.pairs(primals), call.implementation
+    op, pairs, origin = call.op, call.pairs(primals), call.origin._replace(is_derivative=True)
     dots: list[Tangent] = list(map(primitives.zero_tangent, results))
     optional = list(map(primitives.nonzero, tangents))
     moved = {i: dot for i, dot in enumerate(optional) if dot is not None}
@@ -114,11 +114,11 @@ def _jvp(
     operands = [*primals, *moved.values()]
     if isinstance(op, Sum):
         linear = Pairs.of(tangent, operands, pairs.grid, [slot.entry for slot in op.slots])
-        found = dict(enumerate(bind(op, linear, implementation)))
+        found = dict(enumerate(bind(op, linear, origin)))
     elif isinstance(op, Statistics):
         shift = finite(lax.stop_gradient(results[0]))
         terms = combined(_weighted, pairs, shift, Pairs.of(tangent, operands, pairs.grid))
-        found = {1: weighted_sum(terms, None, implementation)}
+        found = {1: weighted_sum(terms, None, origin)}
     else:
         assert isinstance(op, LineOp)
         found = {0: selected.tangent(pairs, optional, results[1], compat.typeof(results[0]))}
@@ -147,7 +147,7 @@ def _transpose(
             for i in wanted
         }
         pairs = _traded(call, known, given, slots)
-        results = bind(Sum(tuple(slots.values())), pairs, call.implementation)
+        results = bind(Sum(tuple(slots.values())), pairs, call.origin._replace(is_derivative=True))
         pulled |= {
             i: sharding.sharded_as(x, unknown[i]) for i, x in zip(wanted, results, strict=True)
         }

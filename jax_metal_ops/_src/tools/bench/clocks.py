@@ -93,11 +93,17 @@ def _torch_graph_time(call: partial[object]) -> float:
     return start.elapsed_time(end) / 1e3 / _GPU_REPEATS
 
 
+def _wall_time(call: partial[object]) -> float:
+    """KeOps launches on a stream of its own, which neither a graph nor JAX's profiler can time."""
+    call()
+    return statistics.median(_burst(call))
+
+
 def on_gpu(contenders: Contenders) -> dict[str, float]:
     """Measures the time that each contender's fastest call spends in GPU kernels."""
+    clocks = {"torch": _torch_graph_time, "keops": _wall_time}
     return {
-        name: min(map(_torch_graph_time if name == "torch" else kernel_time, calls))
-        for name, calls in contenders.items()
+        name: min(map(clocks.get(name, kernel_time), calls)) for name, calls in contenders.items()
     }
 
 

@@ -47,7 +47,7 @@ def _peers(platform: str) -> list[str]:
     if is_installed("torch") and (
         platform == "cpu" or importlib.import_module("torch").cuda.is_available()
     ):
-        peers.append("torch")
+        peers += ["torch", "keops"] if is_installed("pykeops") else ["torch"]
     if platform == "cpu" and why_unavailable("metal") is None:
         peers += ["cpu", "metal"]
         # The build needs only mlx-metal, whose files make "mlx" look installed.
@@ -76,7 +76,7 @@ def _warm_up(contenders: Contenders, platform: str) -> list[str]:
     # cuDNN's first call captures a stream, which fails if another thread uses the GPU meanwhile.
     alone = [name for name in contenders if name in ("default", "cudnn")]
     with ThreadPoolExecutor() as pool:
-        list(pool.map(refuses, contenders.keys() - {"torch", "mlx", *alone}))
+        list(pool.map(refuses, contenders.keys() - {"torch", "mlx", "keops", *alone}))
     return list(filter(refuses, alone))
 
 

@@ -60,6 +60,7 @@ class Row(NamedTuple):
             "cudnn": (benchmark.cudnn, lambda: entry.reference),
             "torch": (benchmark.torch, lambda: import_module("torch")),
             "mlx": (benchmark.mlx, lambda: import_module("mlx.core")),
+            "keops": (benchmark.keops, lambda: import_module("pykeops.torch")),
         }
         operands, chosen = benchmark.operands(self.case), [(name, *table[name]) for name in names]
         return {name: build(load(), self.case, operands) for name, build, load in chosen if build}

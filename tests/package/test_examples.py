@@ -1,23 +1,27 @@
 """The programs in examples/ and the Python blocks in the manual all run."""
 
+import contextlib
 import importlib
 import re
 import runpy
 import sys
+from unittest import mock
 
 import _jax_metal_ops as native
 import jax
 import numpy as np
 import pytest
 
+from jax_metal_ops._src import dispatch
 from tests.backends import launches_since
 from tests.commands import ROOT
 
 RECIPES = ROOT / "docs/recipes.md"
+PAIRWISE_RECIPES = ROOT / "docs/pairwise-recipes.md"
 PAGES = [
     page
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    if "```python" in page.read_text() and page != RECIPES
+    if "```python" in page.read_text() and page not in (RECIPES, PAIRWISE_RECIPES)
 ]
 
 
@@ -83,6 +87,19 @@ def test_the_demo_decodes_what_it_would_prefill_and_copies_no_cache(demo):
         np.testing.assert_allclose(program(*arguments)[0], prefill(20, w, prompt)[0], atol=1e-4)
 
 
+@contextlib.contextmanager
+def only_pairwise_kernels():
+    """Fails unless a pairwise kernel runs, and no call that is lowered is left to XLA."""
+    before = native.counts()
+    with mock.patch.object(dispatch, "record", wraps=dispatch.record) as record:
+        yield record
+    decisions = [call.args[0] for call in record.call_args_list]
+    assert decisions
+    assert [each.reason for each in decisions if each.custom_call is None] == []
+    [strategies] = launches_since(before).values()
+    assert any("pairwise" in strategy for strategy in strategies)
+
+
 def run_python_in(text, page):
     """Runs the page's Python blocks in order, as one program."""
     program = "".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
@@ -95,11 +112,22 @@ def test_the_manuals_python_runs(page):
     run_python_in(page.read_text(), page)
 
 
-@pytest.mark.parametrize(
-    "recipe", RECIPES.read_text().split("\n## ")[1:], ids=lambda text: text.splitlines()[0]
-)
+def each_recipe_in(page):
+    recipes = page.read_text().split("\n## ")[1:]
+    return pytest.mark.parametrize("recipe", recipes, ids=lambda text: text.splitlines()[0])
+
+
+@each_recipe_in(RECIPES)
 @pytest.mark.usefixtures("kernels_by_default")
 def test_a_recipe_runs_by_itself_on_the_kernels(exact_products, recipe):
     before = native.counts()
     run_python_in(recipe, RECIPES)
     assert launches_since(before)
+
+
+@each_recipe_in(PAIRWISE_RECIPES)
+@pytest.mark.usefixtures("kernels_by_default")
+def test_a_pairwise_recipe_agrees_with_scipy_on_the_kernels(recipe):
+    """Each recipe ends with its own comparison."""
+    with only_pairwise_kernels():
+        run_python_in(recipe, PAIRWISE_RECIPES)

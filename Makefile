@@ -19,7 +19,7 @@ SOURCES := $(shell find csrc kernels cmake jax_metal_ops -type f -not -name '*.p
 
 .PHONY: build demo bench test test-host test-metal test-arm64 test-cross test-install test-slow
 .PHONY: test-mutations test-versions test-jax-oldest test-jax-newest test-apple-compiler lint clean
-.PHONY: test-slow-host test-slow-metal
+.PHONY: test-slow-host test-slow-metal sinkhorn
 .PRECIOUS: $(STAMPS)/group-%
 
 build: $(STAMPS)/package
@@ -27,6 +27,10 @@ build: $(STAMPS)/package
 # FLAGS=--long adds the longer cases.
 demo: build $(STAMPS)/group-demo
 	"$(BIN)/python" examples/demo.py $(FLAGS)
+
+# FLAGS=--help lists the options.
+sinkhorn: build $(STAMPS)/group-sinkhorn
+	"$(BIN)/python" examples/sinkhorn.py $(FLAGS)
 
 bench: build
 	"$(BIN)/python" -m jax_metal_ops bench

@@ -100,6 +100,38 @@ def only_pairwise_kernels():
     assert any("pairwise" in strategy for strategy in strategies)
 
 
+@pytest.fixture
+def sinkhorn(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    sinkhorn = importlib.import_module("sinkhorn")
+    monkeypatch.setattr(sinkhorn, "TIMING_SECONDS", 0)
+    return sinkhorn
+
+
+@pytest.mark.usefixtures("kernels_by_default")
+def test_sinkhorn_lands_on_the_target_and_follows_plain_jax(
+    sinkhorn, monkeypatch, capsys, tmp_path
+):
+    picture = tmp_path / "clouds.png"
+    monkeypatch.setattr(sys, "argv", ["sinkhorn", "--points=300", f"--output={picture}"])
+    with only_pairwise_kernels() as record:
+        sinkhorn.main()
+    printed = capsys.readouterr().out
+
+    # The distances that the program reports take a kernel too, but not that of logsumexp.
+    assert "pairwise_statistics" in {call.args[0].op for call in record.call_args_list}
+    divergences = np.float64(re.findall(r"\d+/16 +(\S+)", printed))
+    assert (np.diff(divergences) < 0).all()
+    assert 0 < divergences[-1] < divergences[0] / 500
+    gap, of_fresh_sample = map(float, re.findall(r"(\d\.\d+)\.\n", printed))
+    assert gap < of_fresh_sample
+    differences = dict(re.findall(r"plain JAX, (\w+).* ms +(\S+)", printed))
+    assert differences.keys() == {"blocked", "dense"}
+    assert all(float(difference) < 2e-4 for difference in differences.values())
+    assert str(picture.resolve()) in printed
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
 def run_python_in(text, page):
     """Runs the page's Python blocks in order, as one program."""
     program = "".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))

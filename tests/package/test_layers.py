@@ -13,10 +13,13 @@ ROOT = Path(__file__).parents[2]
 SRC = "jax_metal_ops/_src"
 # Each of these may use those before it.
 LOWER = "typing", "compat", "dtypes", "backends", "arguments"
-UPPER = "sharding", "dispatch", "primitives", "numerics", "ops"
+UPPER = "sharding", "dispatch", "primitives", "numerics", "formulas", "ops"
 LAYERS = [f"{SRC}/{name}" for name in (*LOWER, *UPPER)]
-PLAIN_DATA = "kernels/lib/fields.h", "kernels/lines/params.h", "kernels/attention/params.h"
-FAMILIES = "csrc/core", "csrc/families", *PLAIN_DATA
+PLAIN_DATA = (
+    "kernels/lib/fields.h",
+    *(f"kernels/{x}/params.h" for x in ("lines", "attention", "pairwise")),
+)
+FAMILIES = "csrc/core", "csrc/formula", "csrc/families", *PLAIN_DATA
 RUNTIME = "csrc/core/counters.h", "csrc/gpu/launch.h", "csrc/gpu/source.h"
 
 # What each folder may use besides itself. A file takes the first row that holds it.
@@ -27,10 +30,12 @@ MAY_USE = {
     "jax_metal_ops": (),
     "kernels/prelude": (),
     "kernels/lib": (),
+    "kernels/formula": ("kernels/lib",),
     "kernels/lines": ("kernels/lib",),
     "kernels/attention": ("kernels/lib", "kernels/prelude/matrix.h", "specialization.h"),
     "kernels": ("specialization.h",),
     "csrc/core": (),
+    "csrc/formula": ("csrc/core",),
     "csrc/families": FAMILIES,
     "csrc/cpu": FAMILIES,
     "csrc/gpu/metal": RUNTIME,

@@ -97,7 +97,9 @@ class Plan {
         std::min(rows_in_lanes_ ? lanes_ : std::max<uint64_t>(most_rows, 1), problem.row_count);
     entry_tasks_ = ceil_div(problem.row_count, task_rows_);
     // Each part starts its selection afresh, and merges its own lanes.
-    const uint64_t shortest = rows_in_lanes_ ? kBlock * problem.slots : lanes_ * 64;
+    const uint64_t shortest = problem.op == Op::kPairwiseTopK ? 1024 * problem.slots
+                              : rows_in_lanes_                ? kBlock
+                                                              : lanes_ * 64;
     const double affordable = problem.cost() / kTaskCost / (problem.entries * entry_tasks_);
     const uint64_t wanted = kEnoughTasks / (problem.entries * entry_tasks_);
     const uint64_t most = std::min<double>(affordable, problem.column_count / shortest);

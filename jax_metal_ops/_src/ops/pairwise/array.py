@@ -15,10 +15,11 @@ from jax_metal_ops._src.formulas import Formula, Type
 from jax_metal_ops._src.typing import ArrayLike, Choice, Shape, Size
 
 from . import primitive
-from .grid import COLUMN, ROW, Pairs, Varies, combined, shared
+from .grid import COLUMN, ROW, Pairs, Varies, combined, scores_in, shared
 from .lowering import Origin
 
 MOST_RESULTS = 1024  # A formula may return an array of up to this many elements.
+_MOST_WEIGHTS = 128
 
 
 @jax.tree_util.register_pytree_node_class
@@ -201,5 +202,13 @@ def _product(array: PairwiseArray, other: ArrayLike, is_on_left: bool) -> Array:
     pairs = combined(lambda entry: entry.astype(wide), pairs)
     weights = sharding.split_only(v, [0]).astype(wide)[None]
     origin = Origin(array.implementation, 0 if is_on_left else 1)
-    product = primitive.weighted_sum(pairs, weights, origin)[:, 0].astype(dtype)
+    # A softmax must run where its max was found, so it takes no more columns than a kernel can.
+    is_cut = scores_in(pairs.formula) and v.ndim == 2 and isinstance(v.shape[1], int)
+    parts = (
+        jnp.split(weights, range(_MOST_WEIGHTS, v.shape[1], _MOST_WEIGHTS), -1)
+        if is_cut
+        else [weights]
+    )
+    sums = [primitive.weighted_sum(pairs, part, origin)[:, 0] for part in parts]
+    product = jnp.concatenate(sums, -1).astype(dtype)
     return product.T if is_on_left else product

@@ -40,6 +40,11 @@ def summed_to(x: Array, shape: Shape) -> Array:
     return numerics.fenced_sum(x, axes, keepdims=True) if axes else x
 
 
+def scores_in(formula: Formula) -> list[int]:
+    """Lists the values from which a formula subtracts a max that an earlier call has found."""
+    return [node.operands[0] for node in formula.nodes if node.name.endswith("below_max")]
+
+
 def mapped(
     function: Function, operands: Sequence[Array], grid: Shape, varies: Sequence[Varies] = ()
 ) -> list[Array]:

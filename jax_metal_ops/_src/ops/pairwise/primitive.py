@@ -48,8 +48,7 @@ def weighted_sum(pairs: Pairs, weights: Array | None, origin: Origin) -> Array:
         [value], u = pairs.formula(*entries[: len(pairs.operands)]), entries[-1]
         if weights is None:
             return [jnp.sum(u * value)]
-        v = entries[-2]
-        return [value * jnp.dot(u, v, precision="highest") if v.ndim else u * (value * v)]
+        return [value * jnp.dot(u.ravel(), entries[-2].ravel(), precision="highest")]
 
     slot = Result(frozenset(range(-pairs.rank, COLUMN)), entry)
     return bind(Sum((slot,)), Pairs.of(linear, operands, pairs.grid, [entry]), origin)[0]

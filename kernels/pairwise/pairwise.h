@@ -152,8 +152,9 @@ struct Pairwise {
       for (int k = 0; k < C::results; ++k) held.states[r][k] = Op::start();
     }
 
+    const ulong first_tile = C::has_legs ? p.first_tile : 0;
     for (uint done = 0, tile = 0; done < p.part_tiles; ++done) {
-      const ulong first = (ulong(part) * p.part_tiles + tile) * C::tile;
+      const ulong first = (first_tile + ulong(part) * p.part_tiles + tile) * C::tile;
       tile += p.tile_step;
       tile -= tile < p.part_tiles ? 0 : p.part_tiles;
       if (first >= p.columns) continue;
@@ -171,7 +172,11 @@ struct Pairwise {
         const State state = merge_lanes<1, C::lanes>(Merger(), Op::state_of(held.states[r][k]));
         const uint line = row_in_band(tid, r) * C::results + k;
         if (lane != 0 || !band.has(p, line)) continue;
-        if (C::split) {
+        if (first_tile > 0) {
+          const ulong at = band.saved(p, part, line);
+          const State earlier = reinterpret_cast<const device State*>(m.workspace)[at];
+          put(m.workspace, at, Merger().merge(earlier, state));
+        } else if (C::split) {
           put(m.workspace, band.saved(p, part, line), state);
         } else {
           Op::write(m.out, band.output(p, line), state);

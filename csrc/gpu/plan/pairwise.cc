@@ -16,8 +16,10 @@ constexpr uint64_t kLoopCost = 768;
 constexpr uint64_t kLaneColumns = 8;
 // A lane of the merge takes about this many parts.
 constexpr uint64_t kLaneParts = 8;
-// A batch of bands saves at most this much, so the workspace does not grow with the rows.
+// A batch of bands saves at most this much, so the workspace does not grow with the points.
 constexpr uint64_t kMostWorkspace = 64 << 20;
+// The watchdog's budget leads to at most this many parts, so that their merge is short too.
+constexpr uint64_t kMostParts = 1024;
 
 class Builder {
  public:
@@ -30,12 +32,12 @@ class Builder {
 
   Plan build() {
     Plan plan;
-    plan.strategy = params_.parts > 1 ? "split_pairwise" : "pairwise";
-    plan.is_long = double(bands()) * params_.parts * group_cost() > tuning_.launch_products;
+    plan.strategy = is_split() ? "split_pairwise" : "pairwise";
+    plan.is_long = double(bands()) * params_.parts * legs_ * group_cost() > tuning_.launch_products;
     const uint64_t most_groups = std::clamp<uint64_t>(tuning_.launch_products / group_cost(), 1,
                                                       tuning_.max_grid_threads / threads_);
     uint64_t batch = std::min(bands(), std::max<uint64_t>(most_groups / params_.parts, 1));
-    if (params_.parts > 1) {
+    if (is_split()) {
       batch = std::min(batch, std::max<uint64_t>(room() / (params_.parts * band_bytes()), 1));
       plan.workspace_bytes = batch * params_.parts * band_bytes();
     }
@@ -46,9 +48,12 @@ class Builder {
     const Kernel walk = walking_kernel(), merge = merging_kernel(merge_lanes);
     for (params_.first_band = 0; params_.first_band < bands(); params_.first_band += batch) {
       params_.bands = std::min(batch, bands() - params_.first_band);
-      launch(plan, walk, uint64_t{params_.bands} * params_.parts, most_groups,
-             tile_ * column_bytes());
-      if (params_.parts == 1) continue;
+      for (uint64_t leg = 0; leg < legs_; ++leg) {
+        params_.first_tile = leg * params_.parts * params_.part_tiles;
+        launch(plan, walk, uint64_t{params_.bands} * params_.parts, most_groups,
+               tile_ * column_bytes());
+      }
+      if (!is_split()) continue;
       const uint64_t lines = params_.bands * band_rows() * problem_.results;
       launch(plan, merge, ceil_div(lines * merge_lanes, threads_),
              tuning_.max_grid_threads / threads_, 16);
@@ -58,6 +63,7 @@ class Builder {
 
  private:
   bool selects() const { return problem_.op == Op::kPairwiseTopK; }
+  bool is_split() const { return params_.parts > 1 || legs_ > 1; }
   uint64_t word_bytes() const { return problem_.program.word_bytes(); }
   uint64_t band_rows() const { return threads_ / lanes_ * rows_; }
   uint64_t bands() const { return problem_.entries * ceil_div(problem_.row_count, band_rows()); }
@@ -123,6 +129,7 @@ class Builder {
   }
 
   // The columns are cut into parts to fill the GPU, and to keep each threadgroup's work short.
+  // If that would take too many parts, each is walked in several legs, which share a saved state.
   void cut_parts() {
     const PairwiseProblem& p = problem_;
     const uint64_t tiles = ceil_div(p.column_count, tile_);
@@ -132,10 +139,13 @@ class Builder {
     const uint64_t to_fill = std::min(wanted / (bands() * threads_), p.column_count / shortest);
     const uint64_t most_tiles = std::max<uint64_t>(tuning_.group_products / tile_cost(), 1);
     const uint64_t needed = ceil_div(tiles, std::min(most_tiles, tiles));
-    const uint64_t parts = std::max(std::min(to_fill, room() / band_bytes()), needed);
-    const uint64_t most = std::min(tiles, tuning_.workspace_bytes / band_bytes());
-    params_.part_tiles = ceil_div(tiles, std::max<uint64_t>(std::min(parts, most), 1));
-    params_.parts = ceil_div(tiles, params_.part_tiles);
+    const uint64_t with_room = std::max<uint64_t>(room() / band_bytes(), 1);
+    const bool can_save = tuning_.workspace_bytes >= band_bytes();
+    const uint64_t cuts = can_save ? std::max(std::min(to_fill, with_room), needed) : 1;
+    params_.part_tiles = ceil_div(tiles, cuts);
+    const uint64_t stretches = ceil_div(tiles, params_.part_tiles);
+    legs_ = ceil_div(stretches, std::min(with_room, std::max(to_fill, kMostParts)));
+    params_.parts = ceil_div(stretches, legs_);
     params_.tile_step = p.block_step(params_.part_tiles) % params_.part_tiles;
     params_.rows = p.row_count;
     params_.columns = p.column_count;
@@ -174,7 +184,8 @@ class Builder {
     config.number("shared_fields", std::max<int64_t>(shared_fields, 1));
     config.number("state_bytes", state_bytes());
     config.flag("has_shared", shared_fields > 0);
-    config.flag("split", params_.parts > 1);
+    config.flag("split", is_split());
+    config.flag("has_legs", legs_ > 1);
     config.label += "_r" + std::to_string(rows_) + "_l" + std::to_string(lanes_);
     config.definitions = formula_text("Formula", problem_.program, problem_.terms());
     return {kFile, std::string(info(problem_.op).name) + config.label,
@@ -207,6 +218,7 @@ class Builder {
   uint64_t lanes_ = 1;  // This many threads share those rows.
   uint64_t tile_ = 0;   // A tile has this many columns.
   uint64_t run_ = 1;    // A thread takes this many of them in each turn of its loop.
+  uint64_t legs_ = 1;   // A part is walked in this many launches.
   PairwiseParams params_ = {};
 };
 

@@ -1,7 +1,9 @@
 #include "csrc/families/pairwise.h"
 
+#include <algorithm>
 #include <numeric>
 #include <string>
+#include <tuple>
 
 #include "csrc/families/problem.h"
 
@@ -27,6 +29,25 @@ PairwiseProblem::Words words_in(const Argument& array, const Program& program, i
   }
   const uint64_t stride = array.shape[0] == 1 ? 0 : fields * (is_points ? array.shape[1] : 1);
   return {array, static_cast<uint64_t>(fields), stride};
+}
+
+// Tells whether some word of the operands is read both as a float and as an int.
+bool mixes_types(const Program& program) {
+  std::vector<std::tuple<int64_t, int64_t, int64_t, bool>> stretches;
+  for (const Statement& s : program.steps) {
+    if (s.is_input()) stretches.emplace_back(s.group(), s.field(), 1, s.is_float());
+    if (s.is_read()) {
+      stretches.emplace_back(PairwiseProblem::kShared, s.table_start(), s.table_size(),
+                             s.is_float());
+    }
+  }
+  std::sort(stretches.begin(), stretches.end());
+  int64_t ends[Program::kGroups][2] = {};
+  for (const auto& [group, start, size, is_float] : stretches) {
+    if (start < ends[group][!is_float]) return true;
+    ends[group][is_float] = std::max(ends[group][is_float], start + size);
+  }
+  return false;
 }
 
 DType dtype_of_results(const Program& program) {
@@ -59,6 +80,9 @@ PairwiseProblem::PairwiseProblem(const Call& call)
       results(call["values"].shape[2]),
       slots(call["values"].shape[3]) {
   call["values"].expect(dtype_of_results(program));
+  // The CPU widens such floats in place, so an int would not see the bits that the caller gave.
+  require(program.float_bits == program.int_bits || !mixes_types(program),
+          "a word that holds a narrower float must not be read as an int");
   require(results == program.results.size(), "the values must have an entry for each result");
   require(0 < column_count && column_count <= INT32_MAX, "there must be 1 to 2^31 - 1 columns");
   require(program.gives_floats() || info(op).takes != Takes::kFloats, "the op needs floats");

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_metal_ops as jmo
+from jax_metal_ops._src.backends import availability, cuda
 
 X = np.float32(3 * np.sin(np.arange(2 * 6 * 10) ** 2)).reshape(2, 6, 10)
 KEY = np.uint32([3, 4])
@@ -116,8 +117,30 @@ def attention_gradient_of_residual(x, key, **options):
     return jax.grad(loss, (0, 1))(x[:, :4, None] / 3, x[:, :, None] / 3)
 
 
+def pairwise(x, key, **options):
+    """The formula reads a table, at an index that depends on both of its points."""
+
+    def score(a, b, table):
+        index = (a[0] > b[0]) + 2 * (a[1] > b[1]).astype(np.int32)
+        return table[index] - jnp.square(a - b).sum() / 32
+
+    def scores(points):
+        return jmo.pairwise(
+            functools.partial(score, table=x[0, 0, :4]), points, x[1, :, :3], **options
+        )
+
+    points = x[0, :5, 3:6]
+    return [
+        jmo.sum(scores(points), 0),
+        jmo.logsumexp(scores(points), 1),
+        jmo.max_with_index(scores(points), 1),
+        jmo.top_k(scores(points), 3),
+        jax.grad(lambda points: jmo.logsumexp(scores(points), 1).sum())(points),
+    ]
+
+
 _ALL = softmax, softmax_tangent, reduce, sample, top_k, fill, attention, attention_gradient
-PROGRAMS = {f.__name__: f for f in (*_ALL, attention_gradient_of_residual)}
+PROGRAMS = {f.__name__: f for f in (*_ALL, attention_gradient_of_residual, pairwise)}
 
 
 def _path(name):
@@ -145,7 +168,10 @@ if __name__ == "__main__":
     # Locations would put this machine's paths in the files.
     jax.config.update("jax_hlo_source_file_canonicalization_regex", ".*/")
     # Saving a program needs none of its GPUs.
-    with mock.patch.dict(jmo.implementations.__globals__, why_unavailable=lambda name: None):
+    with (
+        mock.patch.object(availability, "_why_metal_is_unavailable", lambda: None),
+        mock.patch.object(cuda, "why_unavailable", lambda: None),
+    ):
         for name in (name for name in PROGRAMS if not _path(name).exists()):
             saved = {kernels: _export(name, *how) for kernels, how in EXPORTED_FOR.items()}
             modules = {k: np.frombuffer(e.mlir_module_serialized, "u1") for k, e in saved.items()}

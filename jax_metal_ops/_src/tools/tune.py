@@ -89,7 +89,9 @@ def cpu_sizes(progress: Progress, kinds: Collection[str]) -> dict[str, int]:
 
 def _ops_of(kind: str) -> list[str]:
     """Lists the ops that cost about the same, and so get the same size for Metal."""
-    return [op for op in native.ops() if DEFINED[op].crossovers.kind == kind]
+    kinds = {op: table.kind for table in KINDS.values() for op in table.metal}
+    kinds |= {name: op.crossovers.kind for name, op in DEFINED.items()}
+    return [op for op in native.ops() if kinds[op] == kind]
 
 
 def _metal_size(kind: str) -> int:

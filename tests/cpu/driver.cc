@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "csrc/core/counters.h"
+#include "csrc/core/error.h"
 #include "csrc/cpu/isa/dispatch.h"
 #include "csrc/cpu/planners.h"
 #include "tests/cpu/pool.h"
@@ -97,9 +98,14 @@ void run_and_reply(const cpu::ThreadPool& pool, size_t callers) {
   const auto before = counts();
   std::vector<std::thread> others;
   for (size_t caller = 1; caller < callers; ++caller) others.emplace_back(call, caller);
-  call(0);
+  std::string refusal;
+  try {
+    call(0);
+  } catch (const InvalidArgument& error) {
+    refusal = std::string("refused: ") + error.what();
+  }
   for (std::thread& other : others) other.join();
-  const std::string events = new_events(before, callers);
+  const std::string events = new_events(before, callers) + refusal;
   send(events.data(), events.size());
   for (size_t i = 0; i < results[0].size(); ++i) {
     for (const std::vector<Owned>& other : results) {

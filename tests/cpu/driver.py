@@ -75,6 +75,10 @@ class Reply:
     scheduled: int  # This is the number of tasks that were given to the pool.
 
 
+class Refused(Exception):
+    """The driver found a call malformed, and ran nothing."""
+
+
 class Driver:
     def __init__(self, command: list):
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -142,7 +146,10 @@ class Driver:
             array = np.frombuffer(self._receive(label), dtype)
             written[name] = array if request.op == "randint4" else array.reshape(shape)
         del written["workspace"]
-        return strategy, written, *struct.unpack("q", self._receive(label))
+        (scheduled,) = struct.unpack("q", self._receive(label))
+        if strategy.startswith("refused: "):
+            raise Refused(strategy)
+        return strategy, written, scheduled
 
     def run_with_any_pool(self, call: Call) -> Reply:
         """Checks that the call is shared between threads, and that no pool changes its bits."""

@@ -20,6 +20,7 @@ class Problems {
  public:
   // Throws InvalidArgument where what it picked does not suit the op.
   Call next(const OpInfo& op, const Signature& signature) {
+    if (op.family == Family::kPairwise) return pairwise(op, signature);
     const Array main = {dtype(), shape()};
     const int64_t rank = main.shape.size();
     const int64_t counted = op.reduces() ? rank - 1 : below(rank);
@@ -77,6 +78,63 @@ class Problems {
   bool coin() { return below(2); }
   uint64_t below(uint64_t limit) { return random_() % limit; }
   DType dtype() { return static_cast<DType>(below(std::size(kDTypes))); }
+
+  int64_t up_to_bits(int bits) { return 1 + below(uint64_t{1} << below(bits + 1)); }
+
+  // Draws a valid formula. It starts with an input of each type, so every step finds its operands.
+  Shape formula(int64_t int_bits, bool floats, int64_t results, int64_t fields) {
+    Shape steps, of_type[2];
+    for (int64_t i = 0, count = 2 + up_to_bits(below(16) ? 5 : 11); i < count; ++i) {
+      const int64_t code = i < 2 ? int64_t(Step::kFloatInput) + i : below(std::size(kSteps));
+      Statement s = {Step(code), {}};
+      for (size_t k = 0; k < s.operand_count(); ++k) {
+        const Shape& earlier = of_type[info(s.step).operands[k] == 'f'];
+        s.arguments[k] = earlier[below(earlier.size())];
+      }
+      if (s.is_constant()) s.arguments[0] = s.is_float() ? random_() : int32_t(random_());
+      // The ints and the floats lie apart, as they must if the floats are narrower than a word.
+      if (s.is_input()) s.arguments = {s.is_float(), int64_t(below(fields)), 0};
+      if (s.is_read()) s.arguments = {s.arguments[0], 1000 * s.is_float(), up_to_bits(9)};
+      of_type[s.is_float()].push_back(i);
+      steps.push_back(code);
+      steps.insert(steps.end(), s.arguments.begin(), s.arguments.end());
+    }
+    Shape encoded = {int_bits, 32, results};
+    while (results--) encoded.push_back(of_type[floats][below(of_type[floats].size())]);
+    encoded.insert(encoded.end(), steps.begin(), steps.end());
+    return encoded;
+  }
+
+  void mutate(Shape& encoded) {
+    constexpr int64_t kEdges[] = {-1, 256, INT32_MAX, int64_t{1} << 56, INT64_MIN, INT64_MAX};
+    int64_t& number = encoded[below(encoded.size())];
+    number = coin() ? below(64) : kEdges[below(std::size(kEdges))];
+    if (!below(8)) encoded.resize(below(encoded.size()));
+  }
+
+  Call pairwise(const OpInfo& op, const Signature& signature) {
+    const bool is_wide = !below(4), floats = below(4);
+    const int64_t results = up_to_bits(below(8) ? 2 : 8), fields = up_to_bits(8);
+    Shape encoded = formula(is_wide ? 64 : 32, floats, results, fields);
+    const int64_t slots = op.name == "pairwise_top_k" ? up_to_bits(7) : op.values;
+    // A plan for Metal grows with the arithmetic, so a long formula gets fewer pairs.
+    int bits = 34;
+    for (int64_t cost = encoded.size() + results * slots; cost > 16; cost /= 2) --bits;
+    const int column_bits = below(std::min(bits, 31) + 1);
+    const int64_t entries = up_to_bits(2), columns = up_to_bits(column_bits);
+    const int64_t rows = up_to_bits(bits - column_bits);
+    while (!below(3) && !encoded.empty()) mutate(encoded);
+
+    const DType word = is_wide ? DType::kU64 : DType::kU32;
+    const DType value = floats ? DType::kF32 : is_wide ? DType::kS64 : DType::kS32;
+    const std::vector<Array> operands = {{word, {coin() ? entries : 1, rows, fields}},
+                                         {word, {coin() ? entries : 1, columns, fields}},
+                                         {word, {coin() ? entries : 1, 2000}}};
+    std::vector<Array> written = {{value, {entries, rows, results, slots}}};
+    if (op.indexed) written.push_back({DType::kS32, written[0].shape});
+    written.emplace_back();
+    return {signature, attributes_in({{"op", op.name}, {"formula", encoded}}), operands, written};
+  }
 
   // Sizes of every magnitude, many of them at or beside a power of two.
   Shape shape() {

@@ -7,13 +7,14 @@ from tests.cpu import cases, oracle
 from tests.cpu.attention_suite import AttentionSuite
 from tests.cpu.driver import REDUCTIONS, SOFTMAXES, STATISTICS, Call
 from tests.cpu.fill_suite import FillSuite
+from tests.cpu.pairwise_suite import PairwiseSuite
 from tests.cpu.sample_suite import SampleSuite
 from tests.cpu.top_k_suite import TopKSuite
 
 F32 = np.dtype(np.float32)
 
 
-class KernelSuite(AttentionSuite, FillSuite, SampleSuite, TopKSuite):
+class KernelSuite(AttentionSuite, FillSuite, PairwiseSuite, SampleSuite, TopKSuite):
     @pytest.mark.parametrize("tiles", cases.GEOMETRIES)
     @pytest.mark.parametrize("op", cases.OPS)
     def test_every_dtype(self, driver, op, tiles):

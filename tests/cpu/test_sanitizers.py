@@ -1,14 +1,24 @@
 """Runs the CPU kernels and the GPU planner under AddressSanitizer, UBSan and ThreadSanitizer."""
 
 import platform
+import random
 import subprocess
 
 import pytest
 
-from tests.cpu import attention_suite, build, cases, fill_cases, sample_suite, top_k_suite
+from tests.cpu import (
+    attention_suite,
+    build,
+    cases,
+    fill_cases,
+    pairwise_suite,
+    sample_suite,
+    top_k_suite,
+)
 from tests.cpu.driver import FILLS, Driver, instruction_sets
 from tests.cpu.suite import KernelSuite
 from tests.data import rows_to_rank
+from tests.ffi import pairwise
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +44,8 @@ def driver(request):
 
 
 class TestSanitized(KernelSuite):
-    pass
+    def test_pairwise_with_a_long_fuzz(self, driver):
+        pairwise_suite.fuzz(driver, random.Random(1), 10_000)
 
 
 @pytest.fixture(scope="module", params=[MEMORY, THREADS])
@@ -67,13 +78,21 @@ def test_callers_of_top_k_share_a_pool(sanitizers):
             assert top_k_suite.run(driver, x, 70, threads=4, callers=3)[1] > 0
 
 
+@pytest.mark.parametrize("op", pairwise.OPS)
+def test_callers_of_pairwise_share_a_pool(sanitizers, op):
+    with start(build.with_sanitizers(sanitizers)) as driver:
+        for rows, columns, _ in pairwise_suite.SHARED:
+            case = pairwise.distances(op, rows, columns)
+            assert pairwise_suite.run(driver, case, threads=4, callers=3).scheduled > 0
+
+
 def test_planner(sanitizers):
     program = build.with_sanitizers(sanitizers, "planner_load")
     report = subprocess.check_output([program, "4", "100000"], text=True)
     strategies = {line.split()[0] for line in report.splitlines()}
     assert strategies >= {"tiny", "resident", "streamed", "split", "split_columns"}
     assert strategies >= {"fill", "byte_fill", "sample", "split_sample", "split_search"}
-    assert strategies >= {"short_top_k", "top_k", "split_top_k"}
+    assert strategies >= {"short_top_k", "top_k", "split_top_k", "pairwise", "split_pairwise"}
 
 
 @pytest.mark.skipif(not X86_64, reason="only x86-64 has two instruction sets")

@@ -24,6 +24,12 @@ def attention(implementation: str | None) -> None:
     np.testing.assert_allclose(np.asarray(y), oracle.attention(x, x, x), atol=1e-5)
 
 
+def nearest(implementation: str | None) -> None:
+    x, y = X[0, :40], X[1, :50]
+    distances = jmo.pairwise(lambda a, b: abs(a - b), x, y, implementation=implementation)
+    np.testing.assert_array_equal(jmo.argmin(distances, 1), abs(x[:, None] - y).argmin(1))
+
+
 def metal_calls() -> int:
     counts = native.counts().items()
     return sum(n for key, n in counts if key.startswith("metal/") and key != "metal/compile")

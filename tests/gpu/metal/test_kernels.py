@@ -8,6 +8,7 @@ import re
 import _jax_metal_ops as native
 import pytest
 
+from tests.ffi import formulas, pairwise
 from tests.gpu.metal import paths
 from tests.gpu.metal.msl.check import check, clang
 from tests.plans import OPS, plan, plan_attention
@@ -56,10 +57,40 @@ def attention_plans(op, dtype, layout, masked):
         yield plan_attention("metal", op, dtype, query, key, **options if masked else {})
 
 
+# For a pairwise op, these numbers of rows, columns and fields take their place.
+PAIRWISE = [
+    (1000, 8, 1),
+    (10_000, 10_000, 3),
+    (1000, 50_000, 9),
+    (1, (1 << 31) - 1, 2),
+    (16, 4096, 64),
+    (128, 1 << 26, 4),
+    (1 << 20, 6, 5),
+    (30, 500, 256),
+    (5, 2, 17),
+]
+
+
+def pairwise_plans(op, dtype, layout, masked):
+    """The dtype is that of the results. A masked variant of f32 has words of 64 bits."""
+    rows, columns, fields = PAIRWISE[LAYOUTS.index(layout)]
+    if dtype not in ("float32", "int32", "int64"):
+        return
+    is_wide = dtype == "int64" or (masked and dtype == "float32")
+    widths = formulas.MIXED if is_wide else formulas.NARROW
+    formula = pairwise.distances(op, 1, 1, kind=dtype[0], widths=widths, size=fields - 1).formula
+    call = pairwise.described(op, formula, rows, columns, fields=fields, words=6, k=2)
+    with contextlib.suppress(ValueError):
+        yield native.plan("metal", *call)
+
+
 def plans(op, dtype, layout, masked):
     """Yields a plan for each output dtype that the op can give."""
     if op.startswith("attention"):
         yield from attention_plans(op, dtype, layout, masked)
+        return
+    if op in pairwise.OPS:
+        yield from pairwise_plans(op, dtype, layout, masked)
         return
     shape, axes = layout
     options = {"index": "int64" if masked or max(shape) > 1 << 31 else "int32"}
@@ -93,7 +124,11 @@ def distinct_launches(op, dtype, masked, layout):
 
 
 def check_variant(op, dtype, masked, layout):
-    for launch in distinct_launches(op, dtype, masked, layout):
+    check_launches(op, distinct_launches(op, dtype, masked, layout))
+
+
+def check_launches(op, launches):
+    for launch in launches:
         kernel = check(text := launch.metal_source())
         assert (kernel.name, kernel.max_threads) == (launch.name, launch.threads)
         assert not kernel.calls, "declare these inline"
@@ -133,6 +168,17 @@ def test_text_is_valid_in_one_variant(op, dtype, variant):
 def test_text_is_valid_in_every_variant(op, dtype):
     for variant in VARIANTS:
         check_variant(op, dtype, *variant)
+
+
+@pytest.mark.parametrize(
+    "widths", [formulas.NARROW, pytest.param(formulas.MIXED, marks=pytest.mark.exhaustive)], ids=str
+)
+def test_every_step_of_a_formula_is_valid(widths):
+    cases = [pairwise.every_step(widths, kind) for kind in "fi"]
+    launches = [native.plan("metal", *case.described()).launches[0] for case in cases]
+    called = set(re.findall(r"= S::(\w+)\(", "".join(each.metal_source() for each in launches)))
+    assert called == {step.name for step in native.steps() if "constant" not in step.name}
+    check_launches(pairwise.MAX, launches)
 
 
 @pytest.mark.parametrize(

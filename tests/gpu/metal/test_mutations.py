@@ -138,12 +138,46 @@ TOP_K_MUTATIONS = {
     ),
 }
 
+PAIRWISE_MUTATIONS = {
+    "a tile of columns replaced while it is read": (
+        "kernels/pairwise/pairwise.h",
+        r"metal::threadgroup_barrier\(.*\);",
+        "",
+        "race with",
+    ),
+    "a table's index not clamped at its end": (
+        "kernels/formula/steps.h",
+        r"I\(size - 1\)",
+        "I(size)",
+        "out-of-bounds read",
+    ),
+    "a last run past the last column": (
+        "kernels/pairwise/pairwise.h",
+        r"C::lanes < count; place \+= C::run",
+        "C::lanes <= count; place += C::run",
+        "Arrays are not equal",
+    ),
+    "a tie with the last selected entry dropped": (
+        "kernels/pairwise/operators.h",
+        r"at\[i\] < w\.least",
+        "at[i] <= w.least",
+        "Arrays are not equal",
+    ),
+    "a leg that forgets the legs before it": (
+        "kernels/pairwise/pairwise.h",
+        r"if \(first_tile > 0\)",
+        "if (false)",
+        "Arrays are not equal",
+    ),
+}
+
 # Each group of bugs is paired with the tests that must catch them.
 ATTENTION_TEST = "tests/ops/attention/test_values.py::test_all_options_together"
 GROUPS = [
     (RUNTIME_MUTATIONS, ["tests/gpu/metal/test_runtime.py"]),
     (ATTENTION_MUTATIONS, [f"{ATTENTION_TEST}[metal-tiled]", f"{ATTENTION_TEST}[metal-split]"]),
     (TOP_K_MUTATIONS, ["tests/ops/top_k/test_values.py::test_every_strategy"]),
+    (PAIRWISE_MUTATIONS, ["tests/gpu/test_pairwise_kernels.py::test_a_strategy"]),
 ]
 MUTATIONS = {bug: (*change, tests) for bugs, tests in GROUPS for bug, change in bugs.items()}
 
@@ -155,6 +189,7 @@ QUICK = [
     "a wrapper leaked",
     "a window one too wide",
     *TOP_K_MUTATIONS,
+    "a last run past the last column",
 ]
 SLOW = [bug for bug in MUTATIONS if bug not in QUICK]
 

@@ -3,6 +3,7 @@
 The well-formed calls here are the format in docs/ffi.md. They must keep working as they are.
 """
 
+import math
 import random
 import re
 from pathlib import Path
@@ -58,6 +59,18 @@ def test_the_manuals_example(backend, op, expected):
 def test_any_operand_may_be_shared_by_the_entries(backend, op, kind, entries):
     case = pairwise.distances(op, 5, 37, kind=kind, entries=entries)
     case.check(case.run(backend))
+
+
+@only_on("cpu", "cuda")
+@pytest.mark.parametrize("batch", [(), (2, 3)], ids=str)
+def test_there_may_be_any_number_of_batch_axes(backend, batch):
+    case = pairwise.distances(TOP_K, 5, 37, entries=(math.prod(batch), 1, math.prod(batch)))
+    operands = [
+        x.reshape(*np.minimum(batch, len(x)).astype(int), *x.shape[1:]) for x in case.operands
+    ]
+    types = [(dtype, (*batch, *shape[1:])) for dtype, shape in case.results]
+    results = case.run(backend, operands=operands, results=types)
+    case.check([x.reshape(case.results[0][1]) for x in results])
 
 
 @on_kernels
@@ -124,7 +137,8 @@ def giving(*shape, dtype="float32", count=2):
         (dict(formula=np.int32(VALID.formula.encoded)), "'formula' is missing or has a wrong type"),
         (dict(operands=VALID.operands[:2]), "an operand is missing: the tables"),
         (dict(op=SUM), "the workspace must be uint8"),
-        (given(rows=VALID.rows[0]), "the rows .* rank must be 3"),
+        (given(rows=VALID.rows[0, 0]), "the rows .* rank must be at least 2"),
+        (given(columns=VALID.columns[0]), "the columns .* rank must be 3"),
         (given(tables=VALID.tables[0]), "the tables .* rank must be 2"),
         (given(rows=np.uint64(VALID.rows)), "the rows must hold the formula's words"),
         (given(columns=np.uint16(VALID.columns)), "the columns must hold the formula's words"),
@@ -137,6 +151,10 @@ def giving(*shape, dtype="float32", count=2):
         (given(columns=VALID.columns[[0, 1, 0]]), "the columns .* axis 0 must have size"),
         (given(tables=VALID.tables[[0, 0, 0]]), "the tables .* axis 0 must have size"),
         (given(tables=VALID.tables[:0]), "the tables .* axis 0 must have size"),
+        (
+            dict(operands=[x[None] for x in VALID.operands]) | giving(2, 2, 3, 2, 2),
+            "the rows must have all the batch entries, or only one",
+        ),
         (giving(1, 3, 2, 2), "axis 0 must have size"),
         (giving(3, 3, 2, 2), "axis 0 must have size"),
         (given(rows=VALID.rows[:1]) | giving(3, 3, 2, 2), "axis 0 must have size"),

@@ -65,7 +65,9 @@ def _pairwise(x, key, **options):
     fixed = jnp.cos(jax.lax.iota(x.dtype, 30)).reshape(10, 3)
 
     def of_cloud(points):
-        pairs = jmo.pairwise(lambda a, b: -jnp.sum((a[:3] - b) ** 2), points, fixed, **options)
+        pairs = jmo.pairwise(
+            lambda a, b: -jnp.sum((a[0] * a[1] - b) ** 2), points, fixed, **options
+        )
         return jmo.logsumexp(pairs, 1)
 
     return jax.vmap(of_cloud)(x)

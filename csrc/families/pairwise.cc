@@ -115,7 +115,7 @@ PairwiseProblem::PairwiseProblem(const Call& call)
 bool PairwiseProblem::has_gpu_kernel() const {
   const bool is_narrow = info(call["values"].dtype).bytes == 4;
   return program.float_bits == 32 &&
-         (op != Op::kPairwiseTopK || (is_narrow && slots <= kMostSelectedOnGpu));
+         (op != Op::kPairwiseTopK || (is_narrow && results * slots <= kMostSelectedOnGpu));
 }
 
 std::vector<Factors> PairwiseProblem::terms() const {

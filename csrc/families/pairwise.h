@@ -11,7 +11,7 @@ namespace jmo {
 struct PairwiseProblem {
   static const Signature& kSignature;
   static constexpr uint64_t kMostSelected = 1024;
-  // A GPU's thread keeps the entries that it has selected in its registers.
+  // A GPU's thread keeps the entries that it has selected, for all the results, in its registers.
   static constexpr uint64_t kMostSelectedOnGpu = 128;
 
   // The groups of the formula's inputs. The shared inputs are the first words of the tables.

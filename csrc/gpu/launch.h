@@ -4,12 +4,25 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 namespace jmo::gpu {
+
+// Text whose copies share its memory. A plan may have thousands of launches of one long kernel.
+class SharedText {
+ public:
+  SharedText(std::string text = {}) : text_(std::make_shared<const std::string>(std::move(text))) {}
+  SharedText(const char* text) : SharedText(std::string(text)) {}
+
+  const std::string& operator*() const { return *text_; }
+
+ private:
+  std::shared_ptr<const std::string> text_;
+};
 
 // One specialisation of an entry point. Every entry point takes its constants as buffer 0, and then
 // the call's buffers in order, of which it may leave out the last. Its remaining arguments are the
@@ -20,14 +33,14 @@ struct Kernel {
   // Profilers show this name.
   std::string name;
   // The file includes this text as "specialization.h".
-  std::string specialization;
+  SharedText specialization;
   // A threadgroup has this many threads. Metal's text sees the number as KERNEL_THREADS.
   uint32_t threads;
   // A multiprocessor's registers should hold this many groups, or any number if it is 0.
   uint32_t groups_at_once;
 
   // Returns a cache key, which differs whenever the compiled code does.
-  std::string key() const { return file + name + specialization + std::to_string(threads); }
+  std::string key() const { return file + name + *specialization + std::to_string(threads); }
 };
 
 struct Launch {

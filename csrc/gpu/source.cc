@@ -39,7 +39,7 @@ class Flattener {
 
  private:
   std::string read(const std::string& path) const {
-    if (path == "specialization.h") return kernel_.specialization;
+    if (path == "specialization.h") return *kernel_.specialization;
     for (const auto& file : embedded::kFiles) {
       if (file.path == path) return file.text;
     }

@@ -73,13 +73,21 @@ struct Pairwise {
     typename Op::Walking states[C::rows][C::results];
   };
 
-  // The padding of each column repeats its last field.
+  // Each thread copies up to 16 bytes at a time, so it has several loads in flight. The padding of
+  // each column repeats its last field.
   static inline void stage(PairMemory m, ulong first_word, uint count, uint tid) {
-    threadgroup Word* tile = reinterpret_cast<threadgroup Word*>(m.shared);
-    for (uint i = tid; i < count * C::column_pitch; i += C::threads) {
-      const uint field = smaller(i % C::column_pitch, uint(C::column_fields - 1));
-      const uint word = i / C::column_pitch * C::column_fields + field;
-      tile[i] = load_pack<Words, 1>(m.columns, first_word + word).get(0);
+    constexpr int width = alignof(Column) / sizeof(Word), packs = C::column_pitch / width;
+    using Words16 = Pack<Words, width>;
+    threadgroup Words16* tile = reinterpret_cast<threadgroup Words16*>(m.shared);
+    for (uint i = tid; i < count * packs; i += C::threads) {
+      const ulong column = first_word + i / packs * C::column_fields;
+      Words16 pack;
+#pragma unroll
+      for (int k = 0; k < width; ++k) {
+        const uint field = smaller(i % packs * width + k, uint(C::column_fields - 1));
+        pack.words[k] = load_pack<Words, 1>(m.columns, column + field).get(0);
+      }
+      tile[i] = pack;
     }
   }
 

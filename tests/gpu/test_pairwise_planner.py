@@ -135,7 +135,7 @@ LONG_PLANS = {
         op=TOP_K, formula=chain(), rows=16, columns=2**31 - 1, k=128
     ),
     "the largest formula": dict(op=SUM, formula=LARGEST, rows=128, columns=5000, fields=256),
-    "the largest of all": dict(op=TOP_K, formula=LARGEST, rows=128, columns=200, fields=256, k=128),
+    "the largest of all": dict(op=STATISTICS, formula=LARGEST, rows=128, columns=200, fields=256),
 }
 
 

@@ -11,7 +11,7 @@ from tests.commands import ROOT
 
 CONFIG = tomllib.loads((ROOT / "pyproject.toml").read_text())
 OURS = {"jax_metal_ops", "_jax_metal_ops", "tests", "attentions", "llama"}
-OPTIONAL = {"matplotlib"}  # Only `bench --chart` imports it, after checking that it is installed.
+OPTIONAL = {"matplotlib"}  # In the package, only `bench --chart` imports it, if it is installed.
 
 
 def modules(requirements):
@@ -33,7 +33,11 @@ def imports(folder):
 
 @pytest.mark.parametrize(
     "folder, groups",
-    [("jax_metal_ops", []), ("tests", ["core-test", "references"]), ("examples", ["demo"])],
+    [
+        ("jax_metal_ops", []),
+        ("tests", ["core-test", "references"]),
+        ("examples", ["demo", "sinkhorn"]),
+    ],
 )
 def test_every_import_is_declared(folder, groups):
     requirements = [*CONFIG["project"]["dependencies"], *({"include-group": g} for g in groups)]

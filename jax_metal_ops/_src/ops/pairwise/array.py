@@ -145,6 +145,20 @@ def _is_half(dtype: np.dtype) -> bool:
     return dtypes.is_float(dtype) and dtype.itemsize == 2
 
 
+def _taking_its_numbers(formula: Formula) -> tuple[Formula, list[Array]]:
+    """Turns the floats in a formula into inputs, so that new ones compile nothing. It leaves those
+    whose values simplify the program, which are exponents and a few plain numbers."""
+    exponents = {node.operands[1] for node in formula.nodes if node.name == "pow"}
+    constants = {n.results[0]: n.params["value"] for n in formula.nodes if n.primitive is None}
+    numbers = {
+        i: x
+        for i, x in constants.items()
+        if x.shape == () and dtypes.is_float(x.dtype) and i not in exponents and x not in (0, 1, 2)
+    }
+    inputs = *formula.inputs, *numbers
+    return formula.giving(formula.outputs, inputs).taking(inputs), list(numbers.values())
+
+
 @arguments.allows_scalar_transfers
 def pairwise(
     f: Callable[[Any, Any], ArrayLike], x: object, y: object, implementation: Choice
@@ -162,6 +176,9 @@ def pairwise(
     precision = jax.config.values["jax_default_matmul_precision"] or "highest"
     with jax.default_matmul_precision(precision):
         formula, captured = Formula.of(flat, [Type.of(each, 1) for each in (*xs, *ys)])
+    if not arguments.is_traced(lax.iota(np.int32, 1)):  # The call is eager.
+        formula, numbers = _taking_its_numbers(formula)
+        captured += numbers
     dtype = formula.output_types[0].dtype
     operands = [*(each[:, None] for each in xs), *(each[None] for each in ys)]
     operands += (shared(sharding.split_only(jnp.asarray(each), ()), 2) for each in captured)
@@ -199,16 +216,16 @@ def _product(array: PairwiseArray, other: ArrayLike, is_on_left: bool) -> Array:
         v, pairs = v.T, pairs.transposed()
     dtype = np.dtype(jnp.result_type(array.dtype, v))
     wide = np.dtype(np.int32) if dtype == np.bool_ else dtypes.arithmetic(dtype)
+    # A softmax must be computed as its max was. So it keeps its precision, and it takes no more
+    # columns at once than a kernel can.
+    is_softmax = bool(scores_in(pairs.formula))
+    if is_softmax and dtypes.is_float(wide):
+        wide = pairs.entry.dtype
     pairs = combined(lambda entry: entry.astype(wide), pairs)
-    weights = sharding.split_only(v, [0]).astype(wide)[None]
+    parts = [sharding.split_only(v, [0]).astype(wide)[None]]
+    if is_softmax and v.ndim == 2 and isinstance(v.shape[1], int):
+        parts = jnp.split(parts[0], [*range(_MOST_WEIGHTS, v.shape[1], _MOST_WEIGHTS)], -1)
     origin = Origin(array.implementation, 0 if is_on_left else 1)
-    # A softmax must run where its max was found, so it takes no more columns than a kernel can.
-    is_cut = scores_in(pairs.formula) and v.ndim == 2 and isinstance(v.shape[1], int)
-    parts = (
-        jnp.split(weights, range(_MOST_WEIGHTS, v.shape[1], _MOST_WEIGHTS), -1)
-        if is_cut
-        else [weights]
-    )
     sums = [primitive.weighted_sum(pairs, part, origin)[:, 0] for part in parts]
     product = jnp.concatenate(sums, -1).astype(dtype)
     return product.T if is_on_left else product

@@ -112,9 +112,11 @@ class Kernels:
             return "float64"
         if not isinstance(self.op, TopK):
             return None
-        most = native.most_pairwise_top_k_on_gpu if on_gpu else native.most_pairwise_top_k
-        if not isinstance(self.op.k, int) or self.op.k > most:
+        k, most = self.op.k, native.most_pairwise_top_k
+        if not isinstance(k, int) or k > most:
             return f"a pairwise top_k with a k over {most}"
+        if on_gpu and k * self.types.entry.size > (most := native.most_pairwise_top_k_on_gpu):
+            return f"a pairwise top_k that selects over {most} entries for each row"
         is_long = self.passes[0].program.result.itemsize > 4
         return "a pairwise top_k of 64-bit integers" if on_gpu and is_long else None
 
@@ -168,7 +170,7 @@ class Kernels:
                     i: jnp.swapaxes(x, -1, -2).reshape(shapes[i]) for i, x in enumerate(arrays)
                 }
                 continue
-            sums = values[..., 0] * np.array(each.program.factors, values.dtype)
+            sums = values[..., 0] * np.array(each.program.factors, values.dtype, ndmin=rank)
             ends = np.cumsum([declared[i].entry.size for i in each.results])
             leading = shape_along(grid, frozenset(range(-rank, ROW)) | {each.side})
             for i, x in zip(each.results, jnp.split(sums, ends[:-1], -1), strict=True):

@@ -7,7 +7,7 @@
 namespace jmo::cpu::JMO_ISA {
 namespace {
 
-// Rounds each lane to the nearest value of S, which is float or a half-precision type.
+// Rounds each lane to the nearest value of S, which is a half-precision type.
 template <class S, class V>
 V rounded_to(V x) {
   using T = LaneOf<V>;
@@ -93,7 +93,6 @@ template <class T>
     case Step::kPow: return each(V{}, [](V x, V y) { return power(x, y); });
     case Step::kRoundToF16: return each(V{}, [](V x, V) { return rounded_to<F16>(x); });
     case Step::kRoundToBF16: return each(V{}, [](V x, V) { return rounded_to<BF16>(x); });
-    case Step::kRoundToF32: return each(V{}, [](V x, V) { return rounded_to<float>(x); });
     case Step::kSignBit: return each(I{}, [](I x, I) { return x < 0; });
     case Step::kIntAdd: return each(U{}, [](U x, U y) { return x + y; });
     case Step::kIntSubtract: return each(U{}, [](U x, U y) { return x - y; });

@@ -27,6 +27,7 @@ enum class Action : uint8_t {
   kAbs,
   kSquare,
   kSqrt,
+  kRoundToF32,
 
   // These take A and then x, or A and then s.
   kAdd,

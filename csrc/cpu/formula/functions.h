@@ -26,6 +26,11 @@ V choose(V condition, V yes, V no) {
 }
 
 template <class V>
+V rounded_to_f32(V x) {
+  return __builtin_convertvector(__builtin_convertvector(x, Vec<float, kLanes<LaneOf<V>>>), V);
+}
+
+template <class V>
 V rsqrt(V x) {
   if constexpr (Isa::kEstimatesRsqrt && sizeof(LaneOf<V>) == 4) {
     // One step of Newton's method. At 0 and inf it gives NaN, but there the estimate is exact.

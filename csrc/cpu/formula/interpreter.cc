@@ -126,6 +126,7 @@ template <class T>
       case Action::kAbs: alone([](V v) { return magnitude(v); }); break;
       case Action::kSquare: alone([](V v) { return v * v; }); break;
       case Action::kSqrt: alone([](V v) { return Isa::sqrt(v); }); break;
+      case Action::kRoundToF32: alone([](V v) { return rounded_to_f32(v); }); break;
 
       case Action::kAdd: with_strip(plus); break;
       case Action::kAddScalar: with_field(plus); break;

@@ -55,8 +55,10 @@ constexpr Binary kBinaries[] = {
     {Step::kBitXor, {A::kBitXor, A::kBitXor}},
 };
 
-constexpr std::pair<Step, Action> kUnaries[] = {
-    {Step::kNegate, A::kNegate}, {Step::kAbs, A::kAbs}, {Step::kSqrt, A::kSqrt}};
+constexpr std::pair<Step, Action> kUnaries[] = {{Step::kNegate, A::kNegate},
+                                                {Step::kAbs, A::kAbs},
+                                                {Step::kSqrt, A::kSqrt},
+                                                {Step::kRoundToF32, A::kRoundToF32}};
 
 class Drafter {
  public:
@@ -179,8 +181,8 @@ class Drafter {
   }
 
   void compute_binary(int64_t i, const Binary& binary, int64_t a, int64_t b) {
-    if (held_ != a && held_ != b)
-      hold(is_field(b) && !binary.with_field ? b : is_field(a) && binary.with_field ? b : a);
+    // A field is best left as the operand if the action can take one, and otherwise best held.
+    if (held_ != a && held_ != b) hold(is_field(binary.with_field ? a : b) ? b : a);
     const bool is_swapped = held_ != a;
     const int64_t other = is_swapped ? a : b;
     if (binary.with_field && is_field(other)) {
@@ -235,8 +237,7 @@ class Drafter {
 };
 
 uint64_t bits_of_constant(const Program& program, const Statement& constant) {
-  if (!constant.is_float()) return constant.arguments[0];
-  if (program.word_bytes() == 8) return constant.arguments[0];
+  if (!constant.is_float() || program.word_bytes() == 8) return constant.arguments[0];
   const auto narrow = static_cast<float>(constant.float_value());
   uint32_t bits;
   std::memcpy(&bits, &narrow, sizeof bits);
@@ -332,10 +333,47 @@ class Frame {
   std::vector<uint32_t> free_;
 };
 
+// Tells whether a step that takes f32 values can give a float that f32 does not hold.
+bool may_need_rounding(const Statement& statement) {
+  constexpr Step kExact[] = {Step::kNegate,     Step::kAbs,         Step::kRemainder,
+                             Step::kMaximum,    Step::kMinimum,     Step::kFloor,
+                             Step::kRoundEven,  Step::kRoundToF16,  Step::kRoundToBF16,
+                             Step::kRoundToF32, Step::kFloatSelect, Step::kFloatRead};
+  return statement.is_float() && statement.operand_count() &&
+         std::find(std::begin(kExact), std::end(kExact), statement.step) == std::end(kExact);
+}
+
+// Beside 64-bit ints, the lanes hold f32 values as doubles. The extra digits would change what
+// comparisons and casts give, so this adds a rounding after each step that could make any.
+void round_every_step(Program& program, std::vector<Fold>& folds) {
+  std::vector<int64_t> moved;
+  for (Statement statement : std::exchange(program.steps, {})) {
+    for (size_t k = 0; k < statement.operand_count(); ++k) {
+      statement.arguments[k] = moved[statement.arguments[k]];
+    }
+    program.steps.push_back(statement);
+    const int64_t place = program.steps.size() - 1;
+    if (may_need_rounding(statement)) program.steps.push_back({Step::kRoundToF32, {place}});
+    moved.push_back(program.steps.size() - 1);
+  }
+  for (int64_t& result : program.results) result = moved[result];
+  for (Fold& fold : folds) {
+    const auto [first, second] = fold.value;
+    fold.value = {moved[first], second == kNone ? kNone : moved[second]};
+  }
+  program.float_bits = program.int_bits;
+}
+
 }  // namespace
 
 Code schedule(const Program& program, const std::vector<Fold>& folds, int point_group,
               size_t strip_bytes) {
+  if (program.float_bits < program.int_bits) {
+    Program wide = program;
+    std::vector<Fold> moved = folds;
+    round_every_step(wide, moved);
+    return schedule(wide, moved, point_group, strip_bytes);
+  }
   const Drafter drafter(program, folds, point_group);
   return Frame(program, drafter.drafts, point_group, strip_bytes).code;
 }

@@ -111,6 +111,14 @@ def rebind(primitive: Primitive, arrays: Sequence[Array], params: Mapping[str, A
     return primitive.bind(*functions, *arrays, **params)
 
 
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """Counts the operands of a scan that are the same in every turn, and those that are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    fixed, carried, _ = params["ft_in"].unpack()
+    return len(fixed), len(carried)
+
+
 def without_mesh() -> contextlib.AbstractContextManager[object]:
     """Traces as if JAX had no current mesh, unless a shard_map has set one."""
     if not PARTITIONS or jax.sharding.get_abstract_mesh().manual_axes:

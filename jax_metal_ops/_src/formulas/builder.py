@@ -29,10 +29,11 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "bit_or": operator.or_,
     "bit_xor": operator.xor,
     "to_float": float,
+    "round_to_f32": np.float32,
 }
-# The result of these is never below zero. That of the next ones is not if no operand's is.
-_NEVER_NEGATIVE = {"abs", "sqrt", "exp"}
-_KEEP_SIGNS = {"add", "multiply", "fma", "maximum"}
+# The result of these is never negative, not even -0. That of the next ones is not if no operand is.
+_NEVER_NEGATIVE = {"abs", "exp"}
+_KEEP_SIGNS = {"add", "multiply", "fma", "maximum", "sqrt"}
 
 
 class Unsupported(Exception):
@@ -190,7 +191,8 @@ def _inverse_of_root(x: Scalar, dividend: Scalar) -> Scalar | None:
     if x.statement.name == "abs":
         inverse = _inverse_of_root(Scalar(builder, *x.statement.operands), builder.real(1))
         return inverse and abs(inverse)
-    factors, roots = [x.index], []
+    factors = [x.index]
+    roots: list[tuple[int, bool]] = []
     while factors and len(factors) + len(roots) <= _MOST_ROOTS:
         name, operands, _ = builder.statements[index := factors.pop()]
         if name == "multiply":
@@ -230,7 +232,7 @@ class Builder:
             value = np.dtype(f"f{self.float_bits // 8}").type(x)
         made = self.add(Statement("float_constant", (), int(np.float64(value).view(np.int64))))
         self.constants[made.index] = value
-        if value >= 0:
+        if not np.signbit(value):
             self.never_negative.add(made.index)
         return made
 

@@ -7,22 +7,30 @@ from collections.abc import Sequence
 import _jax_metal_ops as native
 import numpy as np
 
-from jax_metal_ops._src import arguments, dtypes
+from jax_metal_ops._src import arguments, compat, dtypes
 
-from . import elementwise, indexing, program, small_arrays
-from .builder import Builder, Unsupported, too_large
-from .graph import Formula, Node, Type, bodies
+from . import elementwise, float_bits, indexing, program, small_arrays
+from .builder import Builder, Scalar, Unsupported, too_large
+from .float_bits import Bits
+from .graph import Formula, Node, Type, bodies, expansion
 from .indexing import Table
 from .program import SHARED, Program
 from .small_arrays import Context, array_of, each
 
-Values = np.ndarray | Table
+Values = np.ndarray | Table | Bits
 _RULES = small_arrays.RULES | indexing.RULES
 # These only add a rule of differentiation to their body.
 _CALLS = {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"}
+_MOST_TURNS = 256
+
+
+def _missing(name: str) -> Unsupported:
+    return Unsupported(f"the operation {name} in a formula")
 
 
 def _expanded(builder: Builder, x: Values) -> np.ndarray:
+    if isinstance(x, Bits):
+        raise _missing(float_bits.BITCAST)
     if not isinstance(x, Table):
         return np.asarray(x, object)
     if (size := math.prod(x.shape)) > native.max_formula_steps:
@@ -32,34 +40,78 @@ def _expanded(builder: Builder, x: Values) -> np.ndarray:
 
 def _translate(builder: Builder, formula: Formula, inputs: Sequence[Values]) -> list[Values]:
     def apply(node: Node, operands: Sequence[Values]) -> Sequence[Values]:
-        name, types = node.name, [formula.types[i] for i in node.operands]
-        result = formula.types[node.results[0]]
-        if name in _CALLS:
+        if node.name in _CALLS:
             return _translate(builder, bodies(node)[0], operands)
-        if name == "cond":
+        if body := expansion(node, formula.types):
+            return _translate(builder, body, operands)
+        if node.name == "optimization_barrier":
+            return operands
+        if node.name == "cond":
             return _select_branch(builder, node, operands)
-        rule = types and elementwise.rule_for(builder, name, types[0].dtype, node.params)
-        if not rule and name not in _RULES:
-            raise Unsupported(f"the operation {name} in a formula")
-        if result.size > native.max_formula_steps:
-            raise too_large()
-        if rule:
-            return [each(rule, *(_expanded(builder, x) for x in operands))]
-        tables = int(name in indexing.READS)
-        arrays = [*operands[:tables], *(_expanded(builder, x) for x in operands[tables:])]
-        results = _RULES[name](Context(builder, node.params, types, result), *arrays)
-        return results if isinstance(results, list) else [results]
+        if node.name == "scan":
+            return _unroll(builder, node, operands)
+        types = [formula.types[i] for i in node.operands]
+        context = Context(builder, node.params, types, formula.types[node.results[0]])
+        results = _primitive(context, node.name, operands)
+        if builder.float_bits == 64 and context.result.dtype == np.float32:
+            return [each(_as_f32, _expanded(builder, x)) for x in results]
+        return results
 
     return formula.evaluate(inputs, apply)
+
+
+def _as_f32(x: Scalar) -> Scalar:
+    """An f32 value in a program of f64 must lose its extra digits, and overflow where f32 does."""
+    is_rounded = x.statement.name in ("float_input", "float_read", "round_to_f32")
+    return x if is_rounded and abs(x.factor) == 1 else x.step("round_to_f32")
+
+
+def _primitive(c: Context, name: str, operands: Sequence[Values]) -> Sequence[Values]:
+    expand = functools.partial(_expanded, c.builder)
+    if operands and float_bits.takes(c, name, first := operands[0]):
+        first = first if isinstance(first, Bits) else expand(first)
+        if (result := float_bits.apply(c, name, first, [*map(expand, operands[1:])])) is None:
+            raise _missing(float_bits.BITCAST)
+        return [result]
+    given = [x.dtype for x in c.operands]
+    rule = given and elementwise.rule_for(c.builder, name, given, c.params)
+    if not rule and name not in _RULES:
+        raise _missing(name)
+    if c.result.size > native.max_formula_steps:
+        raise too_large()
+    if rule:
+        return [each(rule, *map(expand, operands))]
+    tables = int(name in indexing.READS and isinstance(operands[0], Table))
+    results = _RULES[name](c, *operands[:tables], *map(expand, operands[tables:]))
+    return results if isinstance(results, list) else [results]
 
 
 def _select_branch(builder: Builder, node: Node, operands: Sequence[Values]) -> list[Values]:
     """Computes every branch, as `vmap` would."""
     branches = [_translate(builder, body, operands[1:]) for body in bodies(node)]
-    select = elementwise.rule_for(builder, "select_n", np.dtype(np.int32))
-    assert select is not None
     expand = functools.partial(_expanded, builder)
-    return [each(select, *map(expand, (operands[0], *xs))) for xs in zip(*branches, strict=True)]
+    return [
+        each(elementwise.selected, *map(expand, (operands[0], *xs)))
+        for xs in zip(*branches, strict=True)
+    ]
+
+
+def _unroll(builder: Builder, node: Node, operands: Sequence[Values]) -> list[Values]:
+    """Writes out a loop of known length, such as those of `fori_loop` and `polyval`."""
+    (body,), length = bodies(node), node.params["length"]
+    if not (isinstance(length, int) and 0 < length <= _MOST_TURNS):
+        raise Unsupported(f"a loop of {length} turns in a formula")
+    fixed, carried = compat.scan_counts(node.params)
+    carry = operands[fixed : fixed + carried]
+    sliced = [_expanded(builder, x) for x in operands[fixed + carried :]]
+    order = -1 if node.params["reverse"] else 1
+    turns = []
+    for i in range(length)[::order]:
+        given = [*operands[:fixed], *carry, *(x[i, ...] for x in sliced)]
+        results = _translate(builder, body, given)
+        carry = results[:carried]
+        turns.append([_expanded(builder, x) for x in results[carried:]])
+    return [*carry, *(np.stack(xs[::order]) for xs in zip(*turns, strict=True))]
 
 
 def _builder_for(formula: Formula) -> Builder:

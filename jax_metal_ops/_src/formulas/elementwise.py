@@ -5,7 +5,7 @@ zero-extended if it is unsigned. A boolean is an int that is 0 or -1.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -34,13 +34,25 @@ def _same(x: Scalar) -> Scalar:
     return x
 
 
+def _precedes(x: Scalar, y: Scalar) -> Scalar:
+    """Compares in the total order of `searchsorted`, where zeros and NaNs have signs."""
+    x_sign, y_sign = x.step("sign_bit"), y.step("sign_bit")
+    x_is_real, y_is_real = x.step("equal", x), y.step("equal", y)
+    by_nan = x_sign.choose(x_is_real.choose(0, y_is_real), y_is_real.choose(0, x_is_real))
+    return x_sign.step("int_equal", y_sign).choose((x < y).step("bit_or", by_nan), x_sign)
+
+
 _UNCHANGED = dict.fromkeys(("copy", "copy_p", "stop_gradient", "real"), _same)
 
 _FLOATS: dict[str, Rule] = {
     **_UNCHANGED,
     **{name: _step(name) for name in ("floor", "sqrt", "rsqrt", "exp", "log", "sin", "cos")},
-    **{name: getattr(functions, name) for name in ("expm1", "log1p", "tanh", "logistic")},
+    **{name: getattr(functions, name) for name in ("expm1", "log1p", "logistic", "erf", "erfc")},
+    **{name: getattr(functions, name) for name in ("sinh", "cosh", "tanh")},
+    **{name: getattr(functions, name) for name in ("asinh", "acosh", "atanh", "atan2")},
     **dict.fromkeys(("add", "add_any"), Scalar.__add__),
+    "fmuladd": lambda x, y, z: x * y + z,
+    "polynomial": lambda x, *coefficients: functions.polynomial(x, coefficients),
     "sub": Scalar.__sub__,
     "mul": Scalar.__mul__,
     "div": Scalar.__truediv__,
@@ -57,15 +69,18 @@ _FLOATS: dict[str, Rule] = {
     "exp2": lambda x: (x * math.log(2)).step("exp"),
     "tan": lambda x: x.step("sin") / x.step("cos"),
     "atan": lambda x: functions.atan2(x, x.builder.real(1)),
-    "atan2": functions.atan2,
-    "erf": functions.erf,
-    "pow": lambda x, y: functions.power(x, y if y.is_float else y.step("to_float")),
+    "asin": lambda x: functions.atan2(x, functions.other_leg(x)),
+    "acos": lambda x: functions.atan2(functions.other_leg(x), x),
+    "log2": lambda x: x.step("log") / math.log(2),
+    "cbrt": lambda x: functions.with_sign_of(abs(x).step("pow", 1 / 3), x),
     "eq": _step("equal"),
     "ne": lambda x, y: _not(x.step("equal", y)),
     "lt": Scalar.__lt__,
     "gt": Scalar.__gt__,
     "le": _step("less_equal"),
     "ge": lambda x, y: y.step("less_equal", x),
+    "lt_to": _precedes,
+    "le_to": lambda x, y: _not(_precedes(y, x)),
     below_max_p.name: lambda x, top: x.step("subtract", top).step("minimum", 0),
 }
 
@@ -122,6 +137,15 @@ class Integers:
         times = self.wrapping("int_multiply")
         return whole_power(x, n, times) if n else self.builder.integer(1)
 
+    def population_count(self, x: Scalar) -> Scalar:
+        """Adds neighbouring fields of 1, 2 and 4 bits. A product then adds up the bytes."""
+        x, bits = self.zero_extended(x), self.builder.int_bits
+        for width in (1, 2, 4):
+            mask = (2**bits - 1) // (2**width + 1)
+            high = x.step("unsigned_shift_right", width).step("bit_and", mask)
+            x = x.step("bit_and", mask).step("int_add", high)
+        return x.step("int_multiply", (2**bits - 1) // 255).step("unsigned_shift_right", bits - 8)
+
     def from_float(self, x: Scalar) -> Scalar:
         """XLA saturates, and turns NaN into 0."""
         whole = x.step("to_unsigned" if self.fills_word else "to_int")
@@ -146,14 +170,15 @@ class Integers:
             "abs": lambda x: x if self.is_unsigned else x.choose(self.negated(x), x),
             "square": lambda x: multiply(x, x),
             "sign": self.sign,
+            "population_count": self.population_count,
             "not": lambda x: self.wrapped(_not(x)),
             "max": self.larger,
             "min": self.smaller,
             "eq": _step("int_equal"),
             "ne": lambda x, y: _not(x.step("int_equal", y)),
-            "lt": self.less,
+            **dict.fromkeys(("lt", "lt_to"), self.less),
             "gt": lambda x, y: self.less(y, x),
-            "le": lambda x, y: _not(self.less(y, x)),
+            **dict.fromkeys(("le", "le_to"), lambda x, y: _not(self.less(y, x))),
             "ge": lambda x, y: _not(self.less(x, y)),
             "shift_left": self.wrapping("shift_left"),
             "shift_right_logical": lambda x, y: self.wrapping("unsigned_shift_right")(
@@ -204,7 +229,7 @@ def converted(x: Scalar, old: np.dtype, new: np.dtype) -> Scalar:
     return x if is_widest else x.step(_ROUNDINGS[new.name])
 
 
-def _selected(which: Scalar, *cases: Scalar) -> Scalar:
+def selected(which: Scalar, *cases: Scalar) -> Scalar:
     result = cases[0]
     for number, case in enumerate(cases[1:], 1):
         result = which.step("int_equal", number).choose(case, result)
@@ -212,18 +237,24 @@ def _selected(which: Scalar, *cases: Scalar) -> Scalar:
 
 
 def rule_for(
-    builder: Builder, name: str, dtype: np.dtype, params: Mapping[str, Any] | None = None
+    builder: Builder, name: str, given: Sequence[np.dtype], params: Mapping[str, Any] | None = None
 ) -> Rule | None:
-    """Gives the rule of a primitive whose first operand has this dtype, if it has one."""
-    params = params or {}
+    """Gives the rule of a primitive whose operands have these dtypes, if it has one."""
+    dtype, params = given[0], params or {}
     is_float = dtypes.is_float(dtype)
     rules = _FLOATS if is_float else Integers(builder, dtype).rules()
     if name == "convert_element_type":
         return lambda x: converted(x, dtype, np.dtype(params["new_dtype"]))
+    if name == "bitcast_convert_type":
+        new = np.dtype(params["new_dtype"])
+        is_plain = {dtype.kind, new.kind} <= {"i", "u"} and dtype.itemsize == new.itemsize
+        return Integers(builder, new).wrapped if is_plain else None
+    if name == "pow" and is_float:
+        return lambda x, y: functions.power(x, converted(y, given[1], dtype))
     if name == rounded_p.name and params["dtype"].name in _ROUNDINGS:
         return _step(_ROUNDINGS[params["dtype"].name])
     if name == "select_n":
-        return (lambda which, no, yes: which.choose(yes, no)) if dtype.kind == "b" else _selected
+        return (lambda which, no, yes: which.choose(yes, no)) if dtype.kind == "b" else selected
     if name == "clamp":
         return lambda low, x, high: rules["min"](rules["max"](x, low), high)
     if name == "integer_pow":

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from .builder import Scalar, whole_power
+from .builder import Number, Scalar, whole_power
 
 _MOST_MULTIPLIED = 16  # A constant power up to this one is computed by products.
 
@@ -19,7 +19,7 @@ def _is_wide(x: Scalar) -> bool:
     return x.builder.float_bits == 64
 
 
-def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
+def polynomial(x: Scalar, coefficients: Sequence[Number]) -> Scalar:
     """The coefficients start with the constant term."""
     total = x.builder.real(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
@@ -29,8 +29,13 @@ def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
 
 @functools.cache
 def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> Polynomial:
-    series = Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
-    return series.convert(domain=(low, high), kind=Polynomial, window=(-1, 1))
+    def interpolated(values: Callable[[np.ndarray], np.ndarray]) -> Polynomial:
+        series = Chebyshev.interpolate(values, degree, (low, high))
+        return series.convert(domain=(low, high), kind=Polynomial, window=(-1, 1))
+
+    exact = np.vectorize(function)
+    rough = interpolated(exact)  # Its own rounding leaves it tens of ulps off in f64.
+    return rough + interpolated(lambda x: exact(x) - rough(x))
 
 
 def _fitted(
@@ -39,7 +44,7 @@ def _fitted(
     """Approximates a smooth function between two bounds. The degrees are for f32 and f64."""
     fit = _fit(function, low, high, degrees[_is_wide(x)])
     offset, scale = map(float, fit.mapparms())
-    return _polynomial(x * scale + offset, [*map(float, fit.coef.real)])
+    return polynomial(x * scale + offset, [*map(float, fit.coef.real)])
 
 
 def with_sign_of(size: Scalar, x: Scalar) -> Scalar:
@@ -53,14 +58,14 @@ def round_half_away(x: Scalar) -> Scalar:
 
 def expm1(x: Scalar) -> Scalar:
     terms = [1 / math.factorial(n) for n in range(1, 16 if _is_wide(x) else 9)]
-    return (abs(x) < 0.5).choose(x * _polynomial(x, terms), x.step("exp") - 1)
+    return (abs(x) < 0.5).choose(x * polynomial(x, terms), x.step("exp") - 1)
 
 
 def log1p(x: Scalar) -> Scalar:
-    """The second term makes up for the rounding of 1 + x."""
+    """The second term makes up for the rounding of 1 + x. A sum would lose the sign of -0."""
     rounded = x.step("add", 1)
     lost = x.step("subtract", rounded - 1) / rounded
-    return rounded.step("log") + (abs(x) < 1).choose(lost, 0)
+    return x.step("equal", 0).choose(x, rounded.step("log") + (abs(x) < 1).choose(lost, 0))
 
 
 def tanh(x: Scalar) -> Scalar:
@@ -69,7 +74,45 @@ def tanh(x: Scalar) -> Scalar:
     for n in range(1, 14 if _is_wide(x) else 6):  # It follows from tanh' = 1 - tanh^2.
         series.append(-sum(a * b for a, b in zip(series, series[::-1], strict=True)) / (2 * n + 1))
     far = 1 - 2 / ((x * 2).step("exp") + 1)
-    return (abs(x) < 0.4).choose(x * _polynomial(x * x, series), far)
+    return (abs(x) < 0.4).choose(x * polynomial(x * x, series), far)
+
+
+def _half_exponentials(x: Scalar) -> tuple[Scalar, Scalar]:
+    """Gives half of exp(|x|), which is finite for longer than the whole is, and of exp(-|x|)."""
+    root = (abs(x) * 0.5).step("exp")
+    rising = (root * 0.5) * root
+    return rising, 0.25 / rising
+
+
+def sinh(x: Scalar) -> Scalar:
+    rising, falling = _half_exponentials(x)
+    terms = [1 / math.factorial(n) for n in range(1, 19 if _is_wide(x) else 11, 2)]
+    return (abs(x) < 1).choose(x * polynomial(x * x, terms), with_sign_of(rising - falling, x))
+
+
+def cosh(x: Scalar) -> Scalar:
+    rising, falling = _half_exponentials(x)
+    return rising + falling
+
+
+def _log1p_unless_huge(x: Scalar, ordinary: Scalar) -> Scalar:
+    """For a huge x, `ordinary` may have overflowed, and asinh and acosh are both log(2 x)."""
+    is_huge = x > 1e18
+    return log1p(is_huge.choose(x, ordinary)) + is_huge.choose(math.log(2), 0)
+
+
+def asinh(x: Scalar) -> Scalar:
+    excess = x * x / ((x * x + 1).step("sqrt") + 1)
+    return with_sign_of(_log1p_unless_huge(abs(x), abs(x) + excess), x)
+
+
+def acosh(x: Scalar) -> Scalar:
+    above = x.step("subtract", 1)
+    return _log1p_unless_huge(x, above.step("sqrt") * (above + 2).step("sqrt") + above)
+
+
+def atanh(x: Scalar) -> Scalar:
+    return with_sign_of(log1p(abs(x) * 2 / (1 - abs(x))) * 0.5, x)
 
 
 def logistic(x: Scalar) -> Scalar:
@@ -80,15 +123,30 @@ def _erf_over_x(square: float) -> float:
     return math.erf(math.sqrt(square)) / math.sqrt(square)
 
 
-def _scaled_erfc(inverse: float) -> float:
-    return math.erfc(1 / inverse) * math.exp(inverse**-2)
+def _scaled_erfc(t: float) -> float:
+    """Gives erfc(x) exp(x^2) / t, where t is 1 / (x + 2). That is smooth for all x from 0 up."""
+    x = 1 / t - 2
+    if x < 1:
+        return math.erfc(x) * math.exp(x * x) / t
+    fraction = x  # This continued fraction loses no digits to the exponential.
+    for n in range(400, 0, -1):
+        fraction = x + n / 2 / fraction
+    return 1 / (math.sqrt(math.pi) * fraction * t)
+
+
+def _erfc_of_size(x: Scalar) -> Scalar:
+    t = 1 / (abs(x) + 2)
+    return (-(x * x)).step("exp") * (t * _fitted(t, _scaled_erfc, 0, 0.5, (10, 24)))
 
 
 def erf(x: Scalar) -> Scalar:
-    size = abs(x).step("minimum", 6)  # From here on, even an f64 result is 1.
-    tail = (-(size * size)).step("exp") * _fitted(1 / size, _scaled_erfc, 1 / 6, 1, (7, 24))
     near = x * _fitted(x * x, _erf_over_x, 0, 1, (6, 11))
-    return (size < 1).choose(near, with_sign_of(1 - tail, x))
+    return (abs(x) < 1).choose(near, with_sign_of(1 - _erfc_of_size(x), x))
+
+
+def erfc(x: Scalar) -> Scalar:
+    tail = _erfc_of_size(x)
+    return (x < 0).choose(2 - tail, tail)
 
 
 def _atan_over_x(square: float) -> float:
@@ -99,9 +157,14 @@ def atan2(y: Scalar, x: Scalar) -> Scalar:
     small, large = abs(y).step("minimum", abs(x)), abs(y).step("maximum", abs(x))
     # The ratio of two zeros, or of two infinities, would be NaN.
     ratio = small.step("equal", large).choose((large > 0).choose(1, 0), small / large)
-    angle = ratio * _fitted(ratio * ratio, _atan_over_x, 0, 1, (9, 19))
+    angle = ratio * _fitted(ratio * ratio, _atan_over_x, 0, 1, (9, 20))
     angle = (abs(y) > abs(x)).choose(math.pi / 2 - angle, angle)
     return with_sign_of(x.step("sign_bit").choose(math.pi - angle, angle), y)
+
+
+def other_leg(x: Scalar) -> Scalar:
+    """Gives sqrt(1 - x^2). Neither factor is fused with a product in x, which could pass 1."""
+    return ((1 - abs(x)) * (abs(x) + 1)).step("sqrt")
 
 
 def integer_power(x: Scalar, n: int) -> Scalar:

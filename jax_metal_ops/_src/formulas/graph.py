@@ -21,7 +21,9 @@ from jax_metal_ops._src.typing import Shape
 # These are calls, which are replaced by their bodies.
 _INLINED = {"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
 # These only say where an array lies, or what it is called.
-_DROPPED = {"pvary", "pbroadcast", "reshard", "mesh_cast", "sharding_constraint", "name"}
+_DROPPED = {
+    *("pvary", "pbroadcast", "reshard", "mesh_cast", "sharding_constraint", "device_put", "name"),
+}
 _FEW_INDICES = 64
 
 
@@ -46,6 +48,7 @@ class Node(NamedTuple):
     params: Mapping[str, Any]
     operands: tuple[int, ...]
     results: tuple[int, ...]
+    meaning: Hashable = None  # This describes the parameters, if that has been done in advance.
 
     @property
     def name(self) -> str:
@@ -73,11 +76,14 @@ class Formula:
         cls, function: Callable[..., Sequence[Array]], types: Sequence[Type]
     ) -> tuple["Formula", list[Array]]:
         """Traces a function. The arrays that it closes over become its last inputs."""
-        # The new function keeps JAX from reusing a trace, which could hold an old closure.
-        traced = jax.make_jaxpr(lambda *arrays: function(*arrays))
-        with compat.without_mesh():
-            jaxpr = traced(*(jax.ShapeDtypeStruct(*each) for each in types))
-        return _Flattener().flatten(jaxpr)
+        formula, captured = _traced(function, types)
+        # To describe a rule of differentiation, we trace it. That cannot wait for a comparison,
+        # because older versions of JAX compare keys while they hold a lock that tracing needs.
+        nodes = tuple(
+            node._replace(meaning=_described_params(formula, node, ())) if _jaxprs(node) else node
+            for node in formula.nodes
+        )
+        return dataclasses.replace(formula, nodes=nodes), captured
 
     @classmethod
     def of_jaxpr(cls, jaxpr: Any) -> "Formula":
@@ -85,7 +91,8 @@ class Formula:
         flattener = _Flattener()
         inputs = tuple(flattener.value(var.aval) for var in jaxpr.jaxpr.invars)
         outputs = flattener.inline(jaxpr, inputs)
-        return cls(flattener.types, inputs, tuple(flattener.nodes), tuple(outputs))
+        whole = cls(flattener.types, inputs, tuple(flattener.nodes), tuple(outputs))
+        return whole.giving(outputs).taking(inputs)
 
     @property
     def input_types(self) -> list[Type]:
@@ -139,7 +146,7 @@ class Formula:
         """Lists the nodes, with those inside their bodies, and the types of their values."""
         for node in self.nodes:
             yield node, self.types
-            for body in bodies(node):
+            for body in filter(None, [*bodies(node), expansion(node, self.types)]):
                 yield from body.all_nodes()
 
     def description(self, open_rules: tuple[Hashable, ...] = ()) -> Hashable:
@@ -176,14 +183,37 @@ class Formula:
         return f"<formula: {' '.join(node.name for node in self.nodes)}>"
 
 
+def _traced(
+    function: Callable[..., Sequence[Array]], types: Sequence[Type]
+) -> tuple[Formula, list[Array]]:
+    # The new function keeps JAX from reusing a trace, which could hold an old closure.
+    traced = jax.make_jaxpr(lambda *arrays: function(*arrays))
+    with compat.without_mesh():
+        jaxpr = traced(*(jax.ShapeDtypeStruct(*each) for each in types))
+    return _Flattener().flatten(jaxpr)
+
+
 def _is_jaxpr(value: object) -> bool:
     return hasattr(value, "jaxpr") and hasattr(value, "consts")
 
 
+def _jaxprs(node: Node) -> list[Any]:
+    values = (x for v in node.params.values() for x in (v if type(v) is tuple else [v]))
+    return list(filter(_is_jaxpr, values))
+
+
+def expansion(node: Node, types: Mapping[int, Type]) -> Formula | None:
+    """Newer versions of JAX keep some functions, such as `searchsorted`, as one primitive."""
+    if node.primitive is None or node.name != "call_hi_primitive":
+        return None
+    expand = functools.partial(node.primitive.to_lojax, **node.params)
+    formula, captured = _traced(expand, [types[i] for i in node.operands])
+    return None if captured else formula.giving(formula.outputs).taking(formula.inputs)
+
+
 def bodies(node: Node) -> list[Formula]:
     """Gives the functions among a node's parameters, such as the branches of a `cond`."""
-    values = (x for v in node.params.values() for x in (v if type(v) is tuple else [v]))
-    return [Formula.of_jaxpr(value) for value in values if _is_jaxpr(value)]
+    return list(map(Formula.of_jaxpr, _jaxprs(node)))
 
 
 class _Same(NamedTuple):
@@ -218,6 +248,8 @@ def _described_params(formula: Formula, node: Node, open_rules: tuple[Hashable, 
 
     A rule usually calls its own function. `open_rules` has those that are being described already.
     """
+    if node.meaning is not None:
+        return node.meaning
     if node.name != "custom_jvp_call":
         return tuple((name, _described(value, open_rules)) for name, value in node.params.items())
     body = _described(node.params["call_jaxpr"], open_rules)
@@ -231,10 +263,11 @@ def _described_params(formula: Formula, node: Node, open_rules: tuple[Hashable, 
             given = dict(zip(moved, values, strict=True))
             return node.bind(*(given.get(i, x) for i, x in enumerate(arrays[: len(types)])))
 
-        return jax.tree.leaves(jax.jvp(of_moved, [arrays[i] for i in moved], arrays[len(types) :]))
+        primals = tuple(arrays[i] for i in moved)
+        return jax.tree.leaves(jax.jvp(of_moved, primals, arrays[len(types) :]))
 
     try:
-        rule, captured = Formula.of(tangents, [*types, *(types[i] for i in moved)])
+        rule, captured = _traced(tangents, [*types, *(types[i] for i in moved)])
     except Exception:  # A rule may refuse to run, which matters only if a derivative is taken.
         return _Same(id(node), lambda: node)
     if captured or len(open_rules) > 2:
@@ -251,6 +284,7 @@ class _Flattener:
     def __init__(self) -> None:
         self.types: dict[int, Type] = {}
         self.nodes: list[Node] = []
+        self.numbers: dict[int, np.ndarray] = {}  # These are the constants that are real scalars.
 
     def flatten(self, closed: Any) -> tuple[Formula, list[Array]]:
         inputs = [self.value(var.aval) for var in closed.jaxpr.invars]
@@ -273,8 +307,19 @@ class _Flattener:
     def constant(self, x: Any, aval: Any) -> int:
         is_opaque = arguments.is_traced(x) or jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
         value = x if is_opaque else np.asarray(x, aval.dtype)
-        self.nodes.append(Node(None, {"value": value}, (), (self.value(aval),)))
-        return self.nodes[-1].results[0]
+        self.nodes.append(Node(None, {"value": value}, (), (number := self.value(aval),)))
+        if not is_opaque and value.ndim == 0 and value.dtype.kind in "if":
+            self.numbers[number] = value
+        return number
+
+    def converted(self, operand: int, aval: Any) -> int | None:
+        """Converts a number at once, if NumPy does that as XLA would. With x64 on, a Python number
+        starts with 64 bits, which would otherwise make the whole program that wide."""
+        value = self.numbers.get(operand)
+        if value is None or aval.dtype.kind not in ("f", value.dtype.kind):
+            return None
+        with np.errstate(over="ignore"):
+            return self.constant(value.astype(aval.dtype), aval)
 
     def inline(
         self, closed: Any, inputs: Sequence[int], capture: Callable[[Any, Any], int] | None = None
@@ -298,6 +343,10 @@ class _Flattener:
                 results = self.inline(body, operands, capture)
             elif name in _DROPPED:
                 results = operands
+            elif name == "convert_element_type" and (
+                number := self.converted(operands[0], eqn.outvars[0].aval)
+            ):
+                results = [number]
             elif any("Axis" not in type(effect).__name__ for effect in eqn.effects):
                 raise TypeError(f"a formula cannot have side effects, but this one calls {name}")
             else:

@@ -141,6 +141,10 @@ READS: dict[str, Callable[..., Any]] = {"dynamic_slice": _dynamic_slice, "gather
 RULES: dict[str, Callable[..., Any]] = {
     **READS,
     "dynamic_update_slice": _dynamic_update_slice,
-    **dict.fromkeys(("scatter-add", "scatter_add"), functools.partial(_scatter, "add")),
+    **{
+        f"scatter{dash}{name}": functools.partial(_scatter, name)
+        for name in ("add", "sub", "mul", "min", "max")
+        for dash in "-_"  # The spelling depends on the version of JAX.
+    },
     "scatter": functools.partial(_scatter, None),
 }

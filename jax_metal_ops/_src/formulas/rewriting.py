@@ -13,7 +13,7 @@ from .graph import Formula, Node, Type, bodies
 
 _HALVES = np.dtype(np.float16), np.dtype(jnp.bfloat16)
 # The meaning of these depends on the exact dtype.
-_TYPED = {"bitcast_convert_type", "nextafter"}
+_TYPED = {"bitcast_convert_type", "nextafter", "call_hi_primitive"}
 
 
 def _is_half(value: object) -> bool:

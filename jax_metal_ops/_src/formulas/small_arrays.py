@@ -27,7 +27,7 @@ class Context(NamedTuple):
     def rule(self, name: str, dtype: np.dtype | None = None) -> elementwise.Rule:
         """Gives an elementwise rule, by default for the result's dtype."""
         dtype = self.result.dtype if dtype is None else dtype
-        if (rule := elementwise.rule_for(self.builder, name, dtype)) is None:
+        if (rule := elementwise.rule_for(self.builder, name, [dtype])) is None:
             raise Unsupported(f"{name} of {dtype}")
         return rule
 
@@ -46,13 +46,32 @@ def constants(builder: Builder, values: np.ndarray) -> np.ndarray:
     return each(lambda x: elementwise.constant(builder, x, values.dtype), values)
 
 
-def _folded(c: Context, name: str, x: np.ndarray, axes: Sequence[int]) -> np.ndarray:
+def _lines(x: np.ndarray, axes: Sequence[int]) -> np.ndarray:
     length = math.prod(x.shape[axis] for axis in axes)
     if length == 0:
         raise Unsupported("an empty array inside a formula")
-    lines = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(-1, length)
+    return np.moveaxis(x, axes, range(-len(axes), 0)).reshape(-1, length)
+
+
+def _folded(c: Context, name: str, x: np.ndarray, axes: Sequence[int]) -> np.ndarray:
     rule = c.rule(name)
-    return array_of([functools.reduce(rule, line) for line in lines], c.result.shape)
+    return array_of([functools.reduce(rule, line) for line in _lines(x, axes)], c.result.shape)
+
+
+def _position(comparison: str, c: Context, x: np.ndarray) -> np.ndarray:
+    """The first of the best entries wins, and NaN is better than any number."""
+    is_no_better, equals = (c.rule(name, c.operands[0].dtype) for name in (comparison, "eq"))
+
+    def of_line(line: np.ndarray) -> Scalar:
+        best, position = line[0], c.builder.integer(0)
+        for place, entry in enumerate(line[1:], 1):
+            stays = is_no_better(entry, best)
+            if entry.is_float:
+                stays = equals(best, best).choose(stays, -1)
+            best, position = stays.choose(best, entry), stays.choose(position, place)
+        return position
+
+    return array_of([of_line(line) for line in _lines(x, c.params["axes"])], c.result.shape)
 
 
 def _reduction(name: str) -> Callable[..., np.ndarray]:
@@ -107,6 +126,10 @@ def _iota(c: Context) -> np.ndarray:
     )
 
 
+def _zeros(c: Context) -> np.ndarray:
+    return constants(c.builder, np.zeros(*c.result))
+
+
 def _reshape(c: Context, x: np.ndarray) -> np.ndarray:
     return x.transpose(c.params["dimensions"] or range(x.ndim)).reshape(c.result.shape)
 
@@ -116,11 +139,14 @@ RULES: dict[str, Callable[..., Any]] = {
     **{f"cum{name}": _cumulative(name) for name in ("max", "min")},
     "reduce_sum": _reduction("add"),
     "reduce_prod": _reduction("mul"),
+    "argmax": functools.partial(_position, "le"),
+    "argmin": functools.partial(_position, "ge"),
     "cumsum": _cumulative("add"),
     "cumprod": _cumulative("mul"),
     "dot_general": _dot_general,
     "constant": lambda c: constants(c.builder, c.params["value"]),
     "iota": _iota,
+    **dict.fromkeys(("empty", "empty2"), _zeros),
     "broadcast_in_dim": _broadcast_in_dim,
     "reshape": _reshape,
     "squeeze": lambda c, x: x.reshape(c.result.shape),

@@ -25,9 +25,18 @@ V choose(V condition, V yes, V no) {
   return select(bit_cast<Ints<LaneOf<V>>>(condition) < 0, yes, no);
 }
 
+// GCC would take __builtin_convertvector through the stack here, but it makes one instruction of
+// this.
+template <class V, class Narrow, size_t... kLane>
+V widened_lanes(Narrow x, std::index_sequence<kLane...>) {
+  return V{x[kLane]...};
+}
+
 template <class V>
 V rounded_to_f32(V x) {
-  return __builtin_convertvector(__builtin_convertvector(x, Vec<float, kLanes<LaneOf<V>>>), V);
+  constexpr size_t kCount = kLanes<LaneOf<V>>;
+  return widened_lanes<V>(__builtin_convertvector(x, Vec<float, kCount>),
+                          std::make_index_sequence<kCount>());
 }
 
 template <class V>

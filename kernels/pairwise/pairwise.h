@@ -37,7 +37,8 @@ struct Band {
   }
 
   inline ulong output(constant PairwiseParams& p, uint line) const {
-    return (entry * p.rows + first_row) * C::results + line;
+    const ulong row = entry * p.rows + first_row + line / C::results;
+    return row * C::all_results + C::first_result + line % C::results;
   }
 
   inline ulong saved(constant PairwiseParams& p, uint part, uint line) const {

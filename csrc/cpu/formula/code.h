@@ -70,6 +70,7 @@ enum class Action : uint8_t {
   kAddScaledToState,   // state += A s
   kAddIntToState,      // state += A
   kAddExponential,     // The strip after the state gains exp(A - state).
+  kNegateAndWatch,     // This is kNegate and then kWatch, with which every min ends.
   kWatch,              // This calls `notify`, unless A <= state in every lane.
   kWatchInt,           // This calls `notify`, unless A < state in every lane.
 };

@@ -174,6 +174,9 @@ template <class T>
           sum[i] = bit_cast<V>(bit_cast<U>(sum[i]) + bit_cast<U>(a[i]));
         });
         break;
+      case Action::kNegateAndWatch:
+        alone([](V v) { return -v; });
+        [[fallthrough]];
       case Action::kWatch:
         if (in_every_lane([](V v, V limit) { return v <= limit; })) break;
         return leave();

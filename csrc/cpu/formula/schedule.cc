@@ -310,6 +310,14 @@ class Frame {
       placed.operands[k] =
           is_field ? program_.steps[step].field() * program_.word_bytes() : read(step, at);
     }
+    if (placed.action == A::kWatch && !placed.load && !code.instructions.empty()) {
+      if (const Instruction& last = code.instructions.back();
+          last.action == A::kNegate && !last.store) {
+        placed.action = A::kNegateAndWatch;
+        placed.load = last.load;
+        code.instructions.pop_back();
+      }
+    }
     code.instructions.push_back(placed);
     if (draft.leaves == kNone || last_read_[draft.leaves] <= at) return;
     // A call ends outside the inner loop, which is the one that stores.

@@ -20,26 +20,39 @@ constexpr uint64_t kLaneParts = 8;
 constexpr uint64_t kMostWorkspace = 64 << 20;
 // The watchdog's budget leads to at most this many parts, so that their merge is short too.
 constexpr uint64_t kMostParts = 1024;
+// A pass with no more results than this is never cut into several.
+constexpr uint64_t kFewestResults = 16;
 
+// Estimates the registers that a thread needs for one row, with the states of this many results.
+uint64_t row_registers(const PairwiseProblem& p, uint64_t results) {
+  const uint64_t state = p.op == Op::kPairwiseTopK         ? 2 * p.slots + 1
+                         : p.op == Op::kPairwiseStatistics ? 5
+                                                           : 3;
+  return p.rows.fields * p.program.word_bytes() / 4 + results * state;
+}
+
+// Plans one pass over the pairs, which gives some consecutive results of the formula.
 class Builder {
  public:
-  Builder(const PairwiseProblem& problem, const Tuning& tuning)
-      : problem_(problem), tuning_(tuning) {
+  Builder(const PairwiseProblem& problem, const Tuning& tuning, uint64_t first_result,
+          std::vector<Factors> terms)
+      : problem_(problem), tuning_(tuning), first_result_(first_result), terms_(std::move(terms)) {
     shape_threads();
     shape_tiles();
     cut_parts();
   }
 
-  Plan build() {
-    Plan plan;
+  void add_to(Plan& plan) {
     plan.strategy = is_split() ? "split_pairwise" : "pairwise";
-    plan.is_long = double(bands()) * params_.parts * legs_ * group_cost() > tuning_.launch_products;
+    const double passes = ceil_div(problem_.results, terms_.size());
+    plan.is_long |=
+        passes * bands() * params_.parts * legs_ * group_cost() > tuning_.launch_products;
     const uint64_t most_groups = std::clamp<uint64_t>(tuning_.launch_products / group_cost(), 1,
                                                       tuning_.max_grid_threads / threads_);
     uint64_t batch = std::min(bands(), std::max<uint64_t>(most_groups / params_.parts, 1));
     if (is_split()) {
       batch = std::min(batch, std::max<uint64_t>(room() / (params_.parts * band_bytes()), 1));
-      plan.workspace_bytes = batch * params_.parts * band_bytes();
+      plan.workspace_bytes = std::max(plan.workspace_bytes, batch * params_.parts * band_bytes());
     }
     batch = ceil_div(bands(), ceil_div(bands(), batch));
 
@@ -54,11 +67,10 @@ class Builder {
                tile_ * column_bytes());
       }
       if (!is_split()) continue;
-      const uint64_t lines = params_.bands * band_rows() * problem_.results;
+      const uint64_t lines = params_.bands * band_rows() * terms_.size();
       launch(plan, merge, ceil_div(lines * merge_lanes, threads_),
              tuning_.max_grid_threads / threads_, 16);
     }
-    return plan;
   }
 
  private:
@@ -68,7 +80,7 @@ class Builder {
   uint64_t band_rows() const { return threads_ / lanes_ * rows_; }
   uint64_t bands() const { return problem_.entries * ceil_div(problem_.row_count, band_rows()); }
   uint64_t state_bytes() const { return selects() ? 8 * problem_.slots : 2 * word_bytes(); }
-  uint64_t band_bytes() const { return band_rows() * problem_.results * state_bytes(); }
+  uint64_t band_bytes() const { return band_rows() * terms_.size() * state_bytes(); }
   uint64_t room() const { return std::min(tuning_.workspace_bytes, kMostWorkspace); }
 
   // Columns are padded, so that a thread reads them in as few accesses as it can.
@@ -79,7 +91,7 @@ class Builder {
 
   // The watchdog must allow for the worst order of columns, in which many of them are selected.
   uint64_t tile_cost() const {
-    const uint64_t inserts = selects() ? problem_.results * problem_.slots : 0;
+    const uint64_t inserts = selects() ? terms_.size() * problem_.slots : 0;
     return band_rows() * tile_ * (problem_.pair_cost() + inserts) + tile_ * column_bytes();
   }
 
@@ -90,8 +102,7 @@ class Builder {
   // and at last threads share a row.
   void shape_threads() {
     const PairwiseProblem& p = problem_;
-    const uint64_t state = selects() ? 2 * p.slots + 1 : p.op == Op::kPairwiseStatistics ? 5 : 3;
-    const uint64_t registers = p.rows.fields * word_bytes() / 4 + p.results * state;
+    const uint64_t registers = row_registers(p, terms_.size());
     // A thread that inserts an entry holds up its SIMD group, so top-k prefers more threads.
     const uint64_t most = selects() && p.columns.fields <= 16 ? 1 : tuning_.pair_rows;
     threads_ = std::min(tuning_.pair_threads, tuning_.max_threads);
@@ -115,7 +126,7 @@ class Builder {
   }
 
   void shape_tiles() {
-    const uint64_t inserts = selects() ? 6 * problem_.results * problem_.slots : 0;
+    const uint64_t inserts = selects() ? 6 * terms_.size() * problem_.slots : 0;
     const uint64_t column_cost = rows_ * (problem_.pair_cost() + inserts);
     const uint64_t bytes = std::min(tuning_.pair_tile_bytes, tuning_.shared_bytes);
     tile_ = lanes_;
@@ -164,7 +175,9 @@ class Builder {
     config.number("threads", threads_);
     config.number("lanes", lanes);
     config.number("band_rows", band_rows());
-    config.number("results", problem_.results);
+    config.number("results", terms_.size());
+    config.number("first_result", first_result_);
+    config.number("all_results", problem_.results);
     config.number("slots", problem_.slots);
     return config;
   }
@@ -187,7 +200,7 @@ class Builder {
     config.flag("split", is_split());
     config.flag("has_legs", legs_ > 1);
     config.label += "_r" + std::to_string(rows_) + "_l" + std::to_string(lanes_);
-    config.definitions = formula_text("Formula", problem_.program, problem_.terms());
+    config.definitions = formula_text("Formula", problem_.program, terms_);
     return {kFile, std::string(info(problem_.op).name) + config.label,
             config.specialization("Pairwise<Config, Formula, " + operator_type() + ">"),
             static_cast<uint32_t>(threads_), 0};
@@ -213,6 +226,8 @@ class Builder {
 
   const PairwiseProblem& problem_;
   const Tuning& tuning_;
+  const uint64_t first_result_;
+  const std::vector<Factors> terms_;
   uint64_t threads_ = 0;
   uint64_t rows_ = 1;   // Each thread takes this many rows.
   uint64_t lanes_ = 1;  // This many threads share those rows.
@@ -225,7 +240,18 @@ class Builder {
 }  // namespace
 
 Plan plan(const PairwiseProblem& problem, const Tuning& tuning) {
-  return Builder(problem, tuning).build();
+  // States that spill out of the registers cost far more than computing the formula again.
+  uint64_t most = problem.results;
+  while (most > kFewestResults && 2 * row_registers(problem, most) > 3 * tuning.pair_registers) {
+    most = ceil_div(most, 2);
+  }
+  const std::vector<Factors> terms = problem.terms();
+  Plan plan;
+  for (uint64_t first = 0; first < terms.size(); first += most) {
+    const uint64_t end = std::min<uint64_t>(first + most, terms.size());
+    Builder(problem, tuning, first, {terms.begin() + first, terms.begin() + end}).add_to(plan);
+  }
+  return plan;
 }
 
 }  // namespace jmo::gpu

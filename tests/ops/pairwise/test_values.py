@@ -172,8 +172,9 @@ def test_a_mask_may_be_pairwise_or_causal(backend):
     )
 
 
-@pytest.mark.parametrize("shape", [(), (3,), (40,)], ids=str)
+@pytest.mark.parametrize("shape", [(), (3,), (91,)], ids=str)
 def test_products_from_both_sides(backend, shape):
+    """The widest takes several passes on a GPU."""
     x, y = points(12, 17)
     u, v = (
         np.float32(np.cos(np.indices((*shape, 12)).sum(0))),

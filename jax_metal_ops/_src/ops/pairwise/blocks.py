@@ -12,8 +12,8 @@ from jax_metal_ops._src import compat
 from jax_metal_ops._src.formulas import Formula
 from jax_metal_ops._src.typing import Choice, Shape, Size
 
-from .grid import BOTH, COLUMN, ROW, Pairs
-from .ops import LineOp, PairwiseOp, Sum
+from .grid import COLUMN, ROW, Pairs
+from .ops import LineOp, PairwiseOp
 
 # A block's values have about this many elements. On a CPU they should stay in the cache, whereas an
 # accelerator needs large blocks to repay its launches.
@@ -21,14 +21,6 @@ _ELEMENTS_ON_CPU, _ELEMENTS_ELSEWHERE = 2**20, 2**25
 # A block has at least this many rows if it can, since a matrix product needs them to be fast.
 _LEAST_ROWS = 256
 _FEW_FEATURES = 8
-
-
-def _elements_for_each_pair(op: PairwiseOp, pairs: Pairs) -> int:
-    """Finds the largest value that the formula computes for each pair."""
-    slots = [slot.varies for slot in op.slots] if isinstance(op, Sum) else []
-    varies = pairs.formula.variation([*pairs.varies, *slots])
-    sizes = (pairs.formula.types[i].size for i, axes in varies.items() if axes >= BOTH)
-    return max((size for size in (pairs.entry.size, *sizes) if isinstance(size, int)), default=1)
 
 
 def _unrolled(formula: Formula) -> Formula:
@@ -122,7 +114,7 @@ def in_blocks(
     would then have to gather."""
     elements = _ELEMENTS_ON_CPU if tuple(platforms) == ("cpu",) else _ELEMENTS_ELSEWHERE
     whole = pairs.grid[:ROW] if is_split else ()
-    count = elements // max(_elements_for_each_pair(op, pairs) * math.prod(whole), 1)
+    count = elements // max(op.largest_for_each_pair(pairs, pairs.formula) * math.prod(whole), 1)
     shape = *whole, *_block_shape(pairs.grid[len(whole) :], count)
 
     formula = _unrolled(pairs.formula)

@@ -6,16 +6,16 @@ from jax_metal_ops._src import dispatch, formulas
 from jax_metal_ops._src.dispatch import Crossovers, fused_or_not, up_to
 
 from .grid import BOTH, Pairs, scores_in, shape_along
-from .ops import PairwiseOp, Sum, TopK
+from .ops import PairwiseOp, TopK
 
 # A size is a number of pairs. A line's length is the most features in one dot product of the
-# formula, which XLA turns into a matrix product.
+# formula, which XLA turns into a matrix product. The width is that of the formula's widest vector.
 PAIRWISE = Crossovers(
     "pairwise",
     cpu=[fused_or_not("any", 2**6, lengths=up_to(12), selected=up_to(64))],
     cuda=[
-        fused_or_not("any", 2**24, lengths=up_to(64), selected=up_to(1)),
-        fused_or_not("top_k", 2**18, lengths=up_to(64), selected=range(2, 33)),
+        fused_or_not("any", 2**24, lengths=up_to(64), widths=up_to(128), selected=up_to(1)),
+        fused_or_not("top_k", 2**18, lengths=up_to(64), widths=up_to(128), selected=range(2, 33)),
     ],
     metal=dict.fromkeys(
         ("pairwise_sum", "pairwise_statistics", "pairwise_max", "pairwise_top_k"), 2**27
@@ -35,8 +35,7 @@ def work(op: PairwiseOp, pairs: Pairs) -> dispatch.Work:
     max was found, and so rounds that part in the same way."""
     formula, grid = pairs.formula, pairs.grid
     if scores := scores_in(formula):
-        slots = [result.varies for result in op.results(pairs)] if isinstance(op, Sum) else []
-        varies = formula.variation([*pairs.varies, *slots])
+        varies = op.variation(pairs)
         formula, grid = (
             formula.giving(scores),
             shape_along(grid, BOTH.union(*map(varies.__getitem__, scores))),
@@ -46,6 +45,7 @@ def work(op: PairwiseOp, pairs: Pairs) -> dispatch.Work:
         pairs.entry.dtype,
         math.prod(grid),
         length=max(_longest_dot_product(formula), 1),
+        width=op.largest_for_each_pair(pairs, formula),
         selected=op.k if isinstance(op, TopK) else 1,
         unit="pairs",
         metal_unit="instructions",

@@ -16,11 +16,11 @@ import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src import compat, formulas, numerics
-from jax_metal_ops._src.formulas import Type
+from jax_metal_ops._src.formulas import Formula, Type
 from jax_metal_ops._src.ops import reduce, top_k
 from jax_metal_ops._src.typing import Choice, Shape, Size
 
-from .grid import COLUMN, Function, Pairs, Varies, mapped, shape_along
+from .grid import BOTH, COLUMN, Function, Pairs, Varies, mapped, shape_along
 
 INT32 = np.dtype(np.int32)
 
@@ -43,6 +43,21 @@ class PairwiseOp(abc.ABC):
 
     def shapes(self, pairs: Pairs) -> list[Shape]:
         return [(*shape_along(pairs.grid, v), *entry.shape) for v, entry in self.results(pairs)]
+
+    def variation(self, pairs: Pairs) -> dict[int, Varies]:
+        """Gives the axes of the grid along which each value of the formula varies."""
+        slots = [slot.varies for slot in self.slots] if isinstance(self, Sum) else []
+        return pairs.formula.variation([*pairs.varies, *slots])
+
+    def largest_for_each_pair(self, pairs: Pairs, part: Formula) -> int:
+        """Finds the size of the largest value that a part of the formula computes for each pair."""
+        varies = self.variation(pairs)
+        values = [
+            *part.outputs,
+            *(i for node in part.nodes for i in node.results if varies[i] >= BOTH),
+        ]
+        sizes = (part.types[i].size for i in values)
+        return max((size for size in sizes if isinstance(size, int) and size), default=1)
 
 
 @dataclasses.dataclass(frozen=True)

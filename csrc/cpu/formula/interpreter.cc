@@ -36,7 +36,9 @@ template <class T>
   const Instruction *next = cursor.next, *const end = run.code + run.code_size;
   const char* point = cursor.point;
   char* states = cursor.states;
-  size_t done = cursor.done;
+  size_t left = run.count - cursor.done;
+  const size_t point_bytes = run.point_bytes, state_step = run.state_step;
+  const Instruction* const code = run.code;
   V a[kStripVectors];
   const auto load = [&](uint32_t offset) {
     each([&, from = reinterpret_cast<const V*>(frame + offset)](size_t i) { a[i] = from[i]; });
@@ -48,10 +50,10 @@ template <class T>
 
   for (;;) {
     if (next == end) {
-      if (++done == run.count) return nullptr;
-      point += run.point_bytes;
-      states += run.state_step;
-      next = run.code;
+      if (--left == 0) return nullptr;
+      point += point_bytes;
+      states += state_step;
+      next = code;
     }
     const Instruction* now = next++;
     const auto strip = [&](int k) { return reinterpret_cast<const V*>(frame + now->operands[k]); };
@@ -107,7 +109,7 @@ template <class T>
     };
     const auto leave = [&] {
       store(0);
-      cursor = {next, point, states, done};
+      cursor = {next, point, states, run.count - left};
       return now;
     };
 

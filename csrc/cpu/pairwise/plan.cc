@@ -15,6 +15,8 @@ using P = PairwiseProblem;
 
 // If the rows are in the lanes, the sums are settled after a block of this many columns.
 constexpr uint64_t kBlock = 128;
+// A max has nothing to settle, so it restarts the interpreter less often.
+constexpr uint64_t kBlockOfMax = 512;
 // If the columns are in the lanes, the states of a task's rows take at most this much cache.
 constexpr uint64_t kStateBytes = 16 << 10;
 // A task of this cost takes some tens of microseconds, which is worth another thread.
@@ -194,7 +196,9 @@ class Plan {
   const PairKernels& kernels_ = selectors().pairwise;
   const uint64_t lanes_ = kernels_.strip_bytes / problem_.program.word_bytes();
   const bool rows_in_lanes_ = puts_rows_in_lanes(problem_, lanes_);
-  const uint64_t block_ = rows_in_lanes_ ? kBlock : lanes_;
+  const uint64_t block_ = !rows_in_lanes_                   ? lanes_
+                          : problem_.op == Op::kPairwiseMax ? kBlockOfMax
+                                                            : kBlock;
   uint64_t task_rows_, entry_tasks_, part_columns_, parts_;
 };
 

@@ -46,6 +46,23 @@ def test_the_default_takes_metal_by_the_arithmetic(expected, f, rows, columns):
     assert jmo.explain(total, *points).implementation == expected
 
 
+@pytest.mark.parametrize(
+    "reduce, features, expected",
+    [
+        (jmo.sum, 64, "metal"),
+        (jmo.sum, 65, "xla"),
+        (jmo.logsumexp, 12, "metal"),
+        (jmo.logsumexp, 13, "xla"),
+    ],
+)
+def test_the_default_leaves_many_features_to_xla(reduce, features, expected):
+    def reduced(x):
+        return reduce(jmo.pairwise(jax.numpy.dot, x, x), 1)
+
+    first, *_ = jmo.explain(reduced, jax.ShapeDtypeStruct((9000, features), "float32")).calls
+    assert first.implementation == expected
+
+
 def test_a_call_is_priced_at_its_instructions_less_its_bytes():
     """A pair takes ten subtractions, and one addition for each of its two sums."""
     call = pairwise.described(pairwise.SUM, chain(12, 2), 1000, 3000, fields=1)

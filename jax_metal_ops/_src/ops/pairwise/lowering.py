@@ -126,7 +126,9 @@ def _decided(ctx: Context, call: Call) -> Callable[..., Sequence[Array]]:
         work=functools.partial(crossovers.work, op, types),
         custom_call=lambda: kernels.described(kernels.passes[0]),
     )
-    (name, _, form), reason = dispatch.decide(_CANDIDATES, request)
+    skips_metal = named is None and not (request.is_exported or crossovers.suits_metal(op, types))
+    candidates = [x for x in _CANDIDATES if not (skips_metal and x.implementation == "metal")]
+    (name, _, form), reason = dispatch.decide(candidates, request)
     record = _record(call, compat.result_types(ctx)[0], str(name), reason)
     if form is not None:
         dispatch.record(record)

@@ -1,6 +1,7 @@
 """Tests the GPU plans of pairwise reductions, including sizes that no test machine could run."""
 
 import collections
+import itertools
 import math
 import struct
 
@@ -49,10 +50,21 @@ def launches_of(planned):
 
 
 def assert_covers_each_pair_once(planned, rows, columns, entries=1, **_):
+    """Each pass over the pairs must give the next few results, until it has given them all."""
+    done = 0
+    for first, launches in itertools.groupby(launches_of(planned), lambda x: x[3]["first_result"]):
+        launches = list(launches)
+        assert first == done
+        assert_one_pass(planned, launches, rows, columns, entries)
+        done += launches[0][3]["results"]
+    assert done == launches[0][3]["all_results"]
+
+
+def assert_one_pass(planned, launches, rows, columns, entries):
     """Follows the launches in order. Each batch of bands must walk every tile, in legs whose groups
     all run once, and must then merge all of its lines before the workspace is used again."""
     sweeps = []  # A sweep is a run of launches that number their groups together.
-    for merges, groups, params, config in launches_of(planned):
+    for merges, groups, params, config in launches:
         if params.first_group == 0:
             sweeps.append([merges, 0, params, config])
         assert sweeps[-1][:3] == [merges, params.first_group, params._replace(first_group=0)]
@@ -146,9 +158,10 @@ def test_metals_launches_and_their_groups_hold_their_budgets(name):
     assert planned.workspace_bytes <= MOST_WORKSPACE
     assert_within_limits("metal", planned)
     assert_covers_each_pair_once(planned, **problem)
-    # At worst, top-k inserts every column, and an insert moves k entries.
-    pair = sum(COSTS[step[0]] for step in formula.steps) + len(formula.results) * (1 + k)
+    steps = sum(COSTS[step[0]] for step in formula.steps)
     for merges, groups, params, config in launches_of(planned):
+        # At worst, top-k inserts every column, and an insert moves k entries.
+        pair = steps + config["results"] * (1 + k)
         if merges:
             in_a_group = config["threads"] * -(-params.parts // config["lanes"]) * (1 + k * k)
         else:

@@ -179,6 +179,7 @@ class Builder {
     config.number("first_result", first_result_);
     config.number("all_results", problem_.results);
     config.number("slots", problem_.slots);
+    if (first_result_) config.label += "_from" + std::to_string(first_result_);
     return config;
   }
 

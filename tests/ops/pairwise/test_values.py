@@ -220,6 +220,36 @@ def test_the_max_cancels_although_the_formula_is_computed_twice(backend, rows):
     assert_near([total, gradient], [np.float64(7e11), np.float64([0, 1e12, 0])])
 
 
+@pytest.mark.real_xla
+@pytest.mark.parametrize("implementation", [None, "xla"])
+@pytest.mark.parametrize(
+    "f, shape",
+    [
+        (closeness, (50, 70, 3)),
+        (closeness, (701, 5003, 3)),
+        (closeness, (90, 300, 20)),
+        (jnp.dot, (701, 5003, 3)),
+        (jnp.dot, (701, 5003, 80)),
+    ],
+)
+def test_a_cold_softmax_selects_one_column(implementation, f, shape):
+    """The entries are about 1e12, so any change in their rounding would lose all the weight."""
+
+    @jax.jit
+    def weights(x, y, width):
+        def pairs(bias):
+            return jmo.pairwise(
+                lambda a, b: f(a, b[0]) / width + b[1], x, (y, bias), implementation=implementation
+            )
+
+        zeros = jnp.zeros(len(y))
+        gradient = jax.grad(lambda bias: jmo.logsumexp(pairs(bias), 1).sum())(zeros)
+        return jmo.softmax(pairs(zeros), 1) @ (zeros + 1), gradient.sum()
+
+    sums, total = weights(*points(*shape), np.float32(1e-12))
+    assert_near([sums, total], [np.ones(shape[0]), np.float64(shape[0])])
+
+
 @on_fast_kernels
 @pytest.mark.parametrize("rows", [2, 400])
 def test_long_sums_stay_accurate(backend, rows):

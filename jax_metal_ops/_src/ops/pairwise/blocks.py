@@ -8,38 +8,48 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_metal_ops._src import compat
+from jax_metal_ops._src import compat, dtypes
 from jax_metal_ops._src.formulas import Formula
 from jax_metal_ops._src.typing import Choice, Shape, Size
 
-from .grid import COLUMN, ROW, Pairs
-from .ops import LineOp, PairwiseOp
+from .grid import COLUMN, ROW, Pairs, scores_in
+from .ops import LineOp, PairwiseOp, Statistics
 
 # A block's values have about this many elements. On a CPU they should stay in the cache, whereas an
 # accelerator needs large blocks to repay its launches.
 _ELEMENTS_ON_CPU, _ELEMENTS_ELSEWHERE = 2**20, 2**25
 # A block has at least this many rows if it can, since a matrix product needs them to be fast.
 _LEAST_ROWS = 256
-_FEW_FEATURES = 8
+_FEW_FEATURES = {(count,) for count in range(1, 9)}
+_PRODUCTS = {"mul", "div", "square", "integer_pow"}
 
 
-def _unrolled(formula: Formula) -> Formula:
+def _for_xla(op: PairwiseOp, formula: Formula, fuses_products: bool) -> Formula:
     """Writes each sum over a few features term by term. XLA then fuses it with the ops around it,
-    where it would otherwise store the terms, and take several times as long."""
+    where it would otherwise store the terms, and take several times as long.
+
+    It also rounds each product in a softmax's scores. XLA could fuse a product with a sum in one of
+    the passes and not in another, and the max would then not cancel.
+    """
+    scores = formula.outputs if isinstance(op, Statistics) else scores_in(formula)
+    repeated = {node.results for node in formula.giving(scores).nodes if fuses_products}
 
     def apply(node: Any, operands: Sequence[Array]) -> Sequence[Array]:
-        if node.name != "reduce_sum" or operands[0].ndim != 1 or not node.params["axes"]:
-            return node.bind(*operands)
-        [size] = operands[0].shape
-        is_few = isinstance(size, int) and 0 < size <= _FEW_FEATURES
-        return (
-            [functools.reduce(lax.add, jnp.unstack(operands[0]))]
-            if is_few
-            else node.bind(*operands)
-        )
+        is_sum = node.name == "reduce_sum" and tuple(node.params["axes"]) == (0,)
+        if is_sum and operands[0].shape in _FEW_FEATURES:
+            return [functools.reduce(lax.add, jnp.unstack(operands[0]))]
+        results = node.bind(*operands)
+        if (
+            node.name in _PRODUCTS
+            and node.results in repeated
+            and dtypes.is_float(results[0].dtype)
+        ):
+            # XLA cannot tell that this adds a zero.
+            return [results[0] + jnp.minimum(abs(results[0]), 1) * 0]
+        return results
 
-    unrolled, gained = Formula.of(lambda *xs: formula.evaluate(xs, apply), formula.input_types)
-    return formula if gained else unrolled
+    rewritten, gained = Formula.of(lambda *xs: formula.evaluate(xs, apply), formula.input_types)
+    return formula if gained else rewritten
 
 
 def _block_shape(grid: Shape, count: int) -> Shape:
@@ -117,7 +127,7 @@ def in_blocks(
     count = elements // max(op.largest_for_each_pair(pairs, pairs.formula) * math.prod(whole), 1)
     shape = *whole, *_block_shape(pairs.grid[len(whole) :], count)
 
-    formula = _unrolled(pairs.formula)
+    formula = _for_xla(op, pairs.formula, tuple(platforms) != ("cuda",))
 
     def reduced(part: Pairs) -> Sequence[Array]:
         for axis, size in enumerate(part.grid, -part.rank):

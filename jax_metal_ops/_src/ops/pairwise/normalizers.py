@@ -1,5 +1,7 @@
 """`logsumexp`, `softmax` and `log_softmax` of a pairwise array."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -34,12 +36,8 @@ def _statistics(lines: Lines) -> tuple[Array, Array]:
 def logsumexp(
     lines: Lines, b: Array | PairwiseArray | None, *, return_sign: bool
 ) -> Array | tuple[Array, Array]:
-    given = (
-        lines.array.dtype
-        if b is None
-        else jnp.result_type(lines.array.dtype, b if isinstance(b, Array) else b.dtype)
-    )
-    dtype = dtypes.inexact(np.dtype(given))
+    weights = [] if b is None else [b if isinstance(b, Array) else b.dtype]
+    dtype = dtypes.inexact(np.dtype(jnp.result_type(lines.array.dtype, *weights)))
     lines = _as_floats("logsumexp", lines, dtype)
     if b is None:
         line_max, total = _statistics(lines)
@@ -59,14 +57,11 @@ def _weighted_statistics(lines: Lines, b: Array | PairwiseArray) -> tuple[Array,
     shift = finite(line_max)
 
     def term(x: Array, w: Array, shift: Array) -> Array:
-        shift = jnp.broadcast_to(shift, x.shape)
+        below = jnp.where(x == np.inf, x, formulas.below_max(x, jnp.broadcast_to(shift, x.shape)))
         # An entry with no weight still gives that weight a gradient, unless it would overflow.
-        is_above = (x > shift) & ((w != 0) | (x - shift < np.log(jnp.finfo(x.dtype).max) - 1))
-        is_dropped = (w == 0) & ~(x <= shift) & ~is_above
-        below = jnp.where(
-            is_above & ((w == 0) | (x == np.inf)), x - shift, formulas.below_max(x, shift)
-        )
-        return jnp.exp(jnp.where(is_dropped, -np.inf, below)) * w.astype(x.dtype)
+        is_in_range = x - shift < math.floor(math.log(jnp.finfo(x.dtype).max))
+        weightless = numerics.masked(is_in_range, x - shift, -np.inf)
+        return jnp.exp(jnp.where(w == 0, weightless, below)) * w.astype(x.dtype)
 
     sums = lines.map(term, weights, shift).filled(0).partial_sums()
     return shift, numerics.fenced_sum(sums, lines.other_axes, keepdims=True)

@@ -66,11 +66,14 @@ test-install: build $(STAMPS)/group-test
 	$(PYTEST) -m 'target(name="install")'
 
 # The tests that are the most sensitive to the version of jax: sharding and the other
-# transformations, the default, the XLA forms, recomputed inputs, and the ops that follow JAX's bits.
+# transformations, the default, the XLA forms, recomputed inputs, the ops that follow JAX's bits, and
+# the compiler of formulas, which reads JAX's primitives.
 CORE := tests/default tests/ffi tests/tools/test_explain.py \
   $(patsubst %,tests/core/test_%.py,choice sums sharding out_sharding processes platforms mps jax_features) \
   $(patsubst %,tests/ops/test_%.py,xla_forms recomputed_inputs one_pass) \
   $(patsubst %,tests/ops/%,fill random loss sample top_k) \
+  tests/formulas/test_arrays.py tests/formulas/test_equality.py \
+  $(patsubst %,tests/ops/pairwise/test_%.py,arguments sharding) \
   $(patsubst %,tests/ops/attention/test_%.py,default transformations sharding arguments)
 # The version of jax makes no difference to an older instruction set.
 CORE_OPTIONS := $(CORE) -k 'not baseline'

@@ -28,6 +28,7 @@ def test_check_passes():
 
 def test_the_core_of_the_suite_passes():
     files = [f"tests/ops/{p}" for p in ("random", "softmax/test_values.py", "reduce/test_cases.py")]
+    files += ["tests/ops/pairwise/test_values.py", "tests/formulas/test_floats.py"]
     options = ["-m", "also_on_arm64 and not exhaustive", "-p", "no:cacheprovider", "--assert=plain"]
     assert "passed" in python("-m", "pytest", "-q", *options, *files)
 

@@ -114,6 +114,7 @@ def faults(backend, table, arrays, keeps_zeros=True):
 
 @on_kernels
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.also_on_arm64
 def test_functions_of_one_float(backend, dtype):
     assert not faults(backend, UNARY, [arguments(dtype)])
 

@@ -57,6 +57,7 @@ def test_every_op_and_the_first_of_tied_entries(backend, layout):
     assert_four_ops(results, -squares(x, y))
 
 
+@pytest.mark.also_on_arm64
 @every_layout
 def test_nan_and_infinities(backend, layout):
     """Each kind of row takes its entries from its own feature of the columns."""
@@ -204,7 +205,7 @@ def test_a_distance_is_never_expanded(backend):
     assert values.tolist() == [[0.5625, 0.0625, 0]] * 2
 
 
-@pytest.mark.real_xla
+@pytest.mark.also_on_arm64
 @pytest.mark.parametrize("rows", [1, 2, 3000])
 def test_the_max_cancels_although_the_formula_is_computed_twice(backend, rows):
     def call(x, y, scale, implementation):

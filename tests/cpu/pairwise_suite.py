@@ -15,7 +15,11 @@ every_width = pytest.mark.parametrize("widths", WIDTHS, ids=["narrow", "wide", "
 
 # These numbers of rows and columns give the same strategy with any width of vectors, and are enough
 # for several threads. The second and the third are also cut into parts.
-SHARED = [(7700, 20, "pairwise"), (255, 4001, "split_pairwise"), (2, 100_003, "pairwise_few_rows")]
+SHARED = [
+    (7700, 20, "pairwise"),
+    (255, 10_301, "split_pairwise"),
+    (2, 100_003, "pairwise_few_rows"),
+]
 
 
 class Outcome(NamedTuple):

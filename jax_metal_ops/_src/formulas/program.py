@@ -44,7 +44,7 @@ class Program(NamedTuple):
         if not parts:
             return jnp.zeros((*leading, 1), self.word)
         if len({x.dtype for x in parts}) > 1:
-            parts = [lax.bitcast_convert_type(x, self.word) for x in parts]
+            parts = [self._as_words(x) for x in parts]
         return jnp.concatenate(parts, -1)
 
     def _widened(self, x: Array) -> Array:
@@ -53,9 +53,13 @@ class Program(NamedTuple):
         if not dtypes.is_float(x.dtype):
             return x.astype(f"{x.dtype.kind}{self.word.itemsize}")
         x = x.astype(self.real)
+        return x if self.real.itemsize == self.word.itemsize else self._as_words(x)
+
+    def _as_words(self, x: Array) -> Array:
+        # XLA scrambles the entries when it folds a bitcast of a constant that has been gathered.
         return (
-            x if self.real.itemsize == self.word.itemsize else dtypes.bits_of(x).astype(self.word)
-        )
+            dtypes.bits_of(lax.optimization_barrier(x)) if dtypes.is_float(x.dtype) else x
+        ).astype(self.word)
 
 
 def _in_order(builder: Builder, results: Sequence[int]) -> list[int]:

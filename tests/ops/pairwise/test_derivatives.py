@@ -175,6 +175,19 @@ def test_custom_rules_are_followed(backend, function):
     compare(backend, lambda f: jax.value_and_grad(backward(f)), *losses, arrays)
 
 
+@pytest.mark.backends(where=lambda backend: str(backend) == "xla" or not backend.is_secondary)
+def test_a_formula_with_branches(backend):
+    def formula(a, b, scale):
+        return jax.lax.cond(a[0] < b[0], jnp.sin, lambda x: x * x * scale, a @ b)
+
+    compare(
+        backend,
+        lambda f: jax.value_and_grad(backward(f)),
+        *of_formula(formula),
+        (*points(5, 6), np.float32(0.5)),
+    )
+
+
 @on_primary_backends
 def test_the_max_of_each_entry_of_a_vector(backend):
     losses = of_formula(lambda a, b, scale: jnp.sin(a * b * scale), jnp.max)

@@ -199,6 +199,21 @@ def test_points_may_be_trees_and_a_formula_may_ignore_them(backend):
     assert run(backend, jmo.sum, lambda a, b: 2, x, y) == 80
 
 
+@on_primary_backends
+def test_constant_points_beside_integers(backend):
+    """XLA works out how to pack such points while it compiles, which it can get wrong."""
+    (x, y), labels = points(4, 5), np.int32([0, 1, 0, 1])
+
+    def call(labels, y, implementation):
+        def f(a, b):
+            return jnp.where(a[1] * (b[0] > 0), (a[0] * b)[:2] @ np.float32([1, 2]), 0)
+
+        return jmo.sum(jmo.pairwise(f, (x, labels), y, implementation=implementation), 1)
+
+    terms = (x[:, None] * y)[..., :2] @ [1, 2] * (labels[:, None] * (y[:, 0] > 0))
+    assert_near(backend.run(call, labels, y), terms.sum(1))
+
+
 def test_a_distance_is_never_expanded(backend):
     x, y = np.float32([[10000.25]] * 2), np.float32([[10000], [10000.25], [10001]])
     values, _ = run(backend, lambda pairs: jmo.top_k(pairs, 3), square, x, y)

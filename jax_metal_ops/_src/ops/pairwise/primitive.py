@@ -187,9 +187,10 @@ def _traded(
         return primitives.jvp_in_some(call.formula, entries, dots)
 
     pairs = Pairs.of(linear, list(operands.values()), call.grid, entry_types)
-    if not any(node.name.startswith("custom_lin") for node, _ in pairs.formula.all_nodes()):
+    if not any(node.name in ("custom_lin", "cond") for node, _ in pairs.formula.all_nodes()):
         return pairs
-    # The tangent of a `custom_vjp` function can only be transposed, so that must be done first.
+    # These must be transposed before anything else is done to them. The tangent of a `custom_vjp`
+    # function allows nothing else, and a `cond` cannot be transposed once vmap has mapped it.
     terms, count = Sum(tuple(slots.values())).terms(pairs), len(pairs.operands)
 
     def transposed(*entries: Array) -> list[Array]:

@@ -148,7 +148,8 @@ def test_any_code_may_embed_a_point(backend):
 @pytest.mark.parametrize("size", [5, 5000])
 def test_the_gradient_of_a_table(size):
     def formula(a, b, table):
-        return table[jnp.int32(square(a, b) * size / 20)] * a[0] * b[0]
+        # Under vmap, jax 0.5.0 drops the gradient of an index that it clamps, so we clamp it first.
+        return table[jnp.minimum(jnp.int32(square(a, b) * size / 20), size - 1)] * a[0] * b[0]
 
     ours, plain = of_formula(formula)
     arrays = (*(np.round(4 * x) / 4 for x in points(30, 40)), np.float32(np.cos(np.arange(size))))

@@ -19,7 +19,7 @@ from .grid import COLUMN, ROW, Pairs, Varies, combined, scores_in, shared
 from .lowering import Origin
 
 MOST_RESULTS = 1024  # A formula may return an array of up to this many elements.
-_MOST_WEIGHTS = 128
+_MOST_WEIGHTS = 128  # A softmax multiplies at most this many columns of a matrix in one call.
 
 
 @jax.tree_util.register_pytree_node_class
@@ -216,8 +216,8 @@ def _product(array: PairwiseArray, other: ArrayLike, is_on_left: bool) -> Array:
         v, pairs = v.T, pairs.transposed()
     dtype = np.dtype(jnp.result_type(array.dtype, v))
     wide = np.dtype(np.int32) if dtype == np.bool_ else dtypes.arithmetic(dtype)
-    # A softmax must be computed as its max was. So it keeps its precision, and it takes no more
-    # columns at once than a kernel can.
+    # A softmax must round its scores as the pass that found their max did. So it keeps its dtype,
+    # and it stays in a kernel by taking only as many columns of `v` at once as a kernel can.
     is_softmax = bool(scores_in(pairs.formula))
     if is_softmax and dtypes.is_float(wide):
         wide = pairs.entry.dtype

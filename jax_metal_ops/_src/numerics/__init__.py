@@ -2,6 +2,6 @@
 
 from .arithmetic import difference_over, masked, nan_unless
 from .at_lowering import is_on_cuda, when_lowered
-from .extrema import best
+from .extrema import best, finite
 from .rounding import minus_max, widened
 from .sums import broadcastable, fenced, fenced_sum, spread

@@ -31,3 +31,8 @@ def best(x: Array, mask: Array | None, axes: Axes, least: bool = False) -> Array
     squares = fenced_sum(jnp.square(x.astype(dtypes.arithmetic(x.dtype))), axes, keepdims=True)
     has_nan = when_lowered(_may_lose_nan, x) & jnp.isnan(squares)
     return jnp.where(has_nan, squares.astype(x.dtype), found)
+
+
+def finite(line_max: Array) -> Array:
+    """Gives the value to subtract from a line, since inf - inf would be NaN."""
+    return jnp.clip(line_max, jnp.finfo(line_max.dtype).min, jnp.finfo(line_max.dtype).max)

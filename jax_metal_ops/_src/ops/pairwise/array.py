@@ -198,9 +198,7 @@ def pairwise(
 
 @compat.inlined_jit()
 def _to_array(array: PairwiseArray) -> Array:
-    pairs = pairs_in(array)
-    stored = formulas.guarded(lambda *xs: [pairs._replace(operands=xs).to_array()], *pairs.operands)
-    return stored[0].astype(array.dtype)
+    return pairs_in(array).to_array().astype(array.dtype)
 
 
 @compat.inlined_jit(static_argnums=2)

@@ -100,7 +100,9 @@ class Pairs(NamedTuple):
         return [variation(x, self.rank) for x in self.operands]
 
     def to_array(self) -> Array:
-        return mapped(self.formula, self.operands, self.grid)[0]
+        return formulas.guarded(
+            lambda *xs: mapped(self.formula, xs, self.grid)[:1], *self.operands
+        )[0]
 
     def transposed(self) -> "Pairs":
         *batch, rows, columns = self.grid

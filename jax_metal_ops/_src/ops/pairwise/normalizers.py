@@ -13,7 +13,7 @@ from jax_metal_ops._src.typing import ArrayLike, Axes, Axis, Choice
 from .array import PairwiseArray, beside, places, wrapped
 from .grid import combined
 from .lines import Lines, checked
-from .ops import Statistics, finite, merged_statistics
+from .ops import Statistics, merged_statistics
 
 
 def _as_floats(name: str, lines: Lines, dtype: np.dtype) -> Lines:
@@ -41,7 +41,7 @@ def logsumexp(
     lines = _as_floats("logsumexp", lines, dtype)
     if b is None:
         line_max, total = _statistics(lines)
-        shift, total = finite(line_max), numerics.masked(line_max != np.inf, total, np.inf)
+        shift, total = numerics.finite(line_max), numerics.masked(line_max != np.inf, total, np.inf)
     else:
         shift, total = _weighted_statistics(lines, b)
     if return_sign:
@@ -54,7 +54,7 @@ def _weighted_statistics(lines: Lines, b: Array | PairwiseArray) -> tuple[Array,
     weights = beside("logsumexp: b", b, lines.array)
     live = lines.map(lambda x, w: jnp.where(w != 0, x, -np.inf), weights)
     line_max, _ = _statistics(live.map(lax.stop_gradient))
-    shift = finite(line_max)
+    shift = numerics.finite(line_max)
 
     def term(x: Array, w: Array, shift: Array) -> Array:
         below = jnp.where(x == np.inf, x, formulas.below_max(x, jnp.broadcast_to(shift, x.shape)))
@@ -111,6 +111,6 @@ def _softmax(
         return below - scale if is_log else jnp.exp(below) * scale
 
     hidden = -np.inf if is_log else 0
-    per_line = finite(line_max), jnp.log(total) if is_log else 1 / total
+    per_line = numerics.finite(line_max), jnp.log(total) if is_log else 1 / total
     result = lines.filled(-np.inf).map(normalized, *per_line).filled(hidden)
     return wrapped(result.pairs, dtype, lines.implementation)

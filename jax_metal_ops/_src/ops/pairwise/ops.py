@@ -133,10 +133,7 @@ class LineOp(PairwiseOp):
         return [(*pairs.grid[:-1], self.slots(pairs), *pairs.entry.shape)] * self.result_count
 
     def in_xla(self, pairs: Pairs, implementation: Choice) -> Sequence[Array]:
-        [block] = formulas.guarded(
-            lambda *xs: [pairs._replace(operands=xs).to_array()], *pairs.operands
-        )
-        return self.of_stored(block, pairs.rank - 1, implementation)
+        return self.of_stored(pairs.to_array(), pairs.rank - 1, implementation)
 
     @abc.abstractmethod
     def of_stored(self, x: Array, axis: int, implementation: Choice) -> Sequence[Array]: ...
@@ -176,15 +173,10 @@ class Statistics(LineOp):
         return merged_statistics(parts[0], parts[1], (axis,))
 
 
-def finite(line_max: Array) -> Array:
-    """Gives the value to subtract from a line, since inf - inf would be NaN."""
-    return jnp.clip(line_max, jnp.finfo(line_max.dtype).min, jnp.finfo(line_max.dtype).max)
-
-
 def merged_statistics(maxima: Array, totals: Array, axes: tuple[int, ...]) -> list[Array]:
     maxima = lax.stop_gradient(maxima)
     line_max = numerics.best(maxima, None, axes)
-    rescaled = totals * jnp.exp(maxima - finite(line_max))
+    rescaled = totals * jnp.exp(maxima - numerics.finite(line_max))
     return [line_max, numerics.fenced_sum(rescaled, axes, keepdims=True)]
 
 

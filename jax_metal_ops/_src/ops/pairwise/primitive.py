@@ -13,14 +13,14 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
 
-from jax_metal_ops._src import compat, dtypes, formulas, primitives, sharding
+from jax_metal_ops._src import compat, dtypes, formulas, numerics, primitives, sharding
 from jax_metal_ops._src.formulas import Formula, Type
 from jax_metal_ops._src.typing import Aval, Dims, Tangent, Tangents
 
 from . import lowering, selected
 from .grid import COLUMN, Function, Pairs, combined, variation
 from .lowering import Call, Origin
-from .ops import IntegerSum, LineOp, PairwiseOp, Result, Statistics, Sum, finite
+from .ops import IntegerSum, LineOp, PairwiseOp, Result, Statistics, Sum
 
 # A larger captured array gets its gradient from a call of its own, which XLA will probably take.
 _SMALL_ENTRY = 16
@@ -115,7 +115,7 @@ def _jvp(
         linear = Pairs.of(tangent, operands, pairs.grid, [slot.entry for slot in op.slots])
         found = dict(enumerate(bind(op, linear, origin)))
     elif isinstance(op, Statistics):
-        shift = finite(lax.stop_gradient(results[0]))
+        shift = numerics.finite(lax.stop_gradient(results[0]))
         terms = combined(_weighted, pairs, shift, Pairs.of(tangent, operands, pairs.grid))
         found = {1: weighted_sum(terms, None, origin)}
     else:

@@ -31,10 +31,6 @@ def statistics_across(statistics: Array, names: sharding.MeshAxes) -> tuple[Arra
     return line_max, lax.psum(rescaled, names)
 
 
-def _shift(line_max: Array) -> Array:
-    return jnp.clip(line_max, jnp.finfo(line_max.dtype).min, jnp.finfo(line_max.dtype).max)
-
-
 def _powers(lines: Lines, x: Array, shift: Array) -> Array:
     """Computes `exp(x - shift)` for the live entries. `shift` has the reduced axes, with size 1."""
     return masked(lines.mask, jnp.exp(masked(lines.mask, minus_max(x, shift))))
@@ -54,7 +50,7 @@ def shift_for(lines: Lines, statistics: Array) -> Array:
     again = lax.squeeze(_line_max(lines, widened(lax.stop_gradient(lines.x))), lines.axes)
     line_max = statistics[..., 0]
     is_from_xla = numerics.when_lowered(producers.is_concatenated, statistics)
-    return _shift(jnp.where(is_from_xla, again, lax.stop_gradient(line_max)))
+    return numerics.finite(jnp.where(is_from_xla, again, lax.stop_gradient(line_max)))
 
 
 def _with_finite_gradient_at_zero(weights: Array) -> Array:
@@ -105,7 +101,7 @@ class LogSumExp(Reduction):
 
     def in_xla(self, lines: Lines) -> list[Array]:
         x = terms(widened(lines.x), lines.dtypes[0])
-        shift = _shift(_line_max(lines, x))
+        shift = numerics.finite(_line_max(lines, x))
         return [jnp.log(fenced_sum(_powers(lines, x, shift), lines.axes, keepdims=True)) + shift]
 
     def in_xla_on_cuda(self, lines: Lines) -> list[Array]:
@@ -115,7 +111,7 @@ class LogSumExp(Reduction):
         [axis] = lines.axes
         x = masked(lines.mask, terms(widened(lines.x), lines.dtypes[0]), -np.inf)
         if unrolls:
-            shift = _shift(one_pass.unrolled(lax.max, x, axis))
+            shift = numerics.finite(one_pass.unrolled(lax.max, x, axis))
             return [jnp.log(one_pass.unrolled(lax.add, jnp.exp(x - shift), axis)) + shift]
         line_max, total = one_pass.statistics(x, lines.axes)
         return [line_max + jnp.log(total)]
@@ -150,7 +146,7 @@ class Statistics(Reduction):
         x = widened(lines.x)
         largest = _line_max(lines, lax.stop_gradient(x))
         # XLA fuses the sum with its readers only if all of them take it in one shape.
-        total = fenced_sum(_powers(lines, x, _shift(largest)), lines.axes)
+        total = fenced_sum(_powers(lines, x, numerics.finite(largest)), lines.axes)
         line_max = nan_unless(total == total, lax.squeeze(largest, lines.axes))
         columns = [line_max, nan_unless(line_max != np.inf, total)]
         if self.values[0] > len(columns):

@@ -74,7 +74,7 @@ CORE := tests/default tests/ffi tests/tools/test_explain.py \
   $(patsubst %,tests/ops/%,fill random loss sample top_k) \
   tests/formulas/test_arrays.py tests/formulas/test_equality.py \
   $(patsubst %,tests/ops/pairwise/test_%.py,arguments sharding) \
-  $(patsubst %,tests/ops/attention/test_%.py,default transformations sharding arguments)
+  $(patsubst %,tests/ops/attention/test_%.py,default transformations sharding arguments functions_in_jax)
 # The version of jax makes no difference to an older instruction set.
 CORE_OPTIONS := $(CORE) -k 'not baseline'
 # Naming the last Flax and optax that accept jax 0.5.0 spares pip a search for them.

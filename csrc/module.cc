@@ -142,6 +142,8 @@ void bind_families(nb::module_& m) {
   m.attr("most_top_k_on_gpu") = TopKProblem::kMostOnGpu;
   m.attr("max_head_size") = AttentionProblem::kMaxHeadSize;
   m.attr("max_attention_length") = AttentionProblem::kMaxLength;
+  m.attr("max_attention_steps") = AttentionProblem::kMaxSteps;
+  m.attr("max_attention_fields") = AttentionProblem::kMaxFields;
 
   nb::class_<OpInfo>(m, "OpInfo")
       .def_prop_ro("target",

@@ -42,6 +42,12 @@ def dot_product_attention(
     local_window_size: int | tuple[int, int] | None = None,
     return_residual: bool = False,
     query_offset: ArrayLike | None = None,
+    score_mod: Callable[[Array, Array, Array, Array, Array], ArrayLike] | None = None,
+    mask_mod: Callable[[Array, Array, Array, Array], ArrayLike] | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: ArrayLike = 0.0,
+    dropout_key: ArrayLike | None = None,
+    residual_dtype: DTypeLike | None = None,
     implementation: Implementation | Literal["cudnn"] | None = None,
 ) -> Any:
     """Computes `jax.nn.dot_product_attention` with kernels that never store the scores.
@@ -54,7 +60,7 @@ def dot_product_attention(
         other arrays get leading axes of size 1 if their rank is lower.
       key: An array of shape (B, S, K, H), where K divides N. Query head n uses key head
         `n // (N // K)`.
-      value: An array with the shape of `key`.
+      value: An array with the shape of `key`, except that its head size may differ.
       bias: An array that broadcasts to (B, N, T, S), and is added to the scaled scores. It is
         differentiable. A bias of -inf hides its key, as a mask does.
       mask: Booleans that broadcast to (B, N, T, S), true where a query may see a key.
@@ -68,15 +74,28 @@ def dot_product_attention(
       local_window_size: With (left, right), query i sees only the keys
         `i - left <= j <= i + right`. One integer sets both sides.
       return_residual: If true, the logsumexp of each query's scores is returned too.
-      query_offset: An integer, or an array of shape (B,), which may be traced. For `is_causal` and
-        the window, query i is at position `i + query_offset`. Use it to decode from a KV cache.
+      query_offset: An integer, or an array of shape (B,), which may be traced. For `is_causal`,
+        the window and the two functions, query i is at position `i + query_offset`. Use it to
+        decode from a KV cache.
+      score_mod: A JAX function `(score, batch, head, i, j)` of scalars, which gives the new score.
+        It sees the f32 score after the scale and the bias, and cannot bring back a hidden key. The
+        arrays that it closes over are differentiable.
+      mask_mod: A JAX function `(batch, head, i, j)` of scalars, true where query i may see key j.
+        The kernels skip the tiles that it hides.
+      sinks: An array of shape (N,), with one logit for each query head. It joins the softmax's
+        denominator and the residual, and has no value. It is differentiable.
+      dropout_rate: The share of the probabilities to drop, in [0, 1). They are kept where
+        `jax.random.bernoulli(dropout_key, 1 - dropout_rate, (B, N, T, S))` is true, and divided by
+        `1 - dropout_rate`.
+      dropout_key: The random key, which is needed unless the rate is 0.
+      residual_dtype: The dtype of the residual, which is the query's by default.
       implementation: One of `implementations()`, "cudnn" as in JAX, or None to let the package
         choose.
 
     Returns:
-      The output, which has the shape of `query`. With `return_residual`, it is a pair of the output
-      and the residual, of shape (B, T, N). The residual is differentiable, and is very low but
-      finite for a query that sees no key.
+      The output, which has the shape of `query` with the head size of `value`. With
+      `return_residual`, it is a pair of the output and the residual, of shape (B, T, N). The
+      residual is differentiable, and is very low but finite for a query that sees no key.
 
     >>> import jax.numpy as jnp
     >>> query, cache = jnp.zeros((1, 1, 1)), jnp.array([1.0, 3.0, jnp.nan]).reshape(3, 1, 1)
@@ -112,10 +131,10 @@ def flax_attention(
 
     It takes the arguments of both of Flax's `dot_product_attention` functions, and gives their
     result. As in Flax, every nonzero entry of a mask counts as true, and a query that sees no key
-    gets the mean of the values.
+    gets the mean of the values. Dropout runs in the kernels, and drops what Flax would.
 
-    The kernels cannot apply dropout, sow the attention weights, or use your own einsum or
-    `dot_general`. A call that needs one of those goes to Flax's function, which stores the scores.
+    The kernels cannot sow the attention weights, or use your own einsum or `dot_general`. A call
+    that needs one of those goes to Flax's function, which stores the scores.
 
     >>> import jax.numpy as jnp
     >>> x = jnp.array([1.0, 3.0]).reshape(2, 1, 1)

@@ -51,7 +51,10 @@ def attention_call(gpu, op, dtype, query, key, *, left=2**40, right=2**40, exact
     shapes = {
         "*batch queries heads size": query,
         "*batch keys key_heads/heads size": key,
+        "*batch queries heads value_size": query,
+        "*batch keys key_heads/heads value_size": key,
         "*batch heads queries 2": (*batch, heads, queries, 2),
+        "*batch heads queries sums": (*batch, heads, queries, 2),
         "*batch? 1 1 1": (1,) * len(query),
     }
     attributes = dict(op=op, implementation=gpu, left=left, right=right, exact=exact)

@@ -2,9 +2,9 @@
 # once for each instruction set.
 add_library(
   jmo_cpu STATIC
-  attention/bias_plan.cc attention/gradient_plan.cc attention/plan.cc attention/planning.cc
-  formula/schedule.cc isa/dispatch.cc line_traversal.cc pairwise/plan.cc parallel.cc plan.cc
-  rearrange.cc runtime.cc tiles.cc top_k/plan.cc traversal.cc)
+  attention/bias_plan.cc attention/function_plan.cc attention/gradient_plan.cc attention/plan.cc
+  attention/planning.cc formula/schedule.cc isa/dispatch.cc line_traversal.cc pairwise/plan.cc
+  parallel.cc plan.cc rearrange.cc runtime.cc tiles.cc top_k/plan.cc traversal.cc)
 
 find_package(Threads REQUIRED)
 target_link_libraries(jmo_cpu PUBLIC Threads::Threads)
@@ -15,8 +15,9 @@ target_link_libraries(jmo_cpu PUBLIC Threads::Threads)
 function(jmo_add_instruction_set isa)
   add_library(
     jmo_cpu_${isa} OBJECT
-    attention/backward.cc attention/forward.cc attention/matrix.cc attention/rows.cc
-    families.cc fill/fill.cc fill/random.cc formula/calls.cc formula/interpreter.cc
+    attention/backward.cc attention/dropout.cc attention/forward.cc attention/functions.cc
+    attention/matrix.cc attention/rows.cc families.cc
+    fill/fill.cc fill/random.cc formula/calls.cc formula/interpreter.cc
     pairwise/pairwise.cc reduce/floats.cc reduce/integers.cc reduce/statistics.cc sample/sample.cc
     simd/convert.cc simd/transpose.cc softmax/select.cc top_k/top_k.cc)
   target_compile_definitions(jmo_cpu_${isa} PRIVATE JMO_ISA=${isa}

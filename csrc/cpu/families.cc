@@ -19,9 +19,11 @@ static Kernels select_kernels(const Request& request) {
   return floats ? select_float_reduction(request) : select_integer_reduction(request);
 }
 
-static constexpr AttentionKernels kAttention = {attention::pitch_for,
+static constexpr AttentionKernels kAttention = {kShortStripVectors * kVectorBytes,
+                                                attention::pitch_for,
                                                 attention::scratch_bytes,
                                                 attention::state_bytes,
+                                                attention::find_spans,
                                                 attention::attend,
                                                 attention::finish,
                                                 attention::gradient_scratch_bytes,

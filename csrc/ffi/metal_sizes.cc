@@ -29,9 +29,13 @@ int cpu_products(const AttentionProblem& problem) {
 
 uint64_t metal_size(const AttentionProblem& problem) {
   const gpu::Tuning tuning = gpu::tuning_for(gpu::Maker::kApple, {});
-  const double gpu_products =
-      gpu::products_for_each_pair(problem, tuning) / problem.shape.head_size;
-  const double saved = (kCpuToGpuTime * cpu_products(problem) - gpu_products) / (kCpuToGpuTime - 1);
+  const AttentionShape& shape = problem.shape;
+  // A pair's work is counted in products as deep as a key.
+  const double on_gpu = gpu::products_for_each_pair(problem, tuning) / shape.head_size;
+  const double on_cpu =
+      (cpu_products(problem) * (shape.head_size + shape.value_size) / 2.0 + problem.pair_cost()) /
+      shape.head_size;
+  const double saved = (kCpuToGpuTime * on_cpu - on_gpu) / (kCpuToGpuTime - 1);
   return less_wrapping(saved * problem.multiply_adds(), problem.call, kMultiplyAddsPerByte);
 }
 

@@ -60,6 +60,7 @@ enum class Step : uint8_t {
   kUnsignedToFloat,
   kToInt,
   kToUnsigned,
+  kTanh,
 };
 
 struct StepInfo {
@@ -122,9 +123,10 @@ inline constexpr StepInfo kSteps[] = {
     {"unsigned_to_float", "i", 'f', 4},
     {"to_int", "f", 'i', 6},
     {"to_unsigned", "f", 'i', 6},
+    {"tanh", "f", 'f', 20},
 };
 
-static_assert(sizeof kSteps / sizeof kSteps[0] == static_cast<size_t>(Step::kToUnsigned) + 1);
+static_assert(sizeof kSteps / sizeof kSteps[0] == static_cast<size_t>(Step::kTanh) + 1);
 
 constexpr const StepInfo& info(Step step) { return kSteps[static_cast<size_t>(step)]; }
 

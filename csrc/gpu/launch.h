@@ -78,10 +78,12 @@ struct Buffer {
 
 using Buffers = std::vector<Buffer>;
 
-// The most threads and threadgroup memory that the device allows one threadgroup.
+// The most threads and threadgroup memory that the device allows one threadgroup, and what it can
+// do.
 struct Limits {
   uint64_t threads = 1024;
   uint64_t shared_bytes = UINT64_MAX;
+  bool has_joint_products = true;  // Only Hopper has those of kernels/prelude/cuda_joint.h.
 };
 
 // Makes a plan within the limits. A runtime may call the planner again, with lower limits, once it

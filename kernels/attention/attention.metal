@@ -8,12 +8,19 @@
     const device float* scale [[buffer(4)]], const device uchar* bias [[buffer(5)]],
     const device uchar* mask [[buffer(6)]], const device int* query_lengths [[buffer(7)]],
     const device int* key_lengths [[buffer(8)]], const device int* offsets [[buffer(9)]],
-    device uchar* output [[buffer(10)]], device float* statistics [[buffer(11)]],
-    device uchar* workspace [[buffer(12)]], threadgroup uchar* shared [[threadgroup(0)]],
+    const device float* sinks [[buffer(10)]], const device uint* dropout [[buffer(11)]],
+    const device uint* dropout_starts [[buffer(12)]],
+    const device uint* query_floats [[buffer(13)]], const device uint* query_ints [[buffer(14)]],
+    const device uint* key_floats [[buffer(15)]], const device uint* key_ints [[buffer(16)]],
+    const device uint* float_tables [[buffer(17)]], const device uint* int_tables [[buffer(18)]],
+    device uchar* output [[buffer(19)]], device float* statistics [[buffer(20)]],
+    device uchar* workspace [[buffer(21)]], threadgroup uchar* shared [[threadgroup(0)]],
     uint group [[threadgroup_position_in_grid]], uint simdgroup [[simdgroup_index_in_threadgroup]],
     uint simd_lane [[thread_index_in_simdgroup]]) {
   jmo::Kernel::run(
-      {query, key, value, scale, bias, mask, query_lengths, key_lengths, offsets, workspace},
+      {query, key, value, scale, bias, mask, query_lengths, key_lengths, offsets, sinks, dropout,
+       dropout_starts, jmo::Fields{query_floats, query_ints}, jmo::Fields{key_floats, key_ints},
+       jmo::Fields{float_tables, int_tables}, workspace},
       jmo::Outputs{output, statistics}, params,
       jmo::Worker::of(shared, params.first_group + group, simdgroup, simd_lane));
 }

@@ -3,7 +3,7 @@
 // every run.
 #pragma once
 
-#include "kernels/attention/entry.h"
+#include "kernels/attention/scores.h"
 #include "kernels/lib/exponentials.h"
 
 namespace jmo {
@@ -41,6 +41,68 @@ struct alignas(16) Normalizer {
   inline float score_gradient(float weight, float product) const {
     return weight * (product - mean);
   }
+};
+
+// Recomputes the softmax for one step, and finds the gradient of the scores before the score
+// function.
+template <typename C, int Group, bool Transposed>
+struct Recomputed {
+  using Score = Scoring<C, Group, Transposed>;
+  using Scores = typename Score::Scores;
+  // The score function's derivatives in this many of a query's floats are summed over the keys.
+  static constant constexpr int summed = C::score_results - 2;
+
+  // These start as the products of the queries and the keys, and end as the weights after dropout.
+  Scores weights;
+  // These start as the products of the cotangents and the values, and end as the gradients.
+  Scores gradients;
+  Array<float, summed + 1> field_sums[Scores::rows];
+
+  // `normalizers.at(i)` gives the normalizer of the lane's i-th query. If `Zeroes` is set, a hidden
+  // pair's gradient is 0 even in a row of NaN.
+  template <bool Zeroes, typename Normalizers>
+  inline void finish(thread const Score& scoring, Normalizers normalizers, Pairs pairs,
+                     Worker worker) {
+    const Kept<C> kept = scoring.dropout.draw(pairs, worker.lane);
+    Tiling<C>::Products::wait(weights);
+    Tiling<C>::Products::wait(gradients);
+    scoring.scale_and_shift(weights, pairs, worker);
+    if (scoring.hide_and_check(weights, pairs, worker.lane)) {
+      differentiate<true, Zeroes>(scoring, normalizers, kept, pairs, worker.lane);
+    } else {
+      differentiate<false, Zeroes>(scoring, normalizers, kept, pairs, worker.lane);
+    }
+  }
+
+  template <bool IsShort, bool Zeroes, typename Normalizers>
+  inline void differentiate(thread const Score& scoring, Normalizers normalizers, Kept<C> kept,
+                            Pairs pairs, uint lane) {
+#pragma unroll
+    for (int e = 0; e < Scores::rows * Scores::columns; ++e) {
+      const int i = e % Scores::rows, j = e / Scores::rows;
+      const Normalizer normalizer = normalizers.at(Transposed ? j : i);
+      Array<float, C::score_results> score = {{weights(i, j), 1.0f}};
+      if (C::has_score_function)
+        score = scoring.template modified<IsShort>(weights(i, j), pairs, lane, i, j);
+      const float weight = normalizer.weight(score.at[0]);
+      const float gradient = normalizer.score_gradient(
+          weight, scoring.dropout.applied(gradients(i, j), kept.has(i, j)));
+      weights(i, j) = scoring.dropout.applied(weight, kept.has(i, j));
+      gradients(i, j) = Zeroes && score.at[0] == -INFINITY ? 0.0f : gradient * score.at[1];
+#pragma unroll
+      for (int r = 0; r < summed; ++r) {
+        field_sums[i].at[r] = metal::fma(gradient, score.at[2 + r], field_sums[i].at[r]);
+      }
+    }
+  }
+};
+
+// The normalizers of a lane's own rows.
+template <int Rows>
+struct OwnNormalizers {
+  Normalizer rows[Rows];
+
+  inline Normalizer at(int i) const { return rows[i]; }
 };
 
 // The kernel that adds up the parts of a split gradient, in order. Each thread takes one element. A

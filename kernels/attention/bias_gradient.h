@@ -3,7 +3,6 @@
 
 #include "kernels/attention/backward.h"
 #include "kernels/attention/chunk.h"
-#include "kernels/attention/scores.h"
 
 namespace jmo {
 
@@ -12,13 +11,17 @@ namespace jmo {
 // there is also a term for every tile of queries.
 template <typename C>
 struct BiasGradient {
+  using V = typename C::Values;
   using T = Tiling<C>;
-  static_assert(T::holds(0, 3), "the planner must count every sum");
+  using TV = Tiling<V>;
+  static_assert(holds<C>(0, 0, 3), "the planner must count every sum");
   using Scores = typename T::Scores;
   using Score = Scoring<C, 1, false>;
   using Result = Saved<C, typename C::Result>;
   static constant constexpr int pitch = C::columns + 8;
-  static_assert(2 * T::Own::bytes + 2 * T::Passing::bytes + Score::bias_bytes <= C::shared_bytes &&
+  static constant constexpr int own_bytes = T::Own::bytes + TV::Own::bytes;
+  static_assert(own_bytes + T::Passing::bytes + TV::Passing::bytes + Score::staged_bytes <=
+                        C::shared_bytes &&
                     4 * T::rows * pitch <= C::shared_bytes,
                 "the planner must allow for every tile");
 
@@ -63,9 +66,9 @@ struct BiasGradient {
       const int head = int(counter.next(ulong(shape.heads), shape.bias_gradient.head != 0));
       ulong entry = 0, stride = 1;
 #pragma unroll 1
-      for (int i = 0; i < shape.batch_rank; stride *= shape.batch_axes[i++].size) {
-        constant BatchAxis& axis = shape.batch_axes[i];
-        entry += stride * counter.next(axis.size, axis.strides[kBiasGradient] != 0);
+      for (int i = 0; i < shape.batch_rank; stride *= shape.batch_sizes[i++]) {
+        entry += stride *
+                 counter.next(shape.batch_sizes[i], (shape.bias_gradient.batch_axes >> i & 1) != 0);
       }
       state.add(params, entry, head, first_query, first_key);
     }
@@ -78,7 +81,7 @@ struct BiasGradient {
   inline void add(constant AttentionParams& params, ulong entry, int head, int first_query,
                   int first_key) {
     constant AttentionShape& shape = params.shape;
-    const Score scoring = Score::of(inputs, params, entry);
+    Score scoring = Score::of(inputs, params, entry);
     const Range own = scoring.band.queries.within({first_query, first_query + T::rows});
     const Range passing = scoring.band.keys_of(own).within({first_key, first_key + C::columns});
     if (passing.is_empty()) return;
@@ -86,50 +89,55 @@ struct BiasGradient {
         Summary<C>::of(inputs, params, entry).effect({head, head + 1}, own, passing);
     if ((effect & kKeepsSome) == 0) return;
 
-    using Vectors = Heads<C, 1>;
-    const Vectors rows = Vectors::at(entry, shape.queries, shape.heads, head, own);
-    const Vectors columns =
-        Vectors::at(entry, shape.keys, shape.key_heads, head / C::group, passing);
-    const DirectView<C, 1> keys = {inputs.key, columns, first_key, 0};
-    const DirectView<C, 1> values = {inputs.value, columns, first_key, 0};
-    threadgroup uchar* key_memory = worker.shared + 2 * T::Own::bytes;
-    threadgroup uchar* value_memory = key_memory + T::Passing::bytes;
-    threadgroup uchar* biases = value_memory + T::Passing::bytes;
-    scoring.fetch_biases(biases, head, first_query, first_key, worker);
-    T::Passing::fetch(keys, key_memory, worker);
-    T::Passing::fetch(values, value_memory, worker);
-    typename T::template Share<1> queries, cotangents;
-    queries.fetch({inputs.query, rows, first_query, 0}, worker.shared, worker);
-    cotangents.fetch({gradients.cotangent, rows, first_query, 0}, worker.shared + T::Own::bytes,
-                     worker);
+    const int key_head = head / C::group;
+    const DirectView<C, 1> keys = {
+        inputs.key, Heads<C, 1>::at(entry, shape.keys, shape.key_heads, key_head, passing),
+        first_key, 0};
+    const DirectView<V, 1> values = {
+        inputs.value, Heads<V, 1>::at(entry, shape.keys, shape.key_heads, key_head, passing),
+        first_key, 0};
+    const Stage<C> stage = {worker.shared + own_bytes};
+    scoring.fetch(stage.rest(), head, first_query, first_key, worker);
+    scoring.load_own_words(head, first_query, worker);
+    T::Passing::fetch(keys, stage.first(), worker);
+    TV::Passing::fetch(values, stage.second(), worker);
+    typename T::template Share<1> queries;
+    typename TV::template Share<1> cotangents;
+    queries.fetch({inputs.query, Heads<C, 1>::at(entry, shape.queries, shape.heads, head, own),
+                   first_query, 0},
+                  worker.shared, worker);
+    cotangents.fetch(
+        {gradients.cotangent, Heads<V, 1>::at(entry, shape.queries, shape.heads, head, own),
+         first_query, 0},
+        worker.shared + T::Own::bytes, worker);
 
     const int first = first_query + int(worker.simdgroup) * T::share;
-    Normalizer normalizers[Scores::rows];
+    OwnNormalizers<Scores::rows> normalizers;
 #pragma unroll
     for (int i = 0; i < Scores::rows; ++i) {
       const int query = first + lane_row(worker.lane) + row_offset(i);
       const ulong index =
-          2 * ((entry * ulong(shape.heads) + ulong(head)) * ulong(shape.queries) + ulong(query));
-      normalizers[i] = own.has(query) ? Normalizer::of(gradients.statistics[index],
-                                                       gradients.statistics[index + 1],
-                                                       gradients.query_sums[index])
-                                      : Normalizer::of(0, 0, 0);
+          (entry * ulong(shape.heads) + ulong(head)) * ulong(shape.queries) + ulong(query);
+      normalizers.rows[i] =
+          own.has(query)
+              ? Normalizer::of(gradients.statistics[2 * index], gradients.statistics[2 * index + 1],
+                               gradients.query_sums[C::score_results * index])
+              : Normalizer::of(0, 0, 0);
     }
     finish_copies();
     synchronize();
 
     const Pairs pairs = {
-        head, {first, first + T::share}, {first_key, first_key + C::columns}, effect, biases};
+        head, {first, first + T::share}, {first_key, first_key + C::columns}, effect, stage.rest()};
     if (scoring.has_any(pairs)) {
-      Scores scores = scoring.from_products(
-          queries.dot(T::Passing::view(keys, key_memory), worker.lane), pairs, worker);
-      Scores products = cotangents.dot(T::Passing::view(values, value_memory), worker.lane);
+      Recomputed<C, 1, false> softmax = {
+          queries.dot(T::Passing::view(keys, stage.first()), worker.lane),
+          cotangents.dot(TV::Passing::view(values, stage.second()), worker.lane)};
+      softmax.template finish<true>(scoring, normalizers, pairs, worker);
 #pragma unroll
       for (int e = 0; e < Scores::rows * Scores::columns; ++e) {
         const int i = e / Scores::columns, j = e % Scores::columns;
-        const float score_gradient =
-            normalizers[i].score_gradient(normalizers[i].weight(scores(i, j)), products(i, j));
-        sums(i, j) += scores(i, j) == -INFINITY ? 0.0f : score_gradient;
+        sums(i, j) += softmax.gradients(i, j);
       }
     }
     synchronize();

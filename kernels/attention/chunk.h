@@ -24,7 +24,7 @@ struct Chunk {
 };
 
 // Saves a thread's floats to the workspace, or loads them, in the order in which they are passed to
-// it. The planner allows each thread C::sums floats. Adjacent threads use adjacent words.
+// it. The planner allows each thread C::carried floats. Adjacent threads use adjacent words.
 template <typename C, bool Saves>
 struct Carrier {
   static constant constexpr int threads = 32 * C::simdgroups;
@@ -33,7 +33,7 @@ struct Carrier {
 
   static inline Carrier of(Inputs inputs, constant AttentionParams& params, Worker worker) {
     device float* all = reinterpret_cast<device float*>(inputs.workspace + params.carried);
-    return {all + (worker.group - params.first_group) * (C::sums * threads) + worker.number()};
+    return {all + (worker.group - params.first_group) * (C::carried * threads) + worker.number()};
   }
 
   inline void carry(thread float& x) {

@@ -7,6 +7,11 @@
 
 namespace jmo {
 
+struct Fields {
+  const device uint* floats;
+  const device uint* ints;
+};
+
 // The operands that both the forward and the backward pass take.
 struct Inputs {
   const device uchar* query;
@@ -18,6 +23,12 @@ struct Inputs {
   const device int* query_lengths;
   const device int* key_lengths;
   const device int* offsets;
+  const device float* sinks;
+  const device uint* dropout;
+  const device uint* dropout_starts;
+  Fields query_fields;
+  Fields key_fields;
+  Fields tables;
   device uchar* workspace;
 };
 
@@ -85,33 +96,37 @@ struct Band {
 };
 
 // Returns the offset at which a batch entry starts in an operand that may be broadcast.
-inline ulong start_in(constant AttentionShape& shape, ulong entry, BatchOperand operand) {
-  ulong start = 0;
+inline ulong start_in(constant AttentionShape& shape, ulong entry, constant Strides& strides) {
+  ulong start = 0, stride = strides.entry;
+  int axis = 0;
 #pragma unroll 1
-  for (int i = 0; i + 1 < shape.batch_rank; ++i) {
-    start += entry % shape.batch_axes[i].size * shape.batch_axes[i].strides[operand];
-    entry /= shape.batch_axes[i].size;
+  for (; axis + 1 < shape.batch_rank; entry /= shape.batch_sizes[axis++]) {
+    if ((strides.batch_axes >> axis & 1) == 0) continue;
+    start += entry % shape.batch_sizes[axis] * stride;
+    stride *= shape.batch_sizes[axis];
   }
-  return start + entry * shape.batch_axes[larger(shape.batch_rank - 1, 0)].strides[operand];
+  return start + (strides.batch_axes >> axis & 1) * entry * stride;
 }
 
-inline int read_or(int otherwise, const device int* values, constant AttentionParams& params,
-                   ulong entry, BatchOperand operand) {
-  const bool present = (params.present >> operand & 1) != 0;
-  return present ? values[start_in(params.shape, entry, operand)] : otherwise;
+inline int read_or(int otherwise, const device int* values, constant AttentionShape& shape,
+                   ulong entry, constant Strides& strides) {
+  return strides.entry != 0 ? values[start_in(shape, entry, strides)] : otherwise;
 }
 
 // Returns the band of a batch entry. The lengths and the offset may have any value, so they are
 // clamped.
 inline Band band_of(Inputs inputs, constant AttentionParams& params, ulong entry) {
-  const int queries = params.shape.queries, keys = params.shape.keys;
-  const int query_length = read_or(queries, inputs.query_lengths, params, entry, kQueryLengths);
-  const int key_length = up_to(read_or(keys, inputs.key_lengths, params, entry, kKeyLengths), keys);
-  const long offset = read_or(0, inputs.offsets, params, entry, kOffsets);
+  constant AttentionShape& shape = params.shape;
+  const int queries = shape.queries, keys = shape.keys;
+  const int query_length =
+      read_or(queries, inputs.query_lengths, shape, entry, shape.query_lengths);
+  const int key_length =
+      up_to(read_or(keys, inputs.key_lengths, shape, entry, shape.key_lengths), keys);
+  const long offset = read_or(0, inputs.offsets, shape, entry, shape.offsets);
 
   Band band = {};
-  band.low = int(smaller(larger(offset - params.shape.left, long(-queries)), long(keys)));
-  band.high = int(smaller(larger(offset + params.shape.right, long(-queries)), long(keys)));
+  band.low = int(smaller(larger(offset - shape.left, long(-queries)), long(keys)));
+  band.high = int(smaller(larger(offset + shape.right, long(-queries)), long(keys)));
   if (band.low > band.high || key_length == 0) return band;
   band.queries = Range{-band.high, key_length - band.low}.within({0, up_to(query_length, queries)});
   band.keys = {0, key_length};

@@ -30,22 +30,24 @@ inline device float* saved_statistics(device uchar* saved, constant AttentionPar
 template <typename C>
 struct Attend {
   using T = Tiling<C>;
-  static_assert(T::holds(1, 1), "the planner must count every sum");
+  using TV = Tiling<typename C::Values>;
+  static_assert(holds<C>(0, 1, 1), "the planner must count every sum");
   using Scores = typename T::Scores;
+  using Own = QueryTile<C, T::Own::bytes>;
 
-  QueryTile<C, 1> tile;
+  Own tile;
   typename T::template Share<C::group> queries;
   // If this is false, the scale is folded into `rate`, where it costs nothing.
   bool scales_early;
   float rate;
-  typename T::Vectors sums;
+  typename TV::Vectors sums;
   float row_maxima[Scores::rows];
   // These totals cover only the lane's own columns.
   float totals[Scores::rows];
 
   static inline void run(Inputs inputs, Outputs outputs, constant AttentionParams& params,
                          Worker worker) {
-    Attend state = {QueryTile<C, 1>::of(inputs, params, worker)};
+    Attend state = {Own::of(inputs, params, worker)};
     state.start();
     resume<C>(state, inputs, params, worker);
     state.tile.walk.run(state);
@@ -55,9 +57,9 @@ struct Attend {
 
   inline void start() {
     const float scale = tile.scoring.scale;
-    scales_early = C::biased || !(scale > 1e-30f && scale < 1e30f);
+    scales_early = C::biased || C::has_score_function || !(scale > 1e-30f && scale < 1e30f);
     rate = scales_early ? kLog2E : scale * kLog2E;
-    queries.fetch(tile.own(tile.inputs.query), tile.worker.shared, tile.worker);
+    queries.fetch(tile.own_queries(), tile.worker.shared, tile.worker);
 #pragma unroll
     for (int i = 0; i < Scores::rows; ++i) row_maxima[i] = -INFINITY;
   }
@@ -69,9 +71,15 @@ struct Attend {
     const uint lane = tile.worker.lane;
     const Pairs pairs = tile.pairs(step, stage);
     if (!tile.scoring.has_any(pairs)) return;
-    Scores scores = queries.dot(tile.passing(step, stage, 0), lane);
+    Scores scores = queries.dot(tile.passing_keys(step, stage), lane);
+    const Kept<C> kept = tile.scoring.dropout.draw(pairs, lane);
+    T::Products::wait(scores);
     if (scales_early) tile.scoring.scale_and_shift(scores, pairs, tile.worker);
-    tile.scoring.hide(scores, pairs, lane);
+    if (!tile.scoring.hide_and_check(scores, pairs, lane)) {
+      tile.scoring.template modify<false>(scores, pairs, lane);
+    } else if (C::has_score_function) {
+      tile.scoring.template modify<true>(scores, pairs, lane);
+    }
     const float headroom = float(tile.scoring.shape->headroom);
 #pragma unroll
     for (int i = 0; i < Scores::rows; ++i) {
@@ -84,14 +92,16 @@ struct Attend {
       row_maxima[i] = row_max;
       totals[i] *= shrink;
 #pragma unroll
-      for (int j = 0; j < T::Vectors::columns; ++j) sums(i, j) *= shrink;
+      for (int j = 0; j < TV::Vectors::columns; ++j) sums(i, j) *= shrink;
 #pragma unroll
       for (int j = 0; j < Scores::columns; ++j) {
         scores(i, j) = metal::precise::exp2(metal::fma(scores(i, j) - base, rate, -headroom));
         totals[i] += scores(i, j);
+        scores(i, j) = kept.has(i, j) ? scores(i, j) : 0.0f;
       }
     }
-    T::add_weighted(sums, scores, tile.passing(step, stage, 1), lane);
+    TV::Products::add_weighted(sums, scores, tile.passing_values(step, stage), lane);
+    TV::Products::wait(sums);
   }
 
   // The planner allows room to carry the scores, which need not be carried. The maxima and totals
@@ -117,16 +127,31 @@ struct Attend {
     for (int i = 0; i < Scores::rows; ++i) totals[i] = combine_row<Plus<F32>>(totals[i]);
 #pragma unroll
     for (int i = 0; i < Scores::rows; ++i) {
-      const float total = totals[i];
       if (!tile.exists(i)) continue;
-      T::template store<Saved<C, typename C::Element>>(
-          outputs.output, tile.queries.offset(tile.row(i)), column, sums, i,
-          C::split ? 1.0f : 1.0f / total, total != 0);
+      Exponentials row = {scales_early ? row_maxima[i] : row_maxima[i] * tile.scoring.scale,
+                          totals[i]};
+      float factor = tile.scoring.dropout.factor;
+      if (C::has_sinks && tile.walk.part == 0) factor *= add_sink(row, i, params.shape);
+      TV::template store<Saved<C, typename C::Element>>(
+          outputs.output, tile.outputs.offset(tile.row(i)), column, sums, i,
+          C::split ? factor : factor / row.sum, totals[i] != 0);
       if (column != 0) continue;
       device float* statistics = outputs.statistics + 2 * tile.index(i);
-      statistics[0] = scales_early ? row_maxima[i] : row_maxima[i] * tile.scoring.scale;
-      statistics[1] = C::split ? total : without_headroom(total, params.shape);
+      statistics[0] = row.max;
+      statistics[1] = C::split ? row.sum : without_headroom(row.sum, params.shape);
     }
+  }
+
+  // Adds the sink to the lane's i-th row, and returns the factor that rescales the row's sums.
+  inline float add_sink(thread Exponentials& row, int i, constant AttentionShape& shape) const {
+    const uint head = uint(tile.walk.first_head) + uint(tile.row(i)) % C::group;
+    const float sink =
+        tile.inputs.sinks[start_in(shape, tile.entry, shape.sinks) + head * shape.sinks.head];
+    const float top = MaxIgnoringNan::combine(row.max, sink), base = finite_floor(top);
+    const float shrink = shifted_exp(row.max, base, kLog2E);
+    row = {top, metal::fma(row.sum, shrink,
+                           shifted_exp(sink, base, kLog2E) / without_headroom(1, shape))};
+    return shrink;
   }
 };
 

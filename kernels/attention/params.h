@@ -2,28 +2,27 @@
 // this file too, so it holds only plain data that has the same layout under every compiler.
 #pragma once
 
-// These are the arrays that may be broadcast along the batch axes.
-enum BatchOperand {
-  kBias,
-  kMask,
-  kScale,
-  kQueryLengths,
-  kKeyLengths,
-  kOffsets,
-  kBiasGradient,
-  kBatchOperands,
-};
-
-// Strides count elements, and are 0 along an axis on which an array has size 1.
-struct BatchAxis {
-  uint64_t size;
-  uint64_t strides[kBatchOperands];
-};
-
-struct ScoreStrides {
+// Says where the elements lie in an array that may be broadcast. Strides count elements, and are 0
+// along an axis on which the array has size 1.
+struct Strides {
+  uint64_t batch_axes;  // Bit i is set if the array has the i-th of the shape's batch axes.
+  uint64_t entry;       // A batch entry has this many elements. It is 0 if the array is absent.
   uint64_t head;
   uint64_t query;
   uint64_t key;
+};
+
+// The operands that hold the floats or the ints for the user's functions.
+struct FieldStrides {
+  Strides floats;
+  Strides ints;
+};
+
+// One batch entry's settings for dropout. A pair is kept if its random bits are at most the limit.
+struct DropoutSettings {
+  uint32_t key[2];
+  uint32_t limit[2];  // The low word comes first.
+  float factor;
 };
 
 enum { kMaxBatchAxes = 32 };
@@ -35,22 +34,23 @@ struct AttentionShape {
   int heads;
   int key_heads;
   int head_size;
+  int value_size;
   int batch_rank;
   // The forward pass divides its weights by 2^headroom, which is at least the number of keys. A
   // weighted sum of finite values then cannot overflow before it is divided by the total weight.
   int headroom;
   int has_residual_cotangent;
-  long left;  // Both sides of the window lie within 2^40 of zero.
+  int query_sums;  // The backward pass gives this many sums for each query.
+  long left;       // Both sides of the window lie within 2^40 of zero.
   long right;
-  ScoreStrides bias;
-  ScoreStrides mask;
-  ScoreStrides bias_gradient;
-  BatchAxis batch_axes[kMaxBatchAxes];  // These are the axes larger than 1, innermost first.
+  Strides scale, bias, mask, query_lengths, key_lengths, offsets, sinks;
+  Strides dropout, dropout_starts, bias_gradient;
+  FieldStrides query_fields, key_fields, tables;
+  uint64_t batch_sizes[kMaxBatchAxes];  // These are the axes larger than 1, innermost first.
 };
 
-// The summary of a mask has one byte for each cell, which is a square of this many queries and
-// keys.
-enum { kCell = 64 };
+// The cells of a mask's summary have this size. Those of a mask function's may be larger.
+enum { kLeastCellBits = 6 };
 
 // The run-time parameters that the planner passes to a GPU kernel.
 struct AttentionParams {
@@ -79,9 +79,11 @@ struct AttentionParams {
   int tiles;
   // This many threadgroups share the work of one tile.
   int parts;
+  // The summary covers matrices of this size, with one byte for each square cell. A cell has
+  // 2^cell_bits queries and keys.
   int mask_rows;
   int mask_columns;
-  // If the call has lengths or offsets, the bit for their BatchOperand is set here.
-  uint32_t present;
+  int cell_bits;
+  Strides summary;
   AttentionShape shape;
 };

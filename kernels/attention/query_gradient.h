@@ -11,18 +11,23 @@ namespace jmo {
 template <typename C>
 struct QueryGradient {
   using T = Tiling<C>;
-  static_assert(T::holds(1, 2), "the planner must count every sum");
+  using TV = Tiling<typename C::Values>;
+  static_assert(holds<C>(1, 0, 2), "the planner must count every sum");
   using Scores = typename T::Scores;
+  using Own = QueryTile<C, T::Own::bytes + TV::Own::bytes>;
+  using Softmax = Recomputed<C, C::group, false>;
 
-  QueryTile<C, 2> tile;
+  Own tile;
   typename T::template Share<C::group> queries;
-  typename T::template Share<C::group> cotangents;
-  Normalizer normalizers[Scores::rows];
+  typename TV::template Share<C::group> cotangents;
+  OwnNormalizers<Scores::rows> normalizers;
+  // These sums cover only the lane's own columns.
+  Array<float, Softmax::summed + 1> field_sums[Scores::rows];
   typename T::Vectors sums;
 
   static inline void run(Inputs inputs, Gradients gradients, constant AttentionParams& params,
                          Worker worker) {
-    QueryGradient state = {QueryTile<C, 2>::of(inputs, params, worker)};
+    QueryGradient state = {Own::of(inputs, params, worker)};
     state.start(gradients);
     resume<C>(state, inputs, params, worker);
     state.tile.walk.run(state);
@@ -31,31 +36,34 @@ struct QueryGradient {
   }
 
   // Loads two adjacent elements that the lane holds of one of its rows.
-  inline Array<float, 2> pair(const device uchar* array, int row, int column) const {
-    return tile.own(array).pair(tile.row(row) - tile.first_row,
-                                lane_column(tile.worker.lane) + column_offset(column));
+  template <typename View>
+  inline Array<float, 2> pair(View own, int row, int column) const {
+    return own.pair(tile.row(row) - tile.first_row,
+                    lane_column(tile.worker.lane) + column_offset(column));
   }
 
   inline void start(Gradients gradients) {
     const Worker worker = tile.worker;
-    queries.fetch(tile.own(tile.inputs.query), worker.shared, worker);
+    queries.fetch(tile.own_queries(), worker.shared, worker);
     cotangents.fetch(tile.own(gradients.cotangent), worker.shared + T::Own::bytes, worker);
 #pragma unroll
     for (int i = 0; i < Scores::rows; ++i) {
-      const bool live = tile.queries.live.has(tile.row(i));
+      // With a sink, even a query that sees no key has a residual to differentiate.
+      const bool live = C::has_sinks ? tile.exists(i) : tile.queries.live.has(tile.row(i));
       const float row_max = live ? gradients.statistics[2 * tile.index(i)] : 0.0f;
       const float total = live ? gradients.statistics[2 * tile.index(i) + 1] : 0.0f;
       float mean = 0;
 #pragma unroll
-      for (int j = 0; j < T::Vectors::columns; j += 2) {
-        const Array<float, 2> a = pair(gradients.output, i, j), b = pair(gradients.cotangent, i, j);
+      for (int j = 0; j < TV::Vectors::columns; j += 2) {
+        const Array<float, 2> a = pair(tile.own(gradients.output), i, j);
+        const Array<float, 2> b = pair(tile.own(gradients.cotangent), i, j);
         mean = metal::fma(a.at[0], b.at[0], metal::fma(a.at[1], b.at[1], mean));
       }
       mean = combine_row<Plus<F32>>(mean);
       if (total != 0 && tile.scoring.shape->has_residual_cotangent != 0) {
         mean -= gradients.residual_cotangent[tile.index(i)];
       }
-      normalizers[i] = Normalizer::of(row_max, total, mean);
+      normalizers.rows[i] = Normalizer::of(row_max, total, mean);
     }
   }
 
@@ -66,23 +74,26 @@ struct QueryGradient {
     const uint lane = tile.worker.lane;
     const Pairs pairs = tile.pairs(step, stage);
     if (!tile.scoring.has_any(pairs)) return;
-    Scores scores = tile.scoring.from_products(queries.dot(tile.passing(step, stage, 0), lane),
-                                               pairs, tile.worker);
-    Scores products = cotangents.dot(tile.passing(step, stage, 1), lane);
+    Softmax softmax = {queries.dot(tile.passing_keys(step, stage), lane),
+                       cotangents.dot(tile.passing_values(step, stage), lane)};
+    softmax.template finish<false>(tile.scoring, normalizers, pairs, tile.worker);
+    T::Products::add_weighted(sums, softmax.gradients, tile.passing_keys(step, stage), lane);
 #pragma unroll
     for (int i = 0; i < Scores::rows; ++i) {
 #pragma unroll
-      for (int j = 0; j < Scores::columns; ++j) {
-        scores(i, j) =
-            normalizers[i].score_gradient(normalizers[i].weight(scores(i, j)), products(i, j));
-      }
+      for (int r = 0; r < Softmax::summed; ++r) field_sums[i].at[r] += softmax.field_sums[i].at[r];
     }
-    T::add_weighted(sums, scores, tile.passing(step, stage, 0), lane);
+    T::Products::wait(sums);
   }
 
   template <typename Carrier>
   inline void carry(Carrier carrier) {
     carrier.carry_grid(sums);
+#pragma unroll
+    for (int i = 0; i < Scores::rows; ++i) {
+#pragma unroll
+      for (int r = 0; r < Softmax::summed; ++r) carrier.carry(field_sums[i].at[r]);
+    }
   }
 
   inline void finish(Gradients gradients, constant AttentionParams& params) {
@@ -96,19 +107,27 @@ struct QueryGradient {
       float of_scale = 0;
 #pragma unroll
       for (int j = 0; j < T::Vectors::columns; j += 2) {
-        const Array<float, 2> query = pair(tile.inputs.query, i, j);
+        const Array<float, 2> query = pair(tile.own_queries(), i, j);
         of_scale =
             metal::fma(query.at[0], sums(i, j), metal::fma(query.at[1], sums(i, j + 1), of_scale));
       }
       of_scale = combine_row<Plus<F32>>(of_scale);
+#pragma unroll
+      for (int r = 0; r < Softmax::summed; ++r) {
+        field_sums[i].at[r] = combine_row<Plus<F32>>(field_sums[i].at[r]);
+      }
       if (!tile.exists(i)) continue;
       const bool live = tile.queries.live.has(tile.row(i));
       T::template store<Saved<C, typename C::Element>>(gradients.query,
                                                        tile.queries.offset(tile.row(i)), column,
                                                        sums, i, tile.scoring.scale, live);
       if (column != 0) continue;
-      gradients.query_sums[2 * tile.index(i)] = tile.walk.part == 0 ? normalizers[i].mean : 0.0f;
-      gradients.query_sums[2 * tile.index(i) + 1] = live ? of_scale : 0.0f;
+      device float* query_sums = gradients.query_sums + C::score_results * tile.index(i);
+      query_sums[0] = tile.walk.part == 0 ? normalizers.rows[i].mean : 0.0f;
+      query_sums[1] = live ? of_scale : 0.0f;
+#pragma unroll
+      for (int r = 0; r < Softmax::summed; ++r)
+        query_sums[2 + r] = live ? field_sums[i].at[r] : 0.0f;
     }
   }
 };

@@ -1,22 +1,11 @@
 // Turns products of queries and keys into scores. A score is the product times the scale, plus the
-// bias, or -inf if the pair is not live.
+// bias, as the score function changes that. It is -inf if the pair is not live.
 #pragma once
 
+#include "kernels/attention/dropout.h"
 #include "kernels/attention/summary.h"
-#include "kernels/attention/tiles.h"
 
 namespace jmo {
-
-// The pairs of a query and a key that one SIMD group takes in a step. `queries` counts rows of
-// Heads<C, Group>, starting at the head `head`.
-struct Pairs {
-  int head;
-  Range queries;
-  Range keys;
-  uint mask_effect;
-  // If the biases are staged, this points to those of the whole threadgroup.
-  const threadgroup uchar* biases;
-};
 
 // The rows of the scores are queries, or keys if `Transposed` is set.
 template <typename C, int Group, bool Transposed>
@@ -25,6 +14,7 @@ struct Scoring {
   using Scores = typename T::Scores;
   using Bias = typename C::Bias;
   using Bits = typename Bias::Bits;
+  using Words = typename Arguments<C>::Words;
 
   // The first two constants count one lane's queries and keys, and the next two a threadgroup's.
   static constant constexpr int queries = Transposed ? Scores::columns : Scores::rows;
@@ -35,6 +25,9 @@ struct Scoring {
   static constant constexpr int bias_pitch = all_keys + 8;
   static constant constexpr int bias_bytes =
       C::stages_bias ? all_queries * bias_pitch * sizeof(Bits) : 0;
+  static constant constexpr int field_bytes =
+      4 * C::columns * (Transposed ? Arguments<C>::query_words : Arguments<C>::key_words);
+  static constant constexpr int staged_bytes = bias_bytes + field_bytes;
 
   // One lane's biases, which are zeros if the call has no bias.
   struct Biases {
@@ -46,13 +39,30 @@ struct Scoring {
   float scale;
   const device Bits* bias;
   const device uchar* mask;
+  Arguments<C> arguments;
+  Dropout<C, Group, Transposed> dropout;
+  Words own_words[Scores::rows];
 
   static inline Scoring of(Inputs inputs, constant AttentionParams& params, ulong entry) {
     constant AttentionShape& shape = params.shape;
     const device Bits* bias = reinterpret_cast<const device Bits*>(inputs.bias);
-    return {&shape, band_of(inputs, params, entry), inputs.scale[start_in(shape, entry, kScale)],
-            bias + (C::biased ? start_in(shape, entry, kBias) : 0),
-            inputs.mask + (C::masked ? start_in(shape, entry, kMask) : 0)};
+    return {&shape,
+            band_of(inputs, params, entry),
+            inputs.scale[start_in(shape, entry, shape.scale)],
+            bias + (C::biased ? start_in(shape, entry, shape.bias) : 0),
+            inputs.mask + (C::masked ? start_in(shape, entry, shape.mask) : 0),
+            Arguments<C>::of(inputs, shape, entry),
+            Dropout<C, Group, Transposed>::of(inputs, shape, entry)};
+  }
+
+  // Loads the fields of the lane's rows, in an own tile that starts at row `first`.
+  inline void load_own_words(int head, int first, Worker worker) {
+#pragma unroll
+    for (int i = 0; i < Scores::rows; ++i) {
+      const uint row =
+          uint(first + int(worker.simdgroup) * T::share + lane_row(worker.lane) + row_offset(i));
+      own_words[i] = arguments.template load<Transposed>(head + int(row % Group), int(row / Group));
+    }
   }
 
   static inline Range positions(Range rows) {
@@ -68,12 +78,43 @@ struct Scoring {
   static inline int key_at(uint lane) { return Transposed ? lane_row(lane) : lane_column(lane); }
   static inline int key_step(int j) { return Transposed ? row_offset(j) : column_offset(j); }
 
-  static inline ulong offset(constant ScoreStrides& strides, int head, int row) {
+  static inline ulong offset(constant Strides& strides, int head, int row) {
     return (uint(head) + uint(row) % Group) * strides.head + uint(row) / Group * strides.query;
   }
 
+  static inline int head_of(Pairs pairs, uint lane, int i) {
+    return pairs.head + int(uint(pairs.queries.first + query_at(lane, i)) % Group);
+  }
+
+  // These two functions give the words of the lane's i-th query, and of its j-th key.
+  inline Words query_words(Pairs pairs, uint lane, int i) const {
+    return Transposed ? passing_words(pairs, lane, i) : own_words[Transposed ? 0 : i];
+  }
+
+  inline Words key_words(Pairs pairs, uint lane, int j) const {
+    return Transposed ? own_words[Transposed ? j : 0] : passing_words(pairs, lane, j);
+  }
+
+  static inline Words passing_words(Pairs pairs, uint lane, int column) {
+    return Arguments<C>::template staged<!Transposed>(
+        pairs.staged + bias_bytes, lane_column(lane) + column_offset(column / 2 * 2), column % 2);
+  }
+
+  // SIMD groups that multiply jointly all get the same answer.
   inline bool has_any(Pairs pairs) const {
-    return !band.keys_of(positions(pairs.queries)).within(pairs.keys).is_empty();
+    constexpr uint rows = T::Products::rows;
+    const int first = int(uint(Transposed ? pairs.keys.first : pairs.queries.first) / rows * rows);
+    const Range own = {first, first + int(rows)};
+    return Transposed ? !band.keys_of(pairs.queries).within(own).is_empty()
+                      : !band.keys_of(positions(own)).within(pairs.keys).is_empty();
+  }
+
+  // Starts to copy what a step needs besides its tiles to threadgroup memory.
+  inline void fetch(threadgroup uchar* memory, int head, int first_row, int first_key,
+                    Worker worker) const {
+    fetch_biases(memory, head, first_row, first_key, worker);
+    arguments.template fetch<!Transposed>(memory + bias_bytes, head,
+                                          Transposed ? first_row : first_key, worker);
   }
 
   // Starts to copy a tile of biases to threadgroup memory. The planner asks for this only if each
@@ -121,7 +162,7 @@ struct Scoring {
     const int key = pairs.keys.first + key_at(worker.lane);
     const int share = int(worker.simdgroup) * T::share * (Transposed ? 1 : bias_pitch);
     const threadgroup Bits* staged =
-        reinterpret_cast<const threadgroup Bits*>(pairs.biases) + share + key_at(worker.lane);
+        reinterpret_cast<const threadgroup Bits*>(pairs.staged) + share + key_at(worker.lane);
     Biases biases = {};
 #pragma unroll
     for (int i = 0; i < queries; ++i) {
@@ -140,10 +181,11 @@ struct Scoring {
     return biases;
   }
 
-  // Sets the scores of the pairs that are not live to -inf.
-  inline void hide(thread Scores& scores, Pairs pairs, uint lane) const {
+  // Sets the scores of the pairs that are not live to -inf. Returns false if no pair can be hidden,
+  // even by its bias.
+  inline bool hide(thread Scores& scores, Pairs pairs, uint lane) const {
     const bool drops = (pairs.mask_effect & kDropsSome) != 0;
-    if (!drops && band.has_every_pair(positions(pairs.queries), pairs.keys)) return;
+    if (!drops && band.has_every_pair(positions(pairs.queries), pairs.keys)) return C::biased;
     const int key = pairs.keys.first + key_at(lane);
 #pragma unroll
     for (int i = 0; i < queries; ++i) {
@@ -152,18 +194,71 @@ struct Scoring {
       const device uchar* keeps = mask + offset(shape->mask, pairs.head, row) + key * C::mask_step;
 #pragma unroll
       for (int j = 0; j < keys; ++j) {
-        const bool live =
-            steps.has(key_step(j)) && (!C::masked || keeps[key_step(j) * C::mask_step] != 0);
+        const bool is_shown = arguments.keeps(head_of(pairs, lane, i), query_words(pairs, lane, i),
+                                              key_words(pairs, lane, j));
+        const bool live = steps.has(key_step(j)) && is_shown &&
+                          (!C::masked || keeps[key_step(j) * C::mask_step] != 0);
         thread float& score = Transposed ? scores(j, i) : scores(i, j);
         score = live ? score : -INFINITY;
       }
     }
+    return true;
   }
 
-  inline Scores from_products(Scores products, Pairs pairs, Worker worker) const {
-    scale_and_shift(products, pairs, worker);
-    hide(products, pairs, worker.lane);
-    return products;
+  // Evaluates a function for the score in a row and a column of the lane's.
+  template <typename Function>
+  inline auto evaluate(float score, Pairs pairs, uint lane, int row, int column) const {
+    const int i = Transposed ? column : row, j = Transposed ? row : column;
+    Words key = key_words(pairs, lane, j);
+    key.at[0] = as_type<uint>(score);
+    return Function::at(query_words(pairs, lane, i), key, key,
+                        arguments.tables_of(head_of(pairs, lane, i)));
+  }
+
+  // IsShort pairs, and returns whether the score function may take its short way with this SIMD
+  // group's scores. It may if none is hidden, and if every argument of tanh is near 0, as under a
+  // soft cap.
+  inline bool hide_and_check(thread Scores& scores, Pairs pairs, uint lane) const {
+    if (hide(scores, pairs, lane)) return !C::has_score_function;
+    if (C::tanh_arguments == 0) return true;
+    float largest[Scores::rows] = {};
+#pragma unroll
+    for (int e = 0; e < Scores::rows * Scores::columns; ++e) {
+      const int i = e % Scores::rows, j = e / Scores::rows;
+      const auto factors = evaluate<typename C::TanhArguments>(scores(i, j), pairs, lane, i, j);
+#pragma unroll
+      for (int r = 0; r < C::tanh_arguments; ++r)
+        largest[i] = metal::fmax(largest[i], metal::fabs(factors.at[2 * r]));
+    }
+#pragma unroll
+    for (int i = 1; i < Scores::rows; ++i) largest[0] = metal::fmax(largest[0], largest[i]);
+    return metal::simd_all(largest[0] < NearTanh::end());
+  }
+
+  // Applies the score function. In the backward pass, the new score is followed by its derivatives.
+  // A score of -inf stays so, and its derivatives are 0, whatever the function makes of it. The
+  // short way gives the same bits.
+  template <bool IsShort>
+  inline Array<float, C::score_results> modified(float score, Pairs pairs, uint lane, int row,
+                                                 int column) const {
+    using Function =
+        typename Choose<IsShort, typename C::NearScoreFunction, typename C::ScoreFunction>::Type;
+    const auto factors = evaluate<Function>(score, pairs, lane, row, column);
+    Array<float, C::score_results> results;
+#pragma unroll
+    for (int r = 0; r < C::score_results; ++r) {
+      results.at[r] = IsShort || score != -INFINITY ? factors.at[2 * r] : r == 0 ? -INFINITY : 0.0f;
+    }
+    return results;
+  }
+
+  template <bool IsShort>
+  inline void modify(thread Scores& scores, Pairs pairs, uint lane) const {
+#pragma unroll
+    for (int e = 0; e < Scores::rows * Scores::columns; ++e) {
+      const int i = e % Scores::rows, j = e / Scores::rows;
+      scores(i, j) = modified<IsShort>(scores(i, j), pairs, lane, i, j).at[0];
+    }
   }
 };
 

@@ -36,6 +36,17 @@ inline float combine_row(float x) {
   return Monoid::combine(x, shuffle_xor(x, kRowLaneHighBit));
 }
 
+// The pairs of a query and a key that one SIMD group takes in a step. `queries` counts rows of
+// Heads<C, Group>, starting at the head `head`.
+struct Pairs {
+  int head;
+  Range queries;
+  Range keys;
+  uint mask_effect;
+  // This points to the threadgroup's staged biases, which the passing tile's fields follow.
+  const threadgroup uchar* staged;
+};
+
 // Addresses the vectors of `Group` adjacent heads in one batch entry, as the rows of one matrix.
 // Each position has a row for each head, so the queries that share a key head meet it in one tile.
 template <typename C, int Group>
@@ -57,19 +68,27 @@ struct Heads {
   }
 };
 
-// A view of rows in threadgroup memory. They are padded so that eight consecutive rows share no
-// memory bank.
+// A view of rows in threadgroup memory, in which eight consecutive rows share no memory bank.
+// Usually the rows are padded. For joint products they are cut into lines of 128 bytes instead, and
+// the packs of each line are permuted. Either layout repeats after eight rows.
 template <typename C>
 struct StagedView {
   using E = typename C::Element;
   static constant constexpr bool staged = true;
   static constant constexpr int bytes = sizeof(typename E::Bits);
-  static constant constexpr int pitch = C::padded_size * bytes + 16;
+  static constant constexpr int pitch = C::padded_size * bytes + (C::joint ? 0 : 16);
 
   const threadgroup uchar* corner;
 
+  static inline int offset(int row, int column) {
+    if (!C::joint) return row * pitch + column * bytes;
+    const uint line = uint(row) % 8, byte = uint(column) * bytes;
+    return int((uint(row) - line) * pitch + byte / 128 * 1024 + line * 128 +
+               (byte % 128 ^ line * 16));
+  }
+
   inline const threadgroup uchar* address(int row, int column) const {
-    return corner + row * pitch + column * bytes;
+    return corner + offset(row, column);
   }
 
   inline StagedView from(int row, int column) const { return {address(row, column)}; }
@@ -164,7 +183,9 @@ struct Tile {
         const int column = (first_pack + j) * C::width;
         if (packs % lanes != 0 && column >= C::padded_size) break;
         start_copy<Pack<typename C::Element, C::width>>(
-            memory + row * StagedView<C>::pitch + column * size, from + column * size,
+            memory + StagedView<C>::offset(first_row + i % 8, column) +
+                i / 8 * 8 * StagedView<C>::pitch,
+            from + column * size,
             live && (C::head_size == C::padded_size || column < C::head_size));
       }
       from += together / Group * size * source.heads.stride;
@@ -185,56 +206,35 @@ struct Tile<C, Count, false> {
   static inline void fetch(DirectView<C, Group>, threadgroup uchar*, Worker) {}
 };
 
-// The shapes of a kernel's tiles. Each SIMD group takes some blocks of rows from the threadgroup's
-// own tile. The rows of a passing tile become the columns of the scores.
+// The matrix products of a SIMD group that works alone. JointProducts, in the CUDA prelude, has the
+// same functions. There a product runs in the background, until wait() is given its sums.
 template <typename C>
-struct Tiling {
+struct OwnProducts {
   using M = Matrices<typename C::Element, C::exact, C::block_rows>;
-  static constant constexpr int share = C::block_rows * C::blocks, rows = share * C::simdgroups;
-  static constant constexpr int depth = (C::head_size + 15) / 16;
-  using Own = Tile<C, rows, C::stages_own>;
-  using Passing = Tile<C, C::columns, (C::stages > 0)>;
-  using Scores = Grid<C::block_rows, C::blocks, C::columns / 16>;
-  using Vectors = Grid<C::block_rows, C::blocks, C::slice / 16>;
+  // This many rows of the own tile must take or skip a step together.
+  static constant constexpr int rows = C::block_rows * C::blocks;
 
-  // Returns whether the planner allowed exactly the registers for this many grids of each kind.
-  static inline constexpr bool holds(int vectors, int scores) {
-    return vectors * sizeof(Vectors) + scores * sizeof(Scores) == 4 * C::sums;
+  // Returns the dot product of each own row with each passing row.
+  template <typename Scores, typename Own, typename View>
+  static inline Scores dot(Own own, View passing, uint lane) {
+    Scores scores = {};
+#pragma unroll
+    for (int d = 0; d < C::head_size; d += 16) {
+      typename M::Left left[C::blocks];
+#pragma unroll
+      for (int b = 0; b < C::blocks; ++b) left[b] = M::left(own.from(C::block_rows * b, d), lane);
+#pragma unroll
+      for (int j = 0; j < C::columns / 16; ++j) {
+        const typename M::Right right = M::transposed(passing.from(16 * j, d), lane);
+#pragma unroll
+        for (int b = 0; b < C::blocks; ++b) M::multiply_add(scores.blocks[b][j], left[b], right);
+      }
+    }
+    return scores;
   }
 
-  // One SIMD group's share of an own tile.
-  template <int Group>
-  struct Share {
-    typename Choose<C::stages_own, StagedView<C>, DirectView<C, Group>>::Type view;
-
-    inline void fetch(DirectView<C, Group> source, threadgroup uchar* memory, Worker worker) {
-      Own::fetch(source, memory, worker);
-      view = Own::view(source, memory).from(int(worker.simdgroup) * share, 0);
-    }
-
-    // Returns the dot product of each row of the share with each passing row.
-    template <typename View>
-    inline Scores dot(View passing, uint lane) const {
-      Scores scores = {};
-#pragma unroll
-      for (int d = 0; d < depth; ++d) {
-        typename M::Left left[C::blocks];
-#pragma unroll
-        for (int b = 0; b < C::blocks; ++b)
-          left[b] = M::left(view.from(C::block_rows * b, 16 * d), lane);
-#pragma unroll
-        for (int j = 0; j < C::columns / 16; ++j) {
-          const typename M::Right right = M::transposed(passing.from(16 * j, 16 * d), lane);
-#pragma unroll
-          for (int b = 0; b < C::blocks; ++b) M::multiply_add(scores.blocks[b][j], left[b], right);
-        }
-      }
-      return scores;
-    }
-  };
-
   // Adds the matrix product of the weights and the passing rows to the sums.
-  template <typename View>
+  template <typename Vectors, typename Scores, typename View>
   static inline void add_weighted(thread Vectors& sums, Scores weights, View passing, uint lane) {
 #pragma unroll
     for (int j = 0; j < C::columns / 16; ++j) {
@@ -249,6 +249,44 @@ struct Tiling {
       }
     }
   }
+
+  // Lets the products see the copies that this thread has finished, after the next barrier.
+  static inline void publish_copies() {}
+
+  template <typename Sums>
+  static inline void wait(thread Sums&) {}
+};
+
+// The shapes of a kernel's tiles. Each SIMD group takes some blocks of rows from the threadgroup's
+// own tile. The rows of a passing tile become the columns of the scores.
+//
+// C describes the queries and the keys. C::Values is the same, but for the size of a head, and
+// describes the values, the output and its cotangent.
+template <typename C>
+struct Tiling {
+  using Products = typename Choose<C::joint, JointProducts<C>, OwnProducts<C>>::Type;
+  static constant constexpr int share = C::block_rows * C::blocks, rows = share * C::simdgroups;
+  using Own = Tile<C, rows, C::stages_own>;
+  using Passing = Tile<C, C::columns, (C::stages > 0)>;
+  using View = typename Choose<(C::stages > 0), StagedView<C>, DirectView<C, 1>>::Type;
+  using Scores = Grid<C::block_rows, C::blocks, C::columns / 16>;
+  using Vectors = Grid<C::block_rows, C::blocks, C::slice / 16>;
+
+  // One SIMD group's share of an own tile.
+  template <int Group>
+  struct Share {
+    typename Choose<C::stages_own, StagedView<C>, DirectView<C, Group>>::Type view;
+
+    inline void fetch(DirectView<C, Group> source, threadgroup uchar* memory, Worker worker) {
+      Own::fetch(source, memory, worker);
+      view = Own::view(source, memory)
+                 .from(int(worker.simdgroup * share / Products::rows * Products::rows), 0);
+    }
+
+    inline Scores dot(View passing, uint lane) const {
+      return Products::template dot<Scores>(view, passing, lane);
+    }
+  };
 
   // Writes a lane's elements of one row, starting at `column` of the vector at `offset`. A row that
   // is not live is written as zeros, whatever its sums hold.
@@ -266,5 +304,27 @@ struct Tiling {
     }
   }
 };
+
+// The threadgroup memory for one step. It holds a passing tile of keys or queries, then one of
+// values or cotangents, and then whatever else the kernel stages.
+template <typename C>
+struct Stage {
+  threadgroup uchar* start;
+
+  inline threadgroup uchar* first() const { return start; }
+  inline threadgroup uchar* second() const { return start + Tiling<C>::Passing::bytes; }
+  inline threadgroup uchar* rest() const {
+    return second() + Tiling<typename C::Values>::Passing::bytes;
+  }
+};
+
+// Returns whether the planner allowed exactly the registers for this many grids of each kind.
+template <typename C>
+inline constexpr bool holds(int of_keys, int of_values, int scores) {
+  return of_keys * sizeof(typename Tiling<C>::Vectors) +
+             of_values * sizeof(typename Tiling<typename C::Values>::Vectors) +
+             scores * sizeof(typename Tiling<C>::Scores) ==
+         4 * C::sums;
+}
 
 }  // namespace jmo

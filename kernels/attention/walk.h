@@ -3,7 +3,7 @@
 
 #include "kernels/attention/chunk.h"
 #include "kernels/attention/summary.h"
-#include "kernels/prelude/matrix.h"
+#include "kernels/attention/tiles.h"
 
 namespace jmo {
 
@@ -26,6 +26,7 @@ struct Walk {
   int part;
   int parts;
   Chunk<C> chunk;
+  uint lane;
 
   inline bool is_over(Step step) const {
     if (chunk.ends_before(ulong(step.number))) return true;
@@ -51,6 +52,12 @@ struct Walk {
   // Returns the number of tiles that pass for each head.
   inline int tiles() const { return (passing.end - passing.first + C::columns - 1) / C::columns; }
 
+  inline uint effect(int head, int first) const {
+    const Range tile = passing.within({first, first + C::columns});
+    return Transposed ? summary.effect({head, head + 1}, tile, own)
+                      : summary.effect({head, head + C::group}, own, tile);
+  }
+
   // Returns the first step, from this one on, in which the mask keeps some pair.
   inline Step from(Step step) const {
     const int span = tiles() * C::columns;
@@ -59,12 +66,14 @@ struct Walk {
         step = {step.head + 1, step.first - span, 0, step.number};
         continue;
       }
-      const Range tile = passing.within({step.first, step.first + C::columns});
-      step.mask_effect = Transposed ? summary.effect({step.head, step.head + 1}, tile, own)
-                                    : summary.effect({step.head, step.head + C::group}, own, tile);
-      if ((step.mask_effect & kKeepsSome) != 0) break;
-      step.first += parts * C::columns;
-      ++step.number;
+      step.mask_effect = effect(step.head, step.first);
+      if (!C::summarized || (step.mask_effect & kKeepsSome) != 0) break;
+      // Hidden tiles come in long runs, so each lane looks at one of the next steps.
+      const int ahead = int(lane) + 1, first = step.first + ahead * parts * C::columns;
+      const bool stops = first >= passing.end || (effect(step.head, first) & kKeepsSome) != 0;
+      const int skipped = combine_lanes<1, 32, Least<S32>>(stops ? ahead : 32);
+      step.first += skipped * parts * C::columns;
+      step.number += skipped;
     }
     return step;
   }
@@ -81,6 +90,7 @@ struct Walk {
       const Step next = after(step);
       if (!ahead) body.fetch(step, 0);
       finish_copies();
+      Tiling<C>::Products::publish_copies();
       body.ready(stage);
       synchronize();
       if (ahead && !is_over(next)) body.fetch(next, stage ^ 1);

@@ -5,12 +5,20 @@
 // math mode, Metal joins a product and a sum only within one statement.
 #pragma once
 
+#include "kernels/formula/tanh.h"
 #include "kernels/lib/collectives.h"
 #include "kernels/lib/exponentials.h"
 
 namespace jmo {
 
-template <typename I>
+// The words that a formula may read at an index, as floats and as ints.
+struct Tables {
+  const device uchar* floats;
+  const device uchar* ints;
+};
+
+// If `IsNear` is set, the caller has checked that every argument of tanh is near 0.
+template <typename I, bool IsNear = false>
 struct Steps {
   using U = typename Choose<sizeof(I) == 8, ulong, uint>::Type;
   static constant constexpr int width = 8 * sizeof(I);
@@ -25,11 +33,11 @@ struct Steps {
     const uint inside = uint(smaller(larger(index, I(0)), I(size - 1)));
     return reinterpret_cast<const device U*>(tables)[start + inside];
   }
-  static inline float float_read(I index, const device uchar* tables, ulong start, int size) {
-    return float_input(word_at(index, tables, start, size));
+  static inline float float_read(I index, Tables tables, ulong start, int size) {
+    return float_input(word_at(index, tables.floats, start, size));
   }
-  static inline I int_read(I index, const device uchar* tables, ulong start, int size) {
-    return int_input(word_at(index, tables, start, size));
+  static inline I int_read(I index, Tables tables, ulong start, int size) {
+    return int_input(word_at(index, tables.ints, start, size));
   }
 
   static inline float negate(float a) { return -a; }
@@ -88,6 +96,15 @@ struct Steps {
   }
   static inline I to_unsigned(float a) {
     return a >= -2.0f * float(lowest()) ? I(-1) : a > 0.0f ? I(U(a)) : I(0);
+  }
+
+  static inline float tanh(float a) {
+    const float far =
+        metal::fma(reciprocal(metal::precise::exp2(a * (2 * kLog2E)) + 1), -2.0f, 1.0f);
+    float near = NearTanh::coefficient(3);
+#pragma unroll
+    for (int i = 2; i >= 0; --i) near = metal::fma(near, a * a, NearTanh::coefficient(i));
+    return IsNear || metal::fabs(a) < NearTanh::end() ? rounded_product(a, near) : far;
   }
 };
 

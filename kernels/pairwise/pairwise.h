@@ -105,7 +105,8 @@ struct Pairwise {
       for (int f = 0; f < C::column_fields; ++f) column.at[f] = packed.get(f);
 #pragma unroll
       for (int r = 0; r < C::rows; ++r) {
-        const auto terms = Formula::at(held.rows[r], column, held.shared, held.tables);
+        const auto terms =
+            Formula::at(held.rows[r], column, held.shared, {held.tables, held.tables});
 #pragma unroll
         for (int k = 0; k < C::results; ++k) {
           runs[r][k].values.at[i] = terms.at[2 * k];

@@ -94,11 +94,17 @@ inline float smaller(float a, float b) {
 // Unlike a * b, this is never fused with a sum that uses it.
 inline float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 
-// These two are within 2 ulp, and are the instructions that XLA itself uses. The correctly rounded
+// These three are within 2 ulp, like the instructions that XLA itself uses. The correctly rounded
 // ones branch, and take several times as long.
 inline float quotient(float a, float b) {
   float y;
   asm("div.full.ftz.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+  return y;
+}
+
+inline float reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
 

@@ -32,7 +32,7 @@ using Entry = Signature<decltype(KERNEL_NAME)>;
 // are all that the entry point declares.
 template <typename... Taken>
 inline void call(const Entry::Constants& constants, const Buffers& buffers, Taken... taken) {
-  extern __shared__ __align__(16) uchar shared[];
+  extern __shared__ __align__(1024) uchar shared[];
   if constexpr (sizeof...(Taken) < Entry::buffers) {
     call(constants, buffers, taken..., buffers.at[sizeof...(Taken)]);
   } else {

@@ -223,3 +223,5 @@ inline void start_copy(uchar* to, const uchar* from, bool wanted) {
 inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 }  // namespace jmo
+
+#include "kernels/prelude/cuda_joint.h"

@@ -94,6 +94,10 @@ struct Matrices {
   }
 };
 
+// Apple's GPUs have no products in which several SIMD groups join, so no plan for them names this.
+template <typename C>
+struct JointProducts;
+
 // Starts to copy a pack to threadgroup memory. If the pack is not wanted, this writes zeros and
 // does not read `from`. Other threads may read the copy after finish_copies() and a barrier.
 template <typename Pack>

@@ -17,6 +17,7 @@ inline float smaller(float a, float b) { return a < b || metal::isnan(a) ? a : b
 inline float rounded_product(float a, float b) { return a * b; }
 
 inline float quotient(float a, float b) { return a / b; }
+inline float reciprocal(float x) { return 1.0f / x; }
 inline float square_root(float x) { return metal::precise::sqrt(x); }
 
 inline uint add_words(uint a, uint b) { return a + b; }

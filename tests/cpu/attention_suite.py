@@ -9,6 +9,7 @@ import pytest
 from jax_metal_ops._src.cases.attention import oracle
 from tests.cpu import cases
 from tests.cpu.driver import Request
+from tests.ffi import attention as by_hand
 
 F32 = np.dtype(np.float32)
 DTYPES = cases.FLOATS[:3]
@@ -33,6 +34,7 @@ class Case:
     scale: float
     window: tuple[int, int] = (OPEN, OPEN)
     flagged: dict[str, np.ndarray] = field(default_factory=dict)
+    extras: by_hand.Extras = field(default_factory=by_hand.Extras)
 
     def __str__(self) -> str:
         sides = {k: a.shape if k in FLAGGED[:2] else a.ravel() for k, a in self.flagged.items()}
@@ -66,15 +68,22 @@ class Case:
         attributes["has_bias_gradient"] = attributes["has_bias"]
         operands = [self.query, self.key, self.value, np.full((1, 1, 1, 1), self.scale, F32)]
         operands += [self.flagged[name] for name in FLAGGED if name in self.flagged]
+        operands += self.extras.operands.values()
 
         def send(op, more, results):
-            request = Request(f"jax_metal_ops_{op}", op, attributes, operands + more, results)
+            request = Request(
+                f"jax_metal_ops_{op}",
+                op,
+                attributes | self.extras.attributes(op),
+                operands + more,
+                results,
+            )
             return driver.send(request, str(self), **pool)
 
-        like_query, like_key = ((x.dtype, x.shape) for x in (self.query, self.key))
-        pairs = F32, (*self.scores[:3], 2)
-        strategy, saved, forward = send("attention", [], dict(output=like_query, statistics=pairs))
-        results = dict(query=like_query, key=like_key, value=like_key, sums=pairs)
+        like = {name: (x.dtype, x.shape) for name, x in vars(self).items() if type(x) is np.ndarray}
+        results = dict(output=like.pop("cotangent"), statistics=(F32, (*self.scores[:3], 2)))
+        strategy, saved, forward = send("attention", [], results)
+        results = like | dict(sums=(F32, (*self.scores[:3], self.extras.query_sums)))
         if (bias := self.flagged.get("bias")) is not None:
             results["bias"] = bias.dtype, (*bias.shape[:3], self.scores[3])
         _, found, backward = send("attention_gradient", [*saved.values(), self.cotangent], results)
@@ -86,11 +95,18 @@ class Case:
         bias = self.flagged.get("bias")
         bias = None if bias is None else np.broadcast_to(bias, found["bias"].shape)
         arrays = self.query, self.key, self.value, bias
-        options = self.options() | dict(scale=self.scale)
+        options = self.options() | dict(scale=self.scale) | self.extras.options
         output = oracle.attention(*arrays, **options)
         residual = oracle.terms(*arrays, **options).logsumexp.swapaxes(1, 2)
         expected = oracle.gradients(self.cotangent, *arrays, **options)._asdict()
-        expected |= dict(output=output, residual=residual)
+        expected |= dict(output=output, residual=residual, sinks=None)
+        if self.extras.query_sums > 2:
+            t = oracle.terms(*arrays, **options)
+            terms = oracle.pulled_back(t, self.cotangent, None)[0] * np.tanh(t.scores)
+            expected["floats"], found["floats"] = (
+                np.where(t.live, terms, 0).sum(-1),
+                found["sums"][..., 2],
+            )
 
         row_max, total = np.moveaxis(found["statistics"], -1, 0)
         found["residual"] = (row_max + np.log(total)).swapaxes(1, 2)
@@ -111,10 +127,16 @@ class Case:
             )
 
 
-def make(rng, shape: tuple[int, ...], dtype=F32, **options) -> Case:
+def make(rng, shape: tuple[int, ...], dtype=F32, value_size=None, **options) -> Case:
     batch, queries, keys, heads, key_heads, size = shape
-    q, g = rng.normal(size=(2, batch, queries, heads, size)).astype(dtype)
-    k, v = rng.normal(size=(2, batch, keys, key_heads, size)).astype(dtype)
+    q, g = (
+        rng.normal(size=(batch, queries, heads, n)).astype(dtype)
+        for n in (size, value_size or size)
+    )
+    k, v = (
+        rng.normal(size=(batch, keys, key_heads, n)).astype(dtype)
+        for n in (size, value_size or size)
+    )
     return Case(q, k, v, g, float(F32.type(size**-0.5)), **options)
 
 
@@ -167,6 +189,9 @@ def shared_cases():
         make(rng, (3, 260, 130, 3, 3, 2), window=(OPEN, 0)).give(key_lengths=[130, 0, 77]),
         "attention",
     )
+    case = make(rng, (1, 270, 300, 2, 1, 8))
+    case.extras = by_hand.everything(rng, case.scores)
+    yield case, "attention"
     for shape, bias, strategy in [
         ((4, 70, 140, 2, 2, 4), (1, 2, 1, 140), "attention"),
         ((1, 40, 1100, 1, 1, 8), (1, 1, 40, 1100), "split_attention"),
@@ -186,6 +211,15 @@ class AttentionSuite:
                 outcome = case.run(driver)
                 case.check(outcome)
                 assert outcome.strategy == strategy, str(case)
+
+    @pytest.mark.parametrize("strategy", SHAPES)
+    def test_attention_with_functions_sinks_and_dropout(self, driver, strategy):
+        rng = cases.generator("attention", "functions", strategy)
+        for shape in SHAPES[strategy]:
+            plain, varied = (make(rng, shape, F32, rng.integers(1, 40)) for _ in range(2))
+            for case in (plain, with_random_options(rng, varied)):
+                case.extras = by_hand.everything(rng, case.scores)
+                case.check(case.run(driver))
 
     def test_attention_has_the_same_bits_with_any_pool(self, driver):
         for case, strategy in shared_cases():

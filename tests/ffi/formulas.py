@@ -16,7 +16,7 @@ _LISTED = """
     equal:ff:i sign_bit:f:i float_select:iff:f int_select:iii:i int_add:ii:i int_subtract:ii:i
     int_multiply:ii:i int_divide:ii:i unsigned_divide:ii:i int_less:ii:i int_equal:ii:i bit_and:ii:i
     bit_or:ii:i bit_xor:ii:i shift_left:ii:i shift_right:ii:i unsigned_shift_right:ii:i to_float:i:f
-    unsigned_to_float:i:f to_int:f:i to_unsigned:f:i
+    unsigned_to_float:i:f to_int:f:i to_unsigned:f:i tanh:f:f
 """
 STEPS = [tuple(step.split(":")) for step in _LISTED.split()]
 NUMBERS = {name: number for number, (name, _, _) in enumerate(STEPS)}
@@ -119,7 +119,7 @@ _PLAIN = dict(negate=np.negative, abs=np.abs, add=np.add, subtract=np.subtract, 
 _PLAIN |= dict(multiply=np.multiply, fma=lambda a, b, c: a * b + c, remainder=np.fmod, pow=np.power)
 _PLAIN |= dict(maximum=np.maximum, minimum=np.minimum, floor=np.floor, round_even=np.rint)
 _PLAIN |= dict(sqrt=np.sqrt, rsqrt=lambda a: 1 / np.sqrt(a), exp=np.exp, log=np.log, sin=np.sin)
-_PLAIN |= dict(cos=np.cos, round_to_f16=np.float16, round_to_bf16=_rounded_to_bf16)
+_PLAIN |= dict(cos=np.cos, tanh=np.tanh, round_to_f16=np.float16, round_to_bf16=_rounded_to_bf16)
 _PLAIN |= dict(round_to_f32=np.float32, less=np.less, less_equal=np.less_equal, equal=np.equal)
 _PLAIN |= dict.fromkeys(["float_select", "int_select"], lambda c, a, b: np.where(c < 0, a, b))
 _PLAIN |= dict(sign_bit=np.signbit, int_add=np.add, int_subtract=np.subtract, int_less=np.less)

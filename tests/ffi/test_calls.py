@@ -14,6 +14,8 @@ from jax_metal_ops._src import compat
 from jax_metal_ops._src.cases import oracles
 from jax_metal_ops._src.cases.attention import oracle as attention
 from tests import data, reference
+from tests.ffi import attention as by_hand
+from tests.ffi import formulas
 from tests.reference import assert_close
 from tests.strategies import SPLIT_SEARCH, every_layout
 
@@ -135,6 +137,25 @@ CALLS["attention_gradient"] = CALLS["attention"] | dict(
     op="attention_gradient",
     has_bias_gradient=True,
 )
+EXTRAS = by_hand.everything(np.random.default_rng(0), (2, 4, 6, 10))
+
+
+def with_extras(op="attention", *more, **changes):
+    """Adds functions, sinks and dropout. Each change replaces an attribute or an operand."""
+    operands = {name: changes.pop(name, x) for name, x in EXTRAS.operands.items()}
+    given = {name: x for name, x in operands.items() if x is not None}
+    attributes = (
+        EXTRAS.attributes(op) | {f"has_{name}": name in given for name in operands} | changes
+    )
+    typed = {
+        name: np.int64(x) if type(x) in (int, tuple, list) else x for name, x in attributes.items()
+    }
+    return attended(*given.values(), *more) | typed
+
+
+def one_step(*step, widths=formulas.NARROW):
+    f = formulas.Formula(widths)
+    return f.giving(f(*step)).encoded
 
 
 @pytest.fixture
@@ -223,6 +244,17 @@ def test_attention(call):
     assert dead.any() and (statistics[dead] == [-np.inf, 0]).all()
     row_max, total = statistics[~dead].T
     assert_close(row_max + np.log(total), logsumexp.swapaxes(1, 2)[~dead], scale=1)
+
+
+def test_attention_with_functions_sinks_and_dropout(call):
+    output, statistics, _ = call("attention", **with_extras())
+    assert_close(output, attention.attention(Q, K, V, **MEANT, **EXTRAS.options), scale=4)
+    results = [*GRADIENTS[:3], spec((2, 4, 6, 3)), spec((1, 4, 1, 10)), WORKSPACE]
+    given = with_extras("attention_gradient", output, statistics, np.cos(Q))
+    *actual, _, of_bias, _ = call("attention_gradient", **given, results=results)
+    expected = attention.gradients(np.cos(Q), Q, K, V, **MEANT, **EXTRAS.options)
+    for gradient, wanted in zip([*actual, of_bias], expected, strict=False):
+        assert_close(gradient, wanted, scale=16)
 
 
 def test_attention_gradient(call):
@@ -377,6 +409,33 @@ def test_any_workspace_will_do(call, workspace):
         ("attention", attended(mask=MEANT["mask"][..., :9]), "the mask .* size 1 or 10"),
         ("attention", attended(offsets=np.zeros((2, 1, 6, 1), "i4")), "the offsets .* size 1"),
         ("attention", dict(results=[spec(Q.shape)] * 2 + [WORKSPACE]), "the statistics of shape"),
+        ("attention", with_extras(dropout_starts=None), "must come together"),
+        ("attention", with_extras(dropout_bits=16), "32 or 64 bits"),
+        ("attention", with_extras(dropout=np.zeros((1, 1, 1, 4), "u4")), "must have size 5"),
+        ("attention", with_extras(sinks=np.zeros((1, 2, 1, 1), "f")), "the sinks .* size 1 or 4"),
+        ("attention", with_extras(key_ints=None), "a field that the operands lack"),
+        ("attention", with_extras(key_ints=np.zeros((1, 1, 10, 32), "i")), "at most 32 fields"),
+        ("attention", with_extras(float_tables=np.zeros((1, 1, 1, 6), "f")), "past the end"),
+        ("attention", with_extras(int_tables=None), "past the end"),
+        ("attention", with_extras(score_function=one_step("float_input", 2, 0)), "a field that"),
+        ("attention", with_extras(score_function=one_step("int_constant", 1)), "give 1 float"),
+        ("attention", with_extras(mask_function=one_step("float_constant", 1)), "give one int"),
+        ("attention", with_extras(mask_function=one_step("int_input", 1, 0)), "not take the score"),
+        (
+            "attention",
+            with_extras(mask_function=one_step("int_constant", 1, widths=formulas.MIXED)),
+            "32 bits",
+        ),
+        (
+            "attention_gradient",
+            with_extras("attention", Q, np.ones(PER_QUERY.shape, "f"), Q),
+            "give 2 floats",
+        ),
+        (
+            "attention_gradient",
+            dict(results=[*GRADIENTS[:3], spec((2, 4, 6, 3)), spec((2, 1, 6, 10)), WORKSPACE]),
+            "must have 2 sums",
+        ),
         ("attention_gradient", attended(Q, Q, Q), "the statistics of shape"),
         ("attention_gradient", dict(has_bias_gradient=False), "the workspace must be uint8"),
         (

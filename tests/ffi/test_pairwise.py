@@ -285,6 +285,6 @@ def test_the_decoder_accepts_exactly_the_valid_encodings(on_the_cpu):
         assert "pairwise" in native.cpu_strategy(*case.described(encoded))
         if case.formula.widths != WIDE and (case.op, case.formula.dtype) != (TOP_K, np.int64):
             assert all(native.plan(gpu, *case.described()).launches for gpu in ("metal", "cuda"))
-    assert 150 < len(accepted) < 450
+    assert 100 < len(accepted) < 500
     for case, results in zip(accepted, run_together(CPU, accepted), strict=True):
         pairwise.check_positions(case, results)

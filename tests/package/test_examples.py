@@ -18,10 +18,11 @@ from tests.commands import ROOT
 
 RECIPES = ROOT / "docs/recipes.md"
 PAIRWISE_RECIPES = ROOT / "docs/pairwise-recipes.md"
+ATTENTION_RECIPES = ROOT / "docs/attention-recipes.md"
 PAGES = [
     page
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    if "```python" in page.read_text() and page not in (RECIPES, PAIRWISE_RECIPES)
+    if "```python" in page.read_text() and not page.name.endswith("recipes.md")
 ]
 
 
@@ -30,9 +31,9 @@ def test_training_follows_plain_jax(exact_products):
     """The products are exact because two ways of rounding to TF32 would drift apart."""
     example = runpy.run_path(str(ROOT / "examples" / "train.py"))
     sizes = dict(steps=25, rows=4, length=33, vocabulary=101)
-    plain, _ = example["train"](example["PLAIN"], **sizes)
+    plain, *_ = example["train"](example["PLAIN"], **sizes)
     before = native.counts()
-    ours, _ = example["train"](example["OURS"], **sizes)
+    ours, *_ = example["train"](example["OURS"], **sizes)
     [strategies] = launches_since(before).values()
     assert {"attention_gradient", "fill"} <= set(strategies)
     assert ours[-1] < ours[0] / 2
@@ -88,16 +89,17 @@ def test_the_demo_decodes_what_it_would_prefill_and_copies_no_cache(demo):
 
 
 @contextlib.contextmanager
-def only_pairwise_kernels():
-    """Fails unless a pairwise kernel runs, and no call that is lowered is left to XLA."""
+def only_kernels(family, *exceptions):
+    """Fails unless a kernel of that family runs, and no other op than the exceptions is left to
+    XLA."""
     before = native.counts()
     with mock.patch.object(dispatch, "record", wraps=dispatch.record) as record:
         yield record
     decisions = [call.args[0] for call in record.call_args_list]
     assert decisions
-    assert [each.reason for each in decisions if each.custom_call is None] == []
+    assert [x.reason for x in decisions if x.custom_call is None and x.op not in exceptions] == []
     [strategies] = launches_since(before).values()
-    assert any("pairwise" in strategy for strategy in strategies)
+    assert any(family in strategy for strategy in strategies)
 
 
 @pytest.fixture
@@ -114,7 +116,7 @@ def test_sinkhorn_lands_on_the_target_and_follows_plain_jax(
 ):
     picture = tmp_path / "clouds.png"
     monkeypatch.setattr(sys, "argv", ["sinkhorn", "--points=300", f"--output={picture}"])
-    with only_pairwise_kernels() as record:
+    with only_kernels("pairwise") as record:
         sinkhorn.main()
     printed = capsys.readouterr().out
 
@@ -157,9 +159,17 @@ def test_a_recipe_runs_by_itself_on_the_kernels(exact_products, recipe):
     assert launches_since(before)
 
 
+@each_recipe_in(ATTENTION_RECIPES)
+@pytest.mark.usefixtures("kernels_by_default")
+def test_an_attention_recipe_agrees_with_the_plain_way_on_the_kernels(exact_products, recipe):
+    """Each recipe ends with its own comparison."""
+    with only_kernels("attention", "score_mod's gradient"):
+        run_python_in(recipe, ATTENTION_RECIPES)
+
+
 @each_recipe_in(PAIRWISE_RECIPES)
 @pytest.mark.usefixtures("kernels_by_default")
 def test_a_pairwise_recipe_agrees_with_scipy_on_the_kernels(recipe):
     """Each recipe ends with its own comparison."""
-    with only_pairwise_kernels():
+    with only_kernels("pairwise"):
         run_python_in(recipe, PAIRWISE_RECIPES)

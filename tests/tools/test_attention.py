@@ -33,7 +33,7 @@ def test_check_reaches_every_strategy(backend):
 def test_check_sees_a_small_error_in_bfloat16(on_the_cpu, monkeypatch, op, result):
     slightly_wrong = partial(jmo.dot_product_attention, scale=0.135)
     monkeypatch.setattr(jmo, "dot_product_attention", slightly_wrong)
-    [case] = (case for case in BACKWARD.cases if case.dtype == "bfloat16")
+    [case] = (case for case in BACKWARD.cases if case.masked)
     assert f"wrong in the {result}" in check._fault(ATTENTION, op, case, "cpu")
 
 

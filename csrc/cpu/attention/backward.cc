@@ -14,13 +14,18 @@ constexpr int kStripKeys = 32;  // A strip of this many keys skips the bands tha
 
 struct Buffers {
   Buffers(const Attention& call, Arena& arena)
-      : rows(call, arena), key_tile(call, arena), value_tile(call, arena) {
-    const int head_size = call.shape.head_size, tile = tile_keys(call);
-    queries = arena.matrix(call.most_rows, head_size);
-    cotangents = arena.matrix(call.most_rows, head_size);
+      : rows(call, arena),
+        key_tile(call, call.shape.head_size, arena),
+        value_tile(call, call.shape.value_size, arena) {
+    const int head_size = call.shape.head_size, value_size = call.shape.value_size,
+              tile = tile_keys(call);
+    queries = arena.matrix(call.most_rows, larger(head_size, value_size));
+    cotangents = arena.matrix(call.most_rows, value_size);
     weights = arena.matrix(call.most_rows, tile);
     score_gradients = arena.matrix(call.most_rows, tile);
     keys = arena.matrix(tile, head_size);
+    modified =
+        arena.matrix(call.score_function.code ? kBandRows : 0, call.shape.query_sums * kTileKeys);
   }
 
   QueryRows rows;
@@ -28,6 +33,7 @@ struct Buffers {
   Matrix queries, cotangents;
   Matrix weights, score_gradients;  // These hold the softmax, and the gradient of the scores.
   Matrix keys;
+  Matrix modified;  // This holds the score function's results for one band.
 };
 
 class Backward : Buffers {
@@ -40,19 +46,22 @@ class Backward : Buffers {
     for (int i = 0; i < rows.all().end; ++i) {
       rows.prefetch_ahead(call_.output, i);
       rows.prefetch_ahead(call_.cotangent, i);
-      float& mean_product = call_.query_sums[rows[i].pair] = 0;
-      if (is_empty(rows[i].keys)) continue;
-      read_row(call_.output, rows[i].elements, columns_, queries[0]);
-      read_row(call_.cotangent, rows[i].elements, columns_, cotangents[0]);
-      mean_product = dot(queries[0], cotangents[0], columns_);
-      if (call_.residual_cotangent) mean_product -= call_.residual_cotangent[rows[i].pair / 2];
+      float& mean_product = sums_of(rows[i])[0] = 0;
+      if (!is_empty(rows[i].keys)) {
+        rows.load_row(call_.output, i, queries[0]);
+        rows.load_row(call_.cotangent, i, cotangents[0]);
+        mean_product = dot(queries[0], cotangents[0], call_.shape.value_size);
+      }
+      // With a sink, even a query that sees no key has a residual to differentiate.
+      if (call_.residual_cotangent && total_of(rows[i]) != 0)
+        mean_product -= call_.residual_cotangent[rows[i].index];
     }
   }
 
   void add_terms(Range tile, const GradientSums& sums) {
     const Range shown = within(tile, keys_seen(block_));
     if (is_empty(shown)) return;
-    const size_t pitch = pitch_for(columns_);
+    const size_t pitch = call_.pitch;
     bool has_keys = false;
     Block block = block_;
     for (int i = pieces(length(block_.rows), kGradientRows); i-- > 0;) {
@@ -77,14 +86,18 @@ class Backward : Buffers {
     for (int i = 0; i < rows.all().end; ++i) {
       rows.prefetch_ahead(call_.query, i);
       rows.prefetch_ahead(call_.query_gradient, i);
-      float& scale_term = call_.query_sums[rows[i].pair + 1] = 0;
+      float* const own = sums_of(rows[i]);
+      const uint64_t at = rows.start(call_.query_gradient, i);
+      for (int k = 2; k < call_.shape.query_sums; ++k)
+        own[k] = sums[i][first_field_sum(call_.shape) + k - 2];
       if (is_empty(rows[i].keys)) {
-        write_zeros(columns_, call_.query_gradient, rows[i].elements);
+        own[1] = 0;
+        write_zeros(columns_, call_.query_gradient, at);
         continue;
       }
-      read_row(call_.query, rows[i].elements, columns_, queries[0]);
-      scale_term = dot(queries[0], sums[i], columns_);
-      write_row(sums[i], columns_, block_.entry.scale, call_.query_gradient, rows[i].elements);
+      rows.load_row(call_.query, i, queries[0]);
+      own[1] = dot(queries[0], sums[i], columns_);
+      write_row(sums[i], columns_, block_.entry.scale, call_.query_gradient, at);
     }
   }
 
@@ -94,7 +107,7 @@ class Backward : Buffers {
     key_tile.read(rows_of(call_.key, tile), live);
     value_tile.read(rows_of(call_.value, tile), live);
     for (int band = 0; band * kBandRows < rows.all().end; ++band) {
-      recompute(piece(rows.all(), kBandRows, band), live);
+      recompute(piece(rows.all(), kBandRows, band), live, {});
     }
     for (int i = 0; i < rows.all().end; ++i) {
       float* __restrict target = sums[i];
@@ -105,6 +118,11 @@ class Backward : Buffers {
   }
 
  private:
+  float total_of(const QueryRow& row) const { return call_.statistics[2 * row.index + 1]; }
+  float* sums_of(const QueryRow& row) const {
+    return call_.query_sums + row.index * call_.shape.query_sums;
+  }
+
   HeadRows rows_of(const Elements& array, Range tile) const {
     return head_rows(call_, array, block_.entry, block_.head, tile.begin);
   }
@@ -113,7 +131,7 @@ class Backward : Buffers {
   void describe(const Block& block) {
     rows.describe(block);
     for (int i = 0; i < rows.all().end; ++i) {
-      if (call_.statistics[rows[i].pair + 1] == 0) rows[i].keys = {};
+      if (total_of(rows[i]) == 0) rows[i].keys = {};
     }
   }
 
@@ -132,8 +150,8 @@ class Backward : Buffers {
         queries.from(i).clear(1);
         cotangents.from(i).clear(1);
       } else {
-        read_row(call_.query, rows[i].elements, columns_, queries[i]);
-        read_row(call_.cotangent, rows[i].elements, columns_, cotangents[i]);
+        rows.load_row(call_.query, i, queries[i]);
+        rows.load_row(call_.cotangent, i, cotangents[i]);
       }
     }
     return live;
@@ -144,7 +162,8 @@ class Backward : Buffers {
     Range seen[kBands];
     for (int i = 0; i < bands; ++i) {
       const Range band = piece(rows.all(), kBandRows, i);
-      const Range own = seen[i] = recompute(band, live);
+      const Range own = seen[i] =
+          recompute(band, live, query_sums.from(0, first_field_sum(call_.shape)));
       if (is_empty(own)) continue;
       add(query_sums.from(band.begin), {untransposed(score_gradients.from(band.begin, own.begin)),
                                         keys.from(own.begin), length(band), length(own), columns_});
@@ -165,24 +184,26 @@ class Backward : Buffers {
         if (next.begin != rows_seeing.begin || next.end != rows_seeing.end) break;
       }
       if (is_empty(rows_seeing)) continue;
-      const auto add_to = [&](Matrix sums, Matrix left, Matrix right) {
+      const auto add_to = [&](Matrix sums, Matrix left, Matrix right, int columns) {
         add(sums.from(begin),
             {transposed(left.from(rows_seeing.begin, begin)), right.from(rows_seeing.begin),
-             smaller(end, live.end) - begin, length(rows_seeing), columns_});
+             smaller(end, live.end) - begin, length(rows_seeing), columns});
       };
-      add_to(value_sums, weights, cotangents);
-      add_to(key_sums, score_gradients, queries);
+      add_to(value_sums, weights, cotangents, call_.shape.value_size);
+      add_to(key_sums, score_gradients, queries, columns_);
     }
   }
 
-  // Fills in a band's weights and score gradients for the keys in `wanted`. Returns the range of
-  // the band's own live keys.
-  Range recompute(Range band, Range wanted) {
+  // Fills in a band's weights and score gradients for the keys in `wanted`, and adds to the field
+  // sums unless they are null. Returns the range of the band's own live keys.
+  Range recompute(Range band, Range wanted, Matrix field_sums) {
     const Range live = rows.live(band);
+    const bool is_modified = call_.score_function.code;
     if (!is_empty(live)) {
       key_tile.multiply(weights.from(band.begin), queries.from(band.begin), length(band), live);
       value_tile.multiply(score_gradients.from(band.begin), cotangents.from(band.begin),
                           length(band), live);
+      if (is_modified) rows.apply_function(band, weights.from(band.begin), modified);
     }
     for (int i = band.begin; i < band.end; ++i) {
       const QueryRow& row = rows[i];
@@ -190,23 +211,54 @@ class Backward : Buffers {
       clear_around(p, row.live, wanted);
       clear_around(dz, row.live, wanted);
       if (is_empty(row.live)) continue;
-      rows.score(row, p);
-      const float row_max = call_.statistics[row.pair], share = 1 / call_.statistics[row.pair + 1];
-      const float mean_product = call_.query_sums[row.pair];
-      const auto [begin, end] = whole_vectors(row.live);
-#pragma GCC unroll 2
-      for (int j = begin; j < end; j += kWidth) {
-        const Floats weight = exp(load<float>(p + j) - row_max) * share;
-        store(p + j, weight);
-        store(dz + j, weight * (load<float>(dz + j) - mean_product));
+      float* const scores = is_modified ? modified[i - band.begin] : p;
+      rows.score(row, scores);
+      if (call_.dropout_bits) {
+        const Draws draws = rows.draws(row, dropout_factor(block_.entry));
+        draws.apply(dz);
+        differentiate_softmax(row, scores, p, dz);
+        draws.apply(p);
+      } else {
+        differentiate_softmax(row, scores, p, dz);
       }
-      if (__builtin_isfinite(row_max * 0 + share + mean_product)) continue;
-      for (int j = begin; j < end; ++j) {
-        // This row's NaN must not reach the keys that it cannot see.
-        if (!rows.is_live(row, j)) p[j] = dz[j] = 0;
-      }
+      if (is_modified)
+        differentiate_function(row.live, scores, dz, field_sums.data ? field_sums[i] : nullptr);
     }
     return live;
+  }
+
+  // Sets `p` to a row's weights, and turns `dz` from their gradient into that of the scores.
+  void differentiate_softmax(const QueryRow& row, const float* scores, float* p, float* dz) const {
+    const float row_max = call_.statistics[2 * row.index], share = 1 / total_of(row);
+    const float mean_product = sums_of(row)[0];
+    const auto [begin, end] = whole_vectors(row.live);
+#pragma GCC unroll 2
+    for (int j = begin; j < end; j += kWidth) {
+      const Floats weight = exp(load<float>(scores + j) - row_max) * share;
+      store(p + j, weight);
+      store(dz + j, weight * (load<float>(dz + j) - mean_product));
+    }
+    if (__builtin_isfinite(row_max * 0 + share + mean_product)) return;
+    for (int j = begin; j < end; ++j) {
+      // This row's NaN must not reach the keys that it cannot see.
+      if (!rows.is_live(row, j)) p[j] = dz[j] = 0;
+    }
+  }
+
+  // Takes the gradient back through the score function, whose derivatives follow its scores. For a
+  // hidden pair they may be anything.
+  void differentiate_function(Range live, const float* scores, float* dz, float* field_sums) const {
+    const auto term = [&](int result, int j) {
+      const Floats product = load<float>(dz + j) * load<float>(scores + result * kTileKeys + j);
+      return zero_where(load<float>(scores + j) == kLowest<float>, product);
+    };
+    const Range vectors = whole_vectors(live);
+    for (int result = 2; field_sums && result < call_.shape.query_sums; ++result) {
+      Floats sum{};
+      for (int j = vectors.begin; j < vectors.end; j += kWidth) sum += term(result, j);
+      field_sums[result - 2] += across_lanes(sum, kPlus)[0];
+    }
+    for (int j = vectors.begin; j < vectors.end; j += kWidth) store(dz + j, term(1, j));
   }
 
   const AttentionGradient& call_;
@@ -228,21 +280,22 @@ void add_terms(const AttentionGradient& call, const Block& block, Range keys,
 }
 
 void write_queries(const AttentionGradient& call, const Block& block, float* sums, void* scratch) {
-  Backward(call, block, Arena(scratch)).write_queries({sums, pitch_for(call.shape.head_size)});
+  Backward(call, block, Arena(scratch)).write_queries({sums, call.pitch});
 }
 
 void write_keys(const AttentionGradient& call, const Block& block, Range keys,
                 const GradientSums& sums) {
-  const HeadRows place = head_rows(call, call.key, block.entry, block.head, keys.begin);
+  const HeadRows key = head_rows(call, call.key_gradient, block.entry, block.head, keys.begin);
+  const HeadRows value = head_rows(call, call.value_gradient, block.entry, block.head, keys.begin);
   const Range shown = within(keys, keys_seen(block.entry, {0, call.shape.queries}));
-  const size_t pitch = pitch_for(place.columns);
   for (int j = 0; j < length(keys); ++j) {
-    const uint64_t at = place.first + j * place.stride;
-    prefetch_row(call.key_gradient, at + kRowsAhead * place.stride, place.columns);
-    prefetch_row(call.value_gradient, at + kRowsAhead * place.stride, place.columns);
-    const float scale = j >= shown.begin && j < shown.end ? block.entry.scale : 0;
-    write_row(sums.key + j * pitch, place.columns, scale, call.key_gradient, at);
-    write_row(sums.value + j * pitch, place.columns, 1, call.value_gradient, at);
+    const auto write = [&](const HeadRows& to, const float* rows, float factor) {
+      const uint64_t at = to.first + j * to.stride;
+      prefetch_row(to.array, at + kRowsAhead * to.stride, to.columns);
+      write_row(rows + j * call.pitch, to.columns, factor, to.array, at);
+    };
+    write(key, sums.key, j >= shown.begin && j < shown.end ? block.entry.scale : 0);
+    write(value, sums.value, 1);
   }
 }
 

@@ -25,12 +25,12 @@ struct Axis {
 }  // namespace
 
 void GradientPlan::sum_bias_gradient() const {
-  const ScoreStrides& strides = shape_.bias_gradient;
+  const Strides& strides = shape_.bias_gradient;
   std::vector<Axis> axes = {{uint64_t(pieces(shape_.keys, kTileKeys)), 1},
                             {uint64_t(pieces(shape_.queries, kGradientRows)), strides.query},
                             {uint64_t(shape_.heads), strides.head}};
   for (int i = 0; i < shape_.batch_rank; ++i) {
-    axes.emplace_back(shape_.batch_axes[i].size, shape_.batch_axes[i].strides[kBiasGradient]);
+    axes.emplace_back(shape_.batch_sizes[i], strides.batch_axes >> i & 1);
   }
   uint64_t tiles = 1, terms = 1;
   for (const Axis& axis : axes) tiles *= axis.kept, terms *= axis.summed;
@@ -64,9 +64,8 @@ void GradientPlan::sum_bias_gradient() const {
     if (parts > 1 && ++parts_done[tile] < parts) return;
     const float* sums = add_parts(parts, floats, sums_of);
     const auto [block, keys] = locate(tile, 0);
-    const uint64_t first = problem_.start(block.entry.index, kBiasGradient) +
-                           block.head * strides.head + block.rows.begin * strides.query +
-                           keys.begin;
+    const uint64_t first = problem_.start(block.entry.index, strides) + block.head * strides.head +
+                           block.rows.begin * strides.query + keys.begin;
     for (int i = 0; i < (strides.query ? length(block.rows) : 1); ++i) {
       kernels_.write_row(sums + i * pitch, length(keys), 1, call_.bias_gradient,
                          first + i * strides.query);

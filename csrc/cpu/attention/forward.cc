@@ -37,7 +37,7 @@ struct Running {
 struct State {
   State(const Attention& call, Arena& arena)
       : running(arena.take<Running>(call.most_rows)),
-        sums(arena.matrix(call.most_rows, call.shape.head_size)) {}
+        sums(arena.matrix(call.most_rows, call.shape.value_size)) {}
 
   Running* running;
   Matrix sums;  // These sum exp(score - row_max) * value, times weight_unit().
@@ -48,8 +48,8 @@ class Forward {
   Forward(const Attention& call, Arena& arena)
       : call_(call),
         rows_(call, arena),
-        keys_(call, arena),
-        values_(arena.matrix(tile_keys(call), call.shape.head_size)),
+        keys_(call, call.shape.head_size, arena),
+        values_(arena.matrix(tile_keys(call), call.shape.value_size)),
         queries_(arena.matrix(call.most_rows, call.shape.head_size)),
         weights_(arena.matrix(smaller(call.most_rows, kBandRows), tile_keys(call))) {}
 
@@ -58,11 +58,12 @@ class Forward {
     const int count = rows_.all().end;
     state.sums.clear(count);
     for (int i = 0; i < count; ++i) state.running[i] = {Floats{}, kLowest<float>, false};
-    const Range seen = overlap(keys, keys_seen(block));
+    Range seen = {};
+    for (int i = 0; i < count; ++i) seen = hull(seen, overlap(keys, rows_[i].keys));
     if (is_empty(seen)) return;
     for (int i = 0; i < count; ++i) {
       rows_.prefetch_ahead(call_.query, i);
-      read_row(call_.query, rows_[i].elements, call_.shape.head_size, queries_[i]);
+      rows_.load_row(call_.query, i, queries_[i]);
     }
     // Tiles are counted from the start of the part, so that a row's bits do not depend on which
     // block it is in.
@@ -81,9 +82,10 @@ class Forward {
  private:
   void look_ahead(const Block& block, int live_keys, Range next) {
     HeadRows keys = head_rows(call_, call_.key, block.entry, block.head, next.begin);
-    keys.columns *= block.key_heads;
-    ahead_.aim(keys, call_.value, length(next),
-               2 * rows_.all().end * live_keys * call_.shape.head_size);
+    HeadRows values = head_rows(call_, call_.value, block.entry, block.head, next.begin);
+    const int work = rows_.all().end * live_keys * (keys.columns + values.columns);
+    keys.columns *= block.key_heads, values.columns *= block.key_heads;
+    ahead_.aim(keys, values, length(next), work);
   }
 
   void fold_tile(const Block& block, int key_head, int first_key, const State& state) {
@@ -110,6 +112,7 @@ class Forward {
     const QueryRow* rows = &rows_[band.begin];
     Running* running = state.running + band.begin;
     keys_.multiply(weights_, queries_.from(band.begin), count, live, &ahead_);
+    if (call_.score_function.code) rows_.apply_function(band, weights_, weights_);
 
     // The maxima and the exponentials have separate loops, so that no row waits for its own max.
     float factors[kBandRows];
@@ -121,11 +124,13 @@ class Forward {
     }
     for (int i = 0; i < count; ++i) {
       clear_around(weights_[i], rows[i].live, live);
-      if (!is_empty(rows[i].live)) exponentiate(weights_[i], rows[i].live, running[i]);
+      if (is_empty(rows[i].live)) continue;
+      exponentiate(weights_[i], rows[i].live, running[i]);
+      if (call_.dropout_bits) rows_.draws(rows[i], 1).apply(weights_[i]);
     }
     add(state.sums.from(band.begin),
         {untransposed(weights_.from(0, live.begin)), values.from(live.begin), count, length(live),
-         call_.shape.head_size, &ahead_},
+         call_.shape.value_size, &ahead_},
         factors);
   }
 
@@ -180,20 +185,27 @@ void finish(const Attention& call, const Block& block, void* states, int parts, 
   Arena arena(scratch), saved(states);
   QueryRows rows(call, arena);
   rows.describe(block);
-  const int count = rows.all().end, columns = call.shape.head_size;
+  const int count = rows.all().end, columns = call.shape.value_size;
   const State state(call, saved);
   for (int part = 1; part < parts; ++part) merge(state, State(call, saved), count, columns);
   for (int i = 0; i < count; ++i) {
     rows.prefetch_ahead(call.output, i);
-    const Running& running = state.running[i];
-    const float total = across_lanes(running.totals, kPlus)[0];
-    call.statistics[rows[i].pair] = running.row_max;
-    call.statistics[rows[i].pair + 1] = total;
-    if (total != 0) {
-      write_row(state.sums[i], columns, 1 / (total * weight_unit(call)), call.output,
-                rows[i].elements);
+    Running& running = state.running[i];
+    float total = across_lanes(running.totals, kPlus)[0], factor = dropout_factor(block.entry);
+    const bool has_weights = total != 0;
+    if (block.entry.sinks) {
+      const float sink = block.entry.sinks[rows[i].head * call.shape.sinks.head];
+      const float shrink = running.raise(sink);
+      total = total * shrink + exp(sink - running.origin())[0];
+      factor *= shrink;
+    }
+    call.statistics[2 * rows[i].index] = running.row_max;
+    call.statistics[2 * rows[i].index + 1] = total;
+    if (has_weights) {
+      write_row(state.sums[i], columns, factor / (total * weight_unit(call)), call.output,
+                rows.start(call.output, i));
     } else {
-      write_zeros(columns, call.output, rows[i].elements);
+      write_zeros(columns, call.output, rows.start(call.output, i));
     }
   }
 }

@@ -13,10 +13,11 @@ constexpr double kBusyEnough = 0.85;
 // The longest diagonal should have this many cells for each thread.
 constexpr uint64_t kCellsPerThread = 8;
 
-AttentionGradient gradient_of(const AttentionGradientProblem& problem) {
+AttentionGradient gradient_of(const AttentionGradientProblem& problem, Attention call,
+                              const AttentionKernels& kernels) {
   const auto array = [&](const char* name) { return elements_of(problem.call[name]); };
-  Attention call = attention_of(problem);
-  call.most_rows = std::min(problem.shape.queries * call.group, kGradientRows);
+  const AttentionShape& shape = problem.shape;
+  call.most_rows = std::min(shape.queries * call.group, kGradientRows);
   return {call,
           array("cotangent"),
           array("query_gradient"),
@@ -24,7 +25,8 @@ AttentionGradient gradient_of(const AttentionGradientProblem& problem) {
           array("value_gradient"),
           array("bias_gradient"),
           problem.call["residual_cotangent"].as<float>(),
-          problem.call["query_sums"].as<float>()};
+          problem.call["query_sums"].as<float>(),
+          kernels.pitch(std::max(first_field_sum(shape) + shape.query_sums - 2, shape.value_size))};
 }
 
 }  // namespace
@@ -160,9 +162,10 @@ GradientPlan::GradientPlan(const AttentionGradientProblem& problem, const Attent
       pool_(pool),
       shape_(problem.shape),
       entries_(problem),
-      call_(gradient_of(problem)),
+      functions_(problem, kernels, pool),
+      call_(gradient_of(problem, functions_.call(), kernels)),
       units_(shape_.batch * shape_.key_heads),
-      pitch_(kernels.pitch(shape_.head_size)),
+      pitch_(call_.pitch),
       threads_(entries_.threads(pool, 5)),
       scratch_(threads_, kernels.gradient_scratch_bytes(call_)),
       rows_{shape_.queries * call_.group, kGradientRows},

@@ -1,7 +1,7 @@
 // The plan for attention's backward pass on the CPU.
 #pragma once
 
-#include "csrc/cpu/attention/planning.h"
+#include "csrc/cpu/attention/function_plan.h"
 
 namespace jmo::cpu {
 
@@ -47,6 +47,7 @@ class GradientPlan {
   const ThreadPool& pool_;
   const AttentionShape& shape_;
   const Entries entries_;
+  const FunctionPlan functions_;
   const AttentionGradient call_;
   const uint64_t units_;
   const size_t pitch_;

@@ -1,5 +1,5 @@
-// Declares the functions that forward.cc and backward.cc define. AttentionKernels, in tasks.h, says
-// what each does.
+// Declares the functions that forward.cc, backward.cc and rows.cc define. AttentionKernels, in
+// tasks.h, says what each does.
 #pragma once
 
 #include "csrc/cpu/attention/tasks.h"
@@ -8,6 +8,7 @@ namespace jmo::cpu::JMO_ISA::attention {
 
 size_t scratch_bytes(const Attention& call);
 size_t state_bytes(const Attention& call);
+void find_spans(const Attention& call, const Block& block, Span* spans, void* scratch);
 void attend(const Attention& call, const Block& block, Range keys, void* state, void* scratch);
 void finish(const Attention& call, const Block& block, void* states, int parts, void* scratch);
 

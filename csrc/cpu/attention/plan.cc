@@ -1,5 +1,5 @@
 // Cuts attention's forward pass into tasks. A task takes a block of rows, and a part of their keys.
-#include "csrc/cpu/attention/planning.h"
+#include "csrc/cpu/attention/function_plan.h"
 #include "csrc/cpu/isa/dispatch.h"
 #include "csrc/cpu/planners.h"
 
@@ -22,7 +22,8 @@ constexpr int kLeastTileKeys = 16;
 class ForwardPlan {
  public:
   explicit ForwardPlan(const AttentionProblem& problem)
-      : kernels_(selectors().attention),
+      : problem_(problem),
+        kernels_(selectors().attention),
         shape_(problem.shape),
         entries_(problem),
         call_(attention_of(problem)),
@@ -30,7 +31,8 @@ class ForwardPlan {
     const int most_parts = std::max(shape_.keys / kLeastPartKeys, 1);
     if (call_.few_rows) {
       const uint64_t spare = shape_.batch * shape_.key_heads * most_parts / (kEnoughTasks / 4);
-      const int head_bytes = shape_.head_size * info(problem.dtype).bytes;
+      const int head_bytes =
+          std::max(shape_.head_size, shape_.value_size) * info(problem.dtype).bytes;
       const int most =
           std::clamp<uint64_t>(spare, 1, std::min(kPageBytes / head_bytes, kMostRows / rows_));
       bundle_ = pieces(shape_.key_heads, pieces(shape_.key_heads, most));
@@ -52,7 +54,9 @@ class ForwardPlan {
     const uint64_t threads = entries_.threads(pool, 2);
     const int step = block_rows(threads), per_head = pieces(rows_, step);
     const uint64_t units = shape_.batch * bundles_, blocks = units * per_head;
-    Attention call = call_;
+    const FunctionPlan functions(problem_, kernels_, pool);
+    Attention call = functions.call();
+    call.step_keys = call_.step_keys;
     call.most_rows = std::min(step, rows_) * bundle_;
 
     // Later rows start first, because under a causal mask they take longest. If there are enough
@@ -99,6 +103,7 @@ class ForwardPlan {
     return piece(keys, std::max(step, kLeastPartKeys), part);
   }
 
+  const AttentionProblem& problem_;
   const AttentionKernels& kernels_;
   const AttentionShape& shape_;
   const Entries entries_;

@@ -12,10 +12,15 @@ constexpr double kThreadWork = 1 << 20;
 constexpr double kElementWork = 8;
 constexpr int kExponentialWork = 16;  // The softmax adds this much to each score, in each product.
 
+Fields fields_in(const Call& call, const char* floats, const char* ints) {
+  return {call[floats].as<uint32_t>(), call[ints].as<uint32_t>()};
+}
+
 }  // namespace
 
 Elements elements_of(const Argument& argument) {
-  return {argument.data, argument.dtype, argument.bytes() / info(argument.dtype).bytes};
+  return {argument.data, argument.dtype, argument.bytes() / info(argument.dtype).bytes,
+          argument ? int(argument.shape.back()) : 0};
 }
 
 Attention attention_of(const AttentionProblem& problem) {
@@ -33,7 +38,10 @@ Attention attention_of(const AttentionProblem& problem) {
           array("bias"),
           array("mask"),
           array("output"),
-          problem.call["statistics"].as<float>()};
+          problem.call["statistics"].as<float>(),
+          {problem.query_fields.floats, problem.query_fields.all()},
+          {problem.key_fields.floats, problem.key_fields.all()},
+          problem.dropout_bits};
 }
 
 Entries::Entries(const AttentionProblem& problem)
@@ -41,26 +49,50 @@ Entries::Entries(const AttentionProblem& problem)
       scales_(problem.call["scale"].as<float>()),
       query_lengths_(problem.call["query_lengths"].as<int32_t>()),
       key_lengths_(problem.call["key_lengths"].as<int32_t>()),
-      offsets_(problem.call["offsets"].as<int32_t>()) {}
+      offsets_(problem.call["offsets"].as<int32_t>()),
+      sinks_(problem.call["sinks"].as<float>()),
+      dropout_(problem.call["dropout"].as<uint32_t>()),
+      dropout_starts_(problem.call["dropout_starts"].as<uint32_t>()),
+      query_fields_(fields_in(problem.call, "query_floats", "query_ints")),
+      key_fields_(fields_in(problem.call, "key_floats", "key_ints")),
+      tables_(fields_in(problem.call, "float_tables", "int_tables")) {}
 
 Entry Entries::operator[](uint64_t index) const {
   const AttentionShape& shape = problem_.shape;
-  const auto start = [&](BatchOperand operand) { return problem_.start(index, operand); };
-  const auto live = [&](const int32_t* lengths, BatchOperand operand, int all) {
-    return lengths ? std::clamp(lengths[start(operand)], 0, all) : all;
+  const auto start = [&](const Strides& strides) { return problem_.start(index, strides); };
+  const auto live = [&](const int32_t* lengths, const Strides& strides, int all) {
+    return lengths ? std::clamp(lengths[start(strides)], 0, all) : all;
   };
-  const int64_t offset = offsets_ ? offsets_[start(kOffsets)] : 0;
+  const auto own = [&](Fields all, const FieldStrides& strides) -> Fields {
+    return {all.floats + start(strides.floats), all.ints + start(strides.ints)};
+  };
+  const int64_t offset = offsets_ ? offsets_[start(shape.offsets)] : 0;
   const int64_t from = offset - shape.left, to = offset + shape.right + 1;
-  const int queries = from < to ? live(query_lengths_, kQueryLengths, shape.queries) : 0;
-  const int keys = live(key_lengths_, kKeyLengths, shape.keys);
-  return {index, start(kBias), start(kMask), scales_[start(kScale)], queries, keys, from, to};
+  const int queries = from < to ? live(query_lengths_, shape.query_lengths, shape.queries) : 0;
+  const int keys = live(key_lengths_, shape.key_lengths, shape.keys);
+  return {index,
+          start(shape.bias),
+          start(shape.mask),
+          scales_[start(shape.scale)],
+          queries,
+          keys,
+          from,
+          to,
+          sinks_ + start(shape.sinks),
+          dropout_ + start(shape.dropout),
+          dropout_starts_ + start(shape.dropout_starts),
+          own(query_fields_, shape.query_fields),
+          own(key_fields_, shape.key_fields),
+          own(tables_, shape.tables)};
 }
 
 uint64_t Entries::threads(const ThreadPool& pool, int products) const {
   const AttentionShape& shape = problem_.shape;
   const uint64_t most = concurrency(pool, UINT64_MAX);
   const double rows = double(shape.queries) * shape.heads;
-  const double per_step = products * (shape.head_size + kExponentialWork) / kThreadWork;
+  const double size = (shape.head_size + shape.value_size) / 2.0;
+  const double per_step =
+      (products * (size + kExponentialWork) + problem_.pair_cost()) / kThreadWork;
   double worth = 0;
   for (uint64_t i = 0; i < shape.batch && worth < most; ++i) {
     const double keys = length(keys_seen((*this)[i], {0, shape.queries}));

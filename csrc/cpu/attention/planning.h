@@ -15,7 +15,7 @@ inline constexpr uint64_t kEnoughTasks = 64;
 
 Elements elements_of(const Argument& argument);
 
-// Describes a call for the kernels. The plan must still choose `most_rows`.
+// Describes a call for the kernels, without its functions. The plan must still choose `most_rows`.
 Attention attention_of(const AttentionProblem& problem);
 
 // Reads the operands that have one value for each batch entry.
@@ -33,6 +33,9 @@ class Entries {
   const AttentionProblem& problem_;
   const float* scales_;
   const int32_t *query_lengths_, *key_lengths_, *offsets_;
+  const float* sinks_;
+  const uint32_t *dropout_, *dropout_starts_;
+  const Fields query_fields_, key_fields_, tables_;
 };
 
 }  // namespace jmo::cpu

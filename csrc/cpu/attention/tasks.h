@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "csrc/core/dtype.h"
+#include "csrc/cpu/formula/code.h"
 #include "kernels/attention/params.h"
 
 namespace jmo::cpu {
@@ -51,6 +52,28 @@ struct Elements {
   void* data;  // This is null if the call does not have the array.
   DType dtype;
   uint64_t count;
+  int width;  // This is the size of the last axis.
+};
+
+// The code of a score or mask function. Its points are rows, and its lanes are keys. It takes the
+// scores as its inputs, and sets a state for each result. Those lie kTileKeys words apart.
+struct Function {
+  const Instruction* code;  // This is null if the call does not have the function.
+  size_t code_size;
+  const Source* sources;
+  size_t source_count;
+  size_t frame_bytes;
+};
+
+// What a mask function, with the other masks, leaves of one query's keys.
+struct Span {
+  Range keys;
+  bool has_holes;
+};
+
+struct FieldCounts {
+  int floats;
+  int all;
 };
 
 struct Attention {
@@ -61,12 +84,25 @@ struct Attention {
   int most_rows;  // A block has at most this many rows, over all its key heads.
   Elements query, key, value, bias, mask, output;
   float* statistics;
+  FieldCounts query_fields, key_fields;
+  int dropout_bits;
+  Function score_function = {}, mask_function = {};
+  // If this is not null, it has the shape (batch, span_heads, queries). There are as many heads as
+  // the query has, or one.
+  const Span* spans = nullptr;
+  int span_heads = 1;
 };
 
 struct AttentionGradient : Attention {
   Elements cotangent, query_gradient, key_gradient, value_gradient, bias_gradient;
   const float* residual_cotangent;  // This may be null.
   float* query_sums;
+  size_t pitch;  // The rows of the GradientSums lie this many floats apart.
+};
+
+struct Fields {
+  const uint32_t* floats;
+  const uint32_t* ints;
 };
 
 // One batch entry. Each query i below `queries` sees the keys that are below `keys` and in [i +
@@ -80,6 +116,10 @@ struct Entry {
   int keys;
   int64_t from;
   int64_t to;
+  // These point to the entry's part of each operand, or are null.
+  const float* sinks;
+  const uint32_t *dropout, *dropout_starts;
+  Fields query_fields, key_fields, tables;
 };
 
 // Returns the keys that the lengths and the window let any of these queries see.
@@ -105,8 +145,13 @@ static constexpr Range keys_seen(const Block& block) {
                    {block.rows.begin / block.group, pieces(block.rows.end, block.group)});
 }
 
-// The gradients while they are being summed, in rows of AttentionKernels::pitch floats. Each
-// pointer is to the first of the rows or keys that it is passed with.
+// A query's sums for the score function's floats follow those of its gradient, at this column.
+static constexpr int first_field_sum(const AttentionShape& shape) {
+  return round_up(shape.head_size, 16);
+}
+
+// The gradients while they are being summed. Each pointer is to the first of the rows or keys that
+// it is passed with.
 struct GradientSums {
   float* query;
   float* key;
@@ -116,9 +161,13 @@ struct GradientSums {
 // The functions that an instruction set provides for attention. Scratch memory and states start on
 // a cache line, and their sizes are whole cache lines.
 struct AttentionKernels {
+  size_t strip_bytes;  // The functions must be scheduled for strips of this size.
   size_t (*pitch)(int columns);
   size_t (*scratch_bytes)(const Attention& call);
   size_t (*state_bytes)(const Attention& call);
+
+  // Finds the span of each of a block's rows, for a call that has no spans yet.
+  void (*find_spans)(const Attention& call, const Block& block, Span* spans, void* scratch);
 
   // Computes a block's state from one part of its keys.
   void (*attend)(const Attention& call, const Block& block, Range keys, void* state, void* scratch);
@@ -129,7 +178,7 @@ struct AttentionKernels {
 
   size_t (*gradient_scratch_bytes)(const Attention& call);
 
-  // Writes the first of each row's two query sums. This function and write_queries take up to
+  // Writes the first of each row's query sums. This function and write_queries take up to
   // kGradientRows rows.
   void (*start_queries)(const AttentionGradient& call, const Block& block, void* scratch);
 

@@ -52,7 +52,8 @@ R quotient(R x, R y) {
 }  // namespace
 
 template <class T>
-[[gnu::flatten, gnu::noinline]] void call_step(const Instruction& now, const Run& run) {
+[[gnu::flatten, gnu::noinline]] void call_step(const Instruction& now, const Run& run,
+                                               size_t vectors) {
   using V = Vec<T>;
   using I = Ints<T>;
   using U = Bits<T>;
@@ -64,12 +65,13 @@ template <class T>
     const V* x = reinterpret_cast<const V*>(run.frame + now.operands[0]);
     const V* y = reinterpret_cast<const V*>(run.frame + now.operands[1]);
     V* to = reinterpret_cast<V*>(run.frame);
-    for (size_t i = 0; i < kStripVectors; ++i) {
+    for (size_t i = 0; i < vectors; ++i) {
       to[i] = bit_cast<V>(f(bit_cast<Operand>(x[i]), bit_cast<Operand>(y[i])));
     }
   };
   const auto from_table = [&](I index, I) {
-    const char* table = static_cast<const char*>(run.tables) + now.table_start * sizeof(T);
+    const void* tables = now.step == Step::kFloatRead ? run.float_tables : run.int_tables;
+    const char* table = static_cast<const char*>(tables) + now.table_start * sizeof(T);
     index = smaller(larger(index, I{}), splat(IntLike<T>(now.table_size - 1)));
     for (size_t lane = 0; lane < kLanes<T>; ++lane) {
       index[lane] = read<IntLike<T>>(table + index[lane] * sizeof(T));
@@ -90,12 +92,11 @@ template <class T>
     case Step::kLog: return each(V{}, [](V x, V) { return log_of_any(x); });
     case Step::kSin: return each(V{}, [](V x, V) { return sine<0>(x); });
     case Step::kCos: return each(V{}, [](V x, V) { return sine<1>(x); });
+    case Step::kTanh: return each(V{}, [](V x, V) { return tanh(x); });
     case Step::kPow: return each(V{}, [](V x, V y) { return power(x, y); });
     case Step::kRoundToF16: return each(V{}, [](V x, V) { return rounded_to<F16>(x); });
     case Step::kRoundToBF16: return each(V{}, [](V x, V) { return rounded_to<BF16>(x); });
     case Step::kSignBit: return each(I{}, [](I x, I) { return x < 0; });
-    case Step::kIntAdd: return each(U{}, [](U x, U y) { return x + y; });
-    case Step::kIntSubtract: return each(U{}, [](U x, U y) { return x - y; });
     case Step::kIntMultiply: return each(U{}, [](U x, U y) { return x * y; });
     case Step::kIntDivide: return each(I{}, [](I x, I y) { return quotient(x, y); });
     case Step::kUnsignedDivide: return each(U{}, [](U x, U y) { return quotient(x, y); });
@@ -118,7 +119,7 @@ template <class T>
   // clang-format on
 }
 
-template void call_step<float>(const Instruction&, const Run&);
-template void call_step<double>(const Instruction&, const Run&);
+template void call_step<float>(const Instruction&, const Run&, size_t);
+template void call_step<double>(const Instruction&, const Run&, size_t);
 
 }  // namespace jmo::cpu::JMO_ISA

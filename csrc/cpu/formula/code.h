@@ -19,6 +19,7 @@ namespace jmo::cpu {
 // comment says otherwise.
 enum class Action : uint8_t {
   kLoadScalar,  // s
+  kLoadInput,   // The point's own strip of the inputs, times the factor
   kKeep,        // A, for an instruction that only stores
   kSplat,       // `to` = s, and A stays as it is
   kCall,        // step(x, y), where either operand may be A
@@ -28,6 +29,7 @@ enum class Action : uint8_t {
   kSquare,
   kSqrt,
   kRoundToF32,
+  kToFloat,
 
   // These take A and then x, or A and then s.
   kAdd,
@@ -47,6 +49,12 @@ enum class Action : uint8_t {
   kLessEqual,
   kGreaterEqual,
   kEqual,
+  kIntAdd,
+  kIntAddScalar,
+  kIntSubtract,
+  kIntSubtractScalar,
+  kIntSubtractFrom,
+  kIntSubtractFromScalar,
   kIntEqual,
   kBitAnd,
   kBitOr,
@@ -65,6 +73,7 @@ enum class Action : uint8_t {
   kPlusKeptOpposite,  // (x - s)^2 + A, and `to` = x - s
 
   // The rest fold A into the caller's states, and leave A as it is.
+  kSetState,           // state = A
   kAddToState,         // state += A
   kAddProductToState,  // state += A x
   kAddScaledToState,   // state += A s
@@ -107,7 +116,7 @@ struct Run {
   const Instruction* code;
   size_t code_size;
   char* frame;  // Its first strip holds the accumulator whenever the registers cannot.
-  const void* tables;
+  const void *float_tables, *int_tables;
 
   const char* points;
   size_t point_bytes;
@@ -119,6 +128,11 @@ struct Run {
   // It is given the state, the accumulator's values, and the number of the point within the run.
   void (*notify)(const Run& run, char* state, const void* values, size_t point);
   void* context;
+
+  // Only kLoadInput needs these. The inputs move on by `input_step` bytes for each point.
+  const char* inputs = nullptr;
+  size_t input_step = 0;
+  float input_factor = 1;
 };
 
 }  // namespace jmo::cpu

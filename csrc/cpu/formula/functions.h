@@ -3,6 +3,7 @@
 #pragma once
 
 #include "csrc/cpu/simd/math.h"
+#include "kernels/formula/tanh.h"
 
 namespace jmo::cpu::JMO_ISA {
 
@@ -91,6 +92,21 @@ V completed(V fast, M is_covered, F exact) {
     if (!is_covered[lane]) fast[lane] = static_cast<LaneOf<V>>(exact(lane));
   }
   return fast;
+}
+
+template <class V>
+V tanh(V x) {
+  if constexpr (sizeof(LaneOf<V>) == 8) {
+    return completed(x, Ints<double>{}, [&](size_t i) { return __builtin_tanh(x[i]); });
+  } else {
+    constexpr float kNear[] = {NearTanh::coefficient(3), NearTanh::coefficient(2),
+                               NearTanh::coefficient(1), NearTanh::coefficient(0)};
+    constexpr float kEnd = NearTanh::end();
+    const V near = x * polynomial(x * x, kNear);
+    const auto is_far = magnitude(x) >= kEnd;
+    if (!any(is_far)) return near;  // This is usual under a soft cap.
+    return select(is_far, times_sign(2 / (exp(magnitude(x) * -2) + 1) - 1, x), near);
+  }
 }
 
 // Returns the sine of x plus `kQuarters` quarters of a turn.

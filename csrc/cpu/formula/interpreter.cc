@@ -12,10 +12,13 @@ template <class F, size_t... kIndex>
   (f(kIndex), ...);
 }
 
-template <class F>
-[[gnu::always_inline]] inline void each(F f) {
-  unrolled(f, std::make_index_sequence<kStripVectors>());
-}
+template <size_t kVectors>
+struct Each {
+  template <class F>
+  [[gnu::always_inline]] void operator()(F f) const {
+    unrolled(f, std::make_index_sequence<kVectors>());
+  }
+};
 
 struct Cursor {
   const Instruction* next;
@@ -26,7 +29,7 @@ struct Cursor {
 
 // Runs until the points end, and then gives null, or until an instruction needs the outer loop.
 // Outside this function, the accumulator lies in the frame's first strip.
-template <class T>
+template <class T, size_t kVectors>
 [[gnu::flatten, gnu::noinline]] const Instruction* run_in_registers(const Run& run,
                                                                     Cursor& cursor) {
   using V = Vec<T>;
@@ -39,7 +42,8 @@ template <class T>
   size_t left = run.count - cursor.done;
   const size_t point_bytes = run.point_bytes, state_step = run.state_step;
   const Instruction* const code = run.code;
-  V a[kStripVectors];
+  constexpr Each<kVectors> each;
+  V a[kVectors];
   const auto load = [&](uint32_t offset) {
     each([&, from = reinterpret_cast<const V*>(frame + offset)](size_t i) { a[i] = from[i]; });
   };
@@ -69,6 +73,18 @@ template <class T>
     const auto with_ints = [&](auto f) {
       with_strip([&](V v, V x) { return f(bit_cast<I>(v), bit_cast<I>(x)); });
     };
+    const auto with_words = [&](auto f) {
+      with_strip([&](V v, V x) { return f(bit_cast<U>(v), bit_cast<U>(x)); });
+    };
+    const auto with_word = [&](auto f) {
+      alone([&, s = splat(read<LaneOf<U>>(point + now->operands[0]))](V v) {
+        return f(bit_cast<U>(v), s);
+      });
+    };
+    const auto load_input = [&] {
+      const V* x = reinterpret_cast<const V*>(run.inputs + (run.count - left) * run.input_step);
+      each([&, factor = splat(T(run.input_factor))](size_t i) { a[i] = x[i] * factor; });
+    };
     const auto with_field = [&](auto f) { alone([&, s = field(0)](V v) { return f(v, s); }); };
     const auto with_strips = [&](auto f) {
       each([&, x = strip(0), y = strip(1)](size_t i) { a[i] = f(a[i], x[i], y[i]); });
@@ -89,9 +105,9 @@ template <class T>
       });
       return !any(~(all[0] & all[1]));
     };
-    const auto plus = [](V v, V x) { return v + x; };
-    const auto minus = [](V v, V x) { return v - x; };
-    const auto from = [](V v, V x) { return x - v; };
+    const auto plus = [](auto v, auto x) { return v + x; };
+    const auto minus = [](auto v, auto x) { return v - x; };
+    const auto from = [](auto v, auto x) { return x - v; };
     const auto times = [](V v, V x) { return v * x; };
     const auto times_plus = [](V v, V x, V y) { return multiply_add(v, x, y); };
     const auto plus_product = [](V v, V x, V y) { return multiply_add(x, y, v); };
@@ -121,6 +137,7 @@ template <class T>
     // clang-format off
     switch (now->action) {
       case Action::kLoadScalar: with_field([](V, V s) { return s; }); break;
+      case Action::kLoadInput: load_input(); break;
       case Action::kKeep: break;
       case Action::kSplat: each([to = target(), s = field(0)](size_t i) { to[i] = s; }); break;
 
@@ -129,6 +146,12 @@ template <class T>
       case Action::kSquare: alone([](V v) { return v * v; }); break;
       case Action::kSqrt: alone([](V v) { return Isa::sqrt(v); }); break;
       case Action::kRoundToF32: alone([](V v) { return rounded_to_f32(v); }); break;
+      case Action::kToFloat:
+        // Few processors can convert 64-bit ints in vectors, so the scheduler makes that a call.
+        if constexpr (sizeof(T) == 4) {
+          alone([](V v) { return __builtin_convertvector(bit_cast<I>(v), V); });
+        }
+        break;
 
       case Action::kAdd: with_strip(plus); break;
       case Action::kAddScalar: with_field(plus); break;
@@ -147,6 +170,12 @@ template <class T>
       case Action::kLessEqual: with_strip([](V v, V x) { return v <= x; }); break;
       case Action::kGreaterEqual: with_strip([](V v, V x) { return v >= x; }); break;
       case Action::kEqual: with_strip([](V v, V x) { return v == x; }); break;
+      case Action::kIntAdd: with_words(plus); break;
+      case Action::kIntAddScalar: with_word(plus); break;
+      case Action::kIntSubtract: with_words(minus); break;
+      case Action::kIntSubtractScalar: with_word(minus); break;
+      case Action::kIntSubtractFrom: with_words(from); break;
+      case Action::kIntSubtractFromScalar: with_word(from); break;
       case Action::kIntEqual: with_ints([](I v, I x) { return v == x; }); break;
       case Action::kBitAnd: with_ints([](I v, I x) { return v & x; }); break;
       case Action::kBitOr: with_ints([](I v, I x) { return v | x; }); break;
@@ -166,6 +195,7 @@ template <class T>
       case Action::kPlusKeptDistance: repeated([&] { plus_kept_square(minus); }); break;
       case Action::kPlusKeptOpposite: repeated([&] { plus_kept_square(from); }); break;
 
+      case Action::kSetState: each([&, to = state()](size_t i) { to[i] = a[i]; }); break;
       case Action::kAddToState: each([&, sum = state()](size_t i) { sum[i] += a[i]; }); break;
       case Action::kAddProductToState: repeated(add_product_to_state); break;
       case Action::kAddScaledToState:
@@ -194,31 +224,33 @@ template <class T>
   }
 }
 
-template <class T>
+template <class T, size_t kVectors>
 [[gnu::flatten]] void add_exponentials(const Vec<T>* values, Vec<T>* max) {
 #pragma GCC unroll 4
-  for (size_t i = 0; i < kStripVectors; ++i) max[kStripVectors + i] += exp(values[i] - max[i]);
+  for (size_t i = 0; i < kVectors; ++i) max[kVectors + i] += exp(values[i] - max[i]);
 }
 
 }  // namespace
 
-template <class T>
+template <class T, size_t kVectors>
 void interpret(const Run& run) {
   Vec<T>* const accumulator = reinterpret_cast<Vec<T>*>(run.frame);
-  for (size_t i = 0; i < kStripVectors; ++i) accumulator[i] = Vec<T>{};
+  for (size_t i = 0; i < kVectors; ++i) accumulator[i] = Vec<T>{};
   Cursor cursor = {run.code, run.points, run.states, 0};
-  while (const Instruction* now = run_in_registers<T>(run, cursor)) {
+  while (const Instruction* now = run_in_registers<T, kVectors>(run, cursor)) {
     if (now->action == Action::kCall) {
-      call_step<T>(*now, run);
+      call_step<T>(*now, run, kVectors);
     } else if (now->action == Action::kAddExponential) {
-      add_exponentials<T>(accumulator, reinterpret_cast<Vec<T>*>(cursor.states + now->to));
+      add_exponentials<T, kVectors>(accumulator,
+                                    reinterpret_cast<Vec<T>*>(cursor.states + now->to));
     } else {
       run.notify(run, cursor.states + now->to, accumulator, cursor.done);
     }
   }
 }
 
-template void interpret<float>(const Run&);
-template void interpret<double>(const Run&);
+template void interpret<float, kShortStripVectors>(const Run&);
+template void interpret<float, kStripVectors>(const Run&);
+template void interpret<double, kStripVectors>(const Run&);
 
 }  // namespace jmo::cpu::JMO_ISA

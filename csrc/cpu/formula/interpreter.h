@@ -11,12 +11,15 @@ namespace jmo::cpu::JMO_ISA {
 inline constexpr size_t kStripVectors = kVectorBytes == 64 ? 16 : Isa::kRegisters * 3 / 4;
 inline constexpr size_t kStripBytes = kStripVectors * kVectorBytes;
 
-// T is float or double. Ints have the same width.
-template <class T>
+// Attention's strips are shorter, so that they divide a tile of keys.
+inline constexpr size_t kShortStripVectors = kVectorBytes == 64 ? 8 : Isa::kRegisters / 2;
+
+// T is float or double. Ints have the same width. A strip has kVectors vectors.
+template <class T, size_t kVectors>
 void interpret(const Run& run);
 
 // Carries out an Action::kCall.
 template <class T>
-void call_step(const Instruction& instruction, const Run& run);
+void call_step(const Instruction& instruction, const Run& run, size_t vectors);
 
 }  // namespace jmo::cpu::JMO_ISA

@@ -49,6 +49,10 @@ constexpr Binary kBinaries[] = {
     {Step::kLess, {A::kLess, A::kGreater}},
     {Step::kLessEqual, {A::kLessEqual, A::kGreaterEqual}},
     {Step::kEqual, {A::kEqual, A::kEqual}},
+    {Step::kIntAdd, {A::kIntAdd, A::kIntAdd}, {{A::kIntAddScalar, A::kIntAddScalar}}},
+    {Step::kIntSubtract,
+     {A::kIntSubtract, A::kIntSubtractFrom},
+     {{A::kIntSubtractScalar, A::kIntSubtractFromScalar}}},
     {Step::kIntEqual, {A::kIntEqual, A::kIntEqual}},
     {Step::kBitAnd, {A::kBitAnd, A::kBitAnd}},
     {Step::kBitOr, {A::kBitOr, A::kBitOr}},
@@ -58,12 +62,13 @@ constexpr Binary kBinaries[] = {
 constexpr std::pair<Step, Action> kUnaries[] = {{Step::kNegate, A::kNegate},
                                                 {Step::kAbs, A::kAbs},
                                                 {Step::kSqrt, A::kSqrt},
-                                                {Step::kRoundToF32, A::kRoundToF32}};
+                                                {Step::kRoundToF32, A::kRoundToF32},
+                                                {Step::kToFloat, A::kToFloat}};
 
 class Drafter {
  public:
   Drafter(const Program& program, const std::vector<Fold>& folds, int point_group)
-      : steps_(program.steps), point_group_(point_group) {
+      : steps_(program.steps), point_group_(point_group), is_wide_(program.int_bits == 64) {
     std::vector<Factors> values;
     for (const Fold& fold : folds) values.push_back(fold.value);
     const std::vector<bool> needed = program.needed_for(values);
@@ -141,7 +146,7 @@ class Drafter {
       return add({A::kSquare, {}, i});
     }
     for (const auto& [step, action] : kUnaries) {
-      if (step != statement.step) continue;
+      if (step != statement.step || (step == Step::kToFloat && is_wide_)) continue;
       hold(a);
       return add({action, {}, i});
     }
@@ -230,6 +235,7 @@ class Drafter {
 
   const std::vector<Statement>& steps_;
   const int point_group_;
+  const bool is_wide_;
   const std::vector<int64_t> last_user_ = last_users();
   std::vector<bool> is_done_ = std::vector<bool>(steps_.size());
   int64_t held_ = kNone;

@@ -86,10 +86,10 @@ class Task {
 
   void interpret_at(const char* points, size_t point_bytes, size_t count) {
     const size_t state_step = pairs_.rows_in_lanes ? 0 : pairs_.results * pairs_.state_bytes;
-    const Run run = {pairs_.code, pairs_.code_size, task_.scratch, task_.tables,
-                     points,      point_bytes,      count,         states_,
-                     state_step,  notify,           this};
-    interpret<std::conditional_t<sizeof(L) == 8, double, float>>(run);
+    const Run run = {pairs_.code,  pairs_.code_size, task_.scratch, task_.tables,
+                     task_.tables, points,           point_bytes,   count,
+                     states_,      state_step,       notify,        this};
+    interpret<std::conditional_t<sizeof(L) == 8, double, float>, kStripVectors>(run);
   }
 
   [[gnu::flatten]] static void notify(const Run& run, char* state, const void* values,

@@ -70,7 +70,9 @@ std::string compile(const Kernel& kernel, int architecture) {
   api.check(api.create(&program, cuda_source(kernel).c_str(), "kernel.metal", 0, nullptr, nullptr));
   const std::unique_ptr<void*, int (*)(void**)> owner(&program, api.destroy);
 
-  const std::string target = "--gpu-architecture=sm_" + std::to_string(architecture);
+  // The suffix allows the instructions that Hopper alone has.
+  const std::string target =
+      "--gpu-architecture=sm_" + std::to_string(architecture) + (architecture == 90 ? "a" : "");
   // Subnormal f32 values are flushed to zero, as on Apple's GPUs. That also makes exp2 a single
   // instruction.
   const char* options[] = {target.c_str(), "--std=c++17", "--ftz=true",

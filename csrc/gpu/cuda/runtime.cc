@@ -43,7 +43,9 @@ class Device {
       : architecture_(attribute(Driver::kComputeMajor) * 10 + attribute(Driver::kComputeMinor)),
         shared_bytes_(attribute(Driver::kSharedBytesOptIn)) {}
 
-  Limits limits() const { return {1024, static_cast<uint64_t>(shared_bytes_)}; }
+  Limits limits() const {
+    return {1024, static_cast<uint64_t>(shared_bytes_), architecture_ == 90};
+  }
 
   void* function(const Kernel& kernel) {
     std::unique_lock table(mutex_);

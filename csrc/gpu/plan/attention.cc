@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "csrc/gpu/plan/attention_tiles.h"
+#include "csrc/gpu/plan/formula.h"
 #include "csrc/gpu/plan/layout.h"
 #include "csrc/gpu/plan/planners.h"
 
@@ -12,6 +13,44 @@ static_assert(sizeof(AttentionParams) <= kMaxConstantBytes);
 
 // Reading a byte takes about as long as this many multiply-adds.
 constexpr uint64_t kProductsPerByte = 16;
+// A mask function's summary may take this much, or as much as the queries and keys do.
+constexpr uint64_t kSmallSummaryBytes = 1 << 20;
+
+// Adds a function that gives these steps of a program, or that is absent if there are none.
+void add_function(Config& config, const std::string& name, const std::optional<Program>& program,
+                  const std::vector<int64_t>& steps, bool is_near = false) {
+  config.type(name, steps.empty() ? "NoFunction" : name + "Text");
+  std::vector<Factors> values;
+  for (const int64_t step : steps) values.push_back({step});
+  if (!steps.empty()) config.definitions += formula_text(name + "Text", *program, values, is_near);
+}
+
+void add_functions(const AttentionProblem& problem, Config& config) {
+  const auto &score = problem.score_function, &mask = problem.mask_function;
+  const std::vector<int64_t> none, &scores = score ? score->results : none;
+  std::vector<int64_t> of_tanh;
+  for (size_t i = 0; score && i < score->steps.size(); ++i) {
+    if (score->steps[i].step == Step::kTanh) of_tanh.push_back(score->steps[i].arguments[0]);
+  }
+  add_function(config, "MaskFunction", mask, mask ? mask->results : none);
+  add_function(config, "ScoreFunction", score, scores);
+  add_function(config, "NearScoreFunction", score, scores, true);
+  add_function(config, "TanhArguments", score, of_tanh);
+  config.number("tanh_arguments", of_tanh.size());
+}
+
+// Adds the constants that say what hides a pair, and what changes its score.
+void describe_scores(const AttentionProblem& problem, Config& config) {
+  add_functions(problem, config);
+  config.number("query_floats", problem.query_fields.floats);
+  config.number("query_ints", problem.query_fields.ints);
+  config.number("key_floats", problem.key_fields.floats);
+  config.number("key_ints", problem.key_fields.ints);
+  config.number("score_results", std::max(problem.shape.query_sums, 1));
+  config.flag("has_score_function", bool(problem.score_function));
+  config.flag("has_mask_function", bool(problem.mask_function));
+  config.flag("masked", bool(problem.call["mask"]));
+}
 
 // Builds a plan, one kernel at a time. params.h and tiles.h in kernels/attention/ explain the
 // terms.
@@ -21,30 +60,27 @@ class Builder {
       : problem_(problem), tuning_(tuning), file_(file) {
     plan_.uses_matrices = true;
     params_.shape = shape_;
-    params_.present = bool(problem.call["query_lengths"]) << kQueryLengths |
-                      bool(problem.call["key_lengths"]) << kKeyLengths |
-                      bool(problem.call["offsets"]) << kOffsets;
-    while (tuning.aligned && width_ * info(problem.dtype).bytes < 16 &&
-           shape_.head_size % (2 * width_) == 0) {
-      width_ *= 2;
+    if (problem.mask_function) {
+      summarize_function();
+    } else {
+      summarize_mask();
     }
-    summarize_mask();
   }
 
   Plan forward() {
     const Tiles tiles(problem_, tuning_, Needs::of_output(shape_));
     cover(tiles, key_heads(), query_rows(), shape_.keys);
     // The statistics are rounded up in size, so that the packs of the next part stay aligned.
-    split(tiles, elements("query"), ceil_div(elements("statistics"), 4) * 4);
+    split(tiles, elements("output"), ceil_div(elements("statistics"), 4) * 4);
     launch_tiles("Attend", tiles, steps_in_window(tiles, shape_.keys));
     if (params_.parts == 1) return finish("attention");
 
-    const uint64_t width = std::min<uint64_t>(width_, 4);
+    const uint64_t width = std::min<uint64_t>(pack_width(problem_, tuning_, shape_.value_size), 4);
     const uint64_t team = std::min(ceil_pow2(ceil_div(params_.parts, 4)), kSimdWidth);
-    params_.units = elements("query") / width;
+    params_.units = elements("output") / width;
     Config config;
     config.type("Element", problem_.dtype);
-    config.number("head_size", shape_.head_size);
+    config.number("head_size", shape_.value_size);
     config.number("width", width);
     config.number("team", team);
     launch_threads("Merge", config, params_.units * team,
@@ -84,15 +120,48 @@ class Builder {
   void summarize_mask() {
     const Argument& mask = problem_.call["mask"];
     if (!mask || uint64_t(mask.shape.back()) < std::max<uint64_t>(tuning_.summary_from, 2)) return;
-    params_.mask_rows = mask.shape.end()[-2];
-    params_.mask_columns = mask.shape.back();
-    params_.units = mask.bytes() / params_.mask_rows / params_.mask_columns;
+    const int rows = mask.shape.end()[-2], columns = mask.shape.back();
+    const uint64_t heads = mask.shape.end()[-3];
     const uint64_t cells =
-        params_.units * ceil_div(params_.mask_rows, kCell) * ceil_div(params_.mask_columns, kCell);
+        lay_out_summary(mask.bytes() / shape_.mask.entry, heads, rows, columns, kLeastCellBits);
+    params_.summary.batch_axes = shape_.mask.batch_axes;
+    launch_summary("Summarize", {}, cells, 1);
+  }
+
+  void summarize_function() {
+    if (uint64_t(shape_.keys) < tuning_.summary_from) return;
+    const uint64_t room =
+        std::max(kSmallSummaryBytes, problem_.bytes() + problem_.call["key"].bytes());
+    uint64_t cells = UINT64_MAX;
+    for (int bits = kLeastCellBits; cells > room; ++bits) {
+      cells =
+          lay_out_summary(shape_.batch, problem_.masked_heads(), shape_.queries, shape_.keys, bits);
+    }
+    params_.summary.batch_axes = UINT64_MAX;
+    Config config;
+    describe_scores(problem_, config);
+    launch_summary("SummarizeFunction", config, cells,
+                   1 + problem_.mask_function->cost / kProductsPerByte);
+  }
+
+  // Returns the number of cells.
+  uint64_t lay_out_summary(uint64_t entries, uint64_t heads, int rows, int columns, int cell_bits) {
+    const uint64_t wide = ceil_div(columns, 1 << cell_bits),
+                   matrix = wide * ceil_div(rows, 1 << cell_bits);
+    params_.mask_rows = rows, params_.mask_columns = columns, params_.cell_bits = cell_bits;
+    params_.units = entries * heads;
+    params_.summary = {0, heads * matrix, heads > 1 ? matrix : 0, rows > 1 ? wide : 0, 1};
+    return params_.units * matrix;
+  }
+
+  // Each pair takes about as long as reading `pair_bytes` bytes.
+  void launch_summary(const char* kernel, const Config& config, uint64_t cells,
+                      uint64_t pair_bytes) {
     const uint64_t bytes = ceil_div(cells, 16) * 16;
     if (bytes > tuning_.workspace_bytes) return;
     plan_.workspace_bytes = params_.partials = bytes;
-    launch_threads("Summarize", {}, cells * kSimdWidth, kCell * kCell / kSimdWidth);
+    launch_threads(kernel, config, cells * kSimdWidth,
+                   (pair_bytes << 2 * params_.cell_bits) / kSimdWidth);
   }
 
   void add_key_gradient() {
@@ -131,7 +200,8 @@ class Builder {
   // Cuts the rows of each unit into tiles, with one threadgroup for each. Up to `passing_rows` rows
   // pass a tile.
   void cover(const Tiles& tiles, uint64_t units, uint64_t rows, uint64_t passing_rows) {
-    const uint64_t passing_bytes = 2 * passing_rows * shape_.head_size * info(problem_.dtype).bytes;
+    const uint64_t passing_bytes =
+        passing_rows * (shape_.head_size + shape_.value_size) * info(problem_.dtype).bytes;
     params_.units = units;
     params_.cohort = std::clamp<uint64_t>(tuning_.cached_bytes / passing_bytes, 1, units);
     params_.tiles = ceil_div(rows, tiles.rows());
@@ -180,28 +250,28 @@ class Builder {
   void launch_tiles(const char* kernel, const Tiles& tiles, uint64_t steps, Config config = {}) {
     const uint64_t groups = params_.units * params_.tiles * params_.parts;
     const uint64_t step_products = tiles.rows() * tiles.columns * tiles.pair_products();
-    const uint64_t carried_bytes = 4 * tiles.sums() * tiles.simdgroups * kSimdWidth;
+    const uint64_t carried_bytes = 4 * tiles.carried() * tiles.simdgroups * kSimdWidth;
     const uint64_t room =
         cut_into_chunks(ceil_div(steps, params_.parts), step_products, carried_bytes);
     const uint64_t most = groups_in_a_launch(groups, params_.chunk_steps * step_products, room);
     if (params_.chunks > 1) reserve(params_.carried + most * carried_bytes);
 
-    const Argument &bias = problem_.call["bias"], &mask = problem_.call["mask"];
+    const Argument& bias = problem_.call["bias"];
     config.type("Element", problem_.dtype);
     config.type("Bias", info(bias ? bias.dtype : DType::kF32).msl);
-    config.number("head_size", shape_.head_size);
-    config.number("width", width_);
     config.number("group", group());
     config.number("bias_step", shape_.bias.key);
     config.number("mask_step", shape_.mask.key);
-    config.label += "_h" + std::to_string(shape_.head_size);
-    tiles.describe(config);
+    config.number("dropout_bits", problem_.dropout_bits);
+    if (problem_.dropout_bits) config.label += "_dropout";
+    describe_scores(problem_, config);
     config.flag("exact", problem_.exact);
     config.flag("biased", bool(bias));
-    config.flag("masked", bool(mask));
+    config.flag("has_sinks", bool(problem_.call["sinks"]));
     config.flag("summarized", params_.partials > 0);
     config.flag("split", params_.parts > 1);
     config.flag("chunked", params_.chunks > 1);
+    tiles.describe(config);
 
     // With eight SIMD groups or fewer on a multiprocessor, each thread can have all the registers
     // that it can address, and a bound would only mislead the compiler.
@@ -211,17 +281,17 @@ class Builder {
   }
 
   // Launches a kernel whose threads share no memory. Each thread reads `bytes` bytes.
-  void launch_threads(const char* kernel, const Config& config, uint64_t threads, uint64_t bytes) {
+  void launch_threads(const char* kernel, Config config, uint64_t threads, uint64_t bytes) {
     const uint64_t size = std::min(tuning_.threads, tuning_.max_threads);
     const uint64_t groups = ceil_div(threads, size);
     params_.chunks = 1;
+    config.number("simdgroups", size / kSimdWidth);
     const uint64_t most = groups_in_a_launch(groups, size * bytes * kProductsPerByte, UINT64_MAX);
     launch(kernel, config, size / kSimdWidth, 16, groups, most, 0);
   }
 
-  void launch(const std::string& name, Config config, uint64_t simdgroups, uint32_t shared_bytes,
-              uint64_t groups, uint64_t most, uint32_t at_once) {
-    config.number("simdgroups", simdgroups);
+  void launch(const std::string& name, const Config& config, uint64_t simdgroups,
+              uint32_t shared_bytes, uint64_t groups, uint64_t most, uint32_t at_once) {
     const auto threads = static_cast<uint32_t>(simdgroups * kSimdWidth);
     const Kernel kernel = {file_, "attention_" + name + config.label,
                            config.specialization(name + "<Config>"), threads, at_once};
@@ -245,7 +315,6 @@ class Builder {
   const AttentionShape& shape_ = problem_.shape;
   const Tuning& tuning_;
   const char* file_;
-  uint64_t width_ = 1;  // A pack has this many elements.
   uint64_t steps_ = 0;  // A tile of the current kernel takes this many steps if there is no window.
   double work_ = 0;     // This counts the multiply-adds of all the launches.
   AttentionParams params_ = {};

@@ -12,9 +12,10 @@ namespace jmo::gpu {
 struct Needs {
   uint64_t rows;          // The threadgroups of one unit share this many rows.
   uint64_t passing_rows;  // This many rows pass each threadgroup.
-  uint64_t owned;         // A threadgroup has this many tiles of its own.
+  bool is_backward;       // It owns two tiles, and not only one.
   uint64_t scores;        // It holds this many grids of scores.
-  uint64_t vectors;       // It holds this many grids of sums that are as wide as a head.
+  bool sums_keys;         // It holds a grid of sums that is as wide as a key,
+  bool sums_values;       // or one that is as wide as a value, or both.
 
   static Needs of_output(const AttentionShape& shape);
   static Needs of_query_gradient(const AttentionShape& shape);
@@ -23,23 +24,27 @@ struct Needs {
 
   // The gradient of the keys may cut a head into slices, and stages a normalizer for each passing
   // row.
-  bool is_of_keys() const { return vectors == 2; }
+  bool is_of_keys() const { return sums_keys && sums_values; }
   // The gradient of the bias has one stage, and writes its sums through threadgroup memory.
-  bool is_of_bias() const { return vectors == 0; }
+  bool is_of_bias() const { return !sums_keys && !sums_values; }
 };
 
 class Tiles {
  public:
   Tiles(const AttentionProblem& problem, const Tuning& tuning, const Needs& needs);
 
-  uint64_t rows() const { return tuning_.tile_block_rows * blocks * simdgroups; }
+  uint64_t rows() const { return block_rows_ * blocks * simdgroups; }
   uint64_t shared_bytes() const;
   // A multiprocessor runs this many threadgroups at once.
   uint64_t groups_at_once() const;
   // A lane holds this many sums.
   uint64_t sums() const;
-  // A threadgroup does this many multiply-adds for each pair of an own row and a passing row.
+  // It saves at most this many floats between two chunks.
+  uint64_t carried() const;
+  // A threadgroup does this many multiply-adds, or other instructions, for each pair of an own row
+  // and a passing row.
   uint64_t pair_products() const;
+  // Adds the tiles' constants to a kernel's, which must otherwise be complete.
   void describe(Config& config) const;
 
   uint64_t simdgroups;
@@ -48,18 +53,31 @@ class Tiles {
   uint64_t slices = 1;
 
  private:
+  void choose_slices();
+  bool fit_jointly();
+  bool fit_with_biases();
   bool fit(uint64_t fewest_columns);
+  uint64_t column_limit() const;
+  uint64_t slice(uint64_t head_size) const;
+  uint64_t row_bytes(uint64_t head_size) const;
+  uint64_t stage_bytes() const;
+  uint64_t summed_width() const;
 
   const AttentionProblem& problem_;
+  const AttentionShape& shape_ = problem_.shape;
   const Tuning& tuning_;
   const Needs needs_;
   const uint64_t element_bytes_;
-  uint64_t slice_;
+  const uint64_t block_rows_ = tuning_.tile_block_rows;
+  bool is_joint_ = false;
   uint64_t stages_ = 0;
   bool stages_own_ = false;
   // An element of a staged bias has this size. It is 0 if the bias is not staged.
   uint64_t staged_bias_bytes_ = 0;
 };
+
+// Returns how many elements of a head of this size are loaded together.
+uint64_t pack_width(const AttentionProblem& problem, const Tuning& tuning, uint64_t head_size);
 
 // Returns the multiply-adds that all of a call's kernels do for each pair of a query and a key that
 // the query sees. The count includes what is recomputed for each slice, and the padding of a head

@@ -30,10 +30,14 @@ struct Config {
     if (value) label.append("_").append(name);
   }
 
+  std::string named(const std::string& name) const {
+    return "struct " + name + " {\n" + members + "};\n";
+  }
+
   // Returns the text of "specialization.h". `kernel` names a type, and may refer to Config.
   std::string specialization(const std::string& kernel) const {
-    return "namespace jmo {\n" + definitions + "struct Config {\n" + members +
-           "};\nusing Kernel = " + kernel + ";\n}  // namespace jmo\n";
+    return "namespace jmo {\n" + definitions + named("Config") + "using Kernel = " + kernel +
+           ";\n}  // namespace jmo\n";
   }
 
  private:

@@ -37,14 +37,14 @@ std::string expression(const Program& program, const Statement& s) {
 }  // namespace
 
 std::string formula_text(const std::string& name, const Program& program,
-                         const std::vector<Factors>& values) {
+                         const std::vector<Factors>& values, bool is_near) {
   static_assert(Program::kGroups == 3);
   const std::string integer = program.int_bits == 64 ? "long" : "int";
   const std::string value = program.gives_floats() ? "float" : integer;
-  std::string text = "struct " + name + " {\n  using S = Steps<" + integer +
-                     ">;\n  template <typename A, typename B, typename C>\n  static inline Array<" +
-                     value + ", " + std::to_string(2 * values.size()) +
-                     "> at(A group0, B group1, C group2, const device uchar* tables) {\n";
+  std::string text =
+      "struct " + name + " {\n  using S = Steps<" + integer + (is_near ? ", true" : "") +
+      ">;\n  template <typename A, typename B, typename C>\n  static inline Array<" + value + ", " +
+      std::to_string(2 * values.size()) + "> at(A group0, B group1, C group2, Tables tables) {\n";
   const std::vector<bool> needed = program.needed_for(values);
   for (size_t i = 0; i < program.steps.size(); ++i) {
     const Statement& statement = program.steps[i];

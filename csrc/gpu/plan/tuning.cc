@@ -37,6 +37,7 @@ constexpr Tuning apple() {
   t.tile_stages = 1;
   t.tile_bytes = t.shared_bytes;
   t.tile_sums = 64;
+  t.tile_joint_from = 0;
   t.multiprocessors = 40;  // A Max chip has up to this many GPU cores.
   t.multiprocessor_bytes = 64 * 1024;
   t.cached_bytes = 4 << 20;
@@ -116,6 +117,11 @@ constexpr Field kFields[] = {
     {"tile_sums", &Tuning::tile_sums, 16, 256, false},
     {"tall_from", &Tuning::tall_from, 0, kAny, false},
     {"tile_own_staged", &Tuning::tile_own_staged, 0, 1, false},
+    {"tile_joint_from", &Tuning::tile_joint_from, 0, kAny, false},
+    {"joint_simdgroups", &Tuning::joint_simdgroups, 4, 16, true},
+    {"joint_gradient_simdgroups", &Tuning::joint_gradient_simdgroups, 4, 16, true},
+    {"joint_registers", &Tuning::joint_registers, 0, 256, false},
+    {"joint_wide_from", &Tuning::joint_wide_from, 0, kAny, false},
     {"multiprocessors", &Tuning::multiprocessors, 0, 1 << 20, false},
     {"multiprocessor_simdgroups", &Tuning::multiprocessor_simdgroups, 1, 64, false},
     {"part_steps", &Tuning::part_steps, 1, kAny, false},
@@ -169,6 +175,7 @@ Tuning tuning_for(Maker maker, const Limits& limits) {
   Tuning tuning = maker == Maker::kApple ? tables().apple : tables().nvidia;
   tuning.max_threads = std::min(tuning.max_threads, limits.threads);
   tuning.shared_bytes = std::min(tuning.shared_bytes, limits.shared_bytes);
+  if (maker == Maker::kApple || !limits.has_joint_products) tuning.tile_joint_from = 0;
   return tuning;
 }
 

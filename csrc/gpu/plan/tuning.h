@@ -145,6 +145,16 @@ struct Tuning {
   uint64_t tile_sums = 192;
   // If this is 1, an own tile may be staged in threadgroup memory.
   uint64_t tile_own_staged = 1;
+  // From this head size, four SIMD groups join in products of half precision. 0 means never.
+  uint64_t tile_joint_from = 33;
+  // With joint products, a threadgroup of the forward pass has at most this many SIMD groups.
+  uint64_t joint_simdgroups = 8;
+  // This replaces joint_simdgroups in the backward pass.
+  uint64_t joint_gradient_simdgroups = 4;
+  // With joint products, a thread needs this many registers besides its sums.
+  uint64_t joint_registers = 32;
+  // From this many keys in a window, a forward pass with narrow heads takes tiles of 128 keys.
+  uint64_t joint_wide_from = 1024;
   // The device has this many multiprocessors. A kernel that would leave half of them idle is split.
   uint64_t multiprocessors = 132;
   // A multiprocessor has this much threadgroup memory.

@@ -75,6 +75,8 @@ class Benchmark(NamedTuple):
         cudnn: Builds calls of cuDNN from JAX's own function. The default may choose cuDNN for such
             a benchmark, so `bench` times the default too.
         torch: Builds calls of PyTorch's own kernels, without `torch.compile`.
+        plain: Builds calls of our function without the options whose cost the cases measure.
+        flex: Builds calls of FlexAttention from PyTorch, or none for a case that it lacks.
         mlx: Builds calls of MLX.
         keops: Builds calls of KeOps, from its module for PyTorch.
         operands: Makes the arrays that all of the above are given.
@@ -95,6 +97,8 @@ class Benchmark(NamedTuple):
     tuned_jax: FromFunction | None = None
     cudnn: FromFunction | None = None
     torch: FromLibrary | None = None
+    plain: FromFunction | None = None
+    flex: FromLibrary | None = None
     mlx: FromLibrary | None = None
     keops: FromLibrary | None = None
     operands: Callable[[Case], object] = inputs.timed_array

@@ -1,14 +1,15 @@
 """Compiles a user's JAX function to a small program that the kernels can run.
 
-`Formula.of` traces the function. `hoist` splits off the parts that need not be computed inside a
+`traced` traces the function. `hoist` splits off the parts that need not be computed inside a
 kernel, and `compile_formula` turns the rest into a `Program`. Nothing here knows what the inputs
 mean, or what a kernel does with the results.
 """
 
 from .builder import Unsupported
-from .compiler import compile_formula
+from .compiler import Place, compile_formula, compile_in_place
 from .exact import below_max, rounded_to
-from .graph import Formula, Type
-from .hoisting import hoist, with_reciprocals
+from .graph import Formula, Node, Type
+from .grids import Function, Varies, mapped, shape_along, shared, summed_to, variation
+from .hoisting import computed, hoist, with_reciprocals
 from .program import SHARED, Program
-from .rewriting import guarded, in_f32, widened
+from .rewriting import guarded, is_half, traced, widened, with_early_casts, without_half_precision

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import _jax_metal_ops as native
 import numpy as np
@@ -126,9 +127,20 @@ def _builder_for(formula: Formula) -> Builder:
     return Builder(64 if wide else 32, 64 if any(map(dtypes.is_float, wide)) else 32)
 
 
-def _input(builder: Builder, number: int, type_: Type, group: int) -> Values:
-    table = Table(number, type_.shape, dtypes.is_float(type_.dtype))
-    return table if group == SHARED else _expanded(builder, table)
+def _results(
+    builder: Builder, formula: Formula, groups: Sequence[int], tables_have_fields: bool = True
+) -> list[Scalar]:
+    def value(number: int, type_: Type, group: int) -> Values:
+        table = Table(number, type_.shape, dtypes.is_float(type_.dtype))
+        return (
+            table._replace(has_fields=tables_have_fields)
+            if group == SHARED
+            else _expanded(builder, table)
+        )
+
+    typed = enumerate(zip(formula.input_types, groups, strict=True))
+    outputs = _translate(builder, formula, [value(i, *each) for i, each in typed])
+    return [scalar for x in outputs for scalar in _expanded(builder, x).flat]
 
 
 def compile_formula(formula: Formula, groups: Sequence[int], *, is_summed: bool) -> Program:
@@ -138,9 +150,36 @@ def compile_formula(formula: Formula, groups: Sequence[int], *, is_summed: bool)
     summed, the program leaves out any factor that can as well be applied to the sum.
     """
     builder = _builder_for(formula)
-    typed = enumerate(zip(formula.input_types, groups, strict=True))
-    outputs = _translate(builder, formula, [_input(builder, i, *each) for i, each in typed])
-    results = [scalar for x in outputs for scalar in _expanded(builder, x).flat]
+    results = _results(builder, formula, groups)
     factors = [x.factor if is_summed else 1 for x in results]
     steps = [x.index if is_summed else builder.without_factor(x).index for x in results]
     return program.assemble(builder, steps, factors, formula.input_types, groups)
+
+
+class Place(NamedTuple):
+    """An input's entries are the words of a group from `start` on."""
+
+    group: int
+    start: int
+
+
+def compile_in_place(formula: Formula, places: Sequence[Place], most_steps: int) -> np.ndarray:
+    """Gives the encoded program for inputs that the caller has already packed, into words of 32
+    bits, or raises `Unsupported`. It takes no shared input as a field."""
+    builder = _builder_for(formula)
+    if builder.int_bits > 32:
+        raise Unsupported("64-bit values in a formula")
+    results = _results(
+        builder, formula, [place.group for place in places], tables_have_fields=False
+    )
+    steps = [builder.without_factor(x).index for x in results]
+    if len(order := program.in_order(builder, steps)) > most_steps:
+        raise Unsupported(f"a formula of more than {most_steps} steps")
+    sizes = [each.size for each in formula.input_types]
+    tables = {i: (start, sizes[i]) for i, (_, start) in enumerate(places)}
+    fields = {
+        (i, entry): (group, start + entry)
+        for i, (group, start) in enumerate(places)
+        for entry in range(sizes[i] * (group != SHARED))
+    }
+    return program.encode(builder, order, steps, fields, tables)

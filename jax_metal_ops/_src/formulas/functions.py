@@ -69,7 +69,10 @@ def log1p(x: Scalar) -> Scalar:
 
 
 def tanh(x: Scalar) -> Scalar:
-    """Near 0 the quotient would lose digits, so the Taylor series takes over there."""
+    """The step is fast only in 32-bit programs. In others, the Taylor series takes over near 0,
+    where the quotient would lose digits."""
+    if x.builder.int_bits == 32:
+        return x.step("tanh")
     series = [1.0]
     for n in range(1, 14 if _is_wide(x) else 6):  # It follows from tanh' = 1 - tanh^2.
         series.append(-sum(a * b for a, b in zip(series, series[::-1], strict=True)) / (2 * n + 1))

@@ -7,6 +7,7 @@ compute the same thing in the same way. So JAX's caches can recognise one that w
 import dataclasses
 import functools
 import hashlib
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -38,7 +39,7 @@ class Type(NamedTuple):
 
     @property
     def size(self) -> int:
-        return functools.reduce(lambda a, b: a * b, self.shape, 1)
+        return math.prod(self.shape)
 
 
 class Node(NamedTuple):

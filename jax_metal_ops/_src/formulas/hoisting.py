@@ -5,6 +5,7 @@ varies along all the axes that the kernel loops over is *inner*. XLA computes th
 before the kernel, so any JAX code is allowed in them.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,10 +13,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_metal_ops._src import dtypes
+from jax_metal_ops._src.typing import Shape
 
 from .graph import Formula, Node
-
-Varies = frozenset[int]
+from .grids import Varies, mapped, shape_along
+from .rewriting import guarded
 
 # A constant stays in the kernel if it is made by these alone, which the compiler works out itself.
 _FOLDED = {
@@ -43,6 +45,27 @@ def hoist(formula: Formula, inputs: Sequence[Varies], looped: Varies) -> Hoisted
             outer += (i for i in node.results if not looped <= varies[i])
     inner = formula.giving(formula.outputs, outer)
     return Hoisted(inner, [varies[i] for i in inner.inputs])
+
+
+def computed(
+    formula: Formula,
+    values: Sequence[int],
+    operands: Sequence[Array],
+    inputs: Sequence[Varies],
+    grid: Shape,
+) -> list[Array]:
+    """Computes some values of a formula in JAX, each over the axes of the grid that it varies
+    along."""
+    arrays, varies = dict(zip(formula.inputs, operands, strict=True)), formula.variation(inputs)
+    # Rows and columns are mapped apart, since devices may split both along one axis of a mesh.
+    for axes in dict.fromkeys(varies[i] for i in values):
+        if wanted := [i for i in values if varies[i] == axes and i not in arrays]:
+            outer = formula.giving(wanted)
+            own = [varies[i] for i in outer.inputs]
+            compute = functools.partial(mapped, outer, grid=shape_along(grid, axes), varies=own)
+            results = guarded(lambda *xs, f=compute: f(xs), *(arrays[i] for i in outer.inputs))
+            arrays.update(zip(wanted, results, strict=True))
+    return [arrays[i] for i in values]
 
 
 def with_reciprocals(

@@ -23,11 +23,12 @@ class Table(NamedTuple):
     number: int
     shape: tuple[int, ...]
     is_float: bool
+    has_fields: bool = True  # An entry at a known index can be taken as a field.
 
     def entry(self, builder: Builder, index: int | Scalar) -> Scalar:
         kind = "float" if self.is_float else "int"
         known = index if isinstance(index, int) else index.constant
-        if known is not None:
+        if known is not None and self.has_fields:
             return builder.step(f"{kind}_input", detail=(self.number, known))
         return builder.step(f"{kind}_read", index, detail=self.number)
 

@@ -62,7 +62,7 @@ class Program(NamedTuple):
         ).astype(self.word)
 
 
-def _in_order(builder: Builder, results: Sequence[int]) -> list[int]:
+def in_order(builder: Builder, results: Sequence[int]) -> list[int]:
     """Lists the steps that the results need, each soon after its operands.
 
     The operand with the longest history goes first, so few values are ever waiting to be used.
@@ -81,6 +81,28 @@ def _in_order(builder: Builder, results: Sequence[int]) -> list[int]:
     return list(order)
 
 
+def encode(
+    builder: Builder,
+    order: Sequence[int],
+    results: Sequence[int],
+    fields: Mapping[Any, tuple[int, int]],
+    tables: Mapping[Any, tuple[int, int]],
+) -> np.ndarray:
+    """`fields` gives the group and the word of each input's entries, and `tables` the start and the
+    size of each input that is read at an index."""
+    place_of = {index: place for place, index in enumerate(order)}
+    encoded = [builder.int_bits, builder.float_bits, len(results), *(place_of[i] for i in results)]
+    for name, operands, detail in (builder.statements[i] for i in order):
+        kind = name.partition("_")[2]
+        known = (
+            [detail]
+            if kind == "constant"
+            else {"input": fields, "read": tables}.get(kind, {}).get(detail, ())
+        )
+        encoded += [STEPS[name][0], *(place_of[i] for i in operands), *known, 0, 0, 0][:4]
+    return np.array(encoded, np.int64)
+
+
 def assemble(
     builder: Builder,
     results: Sequence[int],
@@ -88,7 +110,7 @@ def assemble(
     types: Sequence[Type],
     groups: Sequence[int],
 ) -> Program:
-    order = _in_order(builder, results)
+    order = in_order(builder, results)
     statements = [builder.statements[i] for i in order]
     if len(results) > native.max_formula_results:
         raise Unsupported(f"a formula with more than {native.max_formula_results} results")
@@ -113,18 +135,9 @@ def assemble(
         layouts[SHARED].append((number, range(types[number].size)))
         ends[SHARED] += types[number].size
 
-    place_of = {index: place for place, index in enumerate(order)}
-    encoded = [builder.int_bits, builder.float_bits, len(results), *(place_of[i] for i in results)]
-    for name, operands, detail in statements:
-        kind = name.partition("_")[2]
-        known = (
-            [detail]
-            if kind == "constant"
-            else {"input": fields, "read": tables}.get(kind, {}).get(detail, ())
-        )
-        encoded += [STEPS[name][0], *(place_of[i] for i in operands), *known, 0, 0, 0][:4]
-
     word, real = np.dtype(f"u{builder.int_bits // 8}"), np.dtype(f"f{builder.float_bits // 8}")
     is_float = STEPS[builder.statements[results[0]].name][1].result == "f"
     result = real if is_float else np.dtype(f"i{word.itemsize}")
-    return Program(np.array(encoded, np.int64), word, real, result, factors, layouts)
+    return Program(
+        encode(builder, order, results, fields, tables), word, real, result, factors, layouts
+    )

@@ -117,6 +117,30 @@ def attention_gradient_of_residual(x, key, **options):
     return jax.grad(loss, (0, 1))(x[:, :4, None] / 3, x[:, :, None] / 3)
 
 
+def attention_gradient_of_variants(x, key, **options):
+    """With every operand of the functions, with sinks and dropout, and with narrower values."""
+
+    def loss(x):
+        q, table, groups = x.reshape(2, 6, 2, 5) / 3, x[0].ravel(), jnp.arange(12) // 5
+
+        def score_mod(s, b, h, i, j):
+            return x[1, 0, h] * jnp.tanh(s + x[b, j, 0] / 9) + table[7 * i + j] / 3
+
+        with jax.default_matmul_precision("highest"):
+            output = jmo.dot_product_attention(
+                *(q, q[:, :, :1], q[:, :, 1:, :3]),
+                score_mod=score_mod,
+                mask_mod=lambda b, h, i, j: groups[i + j] != 1,
+                sinks=x[1, 1, :2],
+                dropout_rate=0.25,
+                dropout_key=key,
+                **options,
+            )
+        return jnp.sin(output).sum()
+
+    return jax.value_and_grad(loss)(x)
+
+
 def pairwise(x, key, **options):
     """The formula reads a table, at an index that depends on both of its points."""
 
@@ -140,7 +164,8 @@ def pairwise(x, key, **options):
 
 
 _ALL = softmax, softmax_tangent, reduce, sample, top_k, fill, attention, attention_gradient
-PROGRAMS = {f.__name__: f for f in (*_ALL, attention_gradient_of_residual, pairwise)}
+_ADDED = attention_gradient_of_residual, pairwise, attention_gradient_of_variants
+PROGRAMS = {f.__name__: f for f in (*_ALL, *_ADDED)}
 
 
 def _path(name):

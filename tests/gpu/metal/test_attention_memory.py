@@ -31,7 +31,7 @@ def test_every_width_of_head_has_the_memory_that_its_kernels_assert(gpu, kibibyt
             for launch in plan(gpu, op, **problem).launches:
                 assert launch.threads <= threads and launch.shared_bytes <= kibibytes * 1024
                 text = launch.metal_source()
-                start = text.index("struct Config {")
+                start = text.index("struct ValueConfig {")
                 specializations.add(text[start : text.index("}  // namespace jmo", start)])
 
         # Taking a kernel's size evaluates its static assertions without compiling its functions.

@@ -93,8 +93,8 @@ ATTENTION_MUTATIONS = {
     ),
     "a window one too wide": (
         "kernels/attention/entry.h",
-        r"offset - params\.shape\.left",
-        "offset - params.shape.left - 1",
+        r"offset - shape\.left",
+        "offset - shape.left - 1",
         "output: .* are wrong",
     ),
     "sums not rescaled to a new max": (

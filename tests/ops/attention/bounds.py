@@ -71,7 +71,7 @@ def allowed_errors(
     logsumexp = np.nan_to_num(t.logsumexp, neginf=0, posinf=0)[..., None]
     of_residual = of_total + (32 * EPS) ** 2 + (EPS * logsumexp) ** 2
     squares = dict(
-        output=oracle.laid_out_like(of_output, query),
+        output=oracle.laid_out_like(of_output, cotangent),
         residual=of_residual.swapaxes(1, 2).reshape(query.shape[:-1]),
         query=oracle.laid_out_like(t.scale**2 * of_unscaled, query),
         key=oracle.laid_out_like(t.scale**2 * by_columns(of_slopes, q**2), key),

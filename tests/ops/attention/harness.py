@@ -17,7 +17,8 @@ def normal(shape, dtype="float32", seed=0):
 
 
 def vectors(layout, seed=0):
-    shapes = 2 * [layout.sizes.query] + 2 * [layout.sizes.key]
+    sizes = layout.sizes
+    shapes = sizes.output, sizes.query, sizes.key, sizes.value
     return {
         name: normal(shape, layout.dtype, [seed, i])
         for i, (name, shape) in enumerate(zip(VECTORS, shapes, strict=True))

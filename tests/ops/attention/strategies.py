@@ -13,6 +13,7 @@ class Sizes(NamedTuple):
     heads: int
     key_heads: int
     head_size: int
+    value_size: int | None = None  # By default it is the head size.
 
     @property
     def query(self):
@@ -21,6 +22,14 @@ class Sizes(NamedTuple):
     @property
     def key(self):
         return self.batch, self.keys, self.key_heads, self.head_size
+
+    @property
+    def value(self):
+        return *self.key[:-1], self.value_size or self.head_size
+
+    @property
+    def output(self):
+        return *self.query[:-1], self.value[-1]
 
     @property
     def scores(self):
@@ -136,5 +145,18 @@ ARRANGEMENTS = [
         "bfloat16",
         (1, 3000),
         "decoding",
+    ),
+]
+
+# With these, Hopper's SIMD groups multiply jointly. Other GPUs take them as they do any call.
+JOINT = [
+    Layout("joint", Sizes(2, 150, 200, 2, 1, 64), WHOLE, dtype="bfloat16"),
+    Layout("joint_split", Sizes(1, 70, 328, 3, 3, 72, 40), SPLIT, "split_attention", "float16"),
+    Layout("joint_sliced", Sizes(1, 131, 97, 2, 2, 192, 250), WHOLE, dtype="bfloat16"),
+    Layout(
+        "joint_wide",
+        Sizes(1, 260, 400, 1, 1, 48),
+        WHOLE | dict(joint_wide_from=0) | TALL,
+        dtype="float16",
     ),
 ]

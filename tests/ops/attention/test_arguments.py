@@ -230,7 +230,7 @@ def test_cudnn_is_jaxs(monkeypatch):
 BAD = {
     "query": [None, "q", Q[None], Q.astype(np.int32), Q + 1j, Q[:1], Q[..., :4], Q[:, :, :3]],
     "key": [K[None], K.astype(np.float16), K[:, :6]],
-    "value": [V.astype(jnp.bfloat16), V[..., :4], V[0]],
+    "value": [V.astype(jnp.bfloat16), V[:, :6], V[0]],
     "bias": [np.zeros((5, 6)), np.zeros((2, 5, 7)), np.zeros((1,) * 5), 1j, {}, [[1], [1, 2]]],
     "mask": [np.ones((5, 7)), np.ones((3, 1, 1, 1), bool), np.ones((1,) * 5, bool), 1],
     "scale": [np.ones(2), 1j, "1"],
@@ -238,6 +238,33 @@ BAD = {
     "key_value_seq_lengths": [np.int32([1, 2, 3]), np.uint8([1, 2]), [True, False]],
     "local_window_size": [(1,), (1, 2, 3), 1.5, "12", (None, 1), (math.nan, 1), ([1], 1), (1j, 1)],
     "query_offset": [1.0, True, np.int32([1, 2, 3]), np.int32([[1], [2]]), "1"],
+    "score_mod": [
+        3,
+        lambda s: s,
+        lambda s, b, h, i, j, k: s,
+        *(
+            lambda s, b, h, i, j, f=f: f(s)
+            for f in (jnp.isnan, jnp.atleast_1d, jnp.complex64, jnp.int32)
+        ),
+        lambda s, *_: (s, s),
+        lambda *_: None,
+    ],
+    "mask_mod": [
+        np.ones((5, 7), bool),
+        lambda i, j: i > j,
+        lambda b, h, i, j: i - j,
+        lambda *_: jnp.ones(2, bool),
+    ],
+    "sinks": [
+        1.0,
+        np.zeros(2),
+        np.zeros((1, 4)),
+        np.zeros(4, bool),
+        np.zeros(4, np.complex64),
+        "1",
+    ],
+    "dropout_rate": [-0.1, 1, 1.5, math.nan, np.zeros(2), 1j, "0", None, 0.5],
+    "residual_dtype": [np.int32, "text", 3],
     "is_causal": [np.array([True, False])],
     "implementation": ["flash", 3],
 }
@@ -251,10 +278,31 @@ def test_a_bad_argument_is_named(name, index):
         jmo.dot_product_attention(**ARRAYS | {name: BAD[name][index]})
 
 
+@pytest.mark.parametrize(
+    "key", [None, 3, np.zeros(2), np.zeros((3, 2), np.uint32), np.zeros(3, np.uint32)], ids=repr
+)
+def test_a_bad_dropout_key_is_named(key):
+    with pytest.raises((TypeError, ValueError), match="dropout_key"):
+        jmo.dot_product_attention(Q, K, V, dropout_rate=0.5, dropout_key=key)
+
+
+def test_an_error_inside_a_function_says_which():
+    with pytest.raises(jax.errors.TracerBoolConversionError, match="raised by mask_mod"):
+        jmo.dot_product_attention(Q, K, V, mask_mod=lambda b, h, i, j: i > j and j > 2)
+
+
+def test_the_residual_may_be_wider_than_the_query():
+    q, k = Q.astype(jnp.bfloat16), K.astype(jnp.bfloat16)
+    options = dict(return_residual=True, residual_dtype="float32", implementation="cpu")
+    output, residual = jmo.dot_product_attention(q, k, k, **options)
+    assert (output.dtype, residual.dtype) == (q.dtype, np.float32)
+    assert_near(residual, oracle.attention(q, k, k, return_residual=True)[1], 1e-6)
+
+
 def test_other_errors():
     with pytest.raises(ValueError, match="multiple of the key and value heads; got 4 and 0"):
         jmo.dot_product_attention(Q, K[:, :, :0], V[:, :, :0])
-    with pytest.raises(ValueError, match="'cudnn' does not take a query_offset"):
+    with pytest.raises(ValueError, match="'cudnn' does not take query_offset"):
         jmo.dot_product_attention(Q, K, V, query_offset=1, implementation="cudnn")
     with pytest.raises(TypeError, match="is_causal must be known statically"):
         jax.jit(lambda flag: jmo.dot_product_attention(Q, K, V, is_causal=flag))(True)

@@ -188,16 +188,60 @@ def doubled(*arguments, **options):
     return 2 * jnp.einsum(*arguments, **options)
 
 
-DROPOUT = dict(dropout_rate=0.5, dropout_rng=np.uint32([0, 1]))
+DROPOUT = dict(dropout_rate=0.3, dropout_rng=np.uint32([0, 1]))
+PADDED = (REAL[:, :, None] & REAL[:, None])[:, None]
+
+
+@pytest.mark.parametrize("broadcast_dropout", [True, False])
+@pytest.mark.parametrize(
+    "flax, shapes, options",
+    [
+        (nnx, [(2, 9, 4, 8), (2, 9, 2, 8), (2, 9, 2, 5)], dict(is_causal=True)),
+        (nnx, [(2, 9, 4, 8)] * 3 + [(4, 9, 9)], dict(mask=np.flip(PADDED), is_causal=True)),
+        (linen, [(2, 9, 4, 8)] * 3, dict(mask=PADDED)),
+        (linen, [(3, 2, 1, 4, 8), *[(3, 2, 9, 4, 8)] * 2], dict(mask=REAL[:, None, None])),
+        (linen, [(9, 4, 8)] * 3, dict(dropout_rng=jax.random.key(5))),
+    ],
+)
+def test_dropout_drops_what_flax_does(backend, flax, shapes, options, broadcast_dropout):
+    """A padded query's weights are even in Flax, and dropout then changes them too."""
+    options = DROPOUT | options | dict(broadcast_dropout=broadcast_dropout)
+    with backend.expecting_kernels(backend.named("attention_gradient")):
+        actual = with_gradients(
+            partial(OURS, **options, implementation=backend.name), *draw(*shapes)
+        )
+    assert_same(
+        actual, with_gradients(partial(flax.dot_product_attention, **options), *draw(*shapes))
+    )
+
+
+def test_dropouts_factor_is_rounded_as_in_flax(on_the_cpu):
+    """In bf16, Flax multiplies by 1.109 where the exact factor is 1.111."""
+    zeros, ones = (jnp.full((1, 64, 64), x, jnp.bfloat16) for x in (0, 1))
+    options = DROPOUT | dict(dropout_rate=0.1, broadcast_dropout=False)
+    expected = linen.dot_product_attention(zeros, zeros, 1.75 * ones, **options)
+    assert_same(OURS(zeros, zeros, 1.75 * ones, **options), expected, 0)
+
+
+def test_a_module_trains_with_dropout(on_the_cpu):
+    def trained(**options):
+        module = linen.MultiHeadDotProductAttention(
+            4, dropout_rate=0.2, deterministic=False, **options
+        )
+        rngs, [x] = dict(params=jax.random.key(0), dropout=jax.random.key(1)), draw((2, 9, 32))
+        return with_gradients(
+            partial(module.apply, mask=PADDED, rngs=rngs), module.init(rngs, x), x
+        )
+
+    with CPU.expecting_kernels("attention_gradient"):
+        actual = trained(attention_fn=OURS)
+    assert_same(actual, trained())
 
 
 @pytest.mark.parametrize(
     "flax, key_heads, options",
     [
-        (nnx, 4, DROPOUT),
-        (nnx, 2, DROPOUT | dict(broadcast_dropout=False)),
-        (nnx, 4, DROPOUT | dict(is_causal=True)),
-        (linen, 4, DROPOUT | dict(force_fp32_for_softmax=True, dtype=jnp.bfloat16)),
+        (nnx, 2, DROPOUT | dict(dropout_rate=1.0)),
         (linen, 4, dict(qk_attn_weights_einsum=doubled, attn_weights_value_einsum=doubled)),
         (linen, 4, dict(einsum_dot_general=lambda *a, **k: -jax.lax.dot_general(*a, **k))),
         (linen, 4, dict(precision=jax.lax.DotAlgorithmPreset.F32_F32_F32)),
@@ -224,9 +268,9 @@ def test_dropout_that_is_off_may_have_a_traced_setting(on_the_cpu):
     assert_same(jax.jit(lambda off: OURS(x, x, x, deterministic=off))(False), actual)
 
 
-def test_linens_dropout_needs_no_nnx(monkeypatch):
+def test_going_back_to_linen_needs_no_nnx(monkeypatch):
     monkeypatch.setitem(sys.modules, "flax.nnx", None)  # importing it now fails
-    arrays, options = draw((2, 9, 4, 8)) * 3, dict(dropout_rate=0.5, dropout_rng=jax.random.key(0))
+    arrays, options = draw((2, 9, 4, 8)) * 3, dict(precision=jax.lax.DotAlgorithmPreset.F32_F32_F32)
     expected = linen.dot_product_attention(*arrays, **options)
     assert_same(jmo.flax_attention(*arrays, **options), expected)
 

@@ -38,6 +38,7 @@ EACH_STRATEGY = [
     pytest.param(DECODING, marks=on_kernels),
 ]
 every_strategy = for_each(EACH_STRATEGY)
+ON_HOPPER = [pytest.param(each, marks=only_on("cuda")) for each in strategies.JOINT]
 
 
 def options_for(layout, seed=0):
@@ -82,7 +83,7 @@ def test_each_option_alone(backend, layout, names):
     check(backend, layout, **vectors(layout), **only(options_for(layout), *names))
 
 
-@for_each(STRATEGIES + ARRANGEMENTS)
+@for_each(STRATEGIES + ARRANGEMENTS + ON_HOPPER)
 def test_all_options_together(backend, layout):
     arguments = vectors(layout) | options_for(layout)
     results = check(backend, layout, **arguments)
@@ -106,6 +107,7 @@ def test_the_residual_has_a_gradient(backend, layout):
             marks=pytest.mark.slow_if_emulated,
         ),
         *(pytest.param(each, marks=pytest.mark.slow_if_emulated) for each in ARRANGEMENTS),
+        ON_HOPPER[0],
     ],
     ids=str,
 )
@@ -126,10 +128,18 @@ def test_cutting_a_walk_into_legs_changes_no_bit(backend, layout):
 @for_each(
     EACH_STRATEGY
     + [pytest.param(each, marks=pytest.mark.slow_if_emulated) for each in ARRANGEMENTS]
+    + ON_HOPPER
 )
 @pytest.mark.parametrize("seed", range(8))
 def test_options_in_random_combinations(backend, layout, seed):
     check(backend, layout, **vectors(layout, seed), **some_options(layout, seed))
+
+
+@every_strategy
+@pytest.mark.parametrize("sizes", [(8, 3), (5, 40), (192, 128), (16, 256)], ids=str)
+def test_values_have_a_head_size_of_their_own(backend, layout, sizes):
+    layout = layout.resized(head_size=sizes[0], value_size=sizes[1])
+    check(backend, layout, **vectors(layout), **options_for(layout))
 
 
 @pytest.mark.parametrize("dtype", data.FLOATS)

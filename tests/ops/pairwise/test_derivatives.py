@@ -249,3 +249,23 @@ def test_vmap_over_queries_shares_the_gradient_of_the_points(on_the_cpu):
     x, y = points(9, 20)
     plain = jax.grad(lambda x, y: jax.nn.logsumexp(-stored(square, x, y), 1).sum(), (0, 1))
     assert_near(jax.grad(loss, (0, 1))(x, y), in_f64(plain, x, y))
+
+
+@jax.custom_jvp
+def _rounded_total(x):
+    return jnp.round(x.sum())
+
+
+_rounded_total.defjvp(lambda xs, dots: (_rounded_total(*xs), dots[0].sum()))
+
+
+@pytest.mark.parametrize(
+    "reduce", [jmo.sum, lambda pairs: pairs.to_array().sum()], ids=["sum", "stored"]
+)
+def test_a_rule_of_differentiation_holds_in_a_part_that_has_only_one_point(on_the_cpu, reduce):
+    def formula(a, b):
+        return (jax.nn.relu(a[0]) + _rounded_total(a)) * b
+
+    x, y = np.float32([[0, 0.3], [2, 1]]), np.float32([1, 2])
+    gradient = jax.grad(lambda x: reduce(jmo.pairwise(formula, x, y)))(x)
+    np.testing.assert_array_equal(gradient, [[3, 3], [6, 3]])

@@ -19,11 +19,15 @@ from jax_metal_ops._src.cases.entry import Benchmark, Check, Comparison, Entry, 
 from jax_metal_ops._src.cases.inputs import Case, Layout, Setting, Shape, draw_size
 
 from . import oracle
+from .variants import VARIANTS, in_plain_jax
 
 
 def _checked(dtype: str, shape: Shape, keys: int, key_heads: int, **rest: object) -> Case:
-    """The rest are `masked`, `biased`, the matmul `precision`, and attention's own options."""
-    setting = dict(keys=keys, key_heads=key_heads, biased=False, precision="default") | rest
+    """The rest are `masked`, `biased`, the matmul `precision`, the names of some `variants`, and
+    attention's own options."""
+    setting = (
+        dict(keys=keys, key_heads=key_heads, biased=False, precision="default", variants=()) | rest
+    )
     return Case(dtype, shape, None, bool(setting.pop("masked", False)), Setting(**setting))
 
 
@@ -38,7 +42,7 @@ def _shapes(case: Case, bias: str) -> list[Shape]:
 def _arguments(case: Case) -> tuple[np.ndarray, list[np.ndarray], dict[str, Any]]:
     """Returns the cotangent, the arrays that are differentiated, and the other arguments."""
     options, rng = dict(vars(case.setting)), np.random.default_rng(0)
-    keys, _, biased, _ = map(options.pop, ("keys", "key_heads", "biased", "precision"))
+    keys, _, biased, *_ = map(options.pop, ("keys", "key_heads", "biased", "precision", "variants"))
     shapes = case.shape, *_shapes(case, "shared" if biased else "")
     cotangent, *arrays = (rng.standard_normal(s).astype(jnp.dtype(case.dtype)) for s in shapes)
     options |= {name: np.array(x, np.int32) for name, x in options.items() if type(x) is list}
@@ -49,6 +53,18 @@ def _arguments(case: Case) -> tuple[np.ndarray, list[np.ndarray], dict[str, Any]
     for entry, length in enumerate(options.get("key_value_seq_lengths", ())):
         arrays[1][entry, length:] = arrays[2][entry, length:] = np.nan
     return cotangent, arrays, options
+
+
+def _scores_shape(case: Case) -> Shape:
+    batch, queries, heads, _ = case.shape
+    return batch, heads, queries, case.setting.keys
+
+
+def _varied(xp: ModuleType, case: Case) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for variant in map(VARIANTS.__getitem__, case.setting.variants):
+        options |= variant.options(xp, xp.asarray(variant.array(_scores_shape(case))))
+    return options
 
 
 def _comparison(case: Case, name: str, actual: Array, expected: np.ndarray) -> Comparison:
@@ -63,15 +79,17 @@ def _comparison(case: Case, name: str, actual: Array, expected: np.ndarray) -> C
 def _compare_outputs(ours: Function, exact: Function, case: Case) -> list[Comparison]:
     _, arrays, options = _arguments(case)
     with jax.default_matmul_precision(case.setting.precision):
-        output = jax.jit(partial(ours, **options))(*arrays)
-    return [_comparison(case, "output", output, exact(*arrays, **options))]
+        output = jax.jit(partial(ours, **options, **_varied(jnp, case)))(*arrays)
+    return [_comparison(case, "output", output, exact(*arrays, **options, **_varied(np, case)))]
 
 
 def _compare_gradients(ours: Function, _: Function, case: Case) -> list[Comparison]:
     g, arrays, options = _arguments(case)
     with jax.default_matmul_precision(case.setting.precision):
-        actual = jax.jit(lambda g, *xs: jax.vjp(partial(ours, **options), *xs)[1](g))(g, *arrays)
-    expected = oracle.gradients(g, *arrays, **options)._asdict().items()
+        actual = jax.jit(
+            lambda g, *xs: jax.vjp(partial(ours, **options, **_varied(jnp, case)), *xs)[1](g)
+        )(g, *arrays)
+    expected = oracle.gradients(g, *arrays, **(options | _varied(np, case)))._asdict().items()
     results = zip(actual, expected, strict=False)
     return [_comparison(case, f"{name}'s gradient", a, e) for a, (name, e) in results]
 
@@ -84,6 +102,9 @@ _CHECKED_GRADIENTS = [
     _checked("float32", (2, 70, 4, 40), 90, 2, precision="highest", **_CACHED),
     _checked("bfloat16", (2, 45, 2, 64), 77, 2, masked=True, biased=True),
     _checked("float16", (1, 150, 1, 21), 150, 1, **_WINDOWED),
+    _checked(
+        "bfloat16", (1, 70, 2, 64), 260, 1, variants=("soft cap", "documents", "sinks", "dropout")
+    ),
 ]
 _CHECKED_OUTPUTS = [
     *_CHECKED_GRADIENTS,
@@ -102,14 +123,15 @@ class _TimedSetting(Setting):
         bias: "shared" if the batch's entries share one bias, or "full" if each has its own.
         filled: How many of the keys are in use, if they are a cache.
         backward: Whether the backward pass is timed together with the forward pass.
+        variant: The name of one of the VARIANTS.
     """
 
-    causal, bias, filled, backward = False, "", None, False
+    causal, bias, filled, backward, variant = False, "", None, False, ""
 
     def __str__(self) -> str:
         options = " causal" * self.causal + f" {self.bias} bias" * bool(self.bias)
         filled = f" filled={self.filled}" if self.filled else ""
-        return f"kv={self.keys}x{self.key_heads}{options}{filled}"
+        return f"kv={self.keys}x{self.key_heads}{options}{filled} {self.variant}".strip()
 
 
 class Operands(NamedTuple):
@@ -140,17 +162,32 @@ def _multiply_adds(case: Case) -> float:
     return math.prod(case.shape) * seen * (7 if setting.backward else 2)
 
 
-def _in_jax(attention: Function, case: Case, operands: Operands, **options: str) -> Calls:
-    attention = partial(attention, is_causal=case.setting.causal)
+def _passes(case: Case, forward: Function, arrays: list[Array], cotangent: Array) -> object:
+    forward = partial(forward, is_causal=case.setting.causal)
+    if not case.setting.backward:
+        return forward(*arrays)
+    output, pull_back = jax.vjp(forward, *arrays)
+    return output, pull_back(cotangent)
 
+
+def _in_jax(attention: Function, case: Case, operands: Operands, **options: str) -> Calls:
     def passes(arrays: list[Array], cotangent: Array, lengths: Array | None) -> object:
-        forward = partial(attention, key_value_seq_lengths=lengths, **options)
-        if not case.setting.backward:
-            return forward(*arrays)
-        output, pull_back = jax.vjp(forward, *arrays)
-        return output, pull_back(cotangent)
+        return _passes(
+            case, partial(attention, key_value_seq_lengths=lengths, **options), arrays, cotangent
+        )
 
     return jitted(passes, *operands)
+
+
+def _variant_in_jax(attention: Function, case: Case, operands: Operands, name: str = "") -> Calls:
+    variant = VARIANTS[name or case.setting.variant]
+
+    def passes(arrays: list[Array], cotangent: Array, own: Array) -> object:
+        return _passes(case, partial(attention, **variant.options(jnp, own)), arrays, cotangent)
+
+    return jitted(
+        passes, operands.arrays, operands.cotangent, jnp.asarray(variant.array(_scores_shape(case)))
+    )
 
 
 def _heads_first(case: Case, operands: Operands) -> list[Array]:
@@ -192,6 +229,44 @@ def _in_torch(torch: ModuleType, case: Case, operands: Operands) -> Calls:
                 calls.append(partial(passes, backend, repeats))
                 break
     return calls or [partial(passes, "MATH", False)]
+
+
+def _in_flex_attention(torch: ModuleType, case: Case, operands: Operands) -> Calls:
+    """FlexAttention's block mask is built beforehand, outside the timing. It has no dropout."""
+    flex, variant = (
+        importlib.import_module("torch.nn.attention.flex_attention"),
+        VARIANTS[case.setting.variant],
+    )
+    if case.setting.variant == "dropout":
+        return []
+    cotangent, *arrays = (torch.from_dlpack(x).clone() for x in _heads_first(case, operands))
+    options = variant.options(
+        torch, torch.tensor(variant.array(_scores_shape(case)), device="cuda")
+    )
+    batch, _, queries, keys = _scores_shape(case)
+    masks = filter(
+        None, [options.get("mask_mod"), case.setting.causal and (lambda b, h, i, j: j <= i)]
+    )
+    block_mask = flex.create_block_mask(flex.and_masks(*masks), batch, None, queries, keys)
+
+    def forward(*arrays: Any) -> Any:
+        attention = partial(flex.flex_attention, *arrays, options.get("score_mod"), block_mask)
+        if "sinks" not in options:
+            return attention()
+        output, residual = attention(return_lse=True)
+        return (output * torch.sigmoid(residual - options["sinks"][:, None])[..., None]).to(
+            output.dtype
+        )
+
+    torch.compiler.reset()  # Otherwise PyTorch would stop compiling after a few cases.
+    compiled = torch.compile(forward, dynamic=False)
+
+    def passes() -> object:
+        leaves = [x.detach().requires_grad_(case.setting.backward) for x in arrays]
+        output = compiled(*leaves)
+        return torch.autograd.grad(output, leaves, cotangent) if case.setting.backward else output
+
+    return [partial(passes)]
 
 
 def _in_mlx(mx: ModuleType, case: Case, operands: Operands) -> Calls:
@@ -265,6 +340,34 @@ _BOTH_PASSES = _FORWARD._replace(
 )
 
 
+_CPU_VARIANTS = [_timed(_F32, (1, 2048, 8, 64), causal=True, variant=name) for name in VARIANTS]
+_GPU_VARIANTS = [
+    *(_timed(_BF16, (2, 4096, 16, 64), causal=True, variant=name) for name in VARIANTS),
+    *(
+        _timed(_BF16, shape, causal=True, variant="none")
+        for shape in [(2, 4096, 16, 128), (3, 3001, 10, 64)]
+    ),
+]
+_VARIANTS = Benchmark(
+    "attention variant",
+    cpu=_CPU_VARIANTS,
+    gpu=_GPU_VARIANTS,
+    call=_variant_in_jax,
+    jax=lambda _, case, operands: _variant_in_jax(in_plain_jax, case, operands),
+    plain=partial(_variant_in_jax, name="none"),
+    flex=_in_flex_attention,
+    operands=_operands,
+    least_bytes=_least_bytes,
+    multiply_adds=_multiply_adds,
+)
+_BOTH_PASSES_OF_VARIANTS = _VARIANTS._replace(
+    name="attention variant+gradient",
+    cpu=_with_backward(_CPU_VARIANTS),
+    gpu=_with_backward(_GPU_VARIANTS),
+    title="attention's variants and their gradients",
+)
+
+
 def _draw_sequences(rng: np.random.Generator, elements: int) -> Layout:
     """Draws a shape whose attention scores have about that many elements."""
     length, heads, size = draw_size(rng, 2, 4096), draw_size(rng, 1, 16), 8 * draw_size(rng, 1, 16)
@@ -296,7 +399,7 @@ ENTRIES = [
             Check("attention", _CHECKED_OUTPUTS, _compare_outputs),
             Check("attention_gradient", _CHECKED_GRADIENTS, _compare_gradients),
         ],
-        benchmarks=[_FORWARD, _BOTH_PASSES],
+        benchmarks=[_FORWARD, _BOTH_PASSES, _VARIANTS, _BOTH_PASSES_OF_VARIANTS],
         workloads=[_WORKLOAD],
     ),
     # This runs the same kernels. Its reference is Flax, which only the tests require.

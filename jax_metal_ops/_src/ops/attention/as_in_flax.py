@@ -1,7 +1,6 @@
 """Computes Flax's attention with ours. Flax is imported only for calls that go back to it."""
 
 import importlib
-import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,9 +10,12 @@ import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src import arguments, compat, dtypes, primitives
+from jax_metal_ops._src.ops.random import keys as random_keys
 from jax_metal_ops._src.typing import ArrayLike, Choice, DTypeLike
 
-from .dot_product import Given, attend
+from .assembly import Given
+from .dot_product import attend
+from .variants import Dropout
 from .xla_form import weight_unit
 
 
@@ -92,8 +94,10 @@ def _has_dropout(options: FlaxOptions) -> bool:
 
 
 def _left_to_flax(arrays: tuple[Any, ...], options: FlaxOptions) -> str | None:
-    if _has_dropout(options):
-        return "dropout"
+    if _has_dropout(options) and (
+        arguments.is_traced(options.deterministic) or not options.dropout_rate < 1
+    ):
+        return "such settings of dropout"
     if options.module:
         return "sown attention weights"
     products = options.qk_attn_weights_einsum, options.attn_weights_value_einsum
@@ -102,19 +106,40 @@ def _left_to_flax(arrays: tuple[Any, ...], options: FlaxOptions) -> str | None:
     return None if _are_regular(*arrays) else "arrays of these shapes and dtypes"
 
 
-def _for_one_query(
+def _dropout(options: FlaxOptions, dtype: np.dtype) -> Dropout | None:
+    """Flax rounds the share that it keeps to the dtype of the weights, and then its inverse."""
+    if not _has_dropout(options):
+        return None
+    if options.dropout_rng is None:
+        raise TypeError("flax_attention: dropout needs a dropout_rng")
+    key, keep = random_keys.typed("flax_attention", options.dropout_rng), 1.0 - options.dropout_rate
+    return Dropout(
+        key,
+        keep,
+        np.ones((), dtype) / np.asarray(keep).astype(dtype),
+        bool(options.broadcast_dropout),
+    )
+
+
+def _seeing_all(
     q: Array, k: Array, v: Array, bias: Array | None, mask: Array, sees: Array, **options: Any
 ) -> Array:
-    """Decoding reads the cache once, as far as it is filled. A query that sees nothing is made to
-    see every key alike, since taking the values' mean would read them all again."""
+    """Makes a query that sees nothing see every key alike. Dropout needs that, since such a query
+    then has a mean of its own. So does decoding, which reads the cache once, as far as it is
+    filled."""
+    if options.pop("is_causal"):
+        mask &= lax.broadcast_to_rank(jnp.tri(q.shape[-3], k.shape[-3], dtype=bool), q.ndim)
     mask = mask | ~sees
     q = jnp.where(sees.swapaxes(-2, -3), q, 0)
     bias = None if bias is None else jnp.where(sees, lax.broadcast_to_rank(bias, q.ndim), 0)
-    ends = lax.broadcast_to_rank(jnp.arange(k.shape[-3], dtype=np.int32) + 1, q.ndim)
-    lengths = jnp.broadcast_to(jnp.where(mask, ends, 0).max((-3, -2, -1)), q.shape[:-3])
-    return attend(q, k, v, bias, mask, key_value_seq_lengths=lengths, **options)
+    if q.shape[-3] == 1:
+        ends = lax.broadcast_to_rank(jnp.arange(k.shape[-3], dtype=np.int32) + 1, q.ndim)
+        lengths = jnp.where(mask, ends, 0).max((-3, -2, -1))
+        options["key_value_seq_lengths"] = jnp.broadcast_to(lengths, q.shape[:-3])
+    return attend(q, k, v, bias, mask, **options)
 
 
+@compat.inlined_jit(static_argnames=("is_causal", "exact", "implementation"))
 def _masked(
     q: Array, k: Array, v: Array, bias: Array | None, mask: Array | None, **options: Any
 ) -> Array:
@@ -127,30 +152,14 @@ def _masked(
     if options["is_causal"]:
         positions = lax.broadcast_to_rank(jnp.arange(q.shape[-3])[:, None], q.ndim)
         sees &= mask.argmax(-1, keepdims=True) <= positions
-    elif q.shape[-3] == 1:
-        return _for_one_query(q, k, v, bias, mask, sees, **options)
+    if options["drawn"] or (q.shape[-3] == 1 and not options["is_causal"]):
+        return _seeing_all(q, k, v, bias, mask, sees, **options)
     unit = weight_unit(v)  # This keeps the sum of huge values finite.
     of_key_heads = (v * unit).mean(-3, keepdims=True) / unit
     # Each query head needs a copy. `repeat` would refuse heads that are sharded explicitly.
     means = jnp.stack([of_key_heads] * (q.shape[-2] // v.shape[-2]), -2)
     mean = lax.collapse(means, -3, -1)
     return jnp.where(sees.swapaxes(-2, -3), attend(q, k, v, bias, mask, **options), mean)
-
-
-def _padded(x: Array, size: int) -> Array:
-    """Pads each head with zeros, which change neither product."""
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, size - x.shape[-1])])
-
-
-@compat.inlined_jit(static_argnames=("is_causal", "exact", "implementation"))
-def _fused(
-    query: Array, key: Array, value: Array, bias: Array | None, mask: Array | None, **options: Any
-) -> Array:
-    size, scale = value.shape[-1], None
-    if size != query.shape[-1]:
-        scale = 1 / math.sqrt(query.shape[-1])
-        query, key, value = (_padded(x, max(size, key.shape[-1])) for x in (query, key, value))
-    return _masked(query, key, value, bias, mask, scale=scale, **options)[..., :size]
 
 
 @arguments.allows_scalar_transfers
@@ -165,8 +174,12 @@ def flax_attention(implementation: Choice, **given: Given) -> Array:
         return marked(_by_flax(query, key, value, bias, mask, options=options))
     is_raised = _levels(options.precision) != {lax.Precision.DEFAULT}
     exact = None if options.precision is None else is_raised
-    output = _fused(
-        *arrays, is_causal=bool(options.is_causal), exact=exact, implementation=implementation
+    output = _masked(
+        *arrays,
+        drawn=_dropout(options, arrays[0].dtype),
+        is_causal=bool(options.is_causal),
+        exact=exact,
+        implementation=implementation,
     )
     # With this option, Linen multiplies the values by f32 weights, and so gives f32.
     is_widened = options.force_fp32_for_softmax and output.dtype.itemsize < 4

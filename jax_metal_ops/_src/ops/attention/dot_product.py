@@ -1,11 +1,10 @@
-"""Checks attention's arguments, and turns them into the op's operands.
+"""Checks those of attention's arguments that must be read before `assemble` is traced.
 
 Other front ends, such as the one for Flax, call `attend`, which takes any number of batch axes.
 """
 
 import math
 import operator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +12,14 @@ import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src import arguments, compat, dispatch, dtypes, primitives
-from jax_metal_ops._src.numerics import masked
-from jax_metal_ops._src.primitives import bind
-from jax_metal_ops._src.typing import Choice, Shape
+from jax_metal_ops._src.typing import Choice
 
-from . import window, xla_form
-from .family import KERNEL_DTYPES, AttentionParams, Operands
-from .forward import ATTENTION
-from .window import Edges
+from . import window
+from .assembly import Extras, Given, assemble
+from .family import AttentionParams, Operands
+from .variants import Dropout, dropout, tracing
 
 _NAME = "dot_product_attention"
-Given = Any  # An argument as the user gives it: an array, a number, a list or None.
 
 
 def _array(name: str, value: Given) -> Given:
@@ -85,6 +81,17 @@ def _sides(size: Given) -> tuple[Given, Given]:
     return left, right
 
 
+def _residual_dtype(dtype: Given, query: Given) -> np.dtype:
+    if dtype is None:
+        return jnp.result_type(query)
+    try:
+        if dtypes.is_float(resolved := arguments.static_dtype(dtype, float)):
+            return resolved
+    except TypeError:
+        pass
+    raise TypeError(f"{_NAME}: residual_dtype must be a dtype of real floats; got {dtype!r}")
+
+
 def _asks_for_exact_products() -> bool:
     """Reads JAX's matmul precision. A preset such as BF16_BF16_F32_X6 counts as exact, since its
     several passes make up for what one would round."""
@@ -114,13 +121,17 @@ def _known_scale(scale: Given, query: Given) -> float | None:
     return float(scale) if is_staged else None
 
 
+@arguments.allows_scalar_transfers
 def dot_product_attention(implementation: Choice, **given: Given) -> Given:
     """Takes all the arguments of the public function, by name. It hands a call that names "cudnn"
     to JAX's own function, and any other to `attend`."""
+    drawn = dropout.checked(given.pop("dropout_rate"), given.pop("dropout_key"))
     if not (isinstance(implementation, str) and implementation == "cudnn"):
-        return attend(**given, implementation=implementation, batch_rank=1)
-    if given.pop("query_offset") is not None:
-        raise ValueError(f"{_NAME}: implementation 'cudnn' does not take a query_offset")
+        return attend(**given, drawn=drawn, implementation=implementation, batch_rank=1)
+    names = "query_offset", "score_mod", "mask_mod", "sinks", "residual_dtype"
+    for name, x in {"dropout_rate": drawn, **{name: given.pop(name) for name in names}}.items():
+        if x is not None:
+            raise ValueError(f"{_NAME}: implementation 'cudnn' does not take {name}")
     if not given["return_residual"]:
         del given["return_residual"]  # Older versions of JAX lack this argument.
     results = jax.nn.dot_product_attention(**given, implementation="cudnn")
@@ -144,6 +155,11 @@ def attend(
     local_window_size: Given = None,
     return_residual: bool = False,
     query_offset: Given = None,
+    score_mod: Given = None,
+    mask_mod: Given = None,
+    sinks: Given = None,
+    drawn: Dropout | None = None,
+    residual_dtype: Given = None,
     implementation: Choice = None,
     exact: bool | None = None,
     batch_rank: int | None = None,
@@ -179,140 +195,29 @@ def attend(
         _lengths("query_seq_lengths", query_seq_lengths),
         _lengths("key_value_seq_lengths", key_value_seq_lengths),
         offsets,
+        _optional("sinks", sinks),
     )
     edges = window.edges(offset, *traced)
     exact = _asks_for_exact_products() if exact is None else bool(exact)
-    is_left_to_us = implementation is None and not return_residual
+    traced_functions, captured = None, list[Array]()
+    if score_mod is not None or mask_mod is not None:
+        dtype = jax.dtypes.canonicalize_dtype(
+            np.float64 if jnp.result_type(query) == np.float64 else np.float32
+        )
+        traced_functions, captured = tracing.trace(score_mod, mask_mod, dtype)
+    extras = Extras(edges, window.as_int32(offset) if traced_functions else None, captured, drawn)
+    is_plain = (
+        not traced_functions
+        and sinks is None
+        and drawn is None
+        and np.shape(value)[-1:] == np.shape(key)[-1:]
+    )
+    is_left_to_us = implementation is None and not return_residual and is_plain
     known_scale = _known_scale(scale, query) if is_left_to_us else None
     params = AttentionParams(
         implementation=implementation, left=left, right=right, exact=exact, known_scale=known_scale
     )
-    return _attend(x, edges, rank, bool(return_residual), params)
-
-
-def _with_rank(name: str, x: Given, rank: int) -> Given:
-    if x is not None and np.ndim(x) > rank:
-        raise ValueError(f"{_NAME}: {name} must have at most {rank} axes; got shape {x.shape}")
-    return None if x is None else lax.broadcast_to_rank(jnp.asarray(x), rank)
-
-
-def _check_heads(query: Array, key: Array, value: Array) -> None:
-    if not dtypes.is_float(query.dtype):
-        raise TypeError(f"{_NAME}: query must be real floats; got dtype {query.dtype}")
-    for name, x in (("key", key), ("value", value)):
-        if x.dtype != query.dtype:
-            raise ValueError(f"{_NAME}: {name} has dtype {x.dtype}, but query has {query.dtype}")
-    if value.shape != key.shape:
-        raise ValueError(f"{_NAME}: value has shape {value.shape}, but key has {key.shape}")
-    if (query.shape[:-3], query.shape[-1]) != (key.shape[:-3], key.shape[-1]):
-        raise ValueError(
-            f"{_NAME}: query and key must agree in their batch and head size; got shapes "
-            f"{query.shape} and {key.shape}"
-        )
-    if key.shape[-2] == 0 or query.shape[-2] % key.shape[-2] != 0:
-        raise ValueError(
-            f"{_NAME}: the number of query heads must be a multiple of the key and value heads; "
-            f"got {query.shape[-2]} and {key.shape[-2]}"
-        )
-
-
-def _like_scores(name: str, x: Given, scores: Shape) -> Given:
-    if x is not None and not arguments.broadcasts_to(np.shape(x), scores):
-        raise ValueError(
-            f"{_NAME}: {name} of shape {x.shape} does not broadcast to the scores, {scores}"
-        )
-    return _with_rank(name, x, len(scores))
-
-
-def _mask(mask: Given, scores: Shape) -> Given:
-    if mask is not None and mask.dtype != np.bool_:
-        raise ValueError(f"{_NAME}: mask must be boolean; got dtype {mask.dtype}")
-    return _like_scores("mask", mask, scores)
-
-
-def _bias(bias: Given, scores: Shape, wide: np.dtype) -> Given:
-    if (bias := _like_scores("bias", bias, scores)) is None:
-        return None
-    if dtypes.is_complex(bias.dtype):
-        raise TypeError(f"{_NAME}: bias must be real; got dtype {bias.dtype}")
-    return bias.astype(bias.dtype if bias.dtype in KERNEL_DTYPES else wide)
-
-
-def _scale(scale: Given, query: Array, key: Array, scores: Shape) -> Array:
-    wide, size = dtypes.arithmetic(query.dtype), query.shape[-1]
-    if scale is None:
-        scale = max(size, 1) ** -0.5 if isinstance(size, int) else jnp.asarray(size, wide) ** -0.5
-    elif dtypes.is_complex(scale.dtype):
-        raise ValueError(f"{_NAME}: scale must be real; got dtype {scale.dtype}")
-    elif scale.size != 1:
-        if scale.shape[-3:-2] == key.shape[-2:-1]:  # As in JAX, each key head may have one.
-            scores = (*scores[:-3], key.shape[-2], *scores[-2:])
-        return _like_scores("scale", scale.astype(wide), scores)
-    return jnp.asarray(scale).astype(wide).reshape((1,) * query.ndim)
-
-
-def _per_batch(x: Given, rank: int) -> Given:
-    if x is None:
-        return None
-    return lax.broadcast_to_rank(jnp.expand_dims(x, (-3, -2, -1)).astype(np.int32), rank)
-
-
-def _checked_lengths(name: str, x: Given, batch: Shape) -> Given:
-    if x is not None and (x.dtype, x.shape) != (np.int32, batch):
-        raise ValueError(f"{_NAME}: {name} must be int32 of shape {batch}; got {x.dtype} {x.shape}")
-    return _per_batch(x, len(batch) + 3)
-
-
-def _residual(statistics: Array, shift: Array | None, dtype: np.dtype) -> Array:
-    """Gives each query's logsumexp, which is never -inf, so that residuals can merge several calls.
-    A query with no key gets JAX's very low value, or the dtype's lowest if that is higher.
-
-    `shift` is a bias that is the same for all of a query's keys. The statistics include its value
-    but not its derivatives, so those are added here.
-    """
-    row_max, total = statistics[..., 0], statistics[..., 1]
-    if shift is not None:
-        shift = masked(jnp.isfinite(shift), shift)[..., 0].astype(row_max.dtype)
-        row_max += shift - lax.stop_gradient(shift)
-    has_keys, lowest = total != 0, float(jnp.finfo(dtype).min)
-    very_low = -0.7 * float(jnp.finfo(row_max.dtype).max)
-    residual = masked(has_keys, row_max, very_low) + jnp.log(masked(has_keys, total, 1))
-    return jnp.swapaxes(masked(~(residual < lowest), residual, lowest), -1, -2).astype(dtype)
-
-
-@compat.inlined_jit(static_argnums=(2, 3, 4))
-def _attend(
-    x: Operands[Array], edges: Edges, rank: int, return_residual: bool, params: AttentionParams
-) -> Array | tuple[Array, Array]:
-    x = jax.tree.map(jnp.asarray, x)
-    query, key, value = (_with_rank(name, getattr(x, name), rank) for name in x._fields[:3])
-    _check_heads(query, key, value)
-    scores = x._replace(query=query, key=key).scores_shape()
-    scale, mask = _scale(x.scale, query, key, scores), _mask(x.mask, scores)
-    if any(edge is not None for edge in edges):
-        mask = window.as_mask([_per_batch(edge, rank) for edge in edges], scores, mask)
-    bias = _bias(x.bias, scores, scale.dtype)
-    # A bias that is the same for all of a query's keys moves its residual, and nothing else.
-    shift = bias if bias is not None and bias.shape[-1] == 1 else None
-    operands = Operands(
-        query,
-        key,
-        value,
-        scale,
-        bias if shift is None else lax.stop_gradient(bias),
-        mask,
-        _checked_lengths("query_seq_lengths", x.query_lengths, scores[:-3]),
-        _checked_lengths("key_value_seq_lengths", x.key_lengths, scores[:-3]),
-        _per_batch(x.offsets, rank),
+    residual = _residual_dtype(residual_dtype, query)
+    return assemble(
+        x, extras, traced_functions, rank, residual if return_residual else None, params
     )
-    if scale.size == 1:
-        output, statistics = bind(ATTENTION, operands, params)
-    else:
-        marked = primitives.without_kernel(_NAME, params.implementation, "an array of scales")
-        output, statistics = xla_form.attention(xla_form.cleaned(operands, params), params)
-        output = marked(output)
-    added = tuple(range(rank - x.query.ndim))
-    if not return_residual:
-        return lax.squeeze(output, added)
-    residual = _residual(statistics, shift, output.dtype)
-    return lax.squeeze(output, added), lax.squeeze(residual, added[: rank - 1])

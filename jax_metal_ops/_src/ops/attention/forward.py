@@ -29,7 +29,7 @@ class Attention(family.AttentionOp[Arrays, Types, AttentionParams]):
     target = "jax_metal_ops_attention"
 
     def result_types(self, x: Types, params: AttentionParams) -> list[Aval]:
-        return [x.query.update(weak_type=False), per_query(x.query)]
+        return [family.output_type(x), per_query(x.query)]
 
     def candidates(self, x: Types, params: AttentionParams) -> Candidates[Arrays, AttentionParams]:
         usual = super().candidates(x, params)
@@ -55,7 +55,9 @@ class Attention(family.AttentionOp[Arrays, Types, AttentionParams]):
         """The output is linear only in the values, and their gradient does not depend on them."""
         if linear.keys() != {"value"} or not isinstance(cotangents[1], ad.Zero):
             return super().transpose(cotangents, x, linear, params)
-        x = x._replace(value=jnp.zeros_like(x.key))
+        x = x._replace(
+            value=jnp.broadcast_to(jnp.zeros_like(x.key)[..., :1], linear["value"].shape)
+        )
         output, statistics = bind(self, x, dataclasses.replace(params, is_differentiated=True))
         cotangent = ad.instantiate_zeros(cotangents[0])
         operands = GradientOperands(x, output, statistics, cotangent, None)

@@ -12,6 +12,7 @@ from jax_metal_ops._src.typing import Array, Aval, Axes, Dots, Jvp, Linear, Tang
 
 from . import crossovers, family, mps, xla_form
 from .family import GradientOperands, GradientParams, Operands, per_query
+from .xla_form import cleaned
 
 Arrays = GradientOperands[Array]
 Types = GradientOperands[Aval]
@@ -32,12 +33,12 @@ def _bias_gradient_type(x: Operands[Aval], bias: Aval, summed: Axes) -> Aval:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _differentiable(x: Arrays, params: GradientParams) -> list[Array]:
-    return xla_form.gradient(x._replace(forward=xla_form.cleaned(x.forward, params)), params)
+    return xla_form.gradient(x._replace(forward=cleaned(x.forward, params)), params)
 
 
 class Gradient(family.AttentionOp[Arrays, Types, GradientParams]):
-    """Gives the gradients of the query, the key and the value, two sums for each query, and perhaps
-    the gradient of the bias."""
+    """Gives the gradients of the query, the key and the value, some sums for each query, and
+    perhaps the gradient of the bias."""
 
     target = "jax_metal_ops_attention_gradient"
     is_derivative = True
@@ -45,7 +46,10 @@ class Gradient(family.AttentionOp[Arrays, Types, GradientParams]):
     def result_types(self, x: Types, params: GradientParams) -> list[Aval]:
         query, bias, summed = x.forward.query, x.forward.bias, params.bias_summed_along
         like = (compat.on_the_mesh_of(each, [query]) for each in x.forward[:3])
-        results = [*(each.update(weak_type=False) for each in like), per_query(query)]
+        results = [
+            *(each.update(weak_type=False) for each in like),
+            per_query(query, params.query_sums),
+        ]
         if bias is not None and summed is not None:
             results.append(_bias_gradient_type(x.forward, bias, summed))
         return results

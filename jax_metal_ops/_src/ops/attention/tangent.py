@@ -5,7 +5,7 @@ the operands, the output, and two numbers for each query.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jax_metal_ops._src import compat, primitives, sharding
+from jax_metal_ops._src.numerics import masked
 from jax_metal_ops._src.primitives import bind
 from jax_metal_ops._src.typing import Array, Aval, Axes, Dims, Dots, Shape, Tangents
 
@@ -67,6 +68,41 @@ def _in_xla(*operands: Array, static: Static) -> list[Array]:
     return primitives.tangents_by_jax(results, x, dots, _types(compat.typeof(operands[0])))
 
 
+def _of_sinks(x: GradientOperands[Array], sums: Array) -> Array:
+    """A sink is a score whose value is 0. A query with neither a key nor a sink has no total."""
+    assert x.forward.sinks is not None
+    row_max, total = x.statistics[..., :1], x.statistics[..., 1:]
+    weight = jnp.exp(x.forward.sinks - masked(total != 0, row_max)) / masked(total != 0, total, 1)
+    return -weight * sums[..., :1]
+
+
+# These give each query's term of a gradient, from the query sums.
+_FROM_SUMS: dict[str, Callable[[GradientOperands[Array], Array], Array]] = {
+    "scale": lambda _, sums: sums[..., 1:2],
+    "query_floats": lambda _, sums: sums[..., 2:],
+    "sinks": _of_sinks,
+}
+
+
+def _in_blocks(
+    x: GradientOperands[Array], wanted: dict[str, Aval], params: AttentionParams
+) -> dict[str, Array]:
+    """Gives the gradients that no kernel sums, which are those of the keys' floats and the
+    tables."""
+    shapes = tuple((name, aval.shape) for name, aval in wanted.items())
+    compute = functools.partial(xla_form.field_gradients, shapes=shapes, params=params)
+    types = [compat.typeof(each) for each in jax.tree.leaves(x)]
+    first, *rest = sharding.with_auto_sharding(compute, types, list(wanted.values()))(x)
+    reason = "no kernel sums the gradient of a table, or of a value for each key"
+    return dict(
+        zip(
+            wanted,
+            [primitives.handed_over(first, "score_mod's gradient", reason), *rest],
+            strict=True,
+        )
+    )
+
+
 def _transpose(cotangents: Tangents, *operands: Array, static: Static) -> list[Array | None]:
     x, tangents = static.unpacked(operands)
     wanted = {name: each.aval for name, each in tangents.items() if ad.is_undefined_primal(each)}
@@ -76,11 +112,16 @@ def _transpose(cotangents: Tangents, *operands: Array, static: Static) -> list[A
     of_output, of_residual = ad.instantiate_zeros(cotangents[0]), primitives.nonzero(cotangents[1])
     summed = _broadcast_axes(wanted["bias"].shape) if "bias" in wanted else None
     inputs = GradientOperands(x, output, statistics, of_output, of_residual)
-    results = bind(GRADIENT, inputs, GradientParams.of(static.params, summed))
-    gradients = dict(zip(("query", "key", "value", "scale", "bias"), results, strict=False))
-    if "scale" in wanted:
-        axes = _broadcast_axes(wanted["scale"].shape)
-        gradients["scale"] = jnp.sum(gradients["scale"][..., 1:], axes, keepdims=True)
+    params = GradientParams.of(
+        static.params, bias_summed_along=summed, sums_floats="query_floats" in wanted
+    )
+    results = bind(GRADIENT, inputs, params)
+    gradients = dict(zip(("query", "key", "value", "sums", "bias"), results, strict=False))
+    for name in filter(wanted.__contains__, _FROM_SUMS):
+        terms = _FROM_SUMS[name](inputs, gradients["sums"])
+        gradients[name] = jnp.sum(terms, _broadcast_axes(wanted[name].shape), keepdims=True)
+    if by_xla := {name: x for name, x in wanted.items() if name in ("key_floats", "float_tables")}:
+        gradients |= _in_blocks(inputs, by_xla, static.params)
     pulled = (
         sharding.sharded_as(gradients[name], wanted[name]) if name in wanted else None
         for name in static.moved

@@ -34,6 +34,13 @@ def shifted(x: Integers, by: int = 0, limit: int = _INT32.max) -> Integers:
     return xp.add(clamped.astype(np.int32), np.array(by % 2**32, np.uint32).view(np.int32))
 
 
+def as_int32(offset: Integers) -> Integers:
+    """Clamps an offset to the range of the positions that the user's functions see."""
+    if isinstance(offset, int):
+        return np.int32(min(max(offset, -_INT32.max), _INT32.max))
+    return None if offset is None else shifted(offset)
+
+
 def _narrowed(offset: Integers, left: int | None, right: int | None) -> tuple[Integers, ...]:
     """Restates a window in terms of an int32 offset, which then marks one of its edges."""
     if right is None:

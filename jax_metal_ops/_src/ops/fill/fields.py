@@ -71,8 +71,8 @@ def _scaled(a: Array, b: Words) -> Words:
     return a * b[0], a * b[1] + _high_product(a, b[0])
 
 
-def times(a: Array | np.int32, b: int) -> Words:
-    """Multiplies a number that fits one word by a constant."""
+def times(a: Array | np.int32, b: Field) -> Words:
+    """Multiplies a number that fits one word by a field."""
     return _scaled(jnp.asarray(a).astype(np.uint32), words(b))
 
 

@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src import arguments, compat, dtypes, formulas, sharding
-from jax_metal_ops._src.formulas import Formula, Type
+from jax_metal_ops._src.formulas import Type, Varies, shared
 from jax_metal_ops._src.typing import ArrayLike, Choice, Shape, Size
 
 from . import primitive
-from .grid import COLUMN, ROW, Pairs, Varies, combined, scores_in, shared
+from .grid import COLUMN, ROW, Pairs, combined, scores_in
 from .lowering import Origin
 
 MOST_RESULTS = 1024  # A formula may return an array of up to this many elements.
@@ -141,24 +141,6 @@ def _result(value: object) -> Array:
     return result
 
 
-def _is_half(dtype: np.dtype) -> bool:
-    return dtypes.is_float(dtype) and dtype.itemsize == 2
-
-
-def _taking_its_numbers(formula: Formula) -> tuple[Formula, list[Array]]:
-    """Turns the floats in a formula into inputs, so that new ones compile nothing. It leaves those
-    whose values simplify the program, which are exponents and a few plain numbers."""
-    exponents = {node.operands[1] for node in formula.nodes if node.name == "pow"}
-    constants = {n.results[0]: n.params["value"] for n in formula.nodes if n.primitive is None}
-    numbers = {
-        i: x
-        for i, x in constants.items()
-        if x.shape == () and dtypes.is_float(x.dtype) and i not in exponents and x not in (0, 1, 2)
-    }
-    inputs = *formula.inputs, *numbers
-    return formula.giving(formula.outputs, inputs).taking(inputs), list(numbers.values())
-
-
 @arguments.allows_scalar_transfers
 def pairwise(
     f: Callable[[Any, Any], ArrayLike], x: object, y: object, implementation: Choice
@@ -172,26 +154,15 @@ def pairwise(
         a, b = x_tree.unflatten(entries[: len(xs)]), y_tree.unflatten(entries[len(xs) :])
         return [_result(f(a, b))]
 
-    # The kernels never use TF32, and so nor does the XLA form unless the user asks for it.
-    precision = jax.config.values["jax_default_matmul_precision"] or "highest"
-    with jax.default_matmul_precision(precision):
-        formula, captured = Formula.of(flat, [Type.of(each, 1) for each in (*xs, *ys)])
-    if not arguments.is_traced(lax.iota(np.int32, 1)):  # The call is eager.
-        formula, numbers = _taking_its_numbers(formula)
-        captured += numbers
+    formula, captured = formulas.traced(flat, [Type.of(each, 1) for each in (*xs, *ys)])
     dtype = formula.output_types[0].dtype
     operands = [*(each[:, None] for each in xs), *(each[None] for each in ys)]
     operands += (shared(sharding.split_only(jnp.asarray(each), ()), 2) for each in captured)
-    if any(_is_half(each.dtype) for each in operands):
-        operands = [formulas.widened(each) for each in operands]
-        formula, more = Formula.of(
-            formulas.in_f32(formula), [Type.of(each, 2) for each in operands]
-        )
-        operands += (shared(each, 2) for each in more)
+    formula, operands = formulas.without_half_precision(formula, operands, 2)
     sides: list[Varies] = [frozenset({ROW})] * len(xs) + [frozenset({COLUMN})] * len(ys)
     sides += [frozenset()] * (len(operands) - len(sides))
     pairs = Pairs(formula, operands, (rows, columns)).hoisted(sides)
-    if _is_half(pairs.entry.dtype):
+    if formulas.is_half(pairs.entry.dtype):
         pairs = combined(formulas.widened, pairs)
     return wrapped(pairs, dtype, implementation)
 

@@ -4,8 +4,9 @@ import math
 
 from jax_metal_ops._src import dispatch, formulas
 from jax_metal_ops._src.dispatch import Crossovers, fused_or_not, up_to
+from jax_metal_ops._src.formulas import shape_along
 
-from .grid import BOTH, Pairs, scores_in, shape_along
+from .grid import BOTH, Pairs, scores_in
 from .ops import PairwiseOp, Statistics, TopK
 
 _MOST_PRODUCTS_ON_CPU = 12

@@ -15,10 +15,20 @@ from jax import Array
 
 from jax_metal_ops._src import arguments, compat, formulas, primitives
 from jax_metal_ops._src.backends import CustomCall
-from jax_metal_ops._src.formulas import SHARED, Formula, Program, Type, Unsupported
+from jax_metal_ops._src.formulas import (
+    SHARED,
+    Formula,
+    Program,
+    Type,
+    Unsupported,
+    Varies,
+    shape_along,
+    shared,
+    summed_to,
+)
 from jax_metal_ops._src.typing import Aval, Context, Shape, Value, Values
 
-from .grid import BOTH, ROW, Pairs, Varies, shape_along, shared, summed_to
+from .grid import BOTH, ROW, Pairs
 from .ops import INT32, LineOp, PairwiseOp, Statistics, Sum, TopK
 
 _TARGET = "jax_metal_ops_pairwise"

@@ -16,11 +16,11 @@ import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src import compat, formulas, numerics
-from jax_metal_ops._src.formulas import Formula, Type
+from jax_metal_ops._src.formulas import Formula, Function, Type, Varies, mapped, shape_along
 from jax_metal_ops._src.ops import reduce, top_k
 from jax_metal_ops._src.typing import Choice, Shape, Size
 
-from .grid import BOTH, COLUMN, Function, Pairs, Varies, mapped, shape_along
+from .grid import BOTH, COLUMN, Pairs
 
 INT32 = np.dtype(np.int32)
 

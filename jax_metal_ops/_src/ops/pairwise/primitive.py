@@ -14,11 +14,11 @@ from jax import Array, lax
 from jax.interpreters import ad
 
 from jax_metal_ops._src import compat, dtypes, formulas, numerics, primitives, sharding
-from jax_metal_ops._src.formulas import Formula, Type
+from jax_metal_ops._src.formulas import Formula, Function, Type, variation
 from jax_metal_ops._src.typing import Aval, Dims, Tangent, Tangents
 
 from . import lowering, selected
-from .grid import COLUMN, Function, Pairs, combined, variation
+from .grid import COLUMN, Pairs, combined
 from .lowering import Call, Origin
 from .ops import IntegerSum, LineOp, PairwiseOp, Result, Statistics, Sum
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_metal_ops._src import arguments
-from jax_metal_ops._src.formulas import Type
+from jax_metal_ops._src.formulas import Type, Varies, shape_along, summed_to
 from jax_metal_ops._src.typing import Shape
 
-from .grid import COLUMN, ROW, Pairs, Varies, shape_along, summed_to
+from .grid import COLUMN, ROW, Pairs
 from .ops import INT32, LineOp, PairwiseOp, Sum
 
 Run = Callable[[PairwiseOp, Pairs], Sequence[Array]]

@@ -10,9 +10,10 @@ from jax import Array, lax
 from jax.interpreters import ad, mlir
 
 from jax_metal_ops._src import arguments, compat, formulas, numerics, primitives, sharding
+from jax_metal_ops._src.formulas import mapped, variation
 from jax_metal_ops._src.typing import Aval, Context, Dims, Tangent, Value, Values
 
-from .grid import COLUMN, Pairs, mapped, variation
+from .grid import COLUMN, Pairs
 
 
 def tangent(pairs: Pairs, dots: Sequence[Array | None], positions: Array, result: Aval) -> Array:

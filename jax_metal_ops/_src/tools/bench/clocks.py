@@ -101,7 +101,7 @@ def _wall_time(call: partial[object]) -> float:
 
 def on_gpu(contenders: Contenders) -> dict[str, float]:
     """Measures the time that each contender's fastest call spends in GPU kernels."""
-    clocks = {"torch": _torch_graph_time, "keops": _wall_time}
+    clocks = {"torch": _torch_graph_time, "flex": _torch_graph_time, "keops": _wall_time}
     return {
         name: min(map(clocks.get(name, kernel_time), calls)) for name, calls in contenders.items()
     }

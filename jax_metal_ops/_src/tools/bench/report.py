@@ -41,13 +41,14 @@ def _bandwidths(platform: str) -> dict[str, float]:
 
 def _peers(platform: str) -> list[str]:
     """Lists the contenders that our kernels are timed against on this machine."""
-    peers = ["jax", "tuned jax", "default"]
+    peers = ["jax", "tuned jax", "default", "plain"]
     if platform == "cuda":
         peers.append("cudnn")
     if is_installed("torch") and (
         platform == "cpu" or importlib.import_module("torch").cuda.is_available()
     ):
         peers += ["torch", "keops"] if is_installed("pykeops") else ["torch"]
+        peers += ["flex"] if platform == "cuda" else []
     if platform == "cpu" and why_unavailable("metal") is None:
         peers += ["cpu", "metal"]
         # The build needs only mlx-metal, whose files make "mlx" look installed.
@@ -76,7 +77,7 @@ def _warm_up(contenders: Contenders, platform: str) -> list[str]:
     # cuDNN's first call captures a stream, which fails if another thread uses the GPU meanwhile.
     alone = [name for name in contenders if name in ("default", "cudnn")]
     with ThreadPoolExecutor() as pool:
-        list(pool.map(refuses, contenders.keys() - {"torch", "mlx", "keops", *alone}))
+        list(pool.map(refuses, contenders.keys() - {"torch", "flex", "mlx", "keops", *alone}))
     return list(filter(refuses, alone))
 
 

@@ -59,11 +59,14 @@ class Row(NamedTuple):
             "tuned jax": (benchmark.tuned_jax, lambda: entry.ours("xla")),
             "cudnn": (benchmark.cudnn, lambda: entry.reference),
             "torch": (benchmark.torch, lambda: import_module("torch")),
+            "plain": (benchmark.plain, lambda: entry.ours(kernels)),
+            "flex": (benchmark.flex, lambda: import_module("torch")),
             "mlx": (benchmark.mlx, lambda: import_module("mlx.core")),
             "keops": (benchmark.keops, lambda: import_module("pykeops.torch")),
         }
         operands, chosen = benchmark.operands(self.case), [(name, *table[name]) for name in names]
-        return {name: build(load(), self.case, operands) for name, build, load in chosen if build}
+        built = {name: build(load(), self.case, operands) for name, build, load in chosen if build}
+        return {name: calls for name, calls in built.items() if calls}
 
 
 def every_row(on_gpu: bool) -> list[Row]:

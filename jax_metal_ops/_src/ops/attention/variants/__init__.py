@@ -1,0 +1,5 @@
+"""What a call needs for score and mask functions, and for dropout."""
+
+from . import dropout, tracing
+from .dropout import Dropout
+from .functions import GROUPS, OF_KEY, Fields, Functions, compiled

@@ -5,12 +5,29 @@
 
 namespace jmo {
 
+namespace {
+
+// A call asks for many flags, so their names are put together without an allocation.
+class Flag {
+ public:
+  explicit Flag(const Operand& operand)
+      : size_(4 + operand.name.copy(text_ + 4, sizeof text_ - 4)) {}
+
+  operator std::string_view() const { return {text_, size_}; }
+
+ private:
+  char text_[32] = "has_";
+  size_t size_;
+};
+
+}  // namespace
+
 bool flagged(const Call& call, const Operand& operand) {
-  return call.attribute<bool>(std::string("has_") + operand.name);
+  return call.attribute<bool>(Flag(operand));
 }
 
 bool flagged_if_known(const Call& call, const Operand& operand) {
-  return call.attribute_or(std::string("has_") + operand.name, false);
+  return call.attribute_or(Flag(operand), false);
 }
 
 Attributes attributes_in(std::map<std::string, Attribute> values) {
@@ -30,7 +47,7 @@ size_t Argument::bytes() const {
 
 void Argument::expect(DType wanted) const {
   if (dtype == wanted) return;
-  throw InvalidArgument(std::string("the ") + declared->name + " must be " +
+  throw InvalidArgument("the " + std::string(declared->name) + " must be " +
                         std::string(info(wanted).name) + ", not " + std::string(info(dtype).name));
 }
 
@@ -48,7 +65,7 @@ Call::Call(const Signature& signature, Attributes attributes, std::vector<Array>
     auto& next = written ? result : operand;
     if (next == (written ? results : operands).end()) {
       throw InvalidArgument(std::string(written ? "a result" : "an operand") + " is missing: the " +
-                            declared.name);
+                            std::string(declared.name));
     }
     arguments.push_back({std::move(*next++), &declared, true});
     if (declared.dtype) arguments.back().expect(*declared.dtype);

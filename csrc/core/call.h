@@ -39,7 +39,7 @@ class Call;
 struct Operand {
   using Presence = bool (*)(const Call&, const Operand&);
 
-  const char* name;
+  std::string_view name;
   Role role;
   Pattern axes;
   std::optional<DType> dtype = {};  // It is given if the dtype is always the same.

@@ -51,7 +51,7 @@ const Signature* declare(const char* target, const std::vector<Operand>& own) {
 }
 
 [[noreturn]] void refuse(const Argument& argument, const std::string& why) {
-  throw InvalidArgument(std::string("the ") + argument.declared->name + " " + why);
+  throw InvalidArgument("the " + std::string(argument.declared->name) + " " + why);
 }
 
 void expect_float(const Argument& argument) {

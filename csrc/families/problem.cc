@@ -61,7 +61,8 @@ Problem::Problem(const Call& call, Family family)
     : call(call), op(op_in(call, family)), main(call.main()), axes(call.attribute<Shape>("axes")) {
   if (const char* kind = unmet(info(op).takes, info(input).kind)) {
     throw InvalidArgument(std::string(info(op).name) + " needs " + kind + " " +
-                          main.declared->name + ", not " + std::string(info(input).name));
+                          std::string(main.declared->name) + ", not " +
+                          std::string(info(input).name));
   }
   check_axes(axes, main.shape.size());
   const Argument* settings = call.find("settings");

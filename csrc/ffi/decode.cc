@@ -51,7 +51,9 @@ bool read(const ffi::Dictionary& attributes, std::string_view name, Shape& value
 Call decode(const Signature& signature, ffi::RemainingArgs operands, ffi::RemainingRets results,
             const ffi::Dictionary& attributes) {
   const auto find = [&attributes](std::string_view name, Attribute& value) {
-    return std::visit([&](auto& held) { return read(attributes, name, held); }, value);
+    // Asking for an attribute that is absent would take a microsecond, to word the error.
+    return attributes.contains(name) &&
+           std::visit([&](auto& held) { return read(attributes, name, held); }, value);
   };
   return {signature, find, arrays_in(operands, "operand "), arrays_in(results, "result ")};
 }

@@ -41,7 +41,7 @@ class Problems {
       const DType type = operand.dtype.value_or(DType::kF32);
       if (operand.present == flagged) {
         const bool there = coin() && (name != "lengths" || leading == rank - 1);
-        attributes[std::string("has_") + operand.name] = there;
+        attributes["has_" + std::string(operand.name)] = there;
         if (there) operands.push_back({type, side(main.shape, name == "mask" ? rank : leading)});
       } else if (operand.role == Role::kInput && op.inputs) {
         operands.push_back(main);

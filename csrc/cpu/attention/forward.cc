@@ -58,8 +58,9 @@ class Forward {
     const int count = rows_.all().end;
     state.sums.clear(count);
     for (int i = 0; i < count; ++i) state.running[i] = {Floats{}, kLowest<float>, false};
-    Range seen = {};
-    for (int i = 0; i < count; ++i) seen = hull(seen, overlap(keys, rows_[i].keys));
+    Range seen = call_.spans ? Range{} : keys_seen(block);
+    for (int i = 0; call_.spans && i < count; ++i) seen = hull(seen, rows_[i].keys);
+    seen = overlap(keys, seen);
     if (is_empty(seen)) return;
     for (int i = 0; i < count; ++i) {
       rows_.prefetch_ahead(call_.query, i);

@@ -35,9 +35,10 @@ class Lookahead {
   // Sets the rows to prefetch during the next `work` multiply-adds.
   void aim(const HeadRows& keys, const HeadRows& values, int rows, int work) {
     const size_t size = element_bytes(keys.array);
-    keys_ = keys.array.data, values_ = values.array.data;
     row_ = keys.first * size, stride_ = keys.stride * size;
-    value_row_ = values.first * size, value_stride_ = values.stride * size;
+    keys_ = keys.array.data;
+    values_ = reinterpret_cast<uintptr_t>(values.array.data) + values.first * size - row_;
+    drift_ = values.stride * size - stride_;
     row_bytes_ = (keys.columns > values.columns ? keys.columns : values.columns) * size;
     end_ = row_ + rows * stride_, done_ = 0, credit_ = 0;
     step_work_ = work / (rows * pieces(row_bytes_, kStep) + 1);
@@ -45,27 +46,28 @@ class Lookahead {
 
   // Prefetches in proportion to `work`, the number of multiply-adds that are about to be done.
   [[gnu::always_inline]] void advance(int work) {
-    size_t row = row_, value_row = value_row_, done = done_;
+    size_t row = row_, done = done_;
     if (row == end_) return;
     int credit = credit_ + work;
     for (; credit > 0 && row != end_; credit -= step_work_) {
 #pragma GCC unroll 4
       for (size_t line = 0; line < kStep; line += kCacheLine) {
         prefetch(keys_, row + done + line);
-        prefetch(values_, value_row + done + line);
+        prefetch(nullptr, values_ + row + done + line);
       }
       done += kStep;
-      if (done >= row_bytes_) done = 0, row += stride_, value_row += value_stride_;
+      if (done >= row_bytes_) done = 0, row += stride_, values_ += drift_;
     }
-    row_ = row, value_row_ = value_row, done_ = done, credit_ = credit;
+    row_ = row, done_ = done, credit_ = credit;
   }
 
  private:
   static constexpr size_t kStep = 2 * kCacheLine;
 
-  const void *keys_ = nullptr, *values_ = nullptr;
+  const void* keys_ = nullptr;
   size_t row_ = 0, end_ = 0, stride_ = 0, row_bytes_ = 0, done_ = 0;
-  size_t value_row_ = 0, value_stride_ = 0;
+  // A value's address is this plus its key's offset. It changes by `drift_` in each row, and wraps.
+  uintptr_t values_ = 0, drift_ = 0;
   int step_work_ = 0, credit_ = 0;
 };
 

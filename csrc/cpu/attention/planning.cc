@@ -59,7 +59,9 @@ Entries::Entries(const AttentionProblem& problem)
 
 Entry Entries::operator[](uint64_t index) const {
   const AttentionShape& shape = problem_.shape;
-  const auto start = [&](const Strides& strides) { return problem_.start(index, strides); };
+  const auto start = [&](const Strides& strides) {
+    return strides.batch_axes ? problem_.start(index, strides) : 0;
+  };
   const auto live = [&](const int32_t* lengths, const Strides& strides, int all) {
     return lengths ? std::clamp(lengths[start(strides)], 0, all) : all;
   };

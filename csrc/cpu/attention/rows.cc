@@ -66,23 +66,25 @@ QueryRows::QueryRows(const Attention& call, Arena& arena)
 void QueryRows::describe(const Block& block) {
   const AttentionShape& shape = call_.shape;
   const Entry& entry = block.entry;
-  entry_ = entry;
-  count_ = 0;
+  const bool is_masked = call_.mask.data || mask_function_;
+  entry_ = &block.entry;
+  int count = 0;
   for (int key_head = 0; key_head < block.key_heads; ++key_head) {
     int query = block.rows.begin / block.group, member = block.rows.begin % block.group;
     for (int rest = length(block.rows); rest > 0; --rest) {
       const int head = block.head + key_head * block.group + member;
-      QueryRow& row = rows_[count_++];
+      QueryRow& row = rows_[count++];
       row.vector = (entry.index * shape.queries + query) * shape.heads + head;
       row.index = (entry.index * shape.heads + head) * shape.queries + query;
       row.bias = entry.bias + head * shape.bias.head + query * shape.bias.query;
       row.mask = entry.mask + head * shape.mask.head + query * shape.mask.query;
       row.head = head, row.query = query;
       row.keys = keys_seen(entry, {query, query + 1});
-      row.is_masked = call_.mask.data || mask_function_;
+      row.is_masked = is_masked;
       if (++member == block.group) member = 0, ++query;
     }
   }
+  count_ = count;
   for (int i = 0; (score_function_ || mask_function_) && i < count_; ++i) describe_for_functions(i);
 }
 
@@ -94,10 +96,10 @@ void QueryRows::describe_for_functions(int i) {
       to[k] = from[row.head * strides.head + row.query * strides.query + k];
   };
   const FieldStrides& strides = call_.shape.query_fields;
-  copy(entry_.query_fields.floats, strides.floats, floats, words_ + i * all);
-  copy(entry_.query_fields.ints, strides.ints, all - floats, words_ + i * all + floats);
+  copy(entry_->query_fields.floats, strides.floats, floats, words_ + i * all);
+  copy(entry_->query_fields.ints, strides.ints, all - floats, words_ + i * all + floats);
   if (!call_.spans) return;
-  const uint64_t shared = entry_.index * call_.shape.queries + row.query;
+  const uint64_t shared = entry_->index * call_.shape.queries + row.query;
   const Span span = call_.spans[call_.span_heads > 1 ? row.index : shared];
   row.keys = span.keys, row.is_masked = span.has_holes;
 }
@@ -110,7 +112,7 @@ void QueryRows::run(TileFunction& function, Range band, Range keys, FunctionRows
     rows.words = words_ + i * call_.query_fields.all, rows.head = rows_[i].head;
     rows.count = is_by_head ? 1 : length(band);
     while (i + rows.count < band.end && rows_[i + rows.count].head == rows.head) ++rows.count;
-    function.run(entry_, first_key_, keys, rows);
+    function.run(*entry_, first_key_, keys, rows);
     rows.scores = rows.scores.from(rows.count), rows.results = rows.results.from(rows.count);
   }
 }
@@ -197,18 +199,18 @@ void QueryRows::apply_function(Range band, Matrix products, Matrix results) {
   for (int i = band.begin; call_.bias.data && i < band.end; ++i) {
     if (is_empty(rows_[i].live)) continue;
     float spare[kTileKeys];
-    score_keys<false>(products[i - band.begin], rows_[i].live, entry_.scale,
+    score_keys<false>(products[i - band.begin], rows_[i].live, entry_->scale,
                       biases_of(rows_[i], spare), nullptr);
   }
   run(score_function_, band, live(band),
-      {nullptr, 0, 0, products, call_.bias.data ? 1 : entry_.scale, results});
+      {nullptr, 0, 0, products, call_.bias.data ? 1 : entry_->scale, results});
 }
 
 Floats QueryRows::score(const QueryRow& row, float* products) const {
   const Range live = row.live;
   const auto score_with = [&](auto bias, auto mask) {
     return score_function_ ? score_keys<true>(products, live, 1, bias, mask)
-                           : score_keys<false>(products, live, entry_.scale, bias, mask);
+                           : score_keys<false>(products, live, entry_->scale, bias, mask);
   };
   const auto mask_and_score = [&](auto bias) {
     if (!row.has_holes) return score_with(bias, nullptr);
@@ -225,9 +227,9 @@ Floats QueryRows::score(const QueryRow& row, float* products) const {
 }
 
 Draws QueryRows::draws(const QueryRow& row, float factor) const {
-  const uint32_t* start = entry_.dropout_starts + row.head * call_.shape.dropout_starts.head;
+  const uint32_t* start = entry_->dropout_starts + row.head * call_.shape.dropout_starts.head;
   const uint64_t first = uint64_t{start[1]} << 32 | start[0];
-  return {call_, entry_, first + uint64_t(row.query) * call_.shape.keys + first_key_, row.live,
+  return {call_, *entry_, first + uint64_t(row.query) * call_.shape.keys + first_key_, row.live,
           factor};
 }
 

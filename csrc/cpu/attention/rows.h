@@ -77,7 +77,7 @@ class QueryRows {
 
   Range all() const { return {0, count_}; }
 
-  // Takes the rows of a block, one key head after another.
+  // Takes the rows of a block, one key head after another. The block must outlive their use.
   void describe(const Block& block);
 
   // Moves to a tile, and finds each row's live keys in it. Returns the smallest range that holds
@@ -120,7 +120,7 @@ class QueryRows {
   TileFunction score_function_, mask_function_;
   uint8_t* const masks_;
   const Matrix mask_words_;
-  Entry entry_;
+  const Entry* entry_ = nullptr;
   int count_ = 0;
   int first_key_ = 0;
 };

@@ -69,21 +69,23 @@ template <class T>
       to[i] = bit_cast<V>(f(bit_cast<Operand>(x[i]), bit_cast<Operand>(y[i])));
     }
   };
-  const auto from_table = [&](I index, I) {
-    const void* tables = now.step == Step::kFloatRead ? run.float_tables : run.int_tables;
-    const char* table = static_cast<const char*>(tables) + now.table_start * sizeof(T);
-    index = smaller(larger(index, I{}), splat(IntLike<T>(now.table_size - 1)));
-    for (size_t lane = 0; lane < kLanes<T>; ++lane) {
-      index[lane] = read<IntLike<T>>(table + index[lane] * sizeof(T));
+  // The words go straight from memory to memory. Putting each into a lane would take much longer.
+  const auto read_table = [&](const void* tables) {
+    using N = IntLike<T>;
+    each(I{},
+         [last = splat(N(now.table_size - 1))](I x, I) { return smaller(larger(x, I{}), last); });
+    const char* table = static_cast<const char*>(tables) + now.table_start * sizeof(N);
+#pragma GCC unroll 8
+    for (char *at = run.frame, *end = at + vectors * sizeof(V); at != end; at += sizeof(N)) {
+      std::memcpy(at, table + read<N>(at) * sizeof(N), sizeof(N));
     }
-    return index;
   };
   const auto within = [](U y) { return y & (kWidth - 1); };
 
   // clang-format off
   switch (now.step) {
-    case Step::kFloatRead:
-    case Step::kIntRead: return each(I{}, from_table);
+    case Step::kFloatRead: return read_table(run.float_tables);
+    case Step::kIntRead: return read_table(run.int_tables);
     case Step::kRemainder: return each(V{}, [](V x, V y) { return remainder(x, y); });
     case Step::kFloor: return each(V{}, [](V x, V) { return floor(x); });
     case Step::kRoundEven: return each(V{}, [](V x, V) { return round_even(x); });
@@ -100,7 +102,6 @@ template <class T>
     case Step::kIntMultiply: return each(U{}, [](U x, U y) { return x * y; });
     case Step::kIntDivide: return each(I{}, [](I x, I y) { return quotient(x, y); });
     case Step::kUnsignedDivide: return each(U{}, [](U x, U y) { return quotient(x, y); });
-    case Step::kIntLess: return each(I{}, [](I x, I y) { return x < y; });
     case Step::kShiftLeft:
       return each(U{}, [&](U x, U y) { return zero_where(y >= kWidth, x << within(y)); });
     case Step::kUnsignedShiftRight:

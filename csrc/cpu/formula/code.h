@@ -55,6 +55,8 @@ enum class Action : uint8_t {
   kIntSubtractScalar,
   kIntSubtractFrom,
   kIntSubtractFromScalar,
+  kIntLess,
+  kIntGreater,
   kIntEqual,
   kBitAnd,
   kBitOr,

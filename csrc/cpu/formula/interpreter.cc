@@ -176,6 +176,8 @@ template <class T, size_t kVectors>
       case Action::kIntSubtractScalar: with_word(minus); break;
       case Action::kIntSubtractFrom: with_words(from); break;
       case Action::kIntSubtractFromScalar: with_word(from); break;
+      case Action::kIntLess: with_ints([](I v, I x) { return v < x; }); break;
+      case Action::kIntGreater: with_ints([](I v, I x) { return v > x; }); break;
       case Action::kIntEqual: with_ints([](I v, I x) { return v == x; }); break;
       case Action::kBitAnd: with_ints([](I v, I x) { return v & x; }); break;
       case Action::kBitOr: with_ints([](I v, I x) { return v | x; }); break;

@@ -53,6 +53,7 @@ constexpr Binary kBinaries[] = {
     {Step::kIntSubtract,
      {A::kIntSubtract, A::kIntSubtractFrom},
      {{A::kIntSubtractScalar, A::kIntSubtractFromScalar}}},
+    {Step::kIntLess, {A::kIntLess, A::kIntGreater}},
     {Step::kIntEqual, {A::kIntEqual, A::kIntEqual}},
     {Step::kBitAnd, {A::kBitAnd, A::kBitAnd}},
     {Step::kBitOr, {A::kBitOr, A::kBitOr}},

@@ -44,10 +44,16 @@ class _Window(NamedTuple):
 
 
 def _places(
-    c: Context, window: _Window, shape: Sequence[int], indices: np.ndarray, index_dtype: np.dtype
+    c: Context,
+    window: _Window,
+    shape: Sequence[int],
+    indices: np.ndarray,
+    index_dtype: np.dtype,
+    is_table: bool = False,
 ) -> Iterator[tuple[Scalar, Scalar]]:
     """For each entry of an array of this shape, gives its flat index in the operand, with the slice
-    moved into range, and a condition that is true if it did not have to move."""
+    moved into range, and a condition that is true if it did not have to move. A table's reads clamp
+    their index themselves, which is all that one entry of a vector needs."""
     builder, sizes = c.builder, c.operands[0].shape
     if not 0 < c.operands[0].size < 2**31:
         raise Unsupported(f"indexing an array of {c.operands[0].size} elements")
@@ -67,6 +73,8 @@ def _places(
             last = builder.integer(sizes[axis] - lengths.get(axis, 1))
             moved = integers.smaller(integers.larger(start, builder.integer(0)), last)
             is_inside = is_inside.choose(moved.step("int_equal", start), 0)
+            if is_table and last.constant == c.operands[0].size - 1 and not integers.fills_word:
+                moved = moved if start.constant is not None else start
             term = moved if strides[axis] == 1 else moved.step("int_multiply", strides[axis])
             flat = term if flat.constant == 0 else term.step("int_add", flat)
         yield flat, is_inside
@@ -83,22 +91,31 @@ def _entry(x: np.ndarray | Table, flat: Scalar) -> Scalar:
     return found
 
 
-def _whole_slice(c: Context, starts: Sequence[np.ndarray], shape: Sequence[int]) -> list[Scalar]:
+def _whole_slice(
+    c: Context, starts: Sequence[np.ndarray], shape: Sequence[int], is_table: bool = False
+) -> list[Scalar]:
     axes = range(len(shape))
     vector = array_of([start.item() for start in starts], [len(starts)])
     index_dtype = c.operands[-1].dtype if starts else np.dtype(np.int32)
-    return [flat for flat, _ in _places(c, _Window(axes, (), axes), shape, vector, index_dtype)]
+    return [
+        flat
+        for flat, _ in _places(c, _Window(axes, (), axes), shape, vector, index_dtype, is_table)
+    ]
 
 
 def _dynamic_slice(c: Context, x: np.ndarray | Table, *starts: np.ndarray) -> np.ndarray:
     shape = c.result.shape
-    return array_of([_entry(x, flat) for flat in _whole_slice(c, starts, shape)], shape)
+    return array_of(
+        [_entry(x, flat) for flat in _whole_slice(c, starts, shape, isinstance(x, Table))], shape
+    )
 
 
 def _gather(c: Context, x: np.ndarray | Table, indices: np.ndarray) -> np.ndarray:
     window, shape = _Window(*c.params["dimension_numbers"]), c.result.shape
     entries = []
-    for flat, is_inside in _places(c, window, shape, indices, c.operands[1].dtype):
+    for flat, is_inside in _places(
+        c, window, shape, indices, c.operands[1].dtype, isinstance(x, Table)
+    ):
         entries.append(_entry(x, flat))
         if c.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
             fill = elementwise.constant(c.builder, c.params["fill_value"], c.result.dtype)

@@ -3,6 +3,9 @@
 import re
 
 import _jax_metal_ops as native
+import numpy as np
+
+from tests.ffi import attention
 
 OPS = native.ops()
 
@@ -46,18 +49,24 @@ def plan_attention(gpu, *problem, aligned=True, workspace=2**64 - 1, **options):
 
 def attention_call(gpu, op, dtype, query, key, *, left=2**40, right=2**40, exact=False, **options):
     """Describes a call to the extension, from the shapes of the query, the key and any optional
-    operand. The bias has the query's dtype."""
-    *batch, queries, heads, _ = query
+    operand. The bias has the query's dtype. The option `variants` adds functions, sinks and
+    dropout."""
+    *batch, queries, heads, size = query
+    value_size, extras = options.pop("value_size", size), attention.Extras()
+    if options.pop("variants", False):
+        extras = attention.everything(np.random.default_rng(0), (1, 1, 1, 1))
+    options |= {name: (*[1] * (len(query) - 1), x.shape[-1]) for name, x in extras.operands.items()}
     shapes = {
         "*batch queries heads size": query,
         "*batch keys key_heads/heads size": key,
-        "*batch queries heads value_size": query,
-        "*batch keys key_heads/heads value_size": key,
+        "*batch queries heads value_size": (*query[:-1], value_size),
+        "*batch keys key_heads/heads value_size": (*key[:-1], value_size),
         "*batch heads queries 2": (*batch, heads, queries, 2),
-        "*batch heads queries sums": (*batch, heads, queries, 2),
+        "*batch heads queries sums": (*batch, heads, queries, extras.query_sums),
         "*batch? 1 1 1": (1,) * len(query),
     }
     attributes = dict(op=op, implementation=gpu, left=left, right=right, exact=exact)
+    attributes |= extras.attributes(op)
     operands, results = [], []
     for operand in native.operands(OPS[op].target):
         shape = shapes.get(operand.axes)

@@ -59,24 +59,23 @@ struct Dropout {
   inline Kept<C> draw(Pairs pairs, uint lane) const {
     Kept<C> kept = {};
     if (C::dropout_bits == 0) return kept;
-    // With a stride that the compiler does not know, each index takes a single multiply-add.
-    const uint stride = Transposed ? uint(shape->keys) : add_words(1, 0),
-               column = uint(lane_column(lane));
-    ulong firsts[Scores::rows];
+    const ulong stride = Transposed ? ulong(shape->keys) : 1;
+    const uint column = uint(lane_column(lane) + column_offset(Scores::columns - 2));
+    ulong indices[Scores::rows];
 #pragma unroll
     for (int i = 0; i < Scores::rows; ++i) {
       const uint row = uint(lane_row(lane) + row_offset(i));
-      firsts[i] = index(pairs.head, uint(pairs.queries.first) + (Transposed ? column : row),
-                        uint(pairs.keys.first) + (Transposed ? row : column));
+      indices[i] = index(pairs.head, uint(pairs.queries.first) + (Transposed ? column : row),
+                         uint(pairs.keys.first) + (Transposed ? row : column));
     }
 #pragma unroll 1
-    for (int j = Scores::columns - 4; j >= 0; j -= 4) {
+    for (int j = 0; j < Scores::columns; j += 2) {
 #pragma unroll
-      for (int e = 4 * Scores::rows - 1; e >= 0; --e) {
-        const int i = e % Scores::rows;
-        const uint offset = uint(j * column_offset(2) / 2 + column_offset(e / Scores::rows));
-        kept.rows[i] = add_words(kept.rows[i], kept.rows[i]);
-        if (keeps(firsts[i] + ulong(offset) * stride)) kept.rows[i] = add_words(kept.rows[i], 1);
+      for (int i = 0; i < Scores::rows; ++i) {
+        kept.rows[i] <<= 2;
+        if (keeps(indices[i])) kept.rows[i] |= 1;
+        if (keeps(indices[i] + stride)) kept.rows[i] |= 2;
+        indices[i] -= ulong(column_offset(2)) * stride;
       }
     }
     return kept;

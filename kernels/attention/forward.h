@@ -44,6 +44,7 @@ struct Attend {
   float row_maxima[Scores::rows];
   // These totals cover only the lane's own columns.
   float totals[Scores::rows];
+  float sinks[Scores::rows];
 
   static inline void run(Inputs inputs, Outputs outputs, constant AttentionParams& params,
                          Worker worker) {
@@ -62,6 +63,17 @@ struct Attend {
     queries.fetch(tile.own_queries(), tile.worker.shared, tile.worker);
 #pragma unroll
     for (int i = 0; i < Scores::rows; ++i) row_maxima[i] = -INFINITY;
+    if (C::has_sinks) load_sinks(*tile.scoring.shape);
+  }
+
+  // Finding a sink takes more registers than holding it, so this runs before the sums need theirs.
+  inline void load_sinks(constant AttentionShape& shape) {
+    const device float* of_entry = tile.inputs.sinks + start_in(shape, tile.entry, shape.sinks);
+#pragma unroll
+    for (int i = 0; i < Scores::rows; ++i) {
+      const uint head = uint(tile.walk.first_head) + uint(tile.row(i)) % C::group;
+      sinks[i] = of_entry[head * shape.sinks.head];
+    }
   }
 
   inline void fetch(Step step, int stage) const { tile.fetch(step, stage); }
@@ -131,7 +143,7 @@ struct Attend {
       Exponentials row = {scales_early ? row_maxima[i] : row_maxima[i] * tile.scoring.scale,
                           totals[i]};
       float factor = tile.scoring.dropout.factor;
-      if (C::has_sinks && tile.walk.part == 0) factor *= add_sink(row, i, params.shape);
+      if (C::has_sinks && tile.walk.part == 0) factor *= add_sink(row, sinks[i], params.shape);
       TV::template store<Saved<C, typename C::Element>>(
           outputs.output, tile.outputs.offset(tile.row(i)), column, sums, i,
           C::split ? factor : factor / row.sum, totals[i] != 0);
@@ -142,11 +154,9 @@ struct Attend {
     }
   }
 
-  // Adds the sink to the lane's i-th row, and returns the factor that rescales the row's sums.
-  inline float add_sink(thread Exponentials& row, int i, constant AttentionShape& shape) const {
-    const uint head = uint(tile.walk.first_head) + uint(tile.row(i)) % C::group;
-    const float sink =
-        tile.inputs.sinks[start_in(shape, tile.entry, shape.sinks) + head * shape.sinks.head];
+  // Adds a sink to its row, and returns the factor that rescales the row's sums.
+  static inline float add_sink(thread Exponentials& row, float sink,
+                               constant AttentionShape& shape) {
     const float top = MaxIgnoringNan::combine(row.max, sink), base = finite_floor(top);
     const float shrink = shifted_exp(row.max, base, kLog2E);
     row = {top, metal::fma(row.sum, shrink,

@@ -22,7 +22,7 @@ inline Key mixed(Key x) {
 
 inline Key threefry(Key key, ulong index) {
   const uint schedule[3] = {key.first, key.second, key.first ^ key.second ^ 0x1bd11bdau};
-  Key x = {add_words(uint(index >> 32), key.first), add_words(uint(index), key.second)};
+  Key x = {uint(index >> 32) + key.first, uint(index) + key.second};
 #pragma unroll
   for (uint n = 1; n <= 5; ++n) {
     x = n % 2 ? mixed<6>(mixed<26>(mixed<15>(mixed<13>(x))))

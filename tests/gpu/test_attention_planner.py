@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import plans
-from tests.gpu.test_planner import GPUS, assert_nvrtc_compiles, assert_within_limits
+from tests.gpu.test_planner import GPUS, assert_nvrtc_compiles, assert_within_limits, require_nvrtc
 
 OPS = ["attention", "attention_gradient"]
 LENGTHS = st.one_of(st.integers(1, 70), st.integers(1, 5000))
@@ -31,6 +31,8 @@ def problems(draw):
         bias=bias,
         bias_gradient=bias and (*bias[:-1], keys),
         mask=draw(st.none() | scores),
+        value_size=draw(st.just(size) | st.integers(1, 256)),
+        variants=draw(st.booleans()),
         exact=draw(st.booleans()),
         aligned=draw(st.booleans()),
     )
@@ -151,5 +153,25 @@ def test_a_lane_holds_about_64_sums_on_apples_gpus(size):
 @pytest.mark.parametrize(("op", "dtype"), [(OPS[0], "float32"), (OPS[1], "bfloat16")])
 def test_nvrtc_compiles_attention_for_the_oldest_gpus(op, dtype):
     shape, scores = (1, 16, 1, 16), (1, 1, 16, 16)
-    problem = dict(query=shape, key=shape, bias=scores, bias_gradient=scores, exact=True)
+    problem = dict(
+        query=shape, key=shape, bias=scores, bias_gradient=scores, exact=True, variants=True
+    )
     assert_nvrtc_compiles(plan("cuda", op, dtype=dtype, **problem))
+
+
+@pytest.mark.parametrize(("op", "dtype"), [(OPS[0], "float16"), (OPS[1], "bfloat16")])
+def test_nvrtc_compiles_joint_products_for_hopper(op, dtype):
+    require_nvrtc()
+    shape = 8, 256, 64, 64
+    launches = plan("cuda", op, dtype=dtype, query=shape, key=shape).launches
+    assert all("_joint" in each.name and each.cubin(90) for each in launches)
+    assert not any(
+        "_joint" in x.name for x in plan("metal", op, dtype=dtype, query=shape, key=shape).launches
+    )
+
+
+def test_a_mask_functions_summary_takes_linear_memory():
+    shape = 1, 2**24, 1, 64
+    planned = plan("cuda", OPS[0], dtype="bfloat16", query=shape, key=shape, variants=True)
+    assert "SummarizeFunction" in planned.launches[0].name
+    assert planned.workspace_bytes <= 2 * math.prod(shape)

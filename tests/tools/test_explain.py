@@ -129,10 +129,10 @@ def test_it_names_the_limit(function, x, reason):
 
 def test_it_says_when_flax_takes_the_call():
     pytest.importorskip("flax.linen")
-    function = partial(jmo.flax_attention, dropout_rate=0.1, dropout_rng=KEY)
+    function = partial(jmo.flax_attention, dropout_rate=1.0, dropout_rng=KEY)
     [line] = lines_of(function, HEADS, HEADS, HEADS)
     assert line.startswith("flax_attention of float32[1, 40, 2, 8]")
-    assert "no kernel for dropout, so Flax takes the call" in line
+    assert "no kernel for dropout with these settings, so Flax takes the call" in line
     [line] = lines_of(jax.grad(lambda x: function(x, x, x).sum()), HEADS)
     assert line.startswith("the derivative of flax_attention") and "dropout" in line
 

@@ -13,8 +13,6 @@ static_assert(sizeof(AttentionParams) <= kMaxConstantBytes);
 
 // Reading a byte takes about as long as this many multiply-adds.
 constexpr uint64_t kProductsPerByte = 16;
-// A mask function's summary may take this much, or as much as the queries and keys do.
-constexpr uint64_t kSmallSummaryBytes = 1 << 20;
 
 // Adds a function that gives these steps of a program, or that is absent if there are none.
 void add_function(Config& config, const std::string& name, const std::optional<Program>& program,
@@ -130,12 +128,12 @@ class Builder {
 
   void summarize_function() {
     if (uint64_t(shape_.keys) < tuning_.summary_from) return;
-    const uint64_t room =
-        std::max(kSmallSummaryBytes, problem_.bytes() + problem_.call["key"].bytes());
-    uint64_t cells = UINT64_MAX;
-    for (int bits = kLeastCellBits; cells > room; ++bits) {
-      cells =
-          lay_out_summary(shape_.batch, problem_.masked_heads(), shape_.queries, shape_.keys, bits);
+    // The cells grow if need be, which keeps the memory linear in the lengths.
+    const uint64_t heads = problem_.masked_heads();
+    const uint64_t room = tuning_.summary_bytes * ceil_div(shape_.queries + shape_.keys, 64);
+    uint64_t cells = 0;
+    for (int bits = kLeastCellBits; !cells || cells / (shape_.batch * heads) > room; ++bits) {
+      cells = lay_out_summary(shape_.batch, heads, shape_.queries, shape_.keys, bits);
     }
     params_.summary.batch_axes = UINT64_MAX;
     Config config;

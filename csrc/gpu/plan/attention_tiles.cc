@@ -116,11 +116,15 @@ bool Tiles::fit(uint64_t fewest_columns) {
   const uint64_t most_columns =
       std::min(std::max<uint64_t>(ceil_pow2(needs_.passing_rows), 16), column_limit());
   if (!is_joint_) fewest_columns = std::min(fewest_columns, most_columns);
+  const bool is_widest =
+      is_joint_ && uint64_t(std::max(shape_.head_size, shape_.value_size)) > 3 * kJointSize;
+  const uint64_t most_bytes =
+      is_widest ? tuning_.shared_bytes : std::min(tuning_.tile_bytes, tuning_.shared_bytes);
   for (blocks = is_tall ? tuning_.tile_blocks : 1; blocks > 0; blocks /= 2) {
     for (columns = most_columns; columns >= fewest_columns; columns /= 2) {
       if (sums() > tuning_.tile_sums && (blocks > 1 || columns > 16)) continue;
       for (stages_ = most_stages; stages_ > 0; --stages_) {
-        if (shared_bytes() <= std::min(tuning_.tile_bytes, tuning_.shared_bytes)) return true;
+        if (shared_bytes() <= most_bytes) return true;
       }
     }
   }

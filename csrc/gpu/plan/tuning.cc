@@ -126,6 +126,7 @@ constexpr Field kFields[] = {
     {"multiprocessor_simdgroups", &Tuning::multiprocessor_simdgroups, 1, 64, false},
     {"part_steps", &Tuning::part_steps, 1, kAny, false},
     {"summary_from", &Tuning::summary_from, 0, kAny, false},
+    {"summary_bytes", &Tuning::summary_bytes, 1, 1 << 30, false},
     {"cached_bytes", &Tuning::cached_bytes, 0, kAny, false},
     {"pair_threads", &Tuning::pair_threads, 32, 1024, true},
     {"pair_rows", &Tuning::pair_rows, 1, 8, true},

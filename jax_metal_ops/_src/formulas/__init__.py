@@ -8,8 +8,16 @@ mean, or what a kernel does with the results.
 from .builder import Unsupported
 from .compiler import Place, compile_formula, compile_in_place
 from .exact import below_max, rounded_to
-from .graph import Formula, Node, Type
+from .graph import Formula, Type
 from .grids import Function, Varies, mapped, shape_along, shared, summed_to, variation
 from .hoisting import computed, hoist, with_reciprocals
 from .program import SHARED, Program
-from .rewriting import guarded, is_half, traced, widened, with_early_casts, without_half_precision
+from .rewriting import (
+    guarded,
+    is_half,
+    shielded,
+    traced,
+    widened,
+    with_early_casts,
+    without_half_precision,
+)

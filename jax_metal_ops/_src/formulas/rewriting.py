@@ -1,5 +1,6 @@
 """Rewrites a formula, or evaluates it in JAX with some of its primitives replaced."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ _HALVES = np.dtype(np.float16), np.dtype(jnp.bfloat16)
 # The meaning of these depends on the exact dtype.
 _TYPED = {"bitcast_convert_type", "nextafter", "call_hi_primitive"}
 _MOST_NUMBERS = 16  # A kernel has room for only so many inputs.
+_FEW = 32  # An array of up to this many elements may be copied for each evaluation.
 _GUARDED = {"reduce_sum", "reduce_max", "reduce_min"}
 # These give the same whole numbers in f32 as in ints, up to _EXACT.
 _ALIKE_IN_FLOATS, _EXACT = {"add", "sub", "abs", "max", "min"}, 2**24
@@ -88,6 +90,61 @@ def with_early_casts(formula: Formula, bounds: Mapping[int, Size]) -> Formula:
     return formula if gained else rewritten
 
 
+def shielded(
+    formula: Formula, is_live: Array, inputs: Sequence[Array], are_tables: Sequence[bool]
+) -> list[Array]:
+    """Evaluates a formula so that no cotangent reaches its inputs unless `is_live`, not even a NaN.
+
+    Under vmap, that would copy a table for each evaluation. So a table is shielded where it is
+    read.
+    """
+    tables = {i for i, is_table in zip(formula.inputs, are_tables, strict=True) if is_table}
+
+    def shield(x: Array) -> Array:
+        is_moved = dtypes.is_inexact(x.dtype) and isinstance(x.size, int) and x.size <= _FEW
+        return jnp.where(is_live, x, lax.stop_gradient(x)) if is_moved else x
+
+    def apply(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
+        is_read = node.name in ("gather", "dynamic_slice") or tables & {*node.operands}
+        return [
+            shield(x) if is_read else x for x in _applied(node, operands, lambda i: i in tables)
+        ]
+
+    given = [x if is_table else shield(x) for x, is_table in zip(inputs, are_tables, strict=True)]
+    return formula.evaluate(given, apply)
+
+
+def _applied(
+    node: Node, operands: Sequence[Array], is_table: Callable[[int], bool]
+) -> Sequence[Array]:
+    """Applies a node. A `cond` that takes a table becomes a selection, because vmap would give each
+    evaluation a copy of the table."""
+    are_tables = list(map(is_table, node.operands[1:]))
+    if node.name != "cond" or not any(are_tables):
+        return node.bind(*operands)
+    which, *inputs = operands
+    branches = [
+        shielded(body, which == n, inputs, are_tables) for n, body in enumerate(bodies(node))
+    ]
+    return [lax.select_n(which, *cases) for cases in zip(*branches, strict=True)]
+
+
+def _without_conds_of_tables(formula: Formula, varying: int) -> Formula:
+    """The inputs after the first `varying` are the same in every evaluation."""
+    if not any(node.name == "cond" for node in formula.nodes):
+        return formula
+    varies = formula.variation(
+        [frozenset([0] * (place < varying)) for place in range(len(formula.inputs))]
+    )
+
+    def is_table(i: int) -> bool:
+        return not (varies[i] or (isinstance(size := formula.types[i].size, int) and size <= _FEW))
+
+    apply = functools.partial(_applied, is_table=is_table)
+    rewritten, gained = Formula.of(lambda *xs: formula.evaluate(xs, apply), formula.input_types)
+    return formula if gained else rewritten
+
+
 def traced(
     function: Callable[..., Sequence[Array]], types: Sequence[Type]
 ) -> tuple[Formula, list[Array]]:
@@ -101,6 +158,7 @@ def traced(
         jax.config.values["jax_default_matmul_precision"] or "highest"
     ):
         formula, captured = Formula.of(function, types)
+    formula = _without_conds_of_tables(formula, len(types))
     if arguments.is_traced(lax.iota(np.int32, 1)):
         return formula, captured
     exponents = {node.operands[1] for node in formula.nodes if node.name == "pow"}

@@ -51,6 +51,7 @@ def attention_plans(op, dtype, layout, masked):
     options = dict(
         bias=(1,) * (len(scores) - 1) + scores[-1:] if index % 2 else scores, mask=scores
     )
+    options["variants"] = index % 3 == 0
     if op == "attention_gradient":
         options["bias_gradient"] = options["bias"]
     with contextlib.suppress(ValueError):

@@ -171,11 +171,28 @@ PAIRWISE_MUTATIONS = {
     ),
 }
 
+VARIANT_MUTATIONS = {
+    "a field read past the last position": (
+        "kernels/attention/functions.h",
+        r"smaller\(position, last\)",
+        "smaller(position, last + 1)",
+        "out-of-bounds read",
+    ),
+    "the short way taken far from zero": (
+        "kernels/attention/scores.h",
+        r"largest\[0\] < NearTanh::end\(\)",
+        "largest[0] >= 0",
+        "Not equal to tolerance",
+    ),
+}
+
 # Each group of bugs is paired with the tests that must catch them.
 ATTENTION_TEST = "tests/ops/attention/test_values.py::test_all_options_together"
+VARIANT_TEST = "tests/ops/attention/test_functions.py::test_each_score_function"
 GROUPS = [
     (RUNTIME_MUTATIONS, ["tests/gpu/metal/test_runtime.py"]),
     (ATTENTION_MUTATIONS, [f"{ATTENTION_TEST}[metal-tiled]", f"{ATTENTION_TEST}[metal-split]"]),
+    (VARIANT_MUTATIONS, [f"{VARIANT_TEST}[metal-{name}-tiled]" for name in ("ALiBi", "soft cap")]),
     (TOP_K_MUTATIONS, ["tests/ops/top_k/test_values.py::test_every_strategy"]),
     (PAIRWISE_MUTATIONS, ["tests/gpu/test_pairwise_kernels.py::test_a_strategy"]),
 ]

@@ -3,6 +3,7 @@
 import inspect
 import math
 import sys
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -297,6 +298,11 @@ def test_the_residual_may_be_wider_than_the_query():
     output, residual = jmo.dot_product_attention(q, k, k, **options)
     assert (output.dtype, residual.dtype) == (q.dtype, np.float32)
     assert_near(residual, oracle.attention(q, k, k, return_residual=True)[1], 1e-6)
+    with enable_x64(True), warnings.catch_warnings(action="error"):
+        assert (
+            jmo.dot_product_attention(Q, K, V, **options | dict(residual_dtype=float))[1].dtype
+            == np.float64
+        )
 
 
 def test_other_errors():

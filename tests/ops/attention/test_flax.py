@@ -242,6 +242,7 @@ def test_a_module_trains_with_dropout(on_the_cpu):
     "flax, key_heads, options",
     [
         (nnx, 2, DROPOUT | dict(dropout_rate=1.0)),
+        (linen, 4, DROPOUT | dict(dropout_rate=np.float16(0.3))),
         (linen, 4, dict(qk_attn_weights_einsum=doubled, attn_weights_value_einsum=doubled)),
         (linen, 4, dict(einsum_dot_general=lambda *a, **k: -jax.lax.dot_general(*a, **k))),
         (linen, 4, dict(precision=jax.lax.DotAlgorithmPreset.F32_F32_F32)),

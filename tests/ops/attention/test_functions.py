@@ -94,6 +94,14 @@ def test_a_mask_function_without_a_summary(backend, hider):
     check(backend, layout, None, hider, **vectors(layout))
 
 
+@on_gpus
+def test_a_summary_with_larger_cells_and_long_runs_of_hidden_tiles(backend):
+    tuning = strategies.APPLE | strategies.WHOLE | dict(summary_bytes=1)
+    layout = Layout("", Sizes(1, 70, 1300, 1, 1, 8), tuning).on(backend)
+    hider = Function("ends", lambda xp, _, b, h, i, j: (j < 5 - i) | (j > 1220 + i))
+    check(backend, layout, None, hider, **vectors(layout))
+
+
 @on_kernels
 def test_tiles_that_the_mask_function_hides_are_not_read(backend):
     """A NaN value would survive a weight of zero, in any tile that was multiplied."""

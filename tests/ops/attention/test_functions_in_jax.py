@@ -331,6 +331,53 @@ def test_memory_is_linear_in_the_lengths(implementation):
     assert jit(function).lower(*types).compile().memory_analysis().temp_size_in_bytes < 2**28
 
 
+def _bias_in_a_cond(function, q, table):
+    def score_mod(s, b, h, i, j):
+        of_key = jax.lax.cond(j > 3, lambda: table[j], lambda: jnp.float32(0))
+        return jax.lax.cond(i > j, lambda: s + table[i - j] * jnp.log(i - j), lambda: s + of_key)
+
+    return jnp.sin(
+        function(q, q, q, score_mod=score_mod if function is OURS else _scalarly(score_mod))
+    ).sum()
+
+
+def test_a_table_inside_a_cond_is_not_copied_for_each_pair():
+    def gradient(function, *arrays):
+        return jax.grad(functools.partial(_bias_in_a_cond, function), (0, 1))(*arrays)
+
+    assert_as_plain(gradient, normal((1, 40, 2, 8)), normal(40))
+    compiled = (
+        jit(functools.partial(gradient, OURS))
+        .lower(normal((1, 8192, 2, 8)), normal(8192))
+        .compile()
+    )
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**27
+
+
+@pytest.mark.parametrize("implementation", ["cpu", "xla"])
+def test_an_array_that_only_the_mask_function_takes_has_no_gradient(implementation):
+    def gradient(function, q, times):
+        def total(q, times):
+            return jnp.sin(
+                function(q, q, q, mask_mod=lambda b, h, i, j: times[j] <= times[i])
+            ).sum()
+
+        return jax.grad(total, (0, 1))(q, times)
+
+    x, ours = (
+        (operands()[0]["q"], normal(9)),
+        functools.partial(OURS, implementation=implementation),
+    )
+    assert_near(*(jit(functools.partial(gradient, f))(*x) for f in (ours, in_plain_jax)), 1e-4)
+    assert len(jmo.explain(functools.partial(gradient, ours), *x).calls) == 2
+
+
+def test_a_rate_may_be_an_array_that_jit_closes_over():
+    q, key, rate = operands()[0]["q"], jax.random.key(3), jnp.float32(0.25)
+    actual = jit(lambda q: OURS(q, q, q, dropout_rate=rate, dropout_key=key))(q)
+    assert_near(actual, in_plain_jax(q, q, q, dropout_rate=0.25, dropout_key=key))
+
+
 def test_explain_mentions_a_tables_gradient():
     explanation = jmo.explain(functools.partial(both, OURS), *operands())
     assert [call.implementation for call in explanation.calls] == ["cpu", "cpu", "xla"]

@@ -31,6 +31,6 @@ def test_the_oracle_agrees_with_jax():
         expected = by_jax(query, key, value, bias, scale)
     output = oracle.attention(query, key, value, bias, scale=scale, **options)
     gradients = oracle.gradients(cotangent, query, key, value, bias, scale=scale, **options)
-    for ours, theirs in zip((output, *gradients), expected, strict=True):
+    for ours, theirs in zip((output, *gradients[:5]), expected, strict=True):
         assert ours.shape == theirs.shape
         np.testing.assert_allclose(ours, theirs, atol=1e-5)

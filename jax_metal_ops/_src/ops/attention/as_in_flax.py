@@ -93,11 +93,19 @@ def _has_dropout(options: FlaxOptions) -> bool:
     return not options.deterministic and options.dropout_rate > 0
 
 
+def _is_plain_dropout(options: FlaxOptions) -> bool:
+    """With a rate in half precision, Flax draws fewer bits than the kernels do."""
+    rate = options.dropout_rate
+    return (
+        not arguments.is_traced(options.deterministic)
+        and rate < 1
+        and jnp.result_type(rate).itemsize >= 4
+    )
+
+
 def _left_to_flax(arrays: tuple[Any, ...], options: FlaxOptions) -> str | None:
-    if _has_dropout(options) and (
-        arguments.is_traced(options.deterministic) or not options.dropout_rate < 1
-    ):
-        return "such settings of dropout"
+    if _has_dropout(options) and not _is_plain_dropout(options):
+        return "dropout with these settings"
     if options.module:
         return "sown attention weights"
     products = options.qk_attn_weights_einsum, options.attn_weights_value_einsum

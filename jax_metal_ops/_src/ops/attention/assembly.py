@@ -139,7 +139,7 @@ def _residual(statistics: Array, shift: Array | None, dtype: np.dtype) -> Array:
     row_max, total = statistics[..., 0], statistics[..., 1]
     if shift is not None:
         row_max += shift[..., 0].astype(row_max.dtype)
-    has_keys, lowest = total != 0, float(jnp.finfo(dtype).min)
+    has_keys, lowest = total != 0, max(float(jnp.finfo(x).min) for x in (dtype, total.dtype))
     very_low = -0.7 * float(jnp.finfo(row_max.dtype).max)
     residual = masked(has_keys, row_max, very_low) + jnp.log(masked(has_keys, total, 1))
     return jnp.swapaxes(masked(~(residual < lowest), residual, lowest), -1, -2).astype(dtype)

@@ -83,6 +83,7 @@ def checked(rate: Any, key: Any) -> Dropout | None:
     if np.ndim(rate) or dtypes.is_complex(jnp.result_type(rate)):
         raise TypeError(f"{_NAME}: dropout_rate must be one real number; got {rate!r}")
     is_traced = arguments.is_traced(rate)
+    rate = np.asarray(rate) if isinstance(rate, Array) and not is_traced else rate
     if not (is_traced or 0 <= rate < 1):
         raise ValueError(f"{_NAME}: dropout_rate must be in [0, 1); got {rate}")
     if not is_traced and rate == 0:

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src import dtypes, formulas
-from jax_metal_ops._src.formulas import SHARED, Formula, Node, Place, Type, Unsupported, mapped
+from jax_metal_ops._src.formulas import SHARED, Formula, Place, Type, Unsupported, mapped
 from jax_metal_ops._src.typing import Shape
 
 # These operands make up the words of a query, those of a key, and the tables.
@@ -101,34 +101,21 @@ class Functions:
         so no cotangent passes from there to the scores or the fields."""
         score = self.score
         assert score is not None
-        tables = {
-            i for i, slot in zip(score.inputs[1:], self.slots, strict=True) if slot.group == SHARED
-        }
+        are_tables = [False, *(slot.group == SHARED for slot in self.slots)]
 
         def of_pair(z: Array, is_live: Array, *arrays: Array) -> list[Array]:
-            def if_live(x: Array) -> Array:
-                is_moved = live is not None and dtypes.is_inexact(x.dtype)
-                return jnp.where(is_live, x, lax.stop_gradient(x)) if is_moved else x
-
-            def apply(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
-                results = node.bind(*operands)
-                is_read = node.name in ("gather", "dynamic_slice") or tables & {*node.operands}
-                return [if_live(x) if is_read and x.size <= _FEW else x for x in results]
-
             own = dict(zip(fields, arrays, strict=True))
-            inputs = [
-                slot.read(own) if slot.group == SHARED else if_live(slot.read(own))
-                for slot in self.slots
-            ]
-            return score.evaluate([if_live(z), *inputs], apply)
+            inputs = [z, *(slot.read(own) for slot in self.slots)]
+            return (
+                score(*inputs)
+                if live is None
+                else formulas.shielded(score, is_live, inputs, are_tables)
+            )
 
         every = jnp.ones((1,) * scores.ndim, np.bool_) if live is None else live
         return formulas.guarded(
             lambda *xs: mapped(of_pair, xs, scores.shape), scores, every, *fields.values()
         )[0]
-
-
-_FEW = 32  # A part of a table that is larger than this is not copied for each pair.
 
 
 def _with_derivatives(score: Formula, summed: Sequence[int]) -> Formula:

@@ -150,6 +150,11 @@ def split(
     inner, _ = formulas.hoist(formula, [*map(_in_kernel, varies)], _PAIR)
     values, axes = [i for i in inner.inputs if i != formula.inputs[0]], formula.variation(varies)
     arrays = formulas.computed(formula, values, operands, varies, scores)
+    # What only the mask function takes has no derivative, so no pass need look for one.
+    scored = inner.giving(inner.outputs[:1]).inputs
+    arrays = [
+        x if i in scored else lax.stop_gradient(x) for i, x in zip(values, arrays, strict=True)
+    ]
     slots, fields = _packed(arrays, [axes[i] for i in values])
     score, mask = (inner.giving([i]).taking([formula.inputs[0], *values]) for i in inner.outputs)
     has_score |= shift is not None

@@ -119,7 +119,7 @@ bool Tiles::fit(uint64_t fewest_columns) {
   const bool is_widest =
       is_joint_ && uint64_t(std::max(shape_.head_size, shape_.value_size)) > 3 * kJointSize;
   const uint64_t most_bytes =
-      is_widest ? tuning_.shared_bytes : std::min(tuning_.tile_bytes, tuning_.shared_bytes);
+      std::min(is_widest ? tuning_.widest_tile_bytes : tuning_.tile_bytes, tuning_.shared_bytes);
   for (blocks = is_tall ? tuning_.tile_blocks : 1; blocks > 0; blocks /= 2) {
     for (columns = most_columns; columns >= fewest_columns; columns /= 2) {
       if (sums() > tuning_.tile_sums && (blocks > 1 || columns > 16)) continue;

@@ -114,6 +114,7 @@ constexpr Field kFields[] = {
     {"tile_columns", &Tuning::tile_columns, 16, 128, true},
     {"tile_stages", &Tuning::tile_stages, 0, 2, false},
     {"tile_bytes", &Tuning::tile_bytes, 0, kAny, false},
+    {"widest_tile_bytes", &Tuning::widest_tile_bytes, 0, kAny, false},
     {"tile_sums", &Tuning::tile_sums, 16, 256, false},
     {"tall_from", &Tuning::tall_from, 0, kAny, false},
     {"tile_own_staged", &Tuning::tile_own_staged, 0, 1, false},

@@ -139,15 +139,16 @@ struct Tuning {
   uint64_t tile_columns = 64;
   // At most this many passing tiles are in threadgroup memory at once.
   uint64_t tile_stages = 2;
-  // A group's tiles take at most this much threadgroup memory, except for joint products of the
-  // widest heads, which are faster with all of it.
+  // A group's tiles take at most this much threadgroup memory.
   uint64_t tile_bytes = 113 * 1024;
+  // This replaces tile_bytes for joint products of heads of over 192 elements.
+  uint64_t widest_tile_bytes = 227 * 1024;
   // A thread's sums take at most this many registers.
   uint64_t tile_sums = 192;
   // If this is 1, an own tile may be staged in threadgroup memory.
   uint64_t tile_own_staged = 1;
   // From this head size, four SIMD groups join in products of half precision. 0 means never.
-  uint64_t tile_joint_from = 17;
+  uint64_t tile_joint_from = 33;
   // With joint products, a threadgroup of the forward pass has at most this many SIMD groups.
   uint64_t joint_simdgroups = 8;
   // This replaces joint_simdgroups in the backward pass.

@@ -21,7 +21,8 @@ from tests.gpu.test_attention_planner import OPS, plan
     ],
 )
 def test_every_width_of_head_has_the_memory_that_its_kernels_assert(gpu, kibibytes, threads):
-    native.override_tuning(dict(tile_bytes=min(kibibytes, 113) * 1024, max_threads=threads))
+    budgets = dict(tile_bytes=min(kibibytes, 113) * 1024, widest_tile_bytes=kibibytes * 1024)
+    native.override_tuning(dict(budgets, max_threads=threads))
     for op in OPS:
         specializations = set()
         for size, dtype, length, biased in itertools.product(

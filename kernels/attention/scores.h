@@ -215,8 +215,8 @@ struct Scoring {
                         arguments.tables_of(head_of(pairs, lane, i)));
   }
 
-  // IsShort pairs, and returns whether the score function may take its short way with this SIMD
-  // group's scores. It may if none is hidden, and if every argument of tanh is near 0, as under a
+  // Calls hide(), and returns whether this SIMD group's scores may use the short version of the
+  // score function. They may if none is hidden, and if every argument of tanh is near 0, as under a
   // soft cap.
   inline bool hide_and_check(thread Scores& scores, Pairs pairs, uint lane) const {
     if (hide(scores, pairs, lane)) return !C::has_score_function;
@@ -237,7 +237,7 @@ struct Scoring {
 
   // Applies the score function. In the backward pass, the new score is followed by its derivatives.
   // A score of -inf stays so, and its derivatives are 0, whatever the function makes of it. The
-  // short way gives the same bits.
+  // short version gives the same bits.
   template <bool IsShort>
   inline Array<float, C::score_results> modified(float score, Pairs pairs, uint lane, int row,
                                                  int column) const {

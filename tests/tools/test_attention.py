@@ -9,7 +9,7 @@ import pytest
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src.cases import ENTRIES
-from jax_metal_ops._src.cases.attention import cases, oracle
+from jax_metal_ops._src.cases.attention import benchmarks, oracle
 from jax_metal_ops._src.tools import check
 from jax_metal_ops._src.tools.bench import report
 from jax_metal_ops._src.tools.bench.rows import Row
@@ -42,7 +42,7 @@ def test_check_sees_a_small_error_in_bfloat16(on_the_cpu, monkeypatch, op, resul
     "setting", [dict(bias="shared", causal=True, backward=True), dict(filled=3)], ids=str
 )
 def test_bench_times_what_its_row_says(on_the_cpu, setting):
-    case = cases._timed("float32", (2, 5, 4, 8), key_heads=2, keys=7, **setting)
+    case = benchmarks._timed("float32", (2, 5, 4, 8), key_heads=2, keys=7, **setting)
     options = dict(is_causal=case.setting.causal, key_value_seq_lengths=case.setting.filled)
     contenders = Row(ATTENTION, ATTENTION.benchmarks[0], case).contenders(
         ["ours", "default", "jax"]
@@ -61,7 +61,7 @@ def test_bench_times_what_its_row_says(on_the_cpu, setting):
 def test_bench_goes_on_where_cudnn_refuses(on_the_cpu):
     bandwidth = {"copy": 1e9, "read": 1e9}
     row = Row(
-        ATTENTION, ATTENTION.benchmarks[0], cases._timed("float32", (1, 5, 2, 8), causal=True)
+        ATTENTION, ATTENTION.benchmarks[0], benchmarks._timed("float32", (1, 5, 2, 8), causal=True)
     )
     timed = report._timed(row, "cpu", ["jax", "cudnn"], bandwidth)
     table = report._table(dict(machine={}, platform="cpu", bandwidth=bandwidth, rows=[timed]))

@@ -26,6 +26,14 @@ def shape_along(grid: Shape, varies: Varies) -> Shape:
     return tuple(size if axis in varies else 1 for axis, size in enumerate(grid, -len(grid)))
 
 
+def block_side(size: int, most: int) -> int:
+    """Gives the length of the blocks that cut an axis, which is at most `most`. It prefers one that
+    divides the axis, since a shorter last block would be compiled apart."""
+    fewest = max(-(-size // max(most, 1)), 1)
+    counts = range(fewest, fewest + min(fewest, 256))
+    return size // next((count for count in counts if size % count == 0), fewest)
+
+
 def shared(x: Array, rank: int) -> Array:
     return jnp.expand_dims(x, range(rank))
 

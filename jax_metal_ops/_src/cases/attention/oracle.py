@@ -185,8 +185,8 @@ def laid_out_like(x: np.ndarray, operand: ArrayLike) -> np.ndarray:
 def pulled_back(
     t: Terms, cotangent: ArrayLike, residual_cotangent: MaybeArray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the gradient of the score function's results, and what each query subtracts for
-    it."""
+    """Returns the gradient of the score function's results, and the mean that the softmax's
+    derivative subtracts for each query."""
     of_weights = used(heads_first(cotangent), t.live, 3) @ t.value.swapaxes(2, 3) * t.factors
     mean = (t.weights * of_weights).sum(3, keepdims=True)
     if residual_cotangent is not None:

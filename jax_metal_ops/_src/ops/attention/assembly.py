@@ -164,7 +164,7 @@ def assemble(
     residual_dtype: np.dtype | None,
     params: AttentionParams,
 ) -> Array | tuple[Array, Array]:
-    """Gives the output, and also the residual if it has a dtype for that."""
+    """Gives the output, and also the residual unless `residual_dtype` is None."""
     edges, offsets, captured, drawn = extras
     x, drawn = jax.tree.map(jnp.asarray, (x, drawn))
     query, key, value = (_with_rank(name, getattr(x, name), rank) for name in x._fields[:3])
@@ -195,10 +195,8 @@ def assemble(
         functions, fields = tracing.split(
             traced, captured, scores, _per_batch(offsets, rank), shift if is_shifted else None
         )
-        operands, params = (
-            operands._replace(**fields),
-            dataclasses.replace(params, functions=functions),
-        )
+        operands = operands._replace(**fields)
+        params = dataclasses.replace(params, functions=functions)
     if drawn:
         settings, starts = drawn.operands(scores, query.dtype)
         operands = operands._replace(dropout=settings, dropout_starts=starts)

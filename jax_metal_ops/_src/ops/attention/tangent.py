@@ -94,13 +94,8 @@ def _in_blocks(
     types = [compat.typeof(each) for each in jax.tree.leaves(x)]
     first, *rest = sharding.with_auto_sharding(compute, types, list(wanted.values()))(x)
     reason = "no kernel sums the gradient of a table, or of a value for each key"
-    return dict(
-        zip(
-            wanted,
-            [primitives.handed_over(first, "score_mod's gradient", reason), *rest],
-            strict=True,
-        )
-    )
+    first = primitives.handed_over(first, "score_mod's gradient", reason)
+    return dict(zip(wanted, [first, *rest], strict=True))
 
 
 def _transpose(cotangents: Tangents, *operands: Array, static: Static) -> list[Array | None]:

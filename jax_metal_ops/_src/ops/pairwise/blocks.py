@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_metal_ops._src import compat, dtypes
-from jax_metal_ops._src.formulas import Formula
+from jax_metal_ops._src.formulas import Formula, block_side
 from jax_metal_ops._src.typing import Choice, Shape, Size
 
 from .grid import COLUMN, ROW, Pairs, scores_in
@@ -59,11 +59,7 @@ def _block_shape(grid: Shape, count: int) -> Shape:
     """
 
     def side(size: Size, most: int) -> Size:
-        if not isinstance(size, int):
-            return 1
-        fewest = max(-(-size // max(most, 1)), 1)
-        counts = range(fewest, fewest + min(fewest, 256))
-        return size // next((count for count in counts if size % count == 0), fewest)
+        return block_side(size, most) if isinstance(size, int) else 1
 
     rows = math.prod(size if isinstance(size, int) else 1 for size in grid[:-1])
     if not isinstance(grid[COLUMN], int):

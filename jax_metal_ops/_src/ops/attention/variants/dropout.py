@@ -28,12 +28,10 @@ class Dropout:
     key: Array
     keep: Any  # A pair is kept with this probability. Its dtype decides how many bits are drawn.
     factor: Any = None  # The weights that are kept are multiplied by this, or else by 1 / keep.
-    is_shared: bool = dataclasses.field(
-        default=False, metadata={"static": True}
-    )  # All batch entries and heads draw alike.
-    is_traced: bool = dataclasses.field(
-        default=False, metadata={"static": True}
-    )  # The rate may be differentiated.
+    # If this is set, all batch entries and heads draw alike.
+    is_shared: bool = dataclasses.field(default=False, metadata={"static": True})
+    # If this is set, the rate is traced, and so may be differentiated.
+    is_traced: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def bits(self) -> int:
@@ -46,8 +44,8 @@ class Dropout:
         return nan_unless(is_valid, 1 / self.keep) if self.is_traced else 1 / self.keep
 
     def _held_factor(self, dtype: np.dtype) -> Array | float:
-        """The settings hold the bits of an f32, which has no derivative, and too few digits for
-        f64."""
+        """Gives the part of the factor that the settings hold. They store it as the bits of an
+        f32, so it has no derivative there, and too few digits for an f64 call."""
         return 1.0 if dtype == np.float64 else lax.stop_gradient(self._factor())
 
     def _drawn_shape(self, scores: Shape) -> Shape:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src import arguments, compat
+from jax_metal_ops._src.formulas import block_side
 from jax_metal_ops._src.typing import Shape
 
 # A block has about this many scores. On a CPU they should stay in the cache, whereas an accelerator
@@ -26,13 +27,9 @@ _QUERY_AXES = {
 
 
 def _block_size(scores: Shape) -> int:
-    """Prefers a size that divides the queries, since the rest would be compiled apart."""
     queries, per_query = scores[-2], math.prod((*scores[:-2], scores[-1]))
     room = _SCORES_ON_CPU if jax.default_backend() == "cpu" else _SCORES_ELSEWHERE
-    most = max(room // max(per_query, 1), _LEAST_QUERIES)
-    fewest = -(-queries // most)
-    counts = range(fewest, fewest + min(fewest, 256))
-    return queries // next((count for count in counts if queries % count == 0), fewest)
+    return block_side(queries, max(room // max(per_query, 1), _LEAST_QUERIES))
 
 
 def over_queries(
@@ -48,6 +45,7 @@ def over_queries(
     queries = scores[-2]
     if not arguments.is_static(scores) or queries == 0 or (size := _block_size(scores)) == queries:
         return list(function(0, operands))
+    leaves = jax.tree.leaves(operands)
 
     def block(first: Any, count: int) -> list[Array]:
         def part(path: Sequence[Any], x: Array) -> Array:
@@ -75,7 +73,6 @@ def over_queries(
         shape = [queries if i == axis else n for i, n in enumerate(part.shape, -part.ndim)]
         return compat.varying_alike(jnp.zeros(shape, part.dtype), *leaves)[0]
 
-    leaves = jax.tree.leaves(operands)
     results = list(map(zeros, jax.eval_shape(lambda: block(np.int32(0), size)), axes))
     firsts = jnp.arange(queries // size, dtype=np.int32) * size
     results, _ = lax.scan(lambda results, first: (joined(results, first), None), results, firsts)

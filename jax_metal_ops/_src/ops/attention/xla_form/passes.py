@@ -35,8 +35,8 @@ def _in_blocks(
     params: AttentionParams,
     axes: Sequence[int | None],
 ) -> list[Array]:
-    """Plain attention stores its scores, as JAX's does, so that XLA can share them between the
-    passes."""
+    """Only a call with functions or dropout runs in blocks. Any other stores its scores, as JAX's
+    attention does, so that XLA can share them between the passes."""
     x = operands if isinstance(operands, Operands) else operands.forward
     if not (params.functions or params.dropout_bits):
         return list(function(0, operands))

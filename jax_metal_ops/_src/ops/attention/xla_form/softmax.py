@@ -111,8 +111,8 @@ class Softmax:
             self.factors = groups.of_scores(drawn).astype(z.dtype)
 
     def _modified(self, z: Array, fields: Fields, params: AttentionParams) -> Array:
-        """For a gradient, this leaves `pull_back`. That gives the cotangent of the scores, and then
-        of any floats that are summed, for each query."""
+        """Applies the score function. For a gradient it also sets `self.pull_back`, which gives the
+        cotangents of the scores and of any of the queries' floats that are summed."""
         live = self.live
 
         def modified(z: Array, floats: Fields) -> Array:

@@ -275,7 +275,7 @@ def test_random_formulas_give_numpys_values(backend):
 def test_the_decoder_accepts_exactly_the_valid_encodings(on_the_cpu):
     """Each one that it accepts is planned for every device, and is run on the CPU."""
     rng, accepted = random.Random(0), []
-    for _ in range(600):
+    for _ in range(800):
         case, encoded, is_valid = pairwise.fuzzed(rng)
         if not is_valid:
             with pytest.raises(ValueError, match=r"malformed|words|read as an int"):
@@ -285,6 +285,6 @@ def test_the_decoder_accepts_exactly_the_valid_encodings(on_the_cpu):
         assert "pairwise" in native.cpu_strategy(*case.described(encoded))
         if case.formula.widths != WIDE and (case.op, case.formula.dtype) != (TOP_K, np.int64):
             assert all(native.plan(gpu, *case.described()).launches for gpu in ("metal", "cuda"))
-    assert 100 < len(accepted) < 500
+    assert 150 < len(accepted) < 450
     for case, results in zip(accepted, run_together(CPU, accepted), strict=True):
         pairwise.check_positions(case, results)

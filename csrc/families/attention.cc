@@ -181,8 +181,8 @@ std::optional<Program> AttentionProblem::function_in(const std::string& attribut
   };
   require(program.int_bits == 32, "must have ints of 32 bits");
   require(program.steps.size() <= kMaxSteps, "has too many steps");
-  require(program.fields[kOfQuery] <= query_fields.all() &&
-              program.fields[kOfKey] <= 1 + key_fields.all() && program.fields.back() == 0,
+  require(program.fields[kOfQuery] <= words(kOfQuery) && program.fields[kOfKey] <= words(kOfKey) &&
+              program.fields.back() == 0,
           "takes a field that the operands lack");
   const int64_t floats = width_of(call["float_tables"]), ints = width_of(call["int_tables"]);
   for (const Statement& s : program.steps) {
@@ -221,6 +221,12 @@ uint64_t AttentionProblem::start(uint64_t entry, const Strides& strides) const {
 uint64_t AttentionProblem::pair_cost() const {
   return (score_function ? score_function->cost : 0) + (mask_function ? mask_function->cost : 0) +
          (dropout_bits ? kThreefryCost : 0);
+}
+
+bool AttentionProblem::has_slope() const {
+  if (!score_function || op == Op::kAttention) return false;
+  const Statement& slope = score_function->steps[score_function->results[1]];
+  return !slope.is_constant() || slope.float_value() != 1;
 }
 
 double AttentionProblem::multiply_adds() const {

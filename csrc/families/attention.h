@@ -39,6 +39,15 @@ struct AttentionProblem {
   // Estimates the instructions that the functions and dropout take for each pair.
   uint64_t pair_cost() const;
 
+  // Counts the words that a function may take from a query or a key.
+  int words(Group group) const {
+    return (group == kOfKey ? 1 + key_fields.all() : query_fields.all()) + kPositionWords;
+  }
+
+  // Tells whether a gradient must be multiplied by the score function's derivative. It need not be
+  // if the function only adds a bias.
+  bool has_slope() const;
+
   // Counts the heads in which the mask function and the mask may differ: all of them, or one.
   int masked_heads() const { return heads_share_mask && !shape.mask.head ? 1 : shape.heads; }
 

@@ -22,7 +22,7 @@ struct Gradients {
 
 // The values for one query that turn its scores into softmax weights, and those weights into the
 // gradient of the scores.
-struct alignas(16) Normalizer {
+struct Normalizer {
   float row_max;
   // This is -log2(total). It is kept apart from the max, because a large max would absorb it.
   float shift;
@@ -37,10 +37,6 @@ struct alignas(16) Normalizer {
   inline float weight(float score) const {
     return metal::precise::exp2(metal::fma(score - row_max, kLog2E, shift));
   }
-
-  inline float score_gradient(float weight, float product) const {
-    return weight * (product - mean);
-  }
 };
 
 // Recomputes the softmax for one step, and finds the gradient of the scores before the score
@@ -49,6 +45,7 @@ template <typename C, int Group, bool Transposed>
 struct Recomputed {
   using Score = Scoring<C, Group, Transposed>;
   using Scores = typename Score::Scores;
+  using Products = typename Tiling<C>::Products;
   // The score function's derivatives in this many of a query's floats are summed over the keys.
   static constant constexpr int summed = C::score_results - 2;
 
@@ -64,14 +61,49 @@ struct Recomputed {
   inline void finish(thread const Score& scoring, Normalizers normalizers, Pairs pairs,
                      Worker worker) {
     const Kept<C> kept = scoring.dropout.draw(pairs, worker.lane);
-    Tiling<C>::Products::wait(weights);
-    Tiling<C>::Products::wait(gradients);
+    Products::template wait<1>(weights);
     scoring.scale_and_shift(weights, pairs, worker);
-    if (scoring.hide_and_check(weights, pairs, worker.lane)) {
+    // Only the gradient of the queries keeps the sums over the keys.
+    if (!Zeroes && !C::has_slope && (summed == 0 || Transposed)) {
+      scoring.hide_and_modify(weights, pairs, worker.lane);
+      differentiate_in_two_passes(scoring, normalizers, kept);
+      return;
+    }
+    const bool is_short = scoring.hide_and_check(weights, pairs, worker.lane);
+    Products::wait(gradients);
+    if (is_short) {
       differentiate<true, Zeroes>(scoring, normalizers, kept, pairs, worker.lane);
     } else {
       differentiate<false, Zeroes>(scoring, normalizers, kept, pairs, worker.lane);
     }
+  }
+
+  // If the gradients need only the weights, those can be finished while the second product is still
+  // running. That also takes fewer registers.
+  template <typename Normalizers>
+  inline void differentiate_in_two_passes(thread const Score& scoring, Normalizers normalizers,
+                                          Kept<C> kept) {
+#pragma unroll
+    for (int e = 0; e < Scores::rows * Scores::columns; ++e) {
+      const int i = e % Scores::rows, j = e / Scores::rows;
+      weights(i, j) = normalizers.at(Transposed ? j : i).weight(weights(i, j));
+    }
+    Products::pin(weights);
+    Products::wait(gradients);
+#pragma unroll
+    for (int e = 0; e < Scores::rows * Scores::columns; ++e) {
+      const int i = e % Scores::rows, j = e / Scores::rows;
+      gradients(i, j) = pull_back(scoring, normalizers, kept, weights(i, j), i, j);
+    }
+  }
+
+  // Stores a pair's weight after dropout, and returns the gradient of its score.
+  template <typename Normalizers>
+  inline float pull_back(thread const Score& scoring, Normalizers normalizers, Kept<C> kept,
+                         float weight, int i, int j) {
+    weights(i, j) = scoring.dropout.applied(weight, kept.has(i, j));
+    const float product = scoring.dropout.applied(gradients(i, j), kept.has(i, j));
+    return weight * (product - normalizers.at(Transposed ? j : i).mean);
   }
 
   template <bool IsShort, bool Zeroes, typename Normalizers>
@@ -80,14 +112,11 @@ struct Recomputed {
 #pragma unroll
     for (int e = 0; e < Scores::rows * Scores::columns; ++e) {
       const int i = e % Scores::rows, j = e / Scores::rows;
-      const Normalizer normalizer = normalizers.at(Transposed ? j : i);
       Array<float, C::score_results> score = {{weights(i, j), 1.0f}};
       if (C::has_score_function)
         score = scoring.template modified<IsShort>(weights(i, j), pairs, lane, i, j);
-      const float weight = normalizer.weight(score.at[0]);
-      const float gradient = normalizer.score_gradient(
-          weight, scoring.dropout.applied(gradients(i, j), kept.has(i, j)));
-      weights(i, j) = scoring.dropout.applied(weight, kept.has(i, j));
+      const float weight = normalizers.at(Transposed ? j : i).weight(score.at[0]);
+      const float gradient = pull_back(scoring, normalizers, kept, weight, i, j);
       gradients(i, j) = Zeroes && score.at[0] == -INFINITY ? 0.0f : gradient * score.at[1];
 #pragma unroll
       for (int r = 0; r < summed; ++r) {

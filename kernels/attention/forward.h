@@ -87,11 +87,7 @@ struct Attend {
     const Kept<C> kept = tile.scoring.dropout.draw(pairs, lane);
     T::Products::wait(scores);
     if (scales_early) tile.scoring.scale_and_shift(scores, pairs, tile.worker);
-    if (!tile.scoring.hide_and_check(scores, pairs, lane)) {
-      tile.scoring.template modify<false>(scores, pairs, lane);
-    } else if (C::has_score_function) {
-      tile.scoring.template modify<true>(scores, pairs, lane);
-    }
+    tile.scoring.hide_and_modify(scores, pairs, lane);
     const float headroom = float(tile.scoring.shape->headroom);
 #pragma unroll
     for (int i = 0; i < Scores::rows; ++i) {

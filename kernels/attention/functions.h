@@ -10,8 +10,8 @@ namespace jmo {
 
 // Stands for a function that the call does not have, or has no use for.
 struct NoFunction {
-  template <typename Words>
-  static inline Array<float, 4> at(Words, Words, Words, Tables) {
+  template <typename Words, typename Distances>
+  static inline Array<float, 4> at(Words, Words, Distances, Tables) {
     return {};
   }
 };
@@ -22,8 +22,10 @@ struct Arguments {
   static constant constexpr int query_words = C::query_floats + C::query_ints;
   static constant constexpr int key_words = C::key_floats + C::key_ints;
 
-  // The fields of one query or one key. A key's words start with the score, so there is a spare.
-  using Words = Array<uint, 1 + (query_words > key_words ? query_words : key_words)>;
+  // The fields and the position of one query or one key. A key's words start with the score, so
+  // there is a spare.
+  using Words =
+      Array<uint, 1 + (query_words > key_words ? query_words : key_words) + kPositionWords>;
 
   constant AttentionShape* shape;
   Fields queries;
@@ -57,7 +59,15 @@ struct Arguments {
                          : fields.ints + offset(strides.ints, head, position) + (word - floats);
   }
 
-  // A position past the end gets the words of the last one.
+  template <bool OfKey>
+  static inline Words with_position(Words words, int position) {
+    constexpr int end = OfKey ? 1 + key_words : query_words;
+    words.at[end] = uint(position);
+    words.at[end + 1] = as_type<uint>(float(position));
+    return words;
+  }
+
+  // A position past the end gets the fields of the last one.
   template <bool OfKey>
   inline Words load(int head, int position) const {
     Words words = {};
@@ -66,7 +76,7 @@ struct Arguments {
       const int last = (OfKey ? shape->keys : shape->queries) - 1;
       words.at[i + OfKey] = *field<OfKey>(head, smaller(position, last), i);
     }
-    return words;
+    return with_position<OfKey>(words, position);
   }
 
   // Starts to copy the fields of a passing tile to threadgroup memory, one field after another.
@@ -85,16 +95,17 @@ struct Arguments {
     }
   }
 
-  // Reads what fetch() copied for an even column of the tile, or for the next if `odd` is 1.
+  // Reads what fetch() copied for an even column of the tile, or for the next if `odd` is 1. If all
+  // the queries have the same floats, such as their head's slope, the first column stands for all.
   template <bool OfKey>
   static inline Words staged(const threadgroup uchar* memory, int column, int odd) {
-    const threadgroup Pack<U32, 2>* pairs =
-        reinterpret_cast<const threadgroup Pack<U32, 2>*>(memory + 4 * column);
     Words words = {};
 #pragma unroll
     for (int i = 0; i < (OfKey ? key_words : query_words); ++i) {
-      const Pack<U32, 2> pair = pairs[i * (C::columns / 2)];
-      words.at[i + OfKey] = pair.get(odd);
+      const bool is_shared = !OfKey && C::queries_share_floats && i < C::query_floats;
+      const Pack<U32, 2> pair = *reinterpret_cast<const threadgroup Pack<U32, 2>*>(
+          memory + 4 * (i * C::columns + (is_shared ? 0 : column)));
+      words.at[i + OfKey] = pair.get(is_shared ? 0 : odd);
     }
     return words;
   }

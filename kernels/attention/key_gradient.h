@@ -25,11 +25,18 @@ struct KeyGradient {
                     own_bytes + (C::stages == 2 ? 2 : 1) * C::stage_bytes <= C::shared_bytes,
                 "the planner must allow for every tile");
 
-  // The normalizers of a lane's columns.
+  // The normalizers of a lane's columns. A stage holds all the maxima, then the shifts, and then
+  // the means, so one load serves two columns.
   struct PassingNormalizers {
-    const threadgroup Normalizer* first;
+    const threadgroup float* first;
 
-    inline Normalizer at(int j) const { return first[column_offset(j)]; }
+    inline float field(int number, int j) const {
+      const Pack<F32, 2> pair = *reinterpret_cast<const threadgroup Pack<F32, 2>*>(
+          first + number * C::columns + column_offset(j / 2 * 2));
+      return F32::decode(pair.get(j % 2));
+    }
+
+    inline Normalizer at(int j) const { return {field(0, j), field(1, j), field(2, j)}; }
   };
 
   Inputs inputs;
@@ -94,8 +101,8 @@ struct KeyGradient {
     return {worker.shared + own_bytes + stage * C::stage_bytes};
   }
 
-  inline threadgroup Normalizer* normalizers(int stage) const {
-    return reinterpret_cast<threadgroup Normalizer*>(memory(stage).rest() + Score::staged_bytes);
+  inline threadgroup float* normalizers(int stage) const {
+    return reinterpret_cast<threadgroup float*>(memory(stage).rest() + Score::staged_bytes);
   }
 
   inline void fetch(Step step, int stage) const {
@@ -113,21 +120,22 @@ struct KeyGradient {
                                     gradients.query_sums + C::score_results * index};
 #pragma unroll
       for (int field = 0; field < 3; ++field) {
-        start_copy<float>(reinterpret_cast<threadgroup uchar*>(normalizers(stage) + i) + 4 * field,
-                          reinterpret_cast<const device uchar*>(from[field]),
-                          step.first + i < walk.passing.end);
+        start_copy<float>(
+            reinterpret_cast<threadgroup uchar*>(normalizers(stage) + field * C::columns + i),
+            reinterpret_cast<const device uchar*>(from[field]), step.first + i < walk.passing.end);
       }
     }
   }
 
   // Finishes the normalizers that fetch() copied, which hold the total in place of the shift. A
-  // thread can read its own copies before the barrier. They were copied as floats, so no compiler
-  // may assume that they do not alias these fields.
+  // thread can read its own copies before the barrier.
   inline void ready(int stage) const {
 #pragma unroll 1
     for (int i = worker.number(); i < C::columns; i += 32 * C::simdgroups) {
-      threadgroup Normalizer& raw = normalizers(stage)[i];
-      raw = Normalizer::of(raw.row_max, raw.shift, raw.mean);
+      threadgroup float* fields = normalizers(stage) + i;
+      const Normalizer finished = Normalizer::of(fields[0], fields[C::columns], 0);
+      fields[0] = finished.row_max;
+      fields[C::columns] = finished.shift;
     }
   }
 

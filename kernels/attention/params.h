@@ -18,6 +18,9 @@ struct FieldStrides {
   Strides ints;
 };
 
+// The words of a query or a key end with its position, first as an int and then as a float.
+enum { kPositionWords = 2 };
+
 // One batch entry's settings for dropout. A pair is kept if its random bits are at most the limit.
 struct DropoutSettings {
   uint32_t key[2];

@@ -86,13 +86,32 @@ struct Scoring {
     return pairs.head + int(uint(pairs.queries.first + query_at(lane, i)) % Group);
   }
 
+  static inline int query_position(Pairs pairs, uint lane, int i) {
+    return int(uint(pairs.queries.first + query_at(lane, i)) / Group);
+  }
+
   // These two functions give the words of the lane's i-th query, and of its j-th key.
   inline Words query_words(Pairs pairs, uint lane, int i) const {
-    return Transposed ? passing_words(pairs, lane, i) : own_words[Transposed ? 0 : i];
+    return Arguments<C>::template with_position<false>(
+        Transposed ? passing_words(pairs, lane, i) : own_words[Transposed ? 0 : i],
+        query_position(pairs, lane, i));
   }
 
   inline Words key_words(Pairs pairs, uint lane, int j) const {
-    return Transposed ? own_words[Transposed ? j : 0] : passing_words(pairs, lane, j);
+    return Arguments<C>::template with_position<true>(
+        Transposed ? own_words[Transposed ? j : 0] : passing_words(pairs, lane, j),
+        pairs.keys.first + key_at(lane) + key_step(j));
+  }
+
+  // Gives the key's position minus the query's as a float, and then the reverse. Each is a constant
+  // added to that of the lane's first pair, so the compiler sees that the pairs on a diagonal share
+  // it.
+  static inline Array<uint, 2> distances(Pairs pairs, uint lane, int i, int j) {
+    const int from = Group == 1 ? 0 : i;
+    const int first = pairs.keys.first + key_at(lane) - query_position(pairs, lane, from);
+    const int step = key_step(j) - (query_at(0, i) - query_at(0, from));
+    return {
+        {as_type<uint>(float(first) + float(step)), as_type<uint>(float(-first) + float(-step))}};
   }
 
   static inline Words passing_words(Pairs pairs, uint lane, int column) {
@@ -211,7 +230,7 @@ struct Scoring {
     const int i = Transposed ? column : row, j = Transposed ? row : column;
     Words key = key_words(pairs, lane, j);
     key.at[0] = as_type<uint>(score);
-    return Function::at(query_words(pairs, lane, i), key, key,
+    return Function::at(query_words(pairs, lane, i), key, distances(pairs, lane, i, j),
                         arguments.tables_of(head_of(pairs, lane, i)));
   }
 
@@ -258,6 +277,18 @@ struct Scoring {
     for (int e = 0; e < Scores::rows * Scores::columns; ++e) {
       const int i = e % Scores::rows, j = e / Scores::rows;
       scores(i, j) = modified<IsShort>(scores(i, j), pairs, lane, i, j).at[0];
+    }
+  }
+
+  // Without a bias or a tanh, the short version serves every tile if it comes first.
+  inline void hide_and_modify(thread Scores& scores, Pairs pairs, uint lane) const {
+    if (!C::has_score_function || (!C::biased && C::tanh_arguments == 0)) {
+      if (C::has_score_function) modify<true>(scores, pairs, lane);
+      hide(scores, pairs, lane);
+    } else if (hide_and_check(scores, pairs, lane)) {
+      modify<true>(scores, pairs, lane);
+    } else {
+      modify<false>(scores, pairs, lane);
     }
   }
 };

@@ -253,8 +253,14 @@ struct OwnProducts {
   // Lets the products see the copies that this thread has finished, after the next barrier.
   static inline void publish_copies() {}
 
-  template <typename Sums>
+  // Waits for the product with these sums. The `Later` products that were started after it may go
+  // on.
+  template <int Later = 0, typename Sums>
   static inline void wait(thread Sums&) {}
+
+  // Keeps the compiler from moving any work on these sums past a later wait.
+  template <typename Sums>
+  static inline void pin(thread Sums&) {}
 };
 
 // The shapes of a kernel's tiles. Each SIMD group takes some blocks of rows from the threadgroup's

@@ -82,7 +82,6 @@ struct JointProducts {
     return ulong(1u << 30 | distance) << 32 | (address + (distance << 16));
   }
 
-  // Keeps the compiler from moving any work on these sums across this point.
   template <typename Grid>
   static inline void pin(Grid& grid) {
 #pragma unroll
@@ -138,9 +137,9 @@ struct JointProducts {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
 
-  template <typename Grid>
+  template <int Later = 0, typename Grid>
   static inline void wait(Grid& sums) {
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Later) : "memory");
     pin(sums);
   }
 };

@@ -35,11 +35,13 @@ class Extras:
 
 def score_function(with_derivatives):
     """The query's float times tanh(score), plus the key's float, plus a table at the sum of the
-    ints."""
+    ints, plus a sixty-fourth of the key's position minus the query's."""
     f = Formula()
     gain, squashed = f("float_input", OF_QUERY, 0), f("tanh", f("float_input", OF_KEY, 0))
     index = f("int_add", f("int_input", OF_QUERY, 1), f("int_input", OF_KEY, 2))
     shift = f("add", f("float_input", OF_KEY, 1), f("float_read", index, 1, 6))
+    distance = f("subtract", f("float_input", OF_KEY, 4), f("float_input", OF_QUERY, 3))
+    shift = f("fma", distance, f("float_constant", 1 / 64), shift)
     slope = f(
         "multiply", gain, f("subtract", f("float_constant", 1.0), f("multiply", squashed, squashed))
     )
@@ -79,10 +81,13 @@ def everything(rng, scores):
         int_tables=np.int32([[[[-1, 0, -1, 7, -(2**31)]]]]),
     )
     of_query, of_key = x["query_ints"], x["key_ints"].swapaxes(2, 3)
+    distances = np.arange(keys) - np.arange(queries)[:, None]  # These leave out any offset.
 
     def score_mod(s, b, h, i, j):
         read = x["float_tables"][0, h, 0, 1 + np.clip(of_query + of_key, 0, 5)]
-        return x["query_floats"] * np.tanh(s) + x["key_floats"].swapaxes(2, 3) + read
+        return (
+            x["query_floats"] * np.tanh(s) + x["key_floats"].swapaxes(2, 3) + read + distances / 64
+        )
 
     index = starts + np.arange(queries * keys, dtype=np.uint64).reshape(queries, keys)
     options = dict(

@@ -170,6 +170,14 @@ def test_nvrtc_compiles_joint_products_for_hopper(op, dtype):
     )
 
 
+@pytest.mark.parametrize("keys", [2**24, 2**24 + 1])
+def test_distances_replace_positions_only_while_a_float_holds_each(keys):
+    shapes = dict(query=(1, 1, 1, 8), key=(1, keys, 1, 8))
+    launches = plan("metal", OPS[0], dtype="float32", **shapes, variants=True).launches
+    attend = next(each for each in launches if "Attend" in each.name)
+    assert ("input(group2." in attend.metal_source()) == (keys == 2**24)
+
+
 def test_a_mask_functions_summary_takes_linear_memory():
     shape = 1, 2**24, 1, 64
     planned = plan("cuda", OPS[0], dtype="bfloat16", query=shape, key=shape, variants=True)

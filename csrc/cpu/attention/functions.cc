@@ -28,6 +28,11 @@ void TileFunction::fill(const Entry& entry, int first_key, char* frame, bool has
       continue;
     }
     const int field = int(word) - 1;  // The score comes before a key's fields.
+    if (const int number = field - call_.key_fields.all; number >= 0) {
+      for (int j = 0; j < kStripKeys; ++j)
+        lanes[j] = position_word(smaller(first_key + j, last), number);
+      continue;
+    }
     const bool is_float = field < floats;
     const uint32_t* from =
         is_float ? entry.key_fields.floats + field : entry.key_fields.ints + (field - floats);
@@ -46,15 +51,15 @@ void TileFunction::run(const Entry& entry, int first_key, Range keys, const Func
       fill(entry, first_key + column, frame, framed >= 0);
       framed = first_key + column;
     }
-    interpret<float, kShortStripVectors>(
-        {function_.code, function_.code_size, frame,
-         entry.tables.floats + rows.head * tables.floats.head,
-         entry.tables.ints + rows.head * tables.ints.head,
-         reinterpret_cast<const char*>(rows.words), call_.query_fields.all * sizeof(uint32_t),
-         size_t(rows.count), reinterpret_cast<char*>(rows.results.data + column),
-         rows.results.pitch * sizeof(float), nullptr, nullptr,
-         reinterpret_cast<const char*>(rows.scores.data + column),
-         rows.scores.pitch * sizeof(float), rows.scale});
+    interpret<float, kShortStripVectors>({function_.code, function_.code_size, frame,
+                                          entry.tables.floats + rows.head * tables.floats.head,
+                                          entry.tables.ints + rows.head * tables.ints.head,
+                                          reinterpret_cast<const char*>(rows.words),
+                                          query_words(call_) * sizeof(uint32_t), size_t(rows.count),
+                                          reinterpret_cast<char*>(rows.results.data + column),
+                                          rows.results.pitch * sizeof(float), nullptr, nullptr,
+                                          reinterpret_cast<const char*>(rows.scores.data + column),
+                                          rows.scores.pitch * sizeof(float), rows.scale});
   }
 }
 

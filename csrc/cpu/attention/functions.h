@@ -5,6 +5,14 @@
 
 namespace jmo::cpu::JMO_ISA::attention {
 
+inline int query_words(const Attention& call) { return call.query_fields.all + kPositionWords; }
+
+// Gives the word that holds a position as an int, or as a float if `number` is 1.
+inline uint32_t position_word(int position, int number) {
+  const float value = float(position);
+  return number ? read<uint32_t>(&value) : uint32_t(position);
+}
+
 // Some consecutive rows, as the interpreter takes them. They all read the same tables.
 struct FunctionRows {
   const uint32_t* words;

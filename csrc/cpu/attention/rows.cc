@@ -57,9 +57,9 @@ Floats score_keys(float* products, Range live, float scale, Bias bias, Mask mask
 QueryRows::QueryRows(const Attention& call, Arena& arena)
     : call_(call),
       rows_(arena.take<QueryRow>(call.most_rows)),
-      words_(arena.take<uint32_t>(call.most_rows * call.query_fields.all)),
       score_function_(call, call.score_function, arena),
       mask_function_(call, call.mask_function, arena),
+      words_(arena.take<uint32_t>(has_functions() ? call.most_rows * query_words(call) : 0)),
       masks_(arena.take<uint8_t>(mask_function_ ? call.most_rows * kTileKeys : 0)),
       mask_words_(arena.matrix(mask_function_ ? kBandRows : 0, kTileKeys)) {}
 
@@ -85,7 +85,7 @@ void QueryRows::describe(const Block& block) {
     }
   }
   count_ = count;
-  for (int i = 0; (score_function_ || mask_function_) && i < count_; ++i) describe_for_functions(i);
+  for (int i = 0; has_functions() && i < count_; ++i) describe_for_functions(i);
 }
 
 void QueryRows::describe_for_functions(int i) {
@@ -96,8 +96,10 @@ void QueryRows::describe_for_functions(int i) {
       to[k] = from[row.head * strides.head + row.query * strides.query + k];
   };
   const FieldStrides& strides = call_.shape.query_fields;
-  copy(entry_->query_fields.floats, strides.floats, floats, words_ + i * all);
-  copy(entry_->query_fields.ints, strides.ints, all - floats, words_ + i * all + floats);
+  uint32_t* const words = words_ + i * query_words(call_);
+  copy(entry_->query_fields.floats, strides.floats, floats, words);
+  copy(entry_->query_fields.ints, strides.ints, all - floats, words + floats);
+  for (int k = 0; k < kPositionWords; ++k) words[all + k] = position_word(row.query, k);
   if (!call_.spans) return;
   const uint64_t shared = entry_->index * call_.shape.queries + row.query;
   const Span span = call_.spans[call_.span_heads > 1 ? row.index : shared];
@@ -109,7 +111,7 @@ void QueryRows::run(TileFunction& function, Range band, Range keys, FunctionRows
   const FieldStrides& tables = call_.shape.tables;
   const bool is_by_head = tables.floats.head || tables.ints.head;
   for (int i = band.begin; i < band.end; i += rows.count) {
-    rows.words = words_ + i * call_.query_fields.all, rows.head = rows_[i].head;
+    rows.words = words_ + i * query_words(call_), rows.head = rows_[i].head;
     rows.count = is_by_head ? 1 : length(band);
     while (i + rows.count < band.end && rows_[i + rows.count].head == rows.head) ++rows.count;
     function.run(*entry_, first_key_, keys, rows);

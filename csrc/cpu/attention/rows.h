@@ -108,6 +108,7 @@ class QueryRows {
            first_key_ * call_.shape.mask.key;
   }
 
+  bool has_functions() const { return score_function_ || mask_function_; }
   void describe_for_functions(int row);
   void run(TileFunction& function, Range band, Range keys, FunctionRows rows);
   void apply_mask_function(Range band);
@@ -116,8 +117,8 @@ class QueryRows {
 
   const Attention& call_;
   QueryRow* const rows_;
-  uint32_t* const words_;  // These are the rows' fields.
   TileFunction score_function_, mask_function_;
+  uint32_t* const words_;  // The functions take these from the rows.
   uint8_t* const masks_;
   const Matrix mask_words_;
   const Entry* entry_ = nullptr;

@@ -23,8 +23,29 @@ void add_function(Config& config, const std::string& name, const std::optional<P
   if (!steps.empty()) config.definitions += formula_text(name + "Text", *program, values, is_near);
 }
 
+// Returns the score function, with each difference of the two float positions taken from the third
+// group of inputs. The kernels find those more cheaply, and exactly if a float holds every
+// position.
+std::optional<Program> with_distances(const AttentionProblem& problem) {
+  std::optional<Program> program = problem.score_function;
+  if (!program || std::max(problem.shape.queries, problem.shape.keys) > 1 << 24) return program;
+  const auto is_position = [&](int64_t step, AttentionProblem::Group group) {
+    const Statement& s = program->steps[step];
+    return s.is_input() && s.group() == group && s.field() == problem.words(group) - 1;
+  };
+  constexpr auto kQuery = AttentionProblem::kOfQuery, kKey = AttentionProblem::kOfKey;
+  for (Statement& s : program->steps) {
+    if (s.step != Step::kSubtract) continue;
+    const int64_t a = s.arguments[0], b = s.arguments[1];
+    const bool is_reversed = is_position(a, kQuery) && is_position(b, kKey);
+    if (is_reversed || (is_position(a, kKey) && is_position(b, kQuery)))
+      s = {Step::kFloatInput, {2, is_reversed}};
+  }
+  return program;
+}
+
 void add_functions(const AttentionProblem& problem, Config& config) {
-  const auto &score = problem.score_function, &mask = problem.mask_function;
+  const std::optional<Program> score = with_distances(problem), &mask = problem.mask_function;
   const std::vector<int64_t> none, &scores = score ? score->results : none;
   std::vector<int64_t> of_tanh;
   for (size_t i = 0; score && i < score->steps.size(); ++i) {
@@ -45,7 +66,10 @@ void describe_scores(const AttentionProblem& problem, Config& config) {
   config.number("key_floats", problem.key_fields.floats);
   config.number("key_ints", problem.key_fields.ints);
   config.number("score_results", std::max(problem.shape.query_sums, 1));
+  config.flag("queries_share_floats",
+              problem.query_fields.floats && !problem.shape.query_fields.floats.query);
   config.flag("has_score_function", bool(problem.score_function));
+  config.flag("has_slope", problem.has_slope());
   config.flag("has_mask_function", bool(problem.mask_function));
   config.flag("masked", bool(problem.call["mask"]));
 }

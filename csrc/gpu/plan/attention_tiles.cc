@@ -13,16 +13,27 @@ namespace {
 constexpr uint64_t kJointSize = 64, kJointAlignment = 1024;
 // The functions are unrolled over a tile. If they have more steps than this, it has fewer columns.
 constexpr uint64_t kFewSteps = 128;
+// A score function of up to this many steps, such as ALiBi or a soft cap, needs hardly any
+// registers.
+constexpr uint64_t kLightSteps = 16;
+
+uint64_t steps(const std::optional<Program>& function) {
+  return function ? function->steps.size() : 0;
+}
 
 bool has_long_functions(const AttentionProblem& problem) {
-  const auto steps = [](const std::optional<Program>& f) { return f ? f->steps.size() : 0; };
   return steps(problem.score_function) + steps(problem.mask_function) > kFewSteps;
 }
 
-// Tells whether a kernel needs more registers than that of plain attention does.
-bool has_extras(const AttentionProblem& problem) {
-  return problem.call["bias"] || problem.call["mask"] || problem.exact || problem.score_function ||
-         problem.mask_function || problem.dropout_bits;
+// Tells whether the scores need values from memory, or others that take many registers.
+bool has_heavy_scores(const AttentionProblem& problem) {
+  return problem.call["bias"] || problem.call["mask"] || problem.mask_function ||
+         steps(problem.score_function) > kLightSteps || problem.shape.query_sums > 2;
+}
+
+bool is_plain(const AttentionProblem& problem) {
+  return !has_heavy_scores(problem) && !problem.exact && !problem.score_function &&
+         !problem.dropout_bits;
 }
 
 }  // namespace
@@ -62,9 +73,9 @@ Tiles::Tiles(const AttentionProblem& problem, const Tuning& tuning, const Needs&
 }
 
 void Tiles::choose_slices() {
-  const uint64_t widest = std::max(shape_.head_size, shape_.value_size);
   blocks = slices = 1;
-  while (needs_.is_of_keys() && slice(widest) > slice(1) && sums() > tuning_.tile_sums) ++slices;
+  while (needs_.is_of_keys() && slice(widest_head_) > slice(1) && sums() > tuning_.tile_sums)
+    ++slices;
 }
 
 bool Tiles::fit_jointly() {
@@ -101,8 +112,7 @@ uint64_t Tiles::column_limit() const {
   // A tile that is twice as wide halves the work of fetching, if it leaves room for as many groups.
   const uint64_t window = std::clamp<int64_t>(shape_.left + shape_.right, 0, shape_.keys);
   const bool is_wide = is_joint_ && !needs_.is_backward && window >= tuning_.joint_wide_from &&
-                       uint64_t(std::max(shape_.head_size, shape_.value_size)) <= kJointSize &&
-                       !problem_.call["bias"] && !problem_.call["mask"] && !problem_.mask_function;
+                       widest_head_ <= kJointSize && !has_heavy_scores(problem_);
   return std::min(problem_.exact ? 32 : 32 * simdgroups,
                   is_wide ? 2 * kJointSize : tuning_.tile_columns);
 }
@@ -110,14 +120,13 @@ uint64_t Tiles::column_limit() const {
 // Tries tiles from the largest down, and returns whether one fits. A larger tile is worth more than
 // a second stage.
 bool Tiles::fit(uint64_t fewest_columns) {
-  const bool is_tall = !has_extras(problem_) && !is_joint_ &&
+  const bool is_tall = is_plain(problem_) && !is_joint_ &&
                        needs_.rows * slice(shape_.head_size) >= tuning_.tall_from;
   const uint64_t most_stages = std::min<uint64_t>(tuning_.tile_stages, needs_.is_of_bias() ? 1 : 2);
   const uint64_t most_columns =
       std::min(std::max<uint64_t>(ceil_pow2(needs_.passing_rows), 16), column_limit());
   if (!is_joint_) fewest_columns = std::min(fewest_columns, most_columns);
-  const bool is_widest =
-      is_joint_ && uint64_t(std::max(shape_.head_size, shape_.value_size)) > 3 * kJointSize;
+  const bool is_widest = is_joint_ && widest_head_ > 3 * kJointSize;
   const uint64_t most_bytes =
       std::min(is_widest ? tuning_.widest_tile_bytes : tuning_.tile_bytes, tuning_.shared_bytes);
   for (blocks = is_tall ? tuning_.tile_blocks : 1; blocks > 0; blocks /= 2) {
@@ -164,7 +173,7 @@ uint64_t Tiles::stage_bytes() const {
   const bool is_of_keys = needs_.is_of_keys();
   const uint64_t tiles = stages_ ? row_bytes(shape_.head_size) + row_bytes(shape_.value_size) : 0;
   const uint64_t rest =
-      is_of_keys ? 16 + 4 * problem_.query_fields.all() : 4 * problem_.key_fields.all();
+      is_of_keys ? 12 + 4 * problem_.query_fields.all() : 4 * problem_.key_fields.all();
   const uint64_t biases = is_of_keys ? columns * (rows() + 8) : rows() * (columns + 8);
   const uint64_t unit = is_joint_ ? kJointAlignment : 16;
   return unit * ceil_div(columns * (tiles + rest) + biases * staged_bias_bytes_, unit);
@@ -182,10 +191,10 @@ uint64_t Tiles::groups_at_once() const {
   constexpr uint64_t kRegisters = 65536, kReservedBytes = 1024;
   // Besides the sums, registers hold addresses and the factors in flight. A lower estimate made the
   // kernels spill.
-  const uint64_t widest = slice(std::max(shape_.head_size, shape_.value_size));
-  const uint64_t if_alone = widest / 2 + 20 * element_bytes_ * (problem_.exact ? 2 : 1);
-  const uint64_t if_joint =
-      tuning_.joint_registers + 8 * (needs_.is_backward && has_extras(problem_));
+  const uint64_t if_alone =
+      slice(widest_head_) / 2 + 20 * element_bytes_ * (problem_.exact ? 2 : 1);
+  const bool has_extras = has_heavy_scores(problem_) || problem_.dropout_bits;
+  const uint64_t if_joint = tuning_.joint_registers + 8 * (needs_.is_backward && has_extras);
   const uint64_t registers = sums() + (is_joint_ ? if_joint : if_alone);
   return std::max<uint64_t>(
       1, std::min({kRegisters / (std::min<uint64_t>(registers, 256) * simdgroups * kSimdWidth),

@@ -2,6 +2,8 @@
 // is the host's side of kernels/attention/tiles.h.
 #pragma once
 
+#include <algorithm>
+
 #include "csrc/families/attention.h"
 #include "csrc/gpu/plan/config.h"
 #include "csrc/gpu/plan/tuning.h"
@@ -68,6 +70,7 @@ class Tiles {
   const Tuning& tuning_;
   const Needs needs_;
   const uint64_t element_bytes_;
+  const uint64_t widest_head_ = std::max(shape_.head_size, shape_.value_size);
   const uint64_t block_rows_ = tuning_.tile_block_rows;
   bool is_joint_ = false;
   uint64_t stages_ = 0;

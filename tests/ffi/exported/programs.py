@@ -141,6 +141,18 @@ def attention_gradient_of_variants(x, key, **options):
     return jax.value_and_grad(loss)(x)
 
 
+def attention_of_positions(x, key, **options):
+    """The functions take both positions, as ints and as floats, and a field besides."""
+    q = x.reshape(2, 6, 2, 5) / 3
+    with jax.default_matmul_precision("highest"):
+        return jmo.dot_product_attention(
+            *(q, q, q),
+            score_mod=lambda s, b, h, i, j: s + x[1, 0, h] * (j - i),
+            mask_mod=lambda b, h, i, j: 3 * i != j + 1,
+            **options,
+        )
+
+
 def pairwise(x, key, **options):
     """The formula reads a table, at an index that depends on both of its points."""
 
@@ -164,7 +176,12 @@ def pairwise(x, key, **options):
 
 
 _ALL = softmax, softmax_tangent, reduce, sample, top_k, fill, attention, attention_gradient
-_ADDED = attention_gradient_of_residual, pairwise, attention_gradient_of_variants
+_ADDED = (
+    attention_gradient_of_residual,
+    pairwise,
+    attention_gradient_of_variants,
+    attention_of_positions,
+)
 PROGRAMS = {f.__name__: f for f in (*_ALL, *_ADDED)}
 
 

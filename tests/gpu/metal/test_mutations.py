@@ -178,6 +178,12 @@ VARIANT_MUTATIONS = {
         "smaller(position, last + 1)",
         "out-of-bounds read",
     ),
+    "a distance with the wrong sign": (
+        "kernels/attention/scores.h",
+        r"float\(-step\)",
+        "float(step)",
+        "Not equal to tolerance",
+    ),
     "the short way taken far from zero": (
         "kernels/attention/scores.h",
         r"largest\[0\] < NearTanh::end\(\)",
@@ -189,10 +195,11 @@ VARIANT_MUTATIONS = {
 # Each group of bugs is paired with the tests that must catch them.
 ATTENTION_TEST = "tests/ops/attention/test_values.py::test_all_options_together"
 VARIANT_TEST = "tests/ops/attention/test_functions.py::test_each_score_function"
+VARIANTS = "two for each query", "positions", "soft cap"
 GROUPS = [
     (RUNTIME_MUTATIONS, ["tests/gpu/metal/test_runtime.py"]),
     (ATTENTION_MUTATIONS, [f"{ATTENTION_TEST}[metal-tiled]", f"{ATTENTION_TEST}[metal-split]"]),
-    (VARIANT_MUTATIONS, [f"{VARIANT_TEST}[metal-{name}-tiled]" for name in ("ALiBi", "soft cap")]),
+    (VARIANT_MUTATIONS, [f"{VARIANT_TEST}[metal-{name}-tiled]" for name in VARIANTS]),
     (TOP_K_MUTATIONS, ["tests/ops/top_k/test_values.py::test_every_strategy"]),
     (PAIRWISE_MUTATIONS, ["tests/gpu/test_pairwise_kernels.py::test_a_strategy"]),
 ]

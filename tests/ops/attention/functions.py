@@ -58,6 +58,12 @@ SCORES = [
         lambda sizes: np.float32(0.2 / (1 + np.arange(sizes.heads)) / sizes.keys**0.5),
     ),
     Function(
+        "positions",
+        lambda xp, _, s, b, h, i, j: (
+            s + xp.sin(0.5 * (j - i)) + (h + 1) * xp.tanh(0.1 * (i - j)) + xp.cos(1.0 * i - 2.0 * j)
+        ),
+    ),
+    Function(
         "two for each query",
         lambda xp, w, s, b, h, i, j: s * w[b, i % 7, 0] + w[b, i % 7, 1] * (j % 3),
         lambda sizes: normal((sizes.batch, 7, 2)),

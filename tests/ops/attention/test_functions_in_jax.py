@@ -5,6 +5,7 @@ The kernels' values have their own tests, so here JAX's own derivatives of plain
 """
 
 import functools
+import re
 
 import _jax_metal_ops as native
 import jax
@@ -266,6 +267,17 @@ def test_captured_arrays_of_any_dtype(dtype):
         return function(q, q, q, score_mod=score_mod)
 
     assert_as_plain(transformed)
+
+
+def test_positions_take_no_memory():
+    """Only the slopes become an operand. An array of positions would cost a launch of its own."""
+    q, slopes = jnp.ones((1, 7, 3, 4)), jnp.arange(3.0)
+    options = dict(
+        score_mod=lambda s, b, h, i, j: s + slopes[h] * (j - i), mask_mod=lambda b, h, i, j: j != i
+    )
+    text = jax.jit(lambda q: OURS(q, q, q, **options)).lower(q).as_text()
+    assert re.findall(r"has_(\w+) = true", text) == ["query_floats"]
+    assert "tensor<1x3x1x1xf32>" in text
 
 
 def test_the_functions_see_the_offset():

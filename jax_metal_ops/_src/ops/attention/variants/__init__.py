@@ -2,4 +2,4 @@
 
 from . import dropout, tracing
 from .dropout import Dropout
-from .functions import GROUPS, OF_KEY, Fields, Functions, compiled
+from .functions import GROUPS, OF_KEY, POSITIONS, Fields, Functions, compiled

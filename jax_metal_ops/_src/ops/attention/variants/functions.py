@@ -1,7 +1,8 @@
 """The user's score and mask functions, as attention's ops hold them.
 
-What the functions need besides the score lies in six operands, which `Fields` lists. So the ops
-have the same operands whatever the functions are, and vmap and sharding need no rule of their own.
+What the functions need besides the score and the pair's positions lies in six operands, which
+`Fields` lists. So the ops have the same operands whatever the functions are, and vmap and sharding
+need no rule of their own.
 """
 
 import dataclasses
@@ -22,6 +23,8 @@ from jax_metal_ops._src.typing import Shape
 # These operands make up the words of a query, those of a key, and the tables.
 GROUPS = ("query_floats", "query_ints"), ("key_floats", "key_ints"), ("float_tables", "int_tables")
 OF_QUERY, OF_KEY = 0, 1
+# These are read as operands are, but whatever evaluates the functions makes them itself.
+POSITIONS = "query_position", "key_position"
 Fields = dict[str, Array]  # It has those of the six operands that a call has.
 
 
@@ -44,15 +47,11 @@ class Slot(NamedTuple):
     """Says where one input of the functions lies, along the last axis of an operand."""
 
     group: int
-    is_float: bool
+    operand: str
     start: int
     words: Type  # This is the type that `as_words` gives it.
     dtype: np.dtype
     key_impl: Hashable = None
-
-    @property
-    def operand(self) -> str:
-        return GROUPS[self.group][not self.is_float]
 
     def read(self, fields: Fields) -> Array:
         """Takes the fields of one pair. This is the inverse of `as_words`."""
@@ -147,10 +146,12 @@ def compiled(functions: Functions, sums: int = 0) -> dict[str, Any] | Unsupporte
         return Unsupported(f"functions that need more than {most} numbers of a query or a key")
 
     def place(slot: Slot) -> Place:
-        floats = (
-            0 if slot.is_float or slot.group == SHARED else functions.width(GROUPS[slot.group][0])
-        )
-        return Place(slot.group, (slot.group == OF_KEY) + floats + slot.start)
+        if slot.group == SHARED:
+            return Place(SHARED, slot.start)
+        order = *GROUPS[slot.group], POSITIONS[slot.group]
+        before = sum(map(functions.width, order[: order.index(slot.operand)]))
+        own = dtypes.is_float(slot.dtype) if slot.operand in POSITIONS else slot.start
+        return Place(slot.group, (slot.group == OF_KEY) + before + own)
 
     places = [Place(OF_KEY, 0), *map(place, functions.slots)]
     summed = [i for i, slot in enumerate(functions.slots, 1) if slot.operand == "query_floats"]

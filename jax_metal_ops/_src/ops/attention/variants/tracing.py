@@ -1,7 +1,8 @@
 """Traces the user's `score_mod` and `mask_mod`, and turns them into `Functions` and their fields.
 
 XLA computes whatever does not depend on both the query and the key, once, before the kernel. The
-indices are such values too. So each shard of a sharded call is simply given its global indices.
+indices of the batch and the head are such values too, so each shard of a sharded call is simply
+given its global indices. The kernels know the positions, which are never sharded.
 """
 
 import inspect
@@ -17,7 +18,17 @@ from jax_metal_ops._src import dtypes, formulas, sharding
 from jax_metal_ops._src.formulas import SHARED, Formula, Type, Varies, shared, variation
 from jax_metal_ops._src.typing import Shape
 
-from .functions import OF_KEY, OF_QUERY, Fields, Functions, Slot, as_words, is_key
+from .functions import (
+    GROUPS,
+    OF_KEY,
+    OF_QUERY,
+    POSITIONS,
+    Fields,
+    Functions,
+    Slot,
+    as_words,
+    is_key,
+)
 
 _BATCH, _HEAD, _QUERY, _KEY = range(-4, 0)
 _PAIR = frozenset({_QUERY, _KEY})
@@ -93,6 +104,22 @@ def _in_kernel(axes: Varies) -> Varies:
     return (axes | {_QUERY} if _HEAD in axes else axes) & _PAIR
 
 
+def _positions(formula: Formula, has_offsets: bool) -> dict[int, Slot]:
+    """Finds the values of a formula that are a query's or a key's position, as an int or an f32."""
+    groups = {formula.inputs[4]: OF_KEY} | ({} if has_offsets else {formula.inputs[3]: OF_QUERY})
+    groups |= {
+        node.results[0]: groups[node.operands[0]]
+        for node in formula.nodes
+        if node.name == "convert_element_type"
+        and node.operands[0] in groups
+        and formula.types[node.results[0]].dtype in (np.int32, np.float32)
+    }
+    return {
+        i: Slot(group, POSITIONS[group], 0, _SCALAR, formula.types[i].dtype)
+        for i, group in groups.items()
+    }
+
+
 def _packed(arrays: Sequence[Array], varies: Sequence[Varies]) -> tuple[tuple[Slot, ...], Fields]:
     slots, parts = [], dict[str, list[Array]]()
     for x, axes in zip(arrays, varies, strict=True):
@@ -103,7 +130,7 @@ def _packed(arrays: Sequence[Array], varies: Sequence[Varies]) -> tuple[tuple[Sl
         )
         group = OF_KEY if _KEY in axes else SHARED if is_table else OF_QUERY
         impl = jax.random.key_impl(x) if is_key(x.dtype) else None
-        slot = Slot(group, dtypes.is_float(words.dtype), 0, entry, x.dtype, impl)
+        slot = Slot(group, GROUPS[group][not dtypes.is_float(words.dtype)], 0, entry, x.dtype, impl)
         own = parts.setdefault(slot.operand, [])
         slots.append(slot._replace(start=sum(part.shape[-1] for part in own)))
         positions = words.shape[3 if group == OF_KEY else 2]
@@ -148,7 +175,10 @@ def split(
     varies += [frozenset()] * len(gained)
 
     inner, _ = formulas.hoist(formula, [*map(_in_kernel, varies)], _PAIR)
-    values, axes = [i for i in inner.inputs if i != formula.inputs[0]], formula.variation(varies)
+    known = _positions(formula, offsets is not None)
+    positions = {i: known[i] for i in inner.inputs if i in known}
+    values = [i for i in inner.inputs if i != formula.inputs[0] and i not in known]
+    axes = formula.variation(varies)
     arrays = formulas.computed(formula, values, operands, varies, scores)
     # What only the mask function takes has no derivative, so no pass need look for one.
     scored = inner.giving(inner.outputs[:1]).inputs
@@ -156,11 +186,12 @@ def split(
         x if i in scored else lax.stop_gradient(x) for i, x in zip(values, arrays, strict=True)
     ]
     slots, fields = _packed(arrays, [axes[i] for i in values])
-    score, mask = (inner.giving([i]).taking([formula.inputs[0], *values]) for i in inner.outputs)
+    taken = [formula.inputs[0], *values, *positions]
+    score, mask = (inner.giving([i]).taking(taken) for i in inner.outputs)
     has_score |= shift is not None
     return Functions(
         score if has_score else None,
         mask if has_mask else None,
-        slots,
+        (*slots, *positions.values()),
         _HEAD not in axes[inner.outputs[1]],
     ), fields

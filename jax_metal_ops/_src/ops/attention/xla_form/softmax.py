@@ -13,7 +13,7 @@ from jax_metal_ops._src.ops.attention.family import (
     AttentionParams,
     Operands,
 )
-from jax_metal_ops._src.ops.attention.variants import GROUPS, OF_KEY, Fields, dropout
+from jax_metal_ops._src.ops.attention.variants import GROUPS, OF_KEY, POSITIONS, Fields, dropout
 from jax_metal_ops._src.ops.attention.window import LONGEST
 from jax_metal_ops._src.typing import Size
 
@@ -93,7 +93,11 @@ class Softmax:
         if x.bias is not None:
             z += groups.of_scores(masked(shown, x.bias)).astype(z.dtype)
         live = all_of(x.mask, shown, visibility.pairs())
-        fields = groups.of_fields(x)
+        fields = groups.of_fields(x) | {
+            name: groups.of_scores(position)[..., None]
+            for name, position in zip(POSITIONS, (visibility.i, visibility.j), strict=True)
+            if params.functions.width(name)
+        }
         self.live = all_of(
             None if live is None else groups.of_scores(live), params.functions.kept(fields, z.shape)
         )

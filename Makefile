@@ -72,9 +72,10 @@ CORE := tests/default tests/ffi tests/tools/test_explain.py \
   $(patsubst %,tests/core/test_%.py,choice sums sharding out_sharding processes platforms mps jax_features) \
   $(patsubst %,tests/ops/test_%.py,xla_forms recomputed_inputs one_pass) \
   $(patsubst %,tests/ops/%,fill random loss sample top_k) \
-  tests/formulas/test_arrays.py tests/formulas/test_equality.py \
+  $(patsubst %,tests/formulas/test_%.py,arrays calls equality) \
   $(patsubst %,tests/ops/pairwise/test_%.py,arguments sharding) \
-  $(patsubst %,tests/ops/attention/test_%.py,default transformations sharding arguments functions_in_jax)
+  $(patsubst %,tests/ops/attention/test_%.py,default transformations sharding arguments) \
+  $(patsubst %,tests/ops/attention/test_functions_%.py,in_jax sharded)
 # The version of jax makes no difference to an older instruction set.
 CORE_OPTIONS := $(CORE) -k 'not baseline'
 # Naming the last Flax and optax that accept jax 0.5.0 spares pip a search for them.

@@ -38,6 +38,7 @@ MAKERS = {
     "loop": lambda n: lambda x: lax.fori_loop(0, 3, lambda _, y: y + n, x),
     "scatter": lambda n: lambda x: x.at[n].add(1),
     "custom_jvp": with_slope,
+    "custom_vjp": with_gradient,
 }
 
 
@@ -47,6 +48,7 @@ def test_formulas_are_equal_only_if_their_code_is(name):
     assert first == again
     assert (hash(first), first.digest()) == (hash(again), again.digest())
     assert first != other
+    assert first.digest() != other.digest()
 
 
 def test_comparing_formulas_traces_nothing():
@@ -58,10 +60,6 @@ def test_comparing_formulas_traces_nothing():
     calls.clear()
     assert first.giving(first.outputs) == again
     assert not calls
-
-
-def test_different_gradient_rules_are_unequal():
-    assert traced(with_gradient(1)) != traced(with_gradient(2))
 
 
 def test_different_dtypes_are_unequal():

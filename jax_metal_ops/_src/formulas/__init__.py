@@ -8,7 +8,7 @@ mean, or what a kernel does with the results.
 from .builder import Unsupported
 from .compiler import Place, compile_formula, compile_in_place
 from .exact import below_max, rounded_to
-from .graph import Formula, Type
+from .graph import Formula, Type, is_linear
 from .grids import Function, Varies, block_side, mapped, shape_along, shared, summed_to, variation
 from .hoisting import computed, hoist, with_reciprocals
 from .program import SHARED, Program

@@ -13,15 +13,13 @@ from jax_metal_ops._src import arguments, compat, dtypes
 from . import elementwise, float_bits, indexing, program, small_arrays
 from .builder import Builder, Scalar, Unsupported, too_large
 from .float_bits import Bits
-from .graph import Formula, Node, Type, bodies, expansion
+from .graph import Formula, Node, Type, expansion
 from .indexing import Table
 from .program import SHARED, Program
 from .small_arrays import Context, array_of, each
 
 Values = np.ndarray | Table | Bits
 _RULES = small_arrays.RULES | indexing.RULES
-# These only add a rule of differentiation to their body.
-_CALLS = {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"}
 _MOST_TURNS = 256
 
 
@@ -41,8 +39,8 @@ def _expanded(builder: Builder, x: Values) -> np.ndarray:
 
 def _translate(builder: Builder, formula: Formula, inputs: Sequence[Values]) -> list[Values]:
     def apply(node: Node, operands: Sequence[Values]) -> Sequence[Values]:
-        if node.name in _CALLS:
-            return _translate(builder, bodies(node)[0], operands)
+        if node.rule:
+            return _translate(builder, node.bodies[0], operands)
         if body := expansion(node, formula.types):
             return _translate(builder, body, operands)
         if node.name == "optimization_barrier":
@@ -89,7 +87,7 @@ def _primitive(c: Context, name: str, operands: Sequence[Values]) -> Sequence[Va
 
 def _select_branch(builder: Builder, node: Node, operands: Sequence[Values]) -> list[Values]:
     """Computes every branch, as `vmap` would."""
-    branches = [_translate(builder, body, operands[1:]) for body in bodies(node)]
+    branches = [_translate(builder, body, operands[1:]) for body in node.bodies]
     expand = functools.partial(_expanded, builder)
     return [
         each(elementwise.selected, *map(expand, (operands[0], *xs)))
@@ -99,7 +97,7 @@ def _select_branch(builder: Builder, node: Node, operands: Sequence[Values]) -> 
 
 def _unroll(builder: Builder, node: Node, operands: Sequence[Values]) -> list[Values]:
     """Writes out a loop of known length, such as those of `fori_loop` and `polyval`."""
-    (body,), length = bodies(node), node.params["length"]
+    (body,), length = node.bodies, node.params["length"]
     if not (isinstance(length, int) and 0 < length <= _MOST_TURNS):
         raise Unsupported(f"a loop of {length} turns in a formula")
     fixed, carried = compat.scan_counts(node.params)

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax_metal_ops._src import arguments, dtypes, numerics
 from jax_metal_ops._src.typing import Size
 
-from .graph import Formula, Node, Type, bodies
+from .graph import Formula, Node, Type
 from .grids import shared
 
 _HALVES = np.dtype(np.float16), np.dtype(jnp.bfloat16)
@@ -37,7 +37,7 @@ def _in_f32(formula: Formula) -> Callable[..., list[Array]]:
     """Gives the formula with f32 in place of half precision, in its inputs and all through it."""
 
     def apply(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
-        has_body = bodies(node) or any(hasattr(v, "eqns") for v in node.params.values())
+        has_body = node.bodies or any(hasattr(v, "eqns") for v in node.params.values())
         if node.name in _TYPED or has_body:
             types = (formula.types[i].dtype for i in node.operands)
             operands = [
@@ -124,7 +124,7 @@ def _applied(
         return node.bind(*operands)
     which, *inputs = operands
     branches = [
-        shielded(body, which == n, inputs, are_tables) for n, body in enumerate(bodies(node))
+        shielded(body, which == n, inputs, are_tables) for n, body in enumerate(node.bodies)
     ]
     return [lax.select_n(which, *cases) for cases in zip(*branches, strict=True)]
 
@@ -158,7 +158,8 @@ def traced(
         jax.config.values["jax_default_matmul_precision"] or "highest"
     ):
         formula, captured = Formula.of(function, types)
-    formula = _without_conds_of_tables(formula, len(types))
+    formula, tracers = formula.with_tracers_of_rules()
+    formula, captured = _without_conds_of_tables(formula, len(types)), [*captured, *tracers]
     if arguments.is_traced(lax.iota(np.int32, 1)):
         return formula, captured
     exponents = {node.operands[1] for node in formula.nodes if node.name == "pow"}
@@ -189,7 +190,7 @@ def guarded(function: Callable[..., Sequence[Array]], *arrays: Array) -> list[Ar
 
     def apply(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
         if node.name == "custom_jvp_call":
-            [body] = bodies(node)
+            [body] = node.bodies
             if any(inner.name in _GUARDED for inner, _ in body.all_nodes()):
                 return _with_rule_of(node, lambda *xs: body.evaluate(xs, apply))(*operands)
         if node.name in ("reduce_max", "reduce_min") and dtypes.is_float(operands[0].dtype):

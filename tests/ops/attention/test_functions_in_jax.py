@@ -12,13 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import PartitionSpec as P
 
 import jax_metal_ops as jmo
 from jax_metal_ops._src.cases.attention.variants import VARIANTS, in_plain_jax
 from tests.backends import CPU, launches_since, reloaded
-from tests.calls import exchanges, jit
-from tests.meshes import kernels, mesh_on_any_jax, put, run, shard_map, use_compilation_cache
+from tests.calls import jit
+from tests.formulas.calls import with_backward, with_tangent
 from tests.ops.attention.everything import assert_near
 from tests.ops.attention.harness import normal
 
@@ -182,14 +181,6 @@ def test_new_values_compile_nothing():
     assert_near(results, both(in_plain_jax, *operands(1)), 1e-4)
 
 
-@jax.custom_vjp
-def _halved_gradient(x):
-    return x
-
-
-_halved_gradient.defvjp(lambda x: (x, None), lambda _, g: (g / 2,))
-
-
 @jax.custom_jvp
 def _rounded(x):
     return jnp.round(x)
@@ -200,7 +191,7 @@ _rounded.defjvp(lambda primals, tangents: (_rounded(*primals), *tangents))
 
 @pytest.mark.parametrize("implementation", ["cpu", "xla"])
 @pytest.mark.parametrize(
-    "rule", [_halved_gradient, _rounded, jax.nn.relu], ids=["vjp", "jvp", "relu"]
+    "rule", [with_backward(lambda g, _: g / 2), _rounded, jax.nn.relu], ids=["vjp", "jvp", "relu"]
 )
 def test_a_functions_own_rule_of_differentiation_holds(implementation, rule):
     def total(function, q, w):
@@ -216,7 +207,27 @@ def test_a_functions_own_rule_of_differentiation_holds(implementation, rule):
     assert_near(actual, expected, 1e-4)
 
 
-def _scalarly(function):
+def _gradient_with(function, rule, q):
+    return jax.grad(lambda q: jnp.sin(function(q, q, q, score_mod=lambda s, *_: rule(s))).sum())(q)
+
+
+@pytest.mark.usefixtures("kernels_by_default")
+def test_a_rule_that_clips_the_cotangent_sees_the_real_one():
+    q, clip = operands()[0]["q"], with_backward(lambda g, _: jnp.clip(g, -0.1, 0.1))
+    ours = functools.partial(_gradient_with, jmo.dot_product_attention, clip)
+    assert_near(jit(ours)(q), _gradient_with(in_plain_jax, clip, q), 1e-4)
+    assert "not be linear in its cotangent" in str(jmo.explain(ours, q))
+
+
+@pytest.mark.parametrize("with_rule", [with_backward, with_tangent])
+def test_a_rule_may_close_over_a_tracer(with_rule):
+    def gradient(function, q, w):
+        return _gradient_with(function, with_rule(lambda g, _: g * w), q)
+
+    assert_as_plain(gradient, operands()[0]["q"], np.float32(3))
+
+
+def scalarly(function):
     """Lets plain JAX, which passes whole arrays, call a function of scalars."""
     return lambda *xs: jnp.vectorize(function)(*xs)
 
@@ -247,7 +258,7 @@ def test_what_the_compiler_does_not_take_runs_in_jax(cause):
     assert cause in str(jmo.explain(ours, q))
     assert_near(
         jit(ours)(q),
-        jit(jax.value_and_grad(functools.partial(total, in_plain_jax, _scalarly(score_mod))))(q),
+        jit(jax.value_and_grad(functools.partial(total, in_plain_jax, scalarly(score_mod))))(q),
         1e-4,
     )
     with pytest.raises(ValueError, match=f"'cpu' has no kernel for .*{cause}"):
@@ -349,7 +360,7 @@ def _bias_in_a_cond(function, q, table):
         return jax.lax.cond(i > j, lambda: s + table[i - j] * jnp.log(i - j), lambda: s + of_key)
 
     return jnp.sin(
-        function(q, q, q, score_mod=score_mod if function is OURS else _scalarly(score_mod))
+        function(q, q, q, score_mod=score_mod if function is OURS else scalarly(score_mod))
     ).sum()
 
 
@@ -394,68 +405,3 @@ def test_explain_mentions_a_tables_gradient():
     explanation = jmo.explain(functools.partial(both, OURS), *operands())
     assert [call.implementation for call in explanation.calls] == ["cpu", "cpu", "xla"]
     assert "gradient of a table" in explanation.calls[-1].reason
-
-
-def placed(mesh, floats, others):
-    specs = dict.fromkeys("qkv", ("a", None, "b")) | dict(documents=("a",), sinks=("b",))
-    return [
-        {n: put(x, mesh, *specs.get(n, ())) for n, x in part.items()} for part in (floats, others)
-    ]
-
-
-def test_shards_see_global_indices_and_draw_the_same_bits(mesh):
-    def function(floats, others):
-        if mesh.explicit_axes:
-            others = jax.sharding.reshard(others, P())
-        return both(OURS, floats, others)
-
-    x = operands(batch=4)
-    with jax.set_mesh(mesh):
-        actual, text = run(function, *placed(mesh, *x))
-    assert_near(actual, both(in_plain_jax, *x), 1e-4)
-    assert kernels(text) == ["attention", "attention_gradient"]
-    assert max(size for _, size in exchanges(text)) < x[0]["q"].size // 4
-
-
-def test_indexing_an_explicitly_sharded_array_works_or_says_what_to_do(explicit_mesh):
-    """Which of the two depends on the version of JAX."""
-    x = operands()
-    try:
-        actual = jit(functools.partial(both, OURS))(*placed(explicit_mesh, *x))
-    except Exception as error:
-        assert "replicate it with `reshard`" in "".join(error.__notes__)
-    else:
-        assert_near(actual, both(in_plain_jax, *x), 1e-4)
-
-
-@pytest.mark.usefixtures("kernels_by_default")
-def test_sharding_with_the_compilation_cache_on():
-    mesh, x = mesh_on_any_jax(), operands(batch=4)
-    use_compilation_cache(True)
-    actual = jit(functools.partial(both, jmo.dot_product_attention))(*placed(mesh, *x))
-    assert_near(actual, both(in_plain_jax, *x), 1e-4)
-
-
-@pytest.mark.parametrize("implementation", ["cpu", "xla"])
-def test_inside_shard_map(implementation):
-    """Each device has its own batch here, and so its own indices."""
-    floats, others = operands(batch=4, length=130)
-    own = ("q", "k", "v", "of_keys", "documents")
-    specs = tuple({n: P("a") if n in own else P() for n in part} for part in (floats, others))
-    ours = functools.partial(attend, functools.partial(OURS, implementation=implementation))
-    mapped = shard_map(ours, mesh=mesh_on_any_jax(), in_specs=specs, out_specs=P("a"))
-
-    def plain(floats, others):
-        def half(part, start):
-            return {n: x[start : start + 2] if n in own else x for n, x in part.items()}
-
-        return jnp.concatenate(
-            [attend(in_plain_jax, half(floats, i), half(others, i)) for i in (0, 2)]
-        )
-
-    def gradient(function):
-        return jit(jax.value_and_grad(lambda floats: jnp.sin(function(floats, others)).sum()))(
-            floats
-        )
-
-    assert_near(gradient(mapped), gradient(plain), 1e-4)

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 import jax_metal_ops as jmo
 from tests import meshes
 from tests.calls import exchanges
+from tests.formulas.calls import CALLS
 from tests.ops.pairwise.harness import assert_near, closeness, in_f64, lattice, squares
 from tests.ops.pairwise.test_derivatives import arguments, both
 from tests.ops.pairwise.test_values import assert_four_ops, four_ops
@@ -86,6 +87,28 @@ def test_inside_shard_map(implementation, name):
     specs = ((P(ALL), P(), P(), P()),)
     loss = meshes.shard_map(on_device, mesh=meshes.mesh_on_any_jax(), in_specs=specs, out_specs=P())
     assert_near(jax.jit(jax.grad(loss))(arrays), in_f64(jax.grad(plain), arrays), 1e-4)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_formula_with_inner_functions_inside_shard_map(name):
+    def formula(a, b):
+        return CALLS[name](a @ b, b[0])
+
+    def ours(x, y):
+        return jmo.sum(
+            jmo.pairwise(formula, x, y, implementation="xla" if name == "while" else "cpu"), 1
+        )
+
+    def plain(x, y):
+        return jax.vmap(jax.vmap(formula, (None, 0)), (0, None))(x, y).sum(1)
+
+    def gradients(function):
+        x, y = np.random.default_rng(0).standard_normal((2, 8, 3), np.float32)
+        return jax.jit(jax.value_and_grad(lambda *xs: (function(*xs) ** 2).sum(), (0, 1)))(x, y)
+
+    specs = dict(in_specs=(P("a"), P()), out_specs=P("a"))
+    mapped = meshes.shard_map(ours, mesh=meshes.mesh_on_any_jax(), **specs)
+    assert_near(gradients(mapped), jax.device_get(gradients(plain)), 1e-4)
 
 
 def test_a_shard_may_have_fewer_columns_than_k(mesh):

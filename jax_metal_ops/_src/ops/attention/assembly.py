@@ -191,7 +191,7 @@ def assemble(
     )
     is_shifted = shift is not None and (x.sinks is not None or bool(traced and traced.has_score))
     if traced or is_shifted:
-        traced = traced or tracing.trace(None, None, scale.dtype)[0]
+        traced = traced or tracing.trace(None, None, query)[0]
         functions, fields = tracing.split(
             traced, captured, scores, _per_batch(offsets, rank), shift if is_shifted else None
         )

@@ -201,10 +201,7 @@ def attend(
     exact = _asks_for_exact_products() if exact is None else bool(exact)
     traced_functions, captured = None, list[Array]()
     if score_mod is not None or mask_mod is not None:
-        dtype = jax.dtypes.canonicalize_dtype(
-            np.float64 if jnp.result_type(query) == np.float64 else np.float32
-        )
-        traced_functions, captured = tracing.trace(score_mod, mask_mod, dtype)
+        traced_functions, captured = tracing.trace(score_mod, mask_mod, query)
     extras = Extras(edges, window.as_int32(offset) if traced_functions else None, captured, drawn)
     is_plain = (
         not traced_functions

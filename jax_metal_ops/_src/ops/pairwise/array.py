@@ -151,7 +151,9 @@ def pairwise(
     (xs, x_tree, rows), (ys, y_tree, columns) = _points("x", x), _points("y", y)
 
     def flat(*entries: Array) -> list[Array]:
-        a, b = x_tree.unflatten(entries[: len(xs)]), y_tree.unflatten(entries[len(xs) :])
+        # In a shard_map, a point has the varying axes of its set as part of its type.
+        typed = [compat.varying_alike(*pair)[0] for pair in zip(entries, (*xs, *ys), strict=True)]
+        a, b = x_tree.unflatten(typed[: len(xs)]), y_tree.unflatten(typed[len(xs) :])
         return [_result(f(a, b))]
 
     formula, captured = formulas.traced(flat, [Type.of(each, 1) for each in (*xs, *ys)])

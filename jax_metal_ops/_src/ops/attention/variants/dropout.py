@@ -87,7 +87,7 @@ def checked(rate: Any, key: Any) -> Dropout | None:
     if not is_traced and rate == 0:
         return None
     if key is None:
-        raise ValueError(f"{_NAME}: a dropout_rate over 0 needs a dropout_key")
+        raise ValueError(f"{_NAME}: a dropout_rate that is traced or over 0 needs a dropout_key")
     try:
         key = keys.typed(_NAME, key)
     except (TypeError, ValueError) as error:

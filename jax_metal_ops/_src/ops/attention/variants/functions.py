@@ -25,6 +25,7 @@ GROUPS = ("query_floats", "query_ints"), ("key_floats", "key_ints"), ("float_tab
 OF_QUERY, OF_KEY = 0, 1
 # These are read as operands are, but whatever evaluates the functions makes them itself.
 POSITIONS = "query_position", "key_position"
+_OWN_BACKWARD = "custom_vjp", "call_hi_primitive"  # The names of JAX's primitives start with these.
 Fields = dict[str, Array]  # It has those of the six operands that a call has.
 
 
@@ -122,14 +123,23 @@ def _with_derivatives(score: Formula, summed: Sequence[int]) -> Formula:
     from the formula itself, since a rule of differentiation could round it in another way."""
     moved = [0, *summed]
 
-    def results(*inputs: Array) -> list[Array]:
+    def pulled(cotangent: Array, *inputs: Array) -> list[Array]:
         def of_moved(*values: Array) -> Array:
             given = dict(zip(moved, values, strict=True))
             return score(*(given.get(i, x) for i, x in enumerate(inputs)))[0]
 
-        new, pull_back = jax.vjp(of_moved, *(inputs[i] for i in moved))
-        return [*score(*inputs), *pull_back(jnp.ones_like(new))]
+        return list(jax.vjp(of_moved, *(inputs[i] for i in moved))[1](cotangent))
 
+    def results(*inputs: Array) -> list[Array]:
+        [new] = score(*inputs)
+        return [new, *pulled(jnp.ones_like(new), *inputs)]
+
+    # The kernels multiply these derivatives by the cotangent, but a `custom_vjp` may clip it
+    # instead.
+    if any(node.name.startswith(_OWN_BACKWARD) for node, _ in score.all_nodes()):
+        backward, _ = Formula.of(pulled, [*score.output_types, *score.input_types])
+        if not formulas.is_linear(backward, 0):
+            raise Unsupported("a custom_vjp that may not be linear in its cotangent")
     formula, gained = Formula.of(results, score.input_types)
     if gained:
         raise Unsupported("a rule of differentiation that closes over an array")

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src import dtypes, formulas, sharding
+from jax_metal_ops._src import compat, dtypes, formulas, sharding
 from jax_metal_ops._src.formulas import SHARED, Formula, Type, Varies, shared, variation
 from jax_metal_ops._src.typing import Shape
 
@@ -75,10 +75,13 @@ def _called(name: str, function: Callable[..., Any], *inputs: Array) -> Array:
     return x
 
 
-def trace(score_mod: Any, mask_mod: Any, dtype: np.dtype) -> tuple[Traced, list[Array]]:
-    """Takes the dtype of the scores. It gives the arrays that the functions close over too."""
+def trace(score_mod: Any, mask_mod: Any, query: Array) -> tuple[Traced, list[Array]]:
+    """Gives the arrays that the functions close over too."""
+    is_wide = jnp.result_type(query) == np.float64
+    dtype = np.dtype(np.float64 if is_wide else np.float32)
 
     def both(score: Array, *indices: Array) -> list[Array]:
+        score, _ = compat.varying_alike(score, query)  # In a shard_map, that is part of its type.
         if score_mod is not None:
             score = _called("score_mod", score_mod, score, *indices).astype(dtype)
         return [

@@ -16,8 +16,10 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Literal, Primitive
 
-from jax_metal_ops._src import arguments, compat, dtypes
+from jax_metal_ops._src import arguments, compat
 from jax_metal_ops._src.typing import Shape
+
+from . import calls, descriptions, rules
 
 # These are calls, which are replaced by their bodies.
 _INLINED = {"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
@@ -49,6 +51,9 @@ class Node(NamedTuple):
     params: Mapping[str, Any]
     operands: tuple[int, ...]
     results: tuple[int, ...]
+    # These are the functions among the parameters, such as a cond's branches, in order of name.
+    bodies: tuple["Formula", ...] = ()
+    rule: rules.Rule | None = None
     meaning: Hashable = None  # This describes the parameters, if that has been done in advance.
 
     @property
@@ -56,10 +61,7 @@ class Node(NamedTuple):
         return self.primitive.name if self.primitive else "constant"
 
     def bind(self, *arrays: Array) -> Sequence[Array]:
-        if self.primitive is None:
-            return [self.params["value"]]
-        results = compat.rebind(self.primitive, compat.varying_alike(*arrays), self.params)
-        return results if self.primitive.multiple_results else [results]
+        return calls.applied(self, arrays) if self.primitive else [self.params["value"]]
 
 
 Apply = Callable[[Node, Sequence[Any]], Sequence[Any]]
@@ -77,23 +79,8 @@ class Formula:
         cls, function: Callable[..., Sequence[Array]], types: Sequence[Type]
     ) -> tuple["Formula", list[Array]]:
         """Traces a function. The arrays that it closes over become its last inputs."""
-        formula, captured = _traced(function, types)
-        # To describe a rule of differentiation, we trace it. That cannot wait for a comparison,
-        # because older versions of JAX compare keys while they hold a lock that tracing needs.
-        nodes = tuple(
-            node._replace(meaning=_described_params(formula, node, ())) if _jaxprs(node) else node
-            for node in formula.nodes
-        )
-        return dataclasses.replace(formula, nodes=nodes), captured
-
-    @classmethod
-    def of_jaxpr(cls, jaxpr: Any) -> "Formula":
-        """Takes the body of a primitive, whose own arrays stay inside it as constants."""
-        flattener = _Flattener()
-        inputs = tuple(flattener.value(var.aval) for var in jaxpr.jaxpr.invars)
-        outputs = flattener.inline(jaxpr, inputs)
-        whole = cls(flattener.types, inputs, tuple(flattener.nodes), tuple(outputs))
-        return whole.giving(outputs).taking(inputs)
+        formula, captured = _traced(function, [jax.ShapeDtypeStruct(*each) for each in types])
+        return dataclasses.replace(formula, nodes=tuple(map(_described, formula.nodes))), captured
 
     @property
     def input_types(self) -> list[Type]:
@@ -135,6 +122,22 @@ class Formula:
         new = len(self.types)
         return Formula({**self.types, new: type_}, (new, *self.inputs), self.nodes, self.outputs)
 
+    def with_tracers_of_rules(self) -> tuple["Formula", list[Array]]:
+        """Adds inputs for the tracers that rules of differentiation close over, and gives those.
+        They become further operands of the rule's node, which its body ignores."""
+        types, tracers, nodes = dict(self.types), dict[int, Array](), []
+        for node in self.nodes:
+            rule = node.rule
+            for x in rule.traced[1] if rule and rule.is_plain and rule.traced else ():
+                number = len(types)
+                types[number], tracers[number] = Type.of(x), x
+                body = node.bodies[0].with_unused_input(Type.of(x))
+                bodies = (body.taking([*body.inputs[1:], body.inputs[0]]),)
+                node = node._replace(operands=(*node.operands, number), bodies=bodies, meaning=None)
+            nodes.append(_described(node))
+        formula = Formula(types, (*self.inputs, *tracers), tuple(nodes), self.outputs)
+        return formula, list(tracers.values())
+
     def variation(self, inputs: Sequence[frozenset[int]]) -> dict[int, frozenset[int]]:
         """Takes the axes along which each input varies, and gives those of every value."""
         varies = dict(zip(self.inputs, inputs, strict=True))
@@ -147,22 +150,12 @@ class Formula:
         """Lists the nodes, with those inside their bodies, and the types of their values."""
         for node in self.nodes:
             yield node, self.types
-            for body in filter(None, [*bodies(node), expansion(node, self.types)]):
+            for body in filter(None, [*node.bodies, expansion(node, self.types)]):
                 yield from body.all_nodes()
-
-    def description(self, open_rules: tuple[Hashable, ...] = ()) -> Hashable:
-        """States all that the formula does, with its values numbered in order."""
-        order = [*self.inputs, *(i for node in self.nodes for i in node.results)]
-        number = {value: place for place, value in enumerate(order)}.__getitem__
-        nodes = tuple(
-            (node.primitive, _described_params(self, node, open_rules), *map(number, node.operands))
-            for node in self.nodes
-        )
-        return tuple(self.input_types), nodes, tuple(map(number, self.outputs))
 
     @functools.cached_property
     def _key(self) -> tuple[int, Hashable]:
-        description = self.description()
+        description = descriptions.of_formula(self)
         return hash(description), description
 
     def __hash__(self) -> int:
@@ -173,34 +166,51 @@ class Formula:
 
     def digest(self) -> str:
         """Gives a short text that differs between formulas, and is the same in every process."""
-        types = [jax.ShapeDtypeStruct(*each) for each in self.input_types]
+        traced = (node.rule.traced for node, _ in self.all_nodes() if node.rule)
+        formulas = [self, *(formula for formula, _ in filter(None, traced))]
+        return hashlib.sha256(b"".join(each._text() for each in formulas)).hexdigest()
+
+    def _text(self) -> bytes:
         with compat.without_mesh():
-            jaxpr = jax.make_jaxpr(self)(*types)
+            jaxpr = jax.make_jaxpr(self)(*(jax.ShapeDtypeStruct(*x) for x in self.input_types))
         values = (node.params["value"] for node, _ in self.all_nodes() if node.primitive is None)
-        data = b"".join(x.tobytes() for x in values if isinstance(x, np.ndarray))
-        return hashlib.sha256(str(jaxpr).encode() + data).hexdigest()
+        return b"".join(
+            [str(jaxpr).encode(), *(x.tobytes() for x in values if isinstance(x, np.ndarray))]
+        )
 
     def __repr__(self) -> str:
         return f"<formula: {' '.join(node.name for node in self.nodes)}>"
 
 
+def _described(node: Node) -> Node:
+    """To describe a rule of differentiation, we trace it. That cannot wait for a comparison,
+    because older versions of JAX compare keys while they hold a lock that tracing needs."""
+    return node._replace(meaning=descriptions.of_parameters(node)) if node.bodies else node
+
+
 def _traced(
-    function: Callable[..., Sequence[Array]], types: Sequence[Type]
+    function: Callable[..., Sequence[Array]], types: Sequence[Any], is_rule: bool = False
 ) -> tuple[Formula, list[Array]]:
+    """A rule captures only tracers, and keeps any other array as a constant."""
     # The new function keeps JAX from reusing a trace, which could hold an old closure.
     traced = jax.make_jaxpr(lambda *arrays: function(*arrays))
     with compat.without_mesh():
-        jaxpr = traced(*(jax.ShapeDtypeStruct(*each) for each in types))
-    return _Flattener().flatten(jaxpr)
+        jaxpr = traced(*types)
+    return _Flattener().flatten(jaxpr, is_rule)
 
 
-def _is_jaxpr(value: object) -> bool:
-    return hasattr(value, "jaxpr") and hasattr(value, "consts")
+def _bodies(params: Mapping[str, Any]) -> tuple[Formula, ...]:
+    """A body's own arrays stay inside it, as constants."""
 
+    def body(jaxpr: Any) -> Formula:
+        flattener = _Flattener()
+        inputs = tuple(flattener.value(var.aval) for var in jaxpr.jaxpr.invars)
+        outputs = flattener.inline(jaxpr, inputs)
+        whole = Formula(flattener.types, inputs, tuple(flattener.nodes), tuple(outputs))
+        return whole.giving(outputs).taking(inputs)
 
-def _jaxprs(node: Node) -> list[Any]:
-    values = (x for v in node.params.values() for x in (v if type(v) is tuple else [v]))
-    return list(filter(_is_jaxpr, values))
+    values = (x for _, v in sorted(params.items()) for x in (v if type(v) is tuple else [v]))
+    return tuple(map(body, filter(descriptions.is_jaxpr, values)))
 
 
 def expansion(node: Node, types: Mapping[int, Type]) -> Formula | None:
@@ -208,72 +218,8 @@ def expansion(node: Node, types: Mapping[int, Type]) -> Formula | None:
     if node.primitive is None or node.name != "call_hi_primitive":
         return None
     expand = functools.partial(node.primitive.to_lojax, **node.params)
-    formula, captured = _traced(expand, [types[i] for i in node.operands])
+    formula, captured = _traced(expand, [jax.ShapeDtypeStruct(*types[i]) for i in node.operands])
     return None if captured else formula.giving(formula.outputs).taking(formula.inputs)
-
-
-def bodies(node: Node) -> list[Formula]:
-    """Gives the functions among a node's parameters, such as the branches of a `cond`."""
-    return list(map(Formula.of_jaxpr, _jaxprs(node)))
-
-
-class _Same(NamedTuple):
-    """Stands for an object that equals only itself. It keeps the object, and so its id, alive."""
-
-    identity: int
-    keep: Callable[[], object] | None = None
-
-    def __hash__(self) -> int:
-        return self.identity
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self.identity == other.identity
-
-
-def _described(value: Any, open_rules: tuple[Hashable, ...]) -> Hashable:
-    if isinstance(value, np.ndarray | np.generic | float):
-        return np.shape(value), np.asarray(value).dtype, np.asarray(value).tobytes()
-    if _is_jaxpr(value):
-        return Formula.of_jaxpr(value).description(open_rules)
-    if type(value) in (tuple, list):
-        return tuple(_described(each, open_rules) for each in value)
-    try:
-        hash(value)
-    except TypeError:
-        return _Same(id(value), lambda: value)
-    return value
-
-
-def _described_params(formula: Formula, node: Node, open_rules: tuple[Hashable, ...]) -> Hashable:
-    """Each trace wraps a `custom_jvp` rule in a new function, so we describe what the rule does.
-
-    A rule usually calls its own function. `open_rules` has those that are being described already.
-    """
-    if node.meaning is not None:
-        return node.meaning
-    if node.name != "custom_jvp_call":
-        return tuple((name, _described(value, open_rules)) for name, value in node.params.items())
-    body = _described(node.params["call_jaxpr"], open_rules)
-    if body in open_rules:
-        return body, open_rules.index(body)
-    types = [formula.types[i] for i in node.operands]
-    moved = [i for i, each in enumerate(types) if dtypes.is_inexact(each.dtype)]
-
-    def tangents(*arrays: Array) -> Sequence[Array]:
-        def of_moved(*values: Array) -> Sequence[Array]:
-            given = dict(zip(moved, values, strict=True))
-            return node.bind(*(given.get(i, x) for i, x in enumerate(arrays[: len(types)])))
-
-        primals = tuple(arrays[i] for i in moved)
-        return jax.tree.leaves(jax.jvp(of_moved, primals, arrays[len(types) :]))
-
-    try:
-        rule, captured = _traced(tangents, [*types, *(types[i] for i in moved)])
-    except Exception:  # A rule may refuse to run, which matters only if a derivative is taken.
-        return _Same(id(node), lambda: node)
-    if captured or len(open_rules) > 2:
-        return _Same(id(node), lambda: node)
-    return body, rule.description((*open_rules, body))
 
 
 def _are_indices(x: Any) -> bool:
@@ -287,12 +233,12 @@ class _Flattener:
         self.nodes: list[Node] = []
         self.numbers: dict[int, np.ndarray] = {}  # These are the constants that are real scalars.
 
-    def flatten(self, closed: Any) -> tuple[Formula, list[Array]]:
+    def flatten(self, closed: Any, is_rule: bool) -> tuple[Formula, list[Array]]:
         inputs = [self.value(var.aval) for var in closed.jaxpr.invars]
         captured: dict[int, Array] = {}
 
         def capture(x: Any, aval: Any) -> int:
-            if _are_indices(x):
+            if _are_indices(x) or (is_rule and not arguments.is_traced(x)):
                 return self.constant(x, aval)
             captured[number := self.value(aval)] = x
             return number
@@ -322,6 +268,20 @@ class _Flattener:
         with np.errstate(over="ignore"):
             return self.constant(value.astype(aval.dtype), aval)
 
+    def node(self, eqn: Any, operands: Sequence[int]) -> Node:
+        trace = functools.partial(_traced, is_rule=True)
+        rule = rules.Rule(eqn, trace) if eqn.primitive.name in rules.NAMES else None
+        unplaced = dict.fromkeys({"sharding", "out_sharding"} & eqn.params.keys())
+        results = tuple(self.value(var.aval) for var in eqn.outvars)
+        return Node(
+            eqn.primitive,
+            eqn.params | unplaced,
+            tuple(operands),
+            results,
+            _bodies(eqn.params),
+            rule,
+        )
+
     def inline(
         self, closed: Any, inputs: Sequence[int], capture: Callable[[Any, Any], int] | None = None
     ) -> list[int]:
@@ -349,11 +309,11 @@ class _Flattener:
             ):
                 results = [number]
             elif any("Axis" not in type(effect).__name__ for effect in eqn.effects):
-                raise TypeError(f"a formula cannot have side effects, but this one calls {name}")
+                raise TypeError(
+                    f"a formula, score_mod or mask_mod cannot have side effects; got {name}"
+                )
             else:
-                unplaced = dict.fromkeys({"sharding", "out_sharding"} & eqn.params.keys())
-                results = [self.value(var.aval) for var in eqn.outvars]
-                params = {**eqn.params, **unplaced}
-                self.nodes.append(Node(eqn.primitive, params, tuple(operands), tuple(results)))
+                self.nodes.append(self.node(eqn, operands))
+                results = list(self.nodes[-1].results)
             known.update(zip(eqn.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]

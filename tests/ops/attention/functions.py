@@ -185,5 +185,12 @@ def assert_all_near(results, expected, dtype):
 def check(backend, layout, score=None, hider=None, **arguments):
     results = run(backend, layout, score, hider, **arguments)
     arguments = operands(layout.sizes, score, hider) | arguments
-    assert_all_near(results, exact(score, hider, **arguments), layout.dtype)
+    expected = exact(score, hider, **arguments)
+    scaled = dict(results)
+    if "scale" in results:
+        # The queries' terms may nearly cancel, but their rounding errors do not.
+        terms = (expected["query"] * np.float64(arguments["query"])).sum(-1) / arguments["scale"]
+        size = max(1, np.linalg.norm(terms) / 2)
+        scaled["scale"], expected["scale"] = results["scale"] / size, expected["scale"] / size
+    assert_all_near(scaled, expected, layout.dtype)
     return results

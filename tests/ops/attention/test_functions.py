@@ -44,6 +44,16 @@ def test_each_score_function(backend, layout, score):
     check(backend, layout, score, **vectors(layout))
 
 
+FIXED_SLOPES = Function("fixed slopes", lambda xp, _, s, b, h, i, j: s + 0.02 / (h + 1) * (j - i))
+
+
+@for_each([TILED, *ON_HOPPER])
+@pytest.mark.parametrize("score", [FIXED_SLOPES, by_name("positions"), by_name("table")], ids=str)
+def test_a_function_that_only_adds_a_bias(backend, layout, score):
+    """Its backward pass needs no derivative of the function, and so takes a path of its own."""
+    check(backend, layout, score, **vectors(layout), is_causal=True)
+
+
 @every_strategy
 @pytest.mark.parametrize("hider", MASKS, ids=str)
 def test_each_mask_function(backend, layout, hider):

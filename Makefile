@@ -75,7 +75,7 @@ CORE := tests/default tests/ffi tests/tools/test_explain.py \
   $(patsubst %,tests/formulas/test_%.py,arrays calls equality) \
   $(patsubst %,tests/ops/pairwise/test_%.py,arguments sharding) \
   $(patsubst %,tests/ops/attention/test_%.py,default transformations sharding arguments) \
-  $(patsubst %,tests/ops/attention/test_functions_%.py,in_jax sharded)
+  $(patsubst %,tests/ops/attention/test_functions_%.py,in_jax rules sharded)
 # The version of jax makes no difference to an older instruction set.
 CORE_OPTIONS := $(CORE) -k 'not baseline'
 # Naming the last Flax and optax that accept jax 0.5.0 spares pip a search for them.

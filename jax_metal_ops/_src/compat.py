@@ -292,3 +292,8 @@ def varying_alike(*arrays: Array) -> list[Array]:
     """Within a shard_map, marks each array as varying along every axis that any of them does."""
     axes = frozenset().union(*map(_varying_axes, arrays))
     return [_vary(x, axes - _varying_axes(x)) for x in arrays]
+
+
+def varying_as(arrays: Sequence[Array], others: Sequence[Array]) -> list[Array]:
+    """Like `varying_alike`, but the arrays also gain the axes of the others."""
+    return varying_alike(*arrays, *others)[: len(arrays)]

@@ -63,7 +63,8 @@ struct Recomputed {
     const Kept<C> kept = scoring.dropout.draw(pairs, worker.lane);
     Products::template wait<1>(weights);
     scoring.scale_and_shift(weights, pairs, worker);
-    // Only the gradient of the queries keeps the sums over the keys.
+    // Two passes will do if no derivative of the score function is needed. The sums over the keys
+    // need some, but the keys' gradient, which is transposed, does not keep those sums.
     if (!Zeroes && !C::has_slope && (summed == 0 || Transposed)) {
       scoring.hide_and_modify(weights, pairs, worker.lane);
       differentiate_in_two_passes(scoring, normalizers, kept);
@@ -78,8 +79,8 @@ struct Recomputed {
     }
   }
 
-  // If the gradients need only the weights, those can be finished while the second product is still
-  // running. That also takes fewer registers.
+  // Finishes the weights while the second product is still running, and only then the gradients.
+  // This also takes fewer registers than one pass does.
   template <typename Normalizers>
   inline void differentiate_in_two_passes(thread const Score& scoring, Normalizers normalizers,
                                           Kept<C> kept) {

@@ -280,7 +280,8 @@ struct Scoring {
     }
   }
 
-  // Without a bias or a tanh, the short version serves every tile if it comes first.
+  // With no bias and no tanh, the short version of the function serves every tile, provided that
+  // the pairs are hidden after it.
   inline void hide_and_modify(thread Scores& scores, Pairs pairs, uint lane) const {
     if (!C::has_score_function || (!C::biased && C::tanh_arguments == 0)) {
       if (C::has_score_function) modify<true>(scores, pairs, lane);

@@ -253,8 +253,8 @@ struct OwnProducts {
   // Lets the products see the copies that this thread has finished, after the next barrier.
   static inline void publish_copies() {}
 
-  // Waits for the product with these sums. The `Later` products that were started after it may go
-  // on.
+  // Waits for the product that writes these sums. `Later` counts the products that were started
+  // after that one, which may keep running.
   template <int Later = 0, typename Sums>
   static inline void wait(thread Sums&) {}
 

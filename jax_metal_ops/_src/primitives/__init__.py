@@ -7,6 +7,7 @@ from .derivatives import (
     differentiated_as,
     jvp_in_some,
     nonzero,
+    of_some,
     tangents_by_jax,
     with_tangent,
     zero_tangent,

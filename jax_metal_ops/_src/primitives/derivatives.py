@@ -30,16 +30,24 @@ def zero_tangent(x: Array) -> ad.Zero:
     return ad.Zero(compat.typeof(x).to_tangent_aval())
 
 
-def jvp_in_some(
-    function: Callable[..., Sequence[Array]], operands: Optionals, tangents: Optionals
-) -> list[Array]:
-    """Applies `jax.jvp` to only those operands whose tangent is not None."""
-    moved = [i for i, tangent in enumerate(tangents) if tangent is not None]
+def of_some(
+    function: Callable[..., Sequence[Array]], operands: Optionals, moved: Sequence[int]
+) -> Callable[..., list[Array]]:
+    """Gives a function of only the operands in the places `moved`. The others stay as they are."""
 
     def of_moved(*values: Array) -> list[Array]:
         given = dict(zip(moved, values, strict=True))
         return list(function(*(given.get(i, x) for i, x in enumerate(operands))))
 
+    return of_moved
+
+
+def jvp_in_some(
+    function: Callable[..., Sequence[Array]], operands: Optionals, tangents: Optionals
+) -> list[Array]:
+    """Applies `jax.jvp` to only those operands whose tangent is not None."""
+    moved = [i for i, tangent in enumerate(tangents) if tangent is not None]
+    of_moved = of_some(function, operands, moved)
     return jax.jvp(of_moved, [operands[i] for i in moved], [tangents[i] for i in moved])[1]
 
 

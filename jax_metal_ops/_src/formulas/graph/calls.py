@@ -22,12 +22,8 @@ if TYPE_CHECKING:
 Function = Callable[..., Sequence[Array]]
 
 
-def _varying_as(results: Sequence[Array], operands: Sequence[Array]) -> list[Array]:
-    return compat.varying_alike(*results, *operands)[: len(results)]
-
-
 def _cond(bodies: Sequence["Formula"], _: Mapping[str, Any], *xs: Array) -> list[Array]:
-    branches = [lambda *ys, body=body: _varying_as(body(*ys), xs) for body in bodies]
+    branches = [lambda *ys, body=body: compat.varying_as(body(*ys), xs) for body in bodies]
     return lax.switch(xs[0], branches, *xs[1:])
 
 
@@ -35,7 +31,7 @@ def _scan(bodies: Sequence["Formula"], params: Mapping[str, Any], *xs: Array) ->
     [body], (fixed, carried) = bodies, compat.scan_counts(params)
 
     def turn(carry: list[Array], sliced: Sequence[Array]) -> tuple[list[Array], list[Array]]:
-        results = _varying_as(body(*xs[:fixed], *carry, *sliced), xs)
+        results = compat.varying_as(body(*xs[:fixed], *carry, *sliced), xs)
         return results[:carried], results[carried:]
 
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
@@ -54,10 +50,10 @@ def _while(bodies: Sequence["Formula"], params: Mapping[str, Any], *xs: Array) -
         return jnp.asarray(test(*xs[:tested], *carry)[0])
 
     def turn(carry: list[Array]) -> list[Array]:
-        results = _varying_as(body(*xs[tested:fixed], *carry), xs)
+        results = compat.varying_as(body(*xs[tested:fixed], *carry), xs)
         if not (rank := len(test.output_types[0].shape)):
             return results
-        # After vmap, each entry along the leading axes stops in its own time.
+        # After vmap, the test has a result for each entry, and only some entries may go on.
         moves = (jnp.expand_dims(goes_on(carry), range(rank, x.ndim)) for x in carry)
         return list(map(jnp.where, moves, results, carry))
 
@@ -67,13 +63,13 @@ def _while(bodies: Sequence["Formula"], params: Mapping[str, Any], *xs: Array) -
 def _with_jvp(body: Function, rule: "Rule") -> Function:
     def jvp(xs: Sequence[Array], dots: Sequence[Array]) -> tuple[list[Array], list[Any]]:
         results, tangents = rule(xs, [dots[i] for i in rule.moved])
-        given = dict(zip(rule.inexact, _varying_as(tangents, xs), strict=True))
-        return _varying_as(results, xs), [
+        given = dict(zip(rule.inexact, compat.varying_as(tangents, xs), strict=True))
+        return compat.varying_as(results, xs), [
             given[i] if i in given else np.zeros(x.shape, jax.dtypes.float0)
             for i, x in enumerate(results)
         ]
 
-    function = jax.custom_jvp(lambda *xs: _varying_as(body(*xs), xs))
+    function = jax.custom_jvp(lambda *xs: compat.varying_as(body(*xs), xs))
     function.defjvp(jvp)
     return function
 
@@ -81,11 +77,11 @@ def _with_jvp(body: Function, rule: "Rule") -> Function:
 def _with_vjp(body: Function, rule: "Rule") -> Function:
     def backward(xs: Sequence[Array], cotangents: Sequence[Array]) -> tuple[Array | None, ...]:
         _, pulled = rule(xs, [cotangents[i] for i in rule.inexact])
-        given = dict(zip(rule.moved, _varying_as(pulled, xs), strict=True))
+        given = dict(zip(rule.moved, compat.varying_as(pulled, xs), strict=True))
         return tuple(map(given.get, range(len(xs))))
 
-    function = jax.custom_vjp(lambda *xs: _varying_as(body(*xs), xs))
-    function.defvjp(lambda *xs: (_varying_as(rule.results(xs), xs), xs), backward)
+    function = jax.custom_vjp(lambda *xs: compat.varying_as(body(*xs), xs))
+    function.defvjp(lambda *xs: (compat.varying_as(rule.results(xs), xs), xs), backward)
     return function
 
 
@@ -98,8 +94,8 @@ def applied(node: "Node", operands: Sequence[Array]) -> Sequence[Array]:
     if node.rule and node.rule.is_plain:
         with_rule = _with_jvp if node.rule.is_forward else _with_vjp
         return with_rule(node.bodies[0], node.rule)(*operands)
-    # A new trace would lose the choice by platform, and the marks that let an old JAX transpose a
-    # scan.
+    # Two kinds of node keep their jaxprs, because a new trace would lose a mark that they need. One
+    # is a cond that chooses by platform. The other is a scan that an old JAX has marked as linear.
     is_marked = node.params.get("branches_platforms") or any(node.params.get("linear", ()))
     if node.name in _CONTROL and not is_marked:
         return _CONTROL[node.name](node.bodies, node.params, *operands)

@@ -51,12 +51,12 @@ def of_parameters(node: "Node", open_rules: OpenRules = ()) -> Hashable:
         return bodies, tuple((name, _of_value(value)) for name, value in node.params.items())
     if bodies in open_rules:
         return bodies, open_rules.index(bodies)
-    if len(open_rules) > 2 or rule.traced is None:
-        return _Same(id(rule), lambda: rule)
-    formula, tracers = rule.traced
-    if rule.operand_count + len(tracers) != len(node.operands):
-        return _Same(id(rule), lambda: rule)
-    return bodies, rule.is_plain, of_formula(formula, (*open_rules, bodies))
+    if len(open_rules) <= 2 and rule.traced:
+        formula, tracers = rule.traced
+        # The formula says all that the rule does only if its tracers are among the node's operands.
+        if rule.operand_count + len(tracers) == len(node.operands):
+            return bodies, rule.is_plain, of_formula(formula, (*open_rules, bodies))
+    return _Same(id(rule), lambda: rule)
 
 
 def of_formula(formula: "Formula", open_rules: OpenRules = ()) -> Hashable:

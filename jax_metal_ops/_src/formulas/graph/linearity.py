@@ -51,6 +51,6 @@ def _kinds(node: Node, operands: Sequence[_Kind]) -> list[_Kind]:
 
 
 def is_linear(formula: Formula, place: int) -> bool:
-    """It knows only the common primitives, so it may also say no to a formula that is linear."""
+    """This knows only the common primitives, so it may give False for a formula that is linear."""
     inputs = [_Kind.LINEAR if i == place else _Kind.FIXED for i in range(len(formula.inputs))]
     return max(formula.evaluate(inputs, _kinds)) <= _Kind.LINEAR

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_metal_ops._src import compat, dtypes
+from jax_metal_ops._src import compat, dtypes, primitives
 
 if TYPE_CHECKING:
     from .formula import Formula
@@ -23,8 +23,11 @@ def _inexact(variables: Sequence[Any]) -> list[int]:
 
 
 class Rule:
-    """Takes the function's operands, and then either their tangents or its results' cotangents. It
-    gives the results, and then either their tangents or the operands' cotangents.
+    """The derivative of one call of a `custom_jvp` or `custom_vjp` function.
+
+    A `custom_jvp` rule takes the operands and their tangents, and gives the results and their
+    tangents. A `custom_vjp` rule takes the operands and the results' cotangents, and gives the
+    results and the operands' cotangents.
 
     A rule usually calls its own function, so it is not traced until it is needed.
     """
@@ -36,16 +39,19 @@ class Rule:
         # These are the places of the operands and of the results that have derivatives.
         self.moved = [i for i in _inexact(eqn.invars) if i >= eqn.params["num_consts"]]
         self.inexact = _inexact(eqn.outvars)
-        # The other rules depend on which operands are differentiated, which one trace cannot show.
+        # A formula can stand in for a plain rule. If the function closes over arrays or takes
+        # symbolic zeros, what JAX does depends on which operands are differentiated, so one trace
+        # is not enough.
         self.is_plain = not (eqn.params["num_consts"] or eqn.params["symbolic_zeros"])
 
     def _untraced(self, *arrays: Array) -> list[Array]:
         xs, linear = arrays[: self.operand_count], list(arrays[self.operand_count :])
 
+        def call(*operands: Array) -> list[Array]:
+            return compat.rebind(self._eqn.primitive, operands, self._eqn.params)
+
         def of_moved(*values: Array) -> tuple[list[Array], list[Array]]:
-            given = dict(zip(self.moved, values, strict=True))
-            operands = [given.get(i, x) for i, x in enumerate(xs)]
-            results = compat.rebind(self._eqn.primitive, operands, self._eqn.params)
+            results = primitives.of_some(call, xs, self.moved)(*values)
             return [results[i] for i in self.inexact], results
 
         primals = [xs[i] for i in self.moved]
@@ -82,6 +88,7 @@ class Rule:
         return outputs[:count], outputs[count:]
 
     def results(self, xs: Sequence[Array]) -> list[Array]:
-        """Gives the results as the rule computes them, which may not be as the function does."""
+        """Gives the results of the rule's forward pass, which may differ from the function's
+        own."""
         zeros = [jnp.zeros(each.shape, each.dtype) for each in self._linear_types()]
         return self(xs, zeros)[0]

@@ -151,7 +151,7 @@ def pairwise(
     (xs, x_tree, rows), (ys, y_tree, columns) = _points("x", x), _points("y", y)
 
     def flat(*entries: Array) -> list[Array]:
-        # In a shard_map, a point has the varying axes of its set as part of its type.
+        # In a shard_map, a point must have the varying axes of its set, as it would under vmap.
         typed = [compat.varying_alike(*pair)[0] for pair in zip(entries, (*xs, *ys), strict=True)]
         a, b = x_tree.unflatten(typed[: len(xs)]), y_tree.unflatten(typed[len(xs) :])
         return [_result(f(a, b))]

@@ -108,8 +108,8 @@ def _gradients(
     linear: Function, types: Sequence[Type], operands: Sequence[Array], dtype: np.dtype
 ) -> Sequence[Array]:
     # Within a shard_map, a slot that seemed the same on all devices would be summed over them.
-    arrays = jnp.ones((), dtype), *(jnp.zeros(*each) for each in types), *operands
-    one, *slots = compat.varying_alike(*arrays)[: 1 + len(types)]
+    arrays = jnp.ones((), dtype), *(jnp.zeros(*each) for each in types)
+    one, *slots = compat.varying_as(arrays, operands)
     return jax.linear_transpose(lambda *xs: compat.varying_alike(*linear(*xs), one)[0], *slots)(one)
 
 

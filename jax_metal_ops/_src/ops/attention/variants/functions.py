@@ -16,16 +16,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_metal_ops._src import dtypes, formulas
+from jax_metal_ops._src import dtypes, formulas, primitives
 from jax_metal_ops._src.formulas import SHARED, Formula, Place, Type, Unsupported, mapped
 from jax_metal_ops._src.typing import Shape
 
 # These operands make up the words of a query, those of a key, and the tables.
 GROUPS = ("query_floats", "query_ints"), ("key_floats", "key_ints"), ("float_tables", "int_tables")
 OF_QUERY, OF_KEY = 0, 1
-# These are read as operands are, but whatever evaluates the functions makes them itself.
+# These are not operands. The kernels and the XLA form make them, and then read them like the
+# fields.
 POSITIONS = "query_position", "key_position"
-_OWN_BACKWARD = "custom_vjp", "call_hi_primitive"  # The names of JAX's primitives start with these.
+# A primitive whose name starts with one of these may have a backward pass that the user wrote.
+_OWN_BACKWARD = "custom_vjp", "call_hi_primitive"
 Fields = dict[str, Array]  # It has those of the six operands that a call has.
 
 
@@ -124,18 +126,15 @@ def _with_derivatives(score: Formula, summed: Sequence[int]) -> Formula:
     moved = [0, *summed]
 
     def pulled(cotangent: Array, *inputs: Array) -> list[Array]:
-        def of_moved(*values: Array) -> Array:
-            given = dict(zip(moved, values, strict=True))
-            return score(*(given.get(i, x) for i, x in enumerate(inputs)))[0]
-
-        return list(jax.vjp(of_moved, *(inputs[i] for i in moved))[1](cotangent))
+        of_moved = primitives.of_some(score, inputs, moved)
+        return list(jax.vjp(of_moved, *(inputs[i] for i in moved))[1]([cotangent]))
 
     def results(*inputs: Array) -> list[Array]:
         [new] = score(*inputs)
         return [new, *pulled(jnp.ones_like(new), *inputs)]
 
-    # The kernels multiply these derivatives by the cotangent, but a `custom_vjp` may clip it
-    # instead.
+    # The kernels multiply these derivatives by the real cotangent. That would be wrong for a
+    # `custom_vjp` that is not linear, such as one that clips its cotangent.
     if any(node.name.startswith(_OWN_BACKWARD) for node, _ in score.all_nodes()):
         backward, _ = Formula.of(pulled, [*score.output_types, *score.input_types])
         if not formulas.is_linear(backward, 0):

@@ -76,12 +76,13 @@ def _called(name: str, function: Callable[..., Any], *inputs: Array) -> Array:
 
 
 def trace(score_mod: Any, mask_mod: Any, query: Array) -> tuple[Traced, list[Array]]:
-    """Gives the arrays that the functions close over too."""
+    """Traces both functions together, and also gives the arrays that they close over."""
     is_wide = jnp.result_type(query) == np.float64
     dtype = np.dtype(np.float64 if is_wide else np.float32)
 
     def both(score: Array, *indices: Array) -> list[Array]:
-        score, _ = compat.varying_alike(score, query)  # In a shard_map, that is part of its type.
+        # In a shard_map, the score must have the query's varying axes, as it would in plain JAX.
+        score, _ = compat.varying_alike(score, query)
         if score_mod is not None:
             score = _called("score_mod", score_mod, score, *indices).astype(dtype)
         return [

@@ -56,9 +56,8 @@ def over_queries(
                 else lax.dynamic_slice_in_dim(x, first, count, x.ndim + axis)
             )
 
-        return compat.varying_alike(
-            *function(first, jax.tree_util.tree_map_with_path(part, operands)), *leaves
-        )[: len(axes)]
+        results = function(first, jax.tree_util.tree_map_with_path(part, operands))
+        return compat.varying_as(results, leaves)
 
     def joined(results: Sequence[Array], first: Any, count: int = size) -> list[Array]:
         parts = jax.checkpoint(block, static_argnums=1)(first, count)

@@ -148,19 +148,23 @@ inline Weights<C> load_weights(Memory m, constant Params& p, Footprint<C> at) {
   constexpr int run = C::width < 4 ? C::width : 4;  // A load takes at most 16 bytes.
   Weights<C> weights = {};
 #pragma unroll
-  for (int e = 0; e < (C::weighted ? C::depth * C::width : 0); e += run) {
-    const ulong offset = at.mask_offset[e / C::width] + e % C::width * p.mask_step;
-    const uint wanted = at.visible >> e & low_bits(run);
-    if (p.mask_step != 0 && offset % run == 0 && wanted == low_bits(run)) {
-      const Pack<F32, run> pack = load_pack<F32, run>(m.mask, offset);
+  for (int k = 0; k < (C::weighted ? C::depth : 0); ++k) {
+    const uint wanted = pack_bits<C>(at.visible, k);
+    const int first = k * C::width;
+    if (p.mask_step != 0 && at.mask_offset[k] % run == 0 && wanted == low_bits(C::width)) {
 #pragma unroll
-      for (int j = 0; j < run; ++j) weights.at[e + j] = F32::decode(pack.get(j));
+      for (int j = 0; j < C::width; j += run) {
+        const Pack<F32, run> pack = load_pack<F32, run>(m.mask, at.mask_offset[k] + j);
+#pragma unroll
+        for (int i = 0; i < run; ++i) weights.at[first + j + i] = F32::decode(pack.get(i));
+      }
       continue;
     }
+    ulong offset = at.mask_offset[k];
 #pragma unroll
-    for (int j = 0; j < run; ++j) {
+    for (int j = 0; j < C::width; ++j, offset += p.mask_step) {
       if (!(wanted >> j & 1)) continue;
-      weights.at[e + j] = F32::decode(load_pack<F32, 1>(m.mask, offset + j * p.mask_step).get(0));
+      weights.at[first + j] = F32::decode(load_pack<F32, 1>(m.mask, offset).get(0));
     }
   }
   return weights;

@@ -118,6 +118,13 @@ inline WeightedSum shuffle_xor(WeightedSum s, ushort d) {
   return {shuffle_xor(s.max, d), shuffle_xor(s.sum, d)};
 }
 
+template <int First, int End, typename Op>
+inline WeightedSum merge_lanes(Op, WeightedSum s) {
+  if (First >= End) return s;
+  const float max = combine_lanes<First, End, Greatest<F32>>(s.max);
+  return {max, combine_lanes<First, End, Plus<F32>>(Op::rescaled(s, max))};
+}
+
 // Sums the exponentials times their weights. Once the max is +inf, nothing is scaled any more. An
 // entry of +inf then adds its weight times inf, so the sum still has the right sign.
 template <typename C>
@@ -141,12 +148,17 @@ struct WeightedStatistics {
 #pragma unroll
     for (int i = 0; i < R::size; ++i) terms.at[i] = run.values.at[i].x;
     const float max = larger(state.max, pairwise<Greatest<F32>>(terms));
-    const bool is_unscaled = max == INFINITY;
+    float base = max;
+    if (max == INFINITY) {
+      base = 0.0f;
+#pragma unroll
+      for (int i = 0; i < R::size; ++i) {
+        if (metal::isfinite(terms.at[i])) terms.at[i] = 0.0f;
+      }
+    }
 #pragma unroll
     for (int i = 0; i < R::size; ++i) {
-      const float x = terms.at[i];
-      const float gap = !is_unscaled ? x - max : metal::isfinite(x) ? 0.0f : x;
-      terms.at[i] = run.values.at[i].weight * metal::precise::exp2(gap * kLog2E);
+      terms.at[i] = run.values.at[i].weight * shifted_exp(terms.at[i], base, kLog2E);
     }
     return {max, rescaled(state, max) + pairwise<Plus<F32>>(terms)};
   }

@@ -176,6 +176,35 @@ def test_it_leaves_to_xla_what_that_fuses_with_a_matrix_product(function, rows, 
     assert jmo.explain(function, *types).implementation == expected
 
 
+@pytest.mark.parametrize(
+    "function, rows, expected",
+    [
+        (lambda x: jmo.mean(x, 1, keepdims=True), 4096, "cpu"),
+        (lambda x: x - jmo.mean(x, 1, keepdims=True), 4096, "xla"),
+        (lambda x: x - jmo.mean(x, 1, keepdims=True), 1024, "cpu"),
+        (lambda x: x - jmo.var(x, 1, keepdims=True), 4096, "cpu"),
+    ],
+)
+def test_it_leaves_to_xla_a_large_mean_that_is_broadcast_back(function, rows, expected):
+    assert jmo.explain(function, jax.ShapeDtypeStruct((rows, 100), F32)).implementation == expected
+
+
+@pytest.mark.parametrize(
+    "keys, score_mod, expected",
+    [
+        (8, None, "cpu"),
+        (8, lambda s, *_: jnp.tanh(s), "xla"),
+        (64, lambda s, *_: jnp.tanh(s), "cpu"),
+    ],
+)
+def test_a_function_of_a_few_keys_is_left_to_xla(keys, score_mod, expected):
+    def attend(query, key):
+        return jmo.dot_product_attention(query, key, key, score_mod=score_mod)
+
+    types = (jax.ShapeDtypeStruct((1, n, 1, 16), F32) for n in (2000, keys))
+    assert jmo.explain(attend, *types).implementation == expected
+
+
 @pytest.mark.parametrize("length, filters", [(2, {}), (16, dict(min_p=0.2)), (8, dict(top_p=0.7))])
 def test_short_rows_take_only_their_noise_from_a_kernel(length, filters):
     key, x = np.uint32([5, 6]), data.values((3000, length))

@@ -120,7 +120,7 @@ def test_the_gradient_of_log_softmax(run):
 
 
 @pytest.mark.parametrize(
-    "dtype, length", [("float32", 3), ("float32", 8), ("float16", 511), ("bfloat16", 1024)]
+    "dtype, length", [("float32", 3), ("float32", 8), ("float16", 7), ("bfloat16", 8)]
 )
 def test_a_variance_whose_first_entry_is_far_from_the_rest(run, dtype, length):
     info = jnp.finfo(dtype)
@@ -148,7 +148,7 @@ def test_squares_that_underflow_leave_no_negative_variance(run):
 @only_on("xla")
 @pytest.mark.parametrize("op, length", [("logsumexp", 256), ("var", 8)])
 def test_lines_split_over_devices(run, op, length):
-    x = data.values((length, 256))
+    x = data.values((length, 1024))
     split = put(x, mesh_on_any_jax(), ("a", "b"))
     reference.assert_close(run(getattr(jmo, op), split, axis=0), reference.reduce(op, x, (0,)))
 

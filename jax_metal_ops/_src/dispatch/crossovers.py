@@ -48,6 +48,8 @@ class Crossover(NamedTuple):
     # If XLA could fuse the op with a matrix product that makes its input, the kernel wins only
     # below this size.
     after_product: int = NEVER
+    # The same holds if XLA could fuse a reduction with an op that broadcasts its result back.
+    before_broadcast: int = NEVER
     versions: compat.Versions = compat.Versions()  # The versions of jax on which it wins.
 
 
@@ -89,6 +91,7 @@ class Work(NamedTuple):
     width: int = 1  # The number of lines that lie side by side.
     is_reread: bool = False  # A derivative takes the same steps over the same input.
     follows_product: bool = False  # XLA could fuse it with a matrix product that makes its input.
+    is_broadcast_back: bool = False  # The program combines a reduction's result with its input.
     selected: int = 1  # The number of entries that the op gives for each line.
     unit: str = "elements"
     metal_unit: str = "bytes"  # The unit in which the extension measures the call for Metal.
@@ -134,6 +137,7 @@ def judge(platform: str, work: Work, is_computed: bool, sizes: Mapping[str, int]
     is_fused = work.follows_product and compat.FUSES_PRODUCTS
     unshared = [row for row in rows if row.reread or not work.is_reread]
     unfused = (row for row in unshared if size < row.after_product or not is_fused)
+    unfused = (row for row in unfused if size < row.before_broadcast or not work.is_broadcast_back)
     least = min((row.least for row in unfused if row.computed or not is_computed), default=NEVER)
     if size >= least:
         return Verdict(True, f"the kernel wins from {least} {work.unit}, and this has {size}")

@@ -174,19 +174,34 @@ def is_fresh(value: Any) -> bool:
     return False
 
 
+def _signature(ctx: Context) -> list[list[int]] | None:
+    """Gives the sizes of the arrays that the program takes, and of those that it returns. Inside an
+    inner function, or with symbolic shapes, they are not known."""
+    function: Any = ir.InsertionPoint.current.block.owner.operation
+    if not _is_whole_program(ctx, function) or compat.is_exported(ctx):
+        return None
+    signature = function.attributes["function_type"].value
+    return [
+        [math.prod(x.shape) for x in types if isinstance(x, ir.RankedTensorType)]
+        for types in (signature.inputs, signature.results)
+    ]
+
+
 def is_returned(ctx: Context) -> bool:
     """Guesses whether the result of the op that is being lowered is also the program's result.
 
     The guess is yes if the program returns an array of that size, and takes none as large that it
     could be combined with.
     """
-    function: Any = ir.InsertionPoint.current.block.owner.operation
-    if not _is_whole_program(ctx, function):
-        return False
-    signature = function.attributes["function_type"].value
-    taken, given = (
-        [math.prod(x.shape) for x in types if isinstance(x, ir.RankedTensorType)]
-        for types in (signature.inputs, signature.results)
-    )
-    size = math.prod(compat.result_types(ctx)[0].shape)
-    return isinstance(size, int) and size in given and size > max(taken, default=0)
+    taken, given = _signature(ctx) or ([], [])
+    size = compat.result_types(ctx)[0].size
+    return size in given and size > max(taken, default=0)
+
+
+def is_broadcast_back(ctx: Context) -> bool:
+    """Guesses whether a reduction's result is combined with its input, as in `x - mean(x)`.
+
+    The guess is yes if the program returns an array of the input's size, or if we cannot tell.
+    """
+    signature = _signature(ctx)
+    return signature is None or compat.operand_types(ctx)[0].size in signature[1]

@@ -32,6 +32,7 @@ class Neighbours(NamedTuple):
     is_computed: bool  # XLA could fuse the call with a neighbour, and never store the array.
     is_fresh: bool  # The program has just computed the array, and has not used it yet.
     follows_product: bool = False  # It comes from a matrix product, and XLA could fuse the two.
+    is_broadcast_back: bool = False  # The program combines a reduction's result with it.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -37,11 +37,14 @@ class _Lowering:
         follows = producers.follows_matrix_product(self.ctx, self.values[0])
         if follows and self.outputs[0].shape == self.inputs[0].shape:
             follows = not producers.is_returned(self.ctx)  # Such a result is in memory anyway.
-        return Neighbours(is_computed, producers.is_fresh(self.values[0]), follows)
+        is_fresh = producers.is_fresh(self.values[0])
+        return Neighbours(is_computed, is_fresh, follows, producers.is_broadcast_back(self.ctx))
 
     def work(self) -> dispatch.Work:
-        work = self.op.work(self.types, self.eqn.params)
-        return work._replace(follows_product=self.neighbours.follows_product)
+        return self.op.work(self.types, self.eqn.params)._replace(
+            follows_product=self.neighbours.follows_product,
+            is_broadcast_back=self.neighbours.is_broadcast_back,
+        )
 
     def request(self, can_run_by_shard: bool) -> dispatch.Request:
         ctx, op, params = self.ctx, self.op, self.eqn.params

@@ -1,5 +1,7 @@
 """The calls in which the kernels of attention beat XLA."""
 
+import dataclasses
+
 from jax_metal_ops._src.dispatch import Crossovers, at_least, fused_or_not
 
 # A size is a number of multiply-adds, and a line's length is the multiply-adds of one head.
@@ -9,3 +11,7 @@ ATTENTION = Crossovers(
     cuda=[fused_or_not("any", 2**20, lengths=at_least(1024))],
     metal={"attention": 2**27, "attention_gradient": 2**27},
 )
+# The CPU kernels evaluate a score or mask function over a whole strip of keys, so they lose to XLA
+# when there are this many keys or fewer.
+FEW_KEYS = 16
+FUNCTION_OF_FEW_KEYS = dataclasses.replace(ATTENTION, cpu=())

@@ -16,6 +16,7 @@ from jax_metal_ops._src.formulas import Unsupported
 from jax_metal_ops._src.primitives import Arrays, Op, Params, Types
 from jax_metal_ops._src.typing import Array, Aval, Axes, Shape
 
+from . import crossovers
 from .variants import Functions, compiled
 from .window import LONGEST
 
@@ -142,4 +143,6 @@ class AttentionOp(Op[Arrays, Types, P]):
         query, key, *_ = jax.tree.leaves(x)
         keys, unit = key.shape[-3], "multiply-adds"
         size, each = query.size * keys, query.shape[-3] * keys * query.shape[-1]
-        return dispatch.Work(self.crossovers, query.dtype, size, each, unit=unit, metal_unit=unit)
+        is_few = keys <= crossovers.FEW_KEYS and params.functions != Functions()
+        table = crossovers.FUNCTION_OF_FEW_KEYS if is_few else self.crossovers
+        return dispatch.Work(table, query.dtype, size, each, unit=unit, metal_unit=unit)

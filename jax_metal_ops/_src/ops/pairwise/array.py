@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jax_metal_ops._src import arguments, compat, dtypes, formulas, sharding
 from jax_metal_ops._src.formulas import Type, Varies, shared
-from jax_metal_ops._src.typing import ArrayLike, Choice, Shape, Size
+from jax_metal_ops._src.typing import ArrayLike, Choice, Shape
 
 from . import primitive
 from .grid import COLUMN, ROW, Pairs, combined, scores_in
@@ -116,7 +116,7 @@ def beside(name: str, x: Array | PairwiseArray, array: PairwiseArray) -> Pairs |
     return Pairs.of(lambda i, j: [x.at[i, j].get(mode="clip")], places(grid), grid)
 
 
-def _points(name: str, tree: object) -> tuple[list[Array], Any, Size]:
+def _points(name: str, tree: object) -> tuple[list[Array], Any]:
     leaves, structure = jax.tree.flatten(tree, lambda x: isinstance(x, PairwiseArray))
     arrays = [jnp.asarray(arguments.array(f"pairwise's {name}", x)) for x in leaves]
     shapes = [x.shape for x in arrays]
@@ -126,7 +126,7 @@ def _points(name: str, tree: object) -> tuple[list[Array], Any, Size]:
         raise ValueError(f"pairwise: the leading axes of {name} disagree: its shapes are {shapes}")
     if isinstance(count := shapes[0][0], int) and count >= 2**31:
         raise ValueError(f"pairwise: {name} has {count} points, and the limit is 2^31 - 1")
-    return [sharding.split_only(x, [0]) for x in arrays], structure, count
+    return [sharding.split_only(x, [0]) for x in arrays], structure
 
 
 def _result(value: object) -> Array:
@@ -148,7 +148,7 @@ def pairwise(
     arguments.check_implementation(implementation)
     if not callable(f):
         raise TypeError(f"pairwise: f must be a function of two points; got {type(f).__name__}")
-    (xs, x_tree, rows), (ys, y_tree, columns) = _points("x", x), _points("y", y)
+    (xs, x_tree), (ys, y_tree) = _points("x", x), _points("y", y)
 
     def flat(*entries: Array) -> list[Array]:
         # In a shard_map, a point must have the varying axes of its set, as it would under vmap.
@@ -157,13 +157,25 @@ def pairwise(
         return [_result(f(a, b))]
 
     formula, captured = formulas.traced(flat, [Type.of(each, 1) for each in (*xs, *ys)])
-    dtype = formula.output_types[0].dtype
+    return _on_grid(formula, implementation, xs, ys, captured)
+
+
+@compat.inlined_jit(static_argnums=(0, 1))
+def _on_grid(
+    formula: formulas.Formula,
+    implementation: Choice,
+    xs: Sequence[Array],
+    ys: Sequence[Array],
+    captured: Sequence[ArrayLike],
+) -> PairwiseArray:
+    """Lays the points along the rows and the columns, and hoists what depends on one side alone."""
+    dtype, grid = formula.output_types[0].dtype, (xs[0].shape[0], ys[0].shape[0])
     operands = [*(each[:, None] for each in xs), *(each[None] for each in ys)]
     operands += (shared(sharding.split_only(jnp.asarray(each), ()), 2) for each in captured)
     formula, operands = formulas.without_half_precision(formula, operands, 2)
     sides: list[Varies] = [frozenset({ROW})] * len(xs) + [frozenset({COLUMN})] * len(ys)
     sides += [frozenset()] * (len(operands) - len(sides))
-    pairs = Pairs(formula, operands, (rows, columns)).hoisted(sides)
+    pairs = Pairs(formula, operands, grid).hoisted(sides)
     if formulas.is_half(pairs.entry.dtype):
         pairs = combined(formulas.widened, pairs)
     return wrapped(pairs, dtype, implementation)

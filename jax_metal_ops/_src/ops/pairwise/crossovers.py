@@ -19,7 +19,7 @@ PAIRWISE = Crossovers(
     "pairwise",
     cpu=[fused_or_not("any", 2**10, lengths=up_to(_MOST_PRODUCTS_ON_CPU), selected=up_to(64))],
     cuda=[
-        fused_or_not("any", 2**24, lengths=up_to(64), widths=up_to(128), selected=up_to(1)),
+        fused_or_not("any", 3 * 2**20, lengths=up_to(64), widths=up_to(128), selected=up_to(1)),
         fused_or_not("top_k", 2**18, lengths=up_to(64), widths=up_to(128), selected=range(2, 33)),
     ],
     metal=dict.fromkeys(

@@ -18,13 +18,18 @@ FEW_WIDE_ROWS = fused_or_not(
 # Sums and extrema do little arithmetic, so these rows lose wherever XLA could fuse the op with a
 # matrix product.
 _light = functools.partial(Crossover, after_product=0)
+_THREADED = 2**15 + 1  # From this size XLA wakes other threads, and a kernel needs none.
+_unless_broadcast = functools.partial(_light, dtypes=FLOATS, before_broadcast=2**17)
 _LIGHT_ON_CPU = (
-    _light("rows", 2**17, lengths=at_least(13), widths=ROWS, dtypes=FLOATS),
-    _light("columns", 2**16, lengths=at_least(4), widths=COLUMNS, dtypes=FLOATS),
-    fused_or_not("dozen", 2**13, lengths=up_to(12), widths=ROWS, dtypes=HALF),
+    _unless_broadcast("rows", _THREADED, lengths=at_least(13), widths=ROWS),
+    _unless_broadcast("columns", _THREADED, lengths=at_least(4), widths=COLUMNS),
+    _light("tall", 2**14, lengths=at_least(256), widths=range(2, 32), dtypes=FLOATS),
+    fused_or_not(
+        "dozen", 2**13, lengths=up_to(12), widths=ROWS, dtypes=HALF, before_broadcast=2**15
+    ),
     Crossover("brief", 2**15, lengths=up_to(12), widths=ROWS, dtypes=FLOATS),
     fused_or_not("short", 2**13, lengths=up_to(4), widths=ROWS, dtypes=FLOATS),
-    fused_or_not("narrow", 2**13, lengths=at_least(48), widths=range(2, 5), dtypes=FLOATS),
+    fused_or_not("narrow", 2**12, lengths=at_least(4), widths=range(2, 5), dtypes=FLOATS),
     FEW_WIDE_ROWS,
 )
 _LIGHT_ON_CUDA = [Crossover("odd", HUGE, lengths=at_least(1024), widths=_ODD, dtypes=HALF)]
@@ -33,10 +38,13 @@ NO_GAIN = Crossovers("any")  # These kernels never gain enough to make up for th
 ARGMAX = Crossovers(
     "argmax",
     cpu=[
-        Crossover("stored", 2**12, lengths=at_least(9)),
-        Crossover("brief", 2**12, lengths=up_to(8), widths=ROWS),
+        Crossover("stored", 2**12, lengths=at_least(9), dtypes=(INTEGERS,)),
+        Crossover("brief", 2**12, lengths=range(3, 9), widths=ROWS, dtypes=(*HALF, INTEGERS)),
+        Crossover("uneven", 2**12, lengths=(3, 5, 6, 7), widths=ROWS, dtypes=WIDE),
+        Crossover("dozen", 2**12, lengths=range(9, 16), dtypes=WIDE),
         fused_or_not("computed", 2**12, lengths=at_least(17), dtypes=FLOATS),
-        fused_or_not("halves", 2**12, lengths=at_least(9), dtypes=HALF),
+        fused_or_not("halves", 2**11, lengths=at_least(9), dtypes=HALF),
+        Crossover("flat", 2**13, lengths=up_to(8), widths=COLUMNS, dtypes=HALF),
         fused_or_not("integers", 2**12, lengths=at_least(32)),
     ],
     cuda=[
@@ -57,9 +65,8 @@ LOGSUMEXP = Crossovers(
         Crossover("short", 2**19, lengths=at_least(6)),
         Crossover("shortest", 2**21, widths=ROWS, dtypes=WIDE),
         fused_or_not(
-            "tall", 2**17, lengths=range(2049, 16385), lines=range(64, 2049), widths=COLUMNS
+            "tall", 2**16, lengths=range(2048, 16385), lines=range(32, 513), widths=COLUMNS
         ),
-        fused_or_not("halves", 2**17, lengths=range(2049, 16385), widths=at_least(64), dtypes=HALF),
     ],
 )
 WEIGHTED = Crossovers("weighted_logsumexp", cpu=[fused_or_not("any", 2**14)], cuda=LOGSUMEXP.cuda)
@@ -68,7 +75,10 @@ MAX = Crossovers(
     cpu=[
         # In these versions XLA's max loses NaN, so the XLA form needs a second pass to find one.
         fused_or_not("nan", 2**13, dtypes=FLOATS, versions=compat.LOSES_NAN),
-        _light("halves", 2**17, lengths=at_least(128), dtypes=HALF),
+        _light("halves", _THREADED, lengths=at_least(128), dtypes=HALF),
+        _light(
+            "long", _THREADED, lengths=at_least(512), widths=COLUMNS, dtypes=FLOATS, computed=True
+        ),
         Crossover("integers", 2**15, lengths=at_least(32), dtypes=(INTEGERS,)),
         *_LIGHT_ON_CPU,
     ],
@@ -78,7 +88,7 @@ PROD = Crossovers("prod", cpu=[_light("stored", 2**17, lengths=at_least(64), dty
 SUM = Crossovers(
     "sum",
     cpu=[
-        _light("halves", 2**17, lengths=at_least(24), dtypes=HALF),
+        _light("halves", _THREADED, lengths=at_least(24), dtypes=HALF),
         Crossover("integers", 2**18, lengths=at_least(32), widths=at_least(8), dtypes=(INTEGERS,)),
         *_LIGHT_ON_CPU,
     ],
@@ -88,13 +98,16 @@ VAR = Crossovers(
     "var",
     cpu=[
         fused_or_not("any", 2**14, lengths=at_least(2)),
+        Crossover("stored", 2**12, lengths=at_least(2)),
         fused_or_not("short", 2**12, lengths=range(2, 13), widths=ROWS),
         fused_or_not("columns", 2**12, lengths=at_least(2), widths=range(2, 33)),
     ],
     cuda=[
         Crossover("long", 2**17, lengths=at_least(16385), widths=ROWS),
-        Crossover("columns", 2**21, lengths=at_least(40), widths=COLUMNS),
+        Crossover("columns", 2**21, lengths=at_least(64), widths=COLUMNS),
+        Crossover("halves", 2**19, lengths=at_least(32), widths=COLUMNS, dtypes=HALF),
         Crossover("tall", 2**17, lengths=at_least(900), widths=at_least(64)),
-        fused_or_not("halves", 2**19, lengths=range(2048, 8193), widths=at_least(256), dtypes=HALF),
+        Crossover("narrow", 2**14, lengths=at_least(2049), widths=range(2, 64)),
+        fused_or_not("fused", 2**17, lengths=range(2048, 4097), widths=at_least(64), dtypes=HALF),
     ],
 )

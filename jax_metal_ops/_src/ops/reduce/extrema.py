@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_metal_ops._src import dtypes, sharding
-from jax_metal_ops._src.numerics import best, fenced_sum, masked, widened
+from jax_metal_ops._src.numerics import best, fenced_sum, masked, nan_unless, widened
 
 from . import crossovers
 from .family import Lines, Reduction, with_initial
@@ -38,11 +38,11 @@ class Extremum(Reduction):
         wide = dtypes.arithmetic(lines.x.dtype)
         x = masked(lines.mask, lines.x, dtypes.extreme(lines.x.dtype, highest=self.least))
         found = jnp.expand_dims(widened(lax.stop_gradient(results[0])), lines.axes)
-        ties = widened(x) == found
-        # A NaN result ties with no entry, and gives its whole line a NaN gradient.
-        weights = jnp.where(ties, 1, masked(jnp.isnan(found), found))
-        total = fenced_sum(masked(lines.mask, x_dot).astype(wide) * weights, lines.axes)
-        return results, total / jnp.maximum(jnp.sum(ties.astype(wide), lines.axes), 1)
+        # Every entry ties with a NaN result, and gets a NaN gradient through the count.
+        ties = ~(widened(x) > found if self.least else widened(x) < found)
+        count = jnp.maximum(jnp.sum(ties.astype(wide), lines.axes), 1)
+        total = fenced_sum(masked(ties, masked(lines.mask, x_dot)).astype(wide), lines.axes)
+        return results, total / nan_unless(~jnp.isnan(results[0]), count)
 
 
 def check_has_identity(name: str, initial: Array | None, is_masked: bool, is_empty: bool) -> None:

@@ -86,6 +86,8 @@ def _pivot(lines: Lines, x: Array) -> Array:
 def _deviations(lines: Lines) -> Array:
     """Gives each entry less its line's mean. The mean is measured from an entry of the line, so it
     loses no digits if the line lies far from zero."""
+    if lines.x.dtype == lines.dtypes[0] and lines.x.dtype.itemsize == 2:
+        return _deviations_in_half_precision(lines)
     x = terms(widened(lines.x), lines.dtypes[0])
     x = masked(lines.mask, x, jnp.finfo(x.dtype).min)
     x = masked(lines.mask, minus_max(x, _pivot(lines, lax.stop_gradient(x))))
@@ -140,14 +142,13 @@ class Var(Reduction):
         return (jnp.sqrt(result) if self.takes_root else result).astype(result_dtype)
 
     def in_xla(self, lines: Lines) -> list[Array]:
-        is_half = lines.x.dtype == lines.dtypes[0] and lines.x.dtype.itemsize == 2
-        x = _deviations_in_half_precision(lines) if is_half else _deviations(lines)
+        x = _deviations(lines)
         divisor = lines.live_count(x.dtype) - lines.correction
         return [nan_unless(divisor > 0, fenced_sum(x * x, lines.axes, keepdims=True) / divisor)]
 
     def in_xla_on_cuda(self, lines: Lines) -> list[Array]:
         shape, axes, dtype = lines.x.shape, lines.axes, lines.dtypes[0]
-        suits = lines.mask is None and one_pass.suits_variance(shape, axes, dtype)
+        suits = lines.mask is None and dtype.itemsize <= 4 and one_pass.suits_variance(shape, axes)
         if not suits or lines.correction >= (length := shape[axes[0]]):
             return self.in_xla(lines)
         variance = one_pass.variance(terms(widened(lines.x), dtype), axes[0])

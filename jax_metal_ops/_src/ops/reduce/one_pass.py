@@ -17,8 +17,8 @@ from jax_metal_ops._src.typing import Axes, Shape
 Statistics = tuple[Array, Array]  # A max, and the sum of the exponentials measured from it.
 
 # A one-pass variance is measured from an entry of its line. Its error is then that of its sums
-# times the length of the line, so these are the longest lines that each dtype allows.
-_LONGEST_VARIANCE = {"float32": 8, "float16": 512, "bfloat16": 1024}
+# times the length of the line, so only short lines may take that form.
+_LONGEST_VARIANCE = 8
 # A thread walks a 32nd of a column, and each step that raises the max rounds its sum again.
 _RESCALED_COLUMNS = range(256, 2049)
 _LONGEST_FUSED_ROW = 16384
@@ -52,7 +52,7 @@ def suits_logsumexp(shape: Shape, axes: Axes) -> bool:
     lines, length, width = _layout(shape, axes)
     if width == 1:
         return length >= 256 or (length > 1 and lines < 4096)
-    return length in _RESCALED_COLUMNS and (width < _WARP or lines >= 256)
+    return length in _RESCALED_COLUMNS and lines >= (128 if width < _WARP else 1024)
 
 
 def suits_unrolling(shape: Shape, axes: Axes) -> bool:
@@ -60,10 +60,9 @@ def suits_unrolling(shape: Shape, axes: Axes) -> bool:
     return width == 1 and length in _UNROLLED_ROWS
 
 
-def suits_variance(shape: Shape, axes: Axes, result: np.dtype) -> bool:
+def suits_variance(shape: Shape, axes: Axes) -> bool:
     _, length, width = _layout(shape, axes)
-    is_exact = length <= _LONGEST_VARIANCE.get(result.name, 0)
-    return is_exact and (width >= 2 if length <= 8 else width >= _WARP and length > 64)
+    return length <= _LONGEST_VARIANCE and width >= 2
 
 
 def _merge(first: Statistics, second: Statistics) -> Statistics:

@@ -7,17 +7,17 @@ from jax_metal_ops._src.ops.reduce import FEW_WIDE_ROWS
 # On the CPU, XLA takes a softmax between two matrix products one tile at a time. A kernel needs
 # whole arrays instead. From this size, every call may map those afresh and pay for the page faults.
 _LARGE = 2**21
-_ROWS = fused_or_not("rows", 2**12, lengths=at_least(64), widths=ROWS)
+_ROWS = fused_or_not("rows", 2**12, lengths=at_least(16), widths=ROWS)
 _ON_CPU = (
     fused_or_not("short", 2**13, lengths=up_to(15), widths=ROWS),
-    fused_or_not("columns", 2**13, lengths=at_least(32), widths=COLUMNS),
+    fused_or_not("columns", 2**13, lengths=at_least(9), widths=COLUMNS),
     fused_or_not("flat", 2**13, lengths=up_to(8), widths=COLUMNS),
     fused_or_not("narrow", 2**13, widths=range(2, 5)),
     FEW_WIDE_ROWS,
 )
 # On a GPU, XLA writes tall columns in half precision out as f32 between its passes.
-_TALL = Crossover("tall", 2**17, lengths=at_least(2049), widths=COLUMNS, dtypes=HALF, reread=False)
-_STRIDED = Crossover("strided", 2**17, lengths=range(9, 16385), widths=COLUMNS, reread=False)
+_TALL = Crossover("tall", 2**14, lengths=at_least(2049), widths=COLUMNS, dtypes=HALF, reread=False)
+_STRIDED = Crossover("strided", 2**16, lengths=range(6, 16385), widths=COLUMNS, reread=False)
 
 SOFTMAX = Crossovers(
     "softmax",
@@ -55,6 +55,7 @@ LOG_SOFTMAX = Crossovers(
     ],
     cuda=[
         Crossover("long", 2**15, lengths=at_least(16385), widths=ROWS, reread=False),
+        Crossover("halves", 2**21, lengths=at_least(8193), widths=ROWS, dtypes=HALF, reread=False),
         _STRIDED,
         _TALL,
     ],

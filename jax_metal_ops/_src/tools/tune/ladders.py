@@ -44,8 +44,11 @@ def trial(kind: str, row: Crossover, size: int) -> Trial:
     """Makes a trial that the row covers, in the context where a kernel loses the most fusion."""
     entry, workload = _workload_for(kind)
     is_backward = kind == workload.backward_kind
-    stored = "alone" if workload.is_fill else "before"
-    contexts = ("vjp", "grad between") if is_backward else (stored, "between")
+    contexts = ("alone" if workload.is_fill else "before", "between")
+    if is_backward:
+        contexts = "vjp", "grad between"
+    elif size >= row.before_broadcast:
+        contexts = "alone", "after"
     dtype = next((name for family, name in _DTYPES.items() if family in row.dtypes), "int32")
     layout = workload.typical(size) if workload.typical else _within(row, size)
     return Trial(entry, workload, contexts[row.computed], dtype, *layout)

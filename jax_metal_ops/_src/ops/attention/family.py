@@ -143,6 +143,6 @@ class AttentionOp(Op[Arrays, Types, P]):
         query, key, *_ = jax.tree.leaves(x)
         keys, unit = key.shape[-3], "multiply-adds"
         size, each = query.size * keys, query.shape[-3] * keys * query.shape[-1]
-        is_few = keys <= crossovers.FEW_KEYS and params.functions != Functions()
+        is_few = keys <= crossovers.FEW_KEYS and bool(params.functions)
         table = crossovers.FUNCTION_OF_FEW_KEYS if is_few else self.crossovers
         return dispatch.Work(table, query.dtype, size, each, unit=unit, metal_unit=unit)

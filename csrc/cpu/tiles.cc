@@ -12,7 +12,7 @@ Tiles::Tiles(const Problem& problem, const Arrays& arrays, const Plan& plan)
       plan_(plan),
       element_bytes_(info(problem.input).bytes),
       elements_(problem.geometry.elements()),
-      flag_bytes_(arrays.mask ? info(arrays.mask.dtype).bytes : 1),
+      mask_bytes_(arrays.mask ? info(arrays.mask.dtype).bytes : 1),
       writes_(plan.kernels.write != nullptr),
       across_(plan.rows ? problem.geometry.kept.back() : problem.geometry.reduced.back()) {}
 
@@ -125,16 +125,16 @@ const void* Tiles::widen_strided(const Argument& array, Stage& stage) const {
 
 void Tiles::read_strided_mask(uint64_t offset) {
   const Geometry& geometry = problem_.geometry;
-  const uint8_t* mask = arrays_.mask.as<const uint8_t>() + offset * flag_bytes_;
+  const uint8_t* mask = arrays_.mask.as<const uint8_t>() + offset * mask_bytes_;
   if ((plan_.rows ? geometry.reduced : geometry.kept).back().mask_stride != 0) {
     tile_.mask = mask;
     tile_.mask_stride = across_.mask_stride;
-    tile_.mask_readable = arrays_.mask.bytes() / flag_bytes_ - offset;
+    tile_.mask_readable = arrays_.mask.bytes() / mask_bytes_ - offset;
     return;
   }
   for (size_t i = 0; i < height(); ++i) {
-    repeat(mask + i * across_.mask_stride * flag_bytes_, mask_.bytes + i * width() * flag_bytes_,
-           width(), flag_bytes_);
+    repeat(mask + i * across_.mask_stride * mask_bytes_, mask_.bytes + i * width() * mask_bytes_,
+           width(), mask_bytes_);
   }
   use_copied_mask();
 }
@@ -142,7 +142,7 @@ void Tiles::read_strided_mask(uint64_t offset) {
 void Tiles::use_copied_mask() {
   tile_.mask = &mask_;
   tile_.mask_stride = width();
-  tile_.mask_readable = kStageBytes / flag_bytes_;
+  tile_.mask_readable = kStageBytes / mask_bytes_;
 }
 
 void Tiles::read_rearranged() {
@@ -188,7 +188,7 @@ void Tiles::transpose_tile(const void* from, void* to, bool back) const {
 
 void Tiles::read_rearranged_mask() {
   if (arrays_.mask) {
-    gather(arrays_.mask.data, scattered(line_table_.mask, step_table_.mask), &mask_, flag_bytes_);
+    gather(arrays_.mask.data, scattered(line_table_.mask, step_table_.mask), &mask_, mask_bytes_);
   } else {
     std::memset(&mask_, 1, tile_.lines * tile_.steps);
   }

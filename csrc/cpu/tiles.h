@@ -59,7 +59,7 @@ class Tiles {
   const Plan& plan_;
   const size_t element_bytes_;
   const uint64_t elements_;
-  const size_t flag_bytes_;  // An entry of the mask has this size.
+  const size_t mask_bytes_;  // An entry of the mask, which is a flag or a weight, has this size.
   const bool writes_;
   const Dim& across_;  // This dimension leads from one row of a strided tile to the next.
 

@@ -77,6 +77,9 @@ if jax.__version_info__ > NEWEST_TESTED and not _HAS_CACHEABLE_FLAG:
 
 concrete_or_error = _first("jax.extend.core.concrete_or_error", "jax.core.concrete_or_error")
 enable_x64 = _first("jax.enable_x64", "jax.experimental.enable_x64")
+single_device_sharding = _first(
+    "jax.sharding.make_single_device_sharding", "jax.sharding.SingleDeviceSharding"
+)
 typeof: Callable[[object], Aval] = _first("jax.typeof", "jax.core.get_aval")
 
 

@@ -85,7 +85,7 @@ def fill_work(kind, size):
 def attention_work(kind, size, heads):
     tokens, features = size.shape
     each = tokens * tokens * (features // heads)
-    return Work(KINDS[kind], jnp.dtype(size.dtype), heads * each, each)
+    return Work(KINDS[kind], jnp.dtype(size.dtype), heads * each, each, tokens)
 
 
 def pairwise_work(kind, size):

@@ -15,6 +15,7 @@ from jax_metal_ops._src import dispatch
 from jax_metal_ops._src.cases import oracles
 from jax_metal_ops._src.ops.reduce import one_pass
 from jax_metal_ops._src.ops.sample import xla_form as sampling
+from jax_metal_ops._src.ops.softmax import xla_form as softmax
 from tests import data, reference
 from tests.backends import only_on, run_jitted
 from tests.meshes import mesh_on_any_jax, put
@@ -24,7 +25,7 @@ pytestmark = [pytest.mark.real_xla, only_on("xla", "cuda")]
 # Each form for NVIDIA GPUs takes one of these steps. The usual forms take none of them, except that
 # sampling compares pairs in rows of up to 8 on any platform.
 SPECIAL_STEPS = [(one_pass, name) for name in ("statistics", "unrolled", "variance")]
-SPECIAL_STEPS += [(sampling, "_by_pairs")]
+SPECIAL_STEPS += [(sampling, "_by_pairs"), (softmax, "with_early_max")]
 
 
 @pytest.fixture
@@ -90,6 +91,12 @@ def test_long_lines(run, op, length, count, axis):
     """The CPU would add their terms one by one, and lose digits."""
     x, where = (np.moveaxis(v, 1, axis) for v in lines_for(length, count))
     check_normalization(run, op, x, where, axis)
+
+
+@pytest.mark.parametrize("op, dtype", [("softmax", "float16"), ("log_softmax", "bfloat16")])
+def test_the_longest_fused_rows_in_half_precision(run, op, dtype):
+    x, where = lines_for(8193, 90)
+    check_normalization(run, op, x.astype(jnp.dtype(dtype)), where, 1)
 
 
 @pytest.mark.parametrize("length, dtype", [(3, "float32"), (8, "float32"), (4, "bfloat16")])

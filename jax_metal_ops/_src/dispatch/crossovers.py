@@ -42,7 +42,7 @@ class Crossover(NamedTuple):
     widths: range = at_least(1)  # How many lines may lie side by side. Rows have a width of 1.
     lines: range = at_least(1)  # How many lines there may be in all.
     selected: range = at_least(1)  # The values that top-k's `k` may have.
-    dtypes: tuple[str, ...] = (*FLOATS, INTEGERS)
+    dtypes: tuple[str, ...] = (*FLOATS, INTEGERS)  # Each is a family, or one dtype's name.
     computed: bool = False  # It wins even if XLA could have fused the op that computes its input.
     reread: bool = True  # It wins even if XLA could have shared its steps with a derivative.
     # If XLA could fuse the op with a matrix product that makes its input, the kernel wins only
@@ -112,12 +112,13 @@ class Verdict(NamedTuple):
 
 def _covers(row: Crossover, work: Work) -> bool:
     floats = HALF_PRECISION if work.dtype.itemsize < 4 else WIDE_FLOATS
+    family = floats if dtypes.is_float(work.dtype) else INTEGERS
     return (
         min(work.length, NEVER - 1) in row.lengths
         and min(work.width, NEVER - 1) in row.widths
         and min(work.size // max(work.length, 1), NEVER - 1) in row.lines
         and work.selected in row.selected
-        and (floats if dtypes.is_float(work.dtype) else INTEGERS) in row.dtypes
+        and (family in row.dtypes or work.dtype.name in row.dtypes)
         and row.versions.hold
     )
 

@@ -10,7 +10,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jax_metal_ops._src import dispatch
+from jax_metal_ops._src import compat, dispatch
 from jax_metal_ops._src.backends import cuda
 from jax_metal_ops._src.dispatch import Verdict
 from jax_metal_ops._src.numerics import masked
@@ -61,7 +61,7 @@ def _is_faster(x: Operands[Aval], params: AttentionParams) -> bool:
 def _compiles(x: Operands[Aval], params: AttentionParams) -> bool:
     """What JAX and cuDNN refuse depends on their versions and on the GPU. The only way to find out
     is to compile the call."""
-    gpu = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cuda")[0])
+    gpu = compat.single_device_sharding(jax.local_devices(backend="cuda")[0])
     types = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=gpu), x)
     try:
         jax.jit(attention, static_argnums=1).lower(types, params).compile()

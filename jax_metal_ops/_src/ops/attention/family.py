@@ -141,8 +141,8 @@ class AttentionOp(Op[Arrays, Types, P]):
 
     def work(self, x: Types, params: P) -> dispatch.Work:
         query, key, *_ = jax.tree.leaves(x)
-        keys, unit = key.shape[-3], "multiply-adds"
-        size, each = query.size * keys, query.shape[-3] * keys * query.shape[-1]
+        queries, keys, unit = query.shape[-3], key.shape[-3], "multiply-adds"
+        size, each = query.size * keys, queries * keys * query.shape[-1]
         is_few = keys <= crossovers.FEW_KEYS and bool(params.functions)
         table = crossovers.FUNCTION_OF_FEW_KEYS if is_few else self.crossovers
-        return dispatch.Work(table, query.dtype, size, each, unit=unit, metal_unit=unit)
+        return dispatch.Work(table, query.dtype, size, each, queries, unit=unit, metal_unit=unit)

@@ -41,6 +41,11 @@ def is_fused_by_xla(shape: Shape, axes: Axes) -> bool:
     return is_rows and isinstance(shape[-1], int) and shape[-1] <= _LONGEST_FUSED_ROW
 
 
+def fills_registers(shape: Shape, axes: Axes) -> bool:
+    """Tells whether such rows are among the longest that XLA fuses."""
+    return is_fused_by_xla(shape, axes) and shape[-1] > _LONGEST_FUSED_ROW // 2
+
+
 def suits_softmax(shape: Shape, axes: Axes) -> bool:
     lines, length, width = _layout(shape, axes)
     if width == 1:

@@ -42,8 +42,9 @@ CAUSAL = Crossovers(
     cpu=[
         fused_or_not("any", 2**13, lengths=at_least(32)),
         fused_or_not("halves", 2**13, dtypes=HALF),
+        Crossover("stored", 2**13),
     ],
-    cuda=[Crossover("stored", HUGE, lengths=at_least(256))],
+    cuda=[Crossover("stored", 2**23, lengths=at_least(128))],
 )
 LOG_SOFTMAX = Crossovers(
     "log_softmax",
@@ -55,7 +56,6 @@ LOG_SOFTMAX = Crossovers(
     ],
     cuda=[
         Crossover("long", 2**15, lengths=at_least(16385), widths=ROWS, reread=False),
-        Crossover("halves", 2**21, lengths=at_least(8193), widths=ROWS, dtypes=HALF, reread=False),
         _STRIDED,
         _TALL,
     ],

@@ -1,6 +1,7 @@
 """The ops behind `softmax` and `log_softmax`."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -117,9 +118,12 @@ class Softmax(Op[Arrays, Types, SoftmaxParams]):
         return [xla_form.softmax(x, params.axes, self.log).astype(x.input.dtype)]
 
     def xla_form_on_cuda(self, x: Arrays, params: SoftmaxParams) -> list[Array]:
-        if not xla_form.suits_two_passes(x, params.axes):
-            return self.xla_form(x, params)
-        return [xla_form.in_two_passes(x, params.axes, self.log).astype(x.input.dtype)]
+        form: Callable[[Arrays, Axes, bool], Array] = xla_form.softmax
+        if xla_form.suits_two_passes(x, params.axes):
+            form = xla_form.in_two_passes
+        elif xla_form.suits_early_max(x, params.axes):
+            form = xla_form.with_early_max
+        return [form(x, params.axes, self.log).astype(x.input.dtype)]
 
     def as_jax_writes_it(self, x: Arrays, params: SoftmaxParams) -> list[Array]:
         """The jax-mps plugin recognises only the steps of JAX's own softmax, along one axis."""

@@ -42,6 +42,21 @@ def softmax(x: Arrays, axes: Axes, log: bool = False, for_derivative: bool = Fal
     return masked(live, terms / spread(total, z))
 
 
+def suits_early_max(x: Arrays, axes: Axes) -> bool:
+    is_plain = x.input.dtype.itemsize == 2 and x.scale is None
+    return is_plain and one_pass.fills_registers(x.input.shape, axes)
+
+
+def with_early_max(x: Arrays, axes: Axes, log: bool = False) -> Array:
+    """Computes the same as `softmax`, but finds the max before it widens the row. On a GPU, the row
+    then waits for its max in half as many registers."""
+    live = live_entries(x)
+    z = masked(live, x.input, -np.inf)
+    line_max = widened(jnp.max(z, axes, keepdims=True))
+    total = jnp.sum(jnp.exp(minus_max(z, line_max)), axes, keepdims=True)
+    return _normalized(z, live, line_max, total, log)
+
+
 def suits_two_passes(x: Arrays, axes: Axes) -> bool:
     is_plain = dtypes.is_float(x.input.dtype) and x.scale is None
     return is_plain and one_pass.suits_softmax(x.input.shape, axes)

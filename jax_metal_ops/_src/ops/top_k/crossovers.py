@@ -1,7 +1,11 @@
 """The calls in which the kernels of top-k beat XLA."""
 
+from jax_metal_ops._src import compat
 from jax_metal_ops._src.dispatch import Crossover, Crossovers, at_least, fused_or_not, up_to
 from jax_metal_ops._src.dispatch.crossovers import HALF
+
+# In these versions, XLA sorts a whole row in half precision to find its largest entries.
+_SORTS_HALVES = compat.Versions(end=(0, 11))
 
 
 def _large_k(name: str, selected: range, length: int, lines: int = 1) -> Crossover:
@@ -12,8 +16,10 @@ def _large_k(name: str, selected: range, length: int, lines: int = 1) -> Crossov
 TOP_K = Crossovers(
     "top_k",
     cpu=[
-        fused_or_not("any", 2**9, lengths=at_least(9)),
-        fused_or_not("short", 2**9, lengths=up_to(8), selected=at_least(2)),
+        fused_or_not("any", 2**9, lengths=at_least(33)),
+        fused_or_not("dozens", 2**14, lengths=range(9, 33)),
+        fused_or_not("short", 2**15, lengths=up_to(8), selected=at_least(2)),
+        fused_or_not("halves", 2**9, lengths=at_least(9), dtypes=HALF, versions=_SORTS_HALVES),
     ],
     cuda=[
         fused_or_not("few", 1, selected=range(2, 65)),

@@ -17,7 +17,11 @@ SIZES = {
     "cpu": [2**power for power in range(6, 21)],
     "metal": [2**power for power in range(18, 25)],
 }
-_DTYPES = {crossovers.WIDE_FLOATS: "float32", crossovers.HALF_PRECISION: "bfloat16"}
+_DTYPES = {
+    crossovers.WIDE_FLOATS: "float32",
+    crossovers.HALF_PRECISION: "bfloat16",
+    "bfloat16": "bfloat16",
+}
 _TYPICAL_SIDE = 256
 
 

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import signal
 
 import _jax_metal_ops as native
 import hypothesis
@@ -32,6 +33,8 @@ if jax.__version_info__[:2] == (0, 10):  # XLA aborts on a flag that it does not
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, which the tests of the commands send.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if hasattr(config, "workerinput"):
         # A worker that has sent its results would still spend seconds on freeing JAX's caches.
         atexit.register(os._exit, 0)

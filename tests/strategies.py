@@ -19,9 +19,8 @@ def groups_of(threads):
     return dict.fromkeys(names, threads)
 
 
-ONE_TILE = dict(
-    row_tiles=1, edged_row_tiles=1, column_tiles=1, column_bytes=32, held_bytes=32, busy_threads=0
-)
+ONE_TILE = dict(row_tiles=1, weighted_row_tiles=1, edged_row_tiles=1, column_tiles=1)
+ONE_TILE |= dict(column_bytes=32, held_bytes=32, busy_threads=0)
 STREAMED = groups_of(64) | dict(
     resident_threads=32, depth=2, stream_depth=2, stash_bytes=64, column_bytes=64
 )

@@ -36,9 +36,9 @@ Plan plan(const ReduceProblem& problem, const Tuning& t) {
   Params& p = layout.params;
   p.correction = static_cast<float>(problem.correction);
   if (layout.rows) {
-    // Tiles with weights are half as large, so a thread takes twice as many.
     const OpInfo& op = info(problem.op);
-    layout.form_teams(op.light ? 1 : t.row_tiles * (op.weighted ? 2 : 1), t.reduce_threads);
+    const uint64_t tiles = op.weighted ? t.weighted_row_tiles : t.row_tiles;
+    layout.form_teams(op.light ? 1 : tiles, t.reduce_threads);
     // A tile that holds the edge of a row is slow, so such rows get more tiles between their edges.
     if (layout.ragged || p.slots % (layout.lanes * layout.depth) != 0) {
       layout.form_teams(t.edged_row_tiles, t.reduce_threads);

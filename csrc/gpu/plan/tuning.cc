@@ -88,6 +88,7 @@ constexpr Field kFields[] = {
     {"part_threads", &Tuning::part_threads, 32, 1024, true},
     {"reduce_threads", &Tuning::reduce_threads, 32, 1024, true},
     {"row_tiles", &Tuning::row_tiles, 1, kAny, false},
+    {"weighted_row_tiles", &Tuning::weighted_row_tiles, 1, kAny, false},
     {"edged_row_tiles", &Tuning::edged_row_tiles, 1, kAny, false},
     {"column_tiles", &Tuning::column_tiles, 1, kAny, false},
     {"stash_bytes", &Tuning::stash_bytes, 0, kAny, false},

@@ -71,6 +71,8 @@ struct Tuning {
   uint64_t reduce_lanes = 8;
   // A thread walks this many tiles in a reduction of rows that fill their tiles.
   uint64_t row_tiles = 2;
+  // It walks this many instead if the elements have weights, since those tiles are half as large.
+  uint64_t weighted_row_tiles = 4;
   // A thread walks this many tiles in a reduction of rows that do not fill their tiles.
   uint64_t edged_row_tiles = 8;
   // A thread walks this many tiles in a reduction of columns.

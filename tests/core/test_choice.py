@@ -186,7 +186,9 @@ def test_it_leaves_to_xla_what_that_fuses_with_a_matrix_product(function, rows, 
     ],
 )
 def test_it_leaves_to_xla_a_large_mean_that_is_broadcast_back(function, rows, expected):
-    assert jmo.explain(function, jax.ShapeDtypeStruct((rows, 100), F32)).implementation == expected
+    [call] = jmo.explain(function, jax.ShapeDtypeStruct((rows, 100), F32)).calls
+    assert call.implementation == expected
+    assert ("broadcasts its result" in call.reason) == (expected == "xla")
 
 
 @pytest.mark.parametrize(

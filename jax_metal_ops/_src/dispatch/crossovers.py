@@ -137,11 +137,17 @@ def judge(platform: str, work: Work, is_computed: bool, sizes: Mapping[str, int]
     ]
     is_fused = work.follows_product and compat.FUSES_PRODUCTS
     unshared = [row for row in rows if row.reread or not work.is_reread]
-    unfused = (row for row in unshared if size < row.after_product or not is_fused)
-    unfused = (row for row in unfused if size < row.before_broadcast or not work.is_broadcast_back)
-    least = min((row.least for row in unfused if row.computed or not is_computed), default=NEVER)
+    unfused = [
+        row
+        for row in unshared
+        if (size < row.after_product or not is_fused) and (row.computed or not is_computed)
+    ]
+    apart = (row for row in unfused if size < row.before_broadcast or not work.is_broadcast_back)
+    least = min((row.least for row in apart), default=NEVER)
     if size >= least:
         return Verdict(True, f"the kernel wins from {least} {work.unit}, and this has {size}")
+    if any(row.least <= size for row in unfused):
+        return Verdict(False, "XLA may fuse this op with one that broadcasts its result")
     if least < NEVER:
         return Verdict(False, f"XLA wins below {least} {work.unit}, and this has {size}")
     if any(row.least < NEVER for row in unshared):

@@ -53,7 +53,7 @@ ARGMAX = Crossovers(
         Crossover("rows", 2**20, lengths=range(32, 193), widths=ROWS),
         Crossover("halves", 2**23, lengths=at_least(1024), dtypes=HALF, widths=ROWS),
         Crossover("columns", 2**24, lengths=at_least(32), widths=at_least(8)),
-        Crossover("tall", 2**17, lengths=at_least(1024), widths=COLUMNS),
+        Crossover("tall", 2**17, lengths=at_least(1024), widths=COLUMNS, dtypes=FLOATS),
     ],
 )
 LOGSUMEXP = Crossovers(

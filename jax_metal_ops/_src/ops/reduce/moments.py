@@ -86,8 +86,6 @@ def _pivot(lines: Lines, x: Array) -> Array:
 def _deviations(lines: Lines) -> Array:
     """Gives each entry less its line's mean. The mean is measured from an entry of the line, so it
     loses no digits if the line lies far from zero."""
-    if lines.x.dtype == lines.dtypes[0] and lines.x.dtype.itemsize == 2:
-        return _deviations_in_half_precision(lines)
     x = terms(widened(lines.x), lines.dtypes[0])
     x = masked(lines.mask, x, jnp.finfo(x.dtype).min)
     x = masked(lines.mask, minus_max(x, _pivot(lines, lax.stop_gradient(x))))
@@ -142,7 +140,8 @@ class Var(Reduction):
         return (jnp.sqrt(result) if self.takes_root else result).astype(result_dtype)
 
     def in_xla(self, lines: Lines) -> list[Array]:
-        x = _deviations(lines)
+        is_half = lines.x.dtype == lines.dtypes[0] and lines.x.dtype.itemsize == 2
+        x = _deviations_in_half_precision(lines) if is_half else _deviations(lines)
         divisor = lines.live_count(x.dtype) - lines.correction
         return [nan_unless(divisor > 0, fenced_sum(x * x, lines.axes, keepdims=True) / divisor)]
 

@@ -94,6 +94,15 @@ def test_the_variance_of_half_precision_values_that_hardly_differ(platform, dtyp
     reference.assert_close(actual, reference.reduce("var", x, (1,)))
 
 
+def test_the_gradient_of_the_variance_of_tiny_bf16_values(platform):
+    x = (data.values((4, 64)) + np.float32(8)) * np.float32(2.0**-110)
+    x = x.astype(jnp.bfloat16)
+    actual = run_jitted(jax.grad(lambda x: jmo.var(x, 1, implementation="xla").sum()), x)
+    exact = x.astype(np.float64) * 2.0**110
+    expected = 2 * (exact - exact.mean(1, keepdims=True)) / 64
+    np.testing.assert_allclose(np.float64(actual) * 2.0**110, expected, rtol=2**-7, atol=1e-4)
+
+
 def test_an_exported_program_may_be_given_a_computed_operand(platform):
     x = (data.values((4, 64)) + np.float32(40)).astype(jnp.bfloat16)
     exported = jax.export.export(

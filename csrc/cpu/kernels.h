@@ -80,14 +80,15 @@ struct Request {
   DType output;
   bool rows;
   bool masked;
+  bool short_rows;  // If this is set, tiles hold whole rows, and each row gets a lane of a state.
   bool widened;  // If this is set, tiles hold the arithmetic type, whatever the input's dtype is.
 };
 
 using Convert = void (*)(const void* from, void* to, size_t count);
 
 // The functions of one operator, specialised for a Request. A state is a struct of vectors, with
-// one line in each lane. In the kernels for rows, however, each row has a whole state to itself
-// until `merge_lanes`.
+// one line in each lane. In the kernels that have `merge_lanes`, however, each row has a whole
+// state to itself until that is called.
 struct Kernels {
   size_t lanes;
   size_t state_bytes;

@@ -36,6 +36,26 @@ uint64_t shortest_row(Op op, const Plan& plan) {
   return info(op).light ? 6 * plan.unit : plan.row_batch();
 }
 
+// Returns whether rows of this length are fastest if they share a state where they lie. The more
+// passes an op takes, the longer a row must be to repay merging its lanes after each.
+bool suits_short_rows(Op op, uint64_t length, uint64_t lanes, uint64_t unit) {
+  switch (op) {
+    case Op::kSoftmaxTangent:
+      return length >= lanes && length < 4 * unit;
+    case Op::kLogSoftmax:
+    case Op::kLogSoftmaxJvp:
+    case Op::kLogSoftmaxVjp:
+      return length >= 32 && length < 128;
+    case Op::kVar:
+    case Op::kLogSumExp:
+    case Op::kStatistics:
+    case Op::kStatisticsWithGap:
+      return length >= 4 * unit && length < 16 * unit;
+    default:
+      return info(op).light && length >= lanes && length < 16 * unit;
+  }
+}
+
 uint64_t round_up(uint64_t a, uint64_t unit) { return ceil_div(a, unit) * unit; }
 
 // Rounds `a` down to a multiple of `unit`, unless that would leave nothing.
@@ -49,10 +69,12 @@ void choose_access(const Problem& problem, const Arrays& arrays, uint64_t lanes,
   const uint64_t width = geometry.kept.back().size;
   const bool is_long = segment >= shortest_row(problem.op, plan);
   const bool wastes_lanes = !geometry.rows && width < lanes && 2 * width <= plan.unit;
+  plan.short_rows = geometry.rows && geometry.reduced.size() == 1 && !arrays.mask &&
+                    !arrays.lengths && suits_short_rows(problem.op, segment, lanes, plan.unit);
   if (wastes_lanes && is_long && geometry.reduced.size() == 1 && !arrays.mask) {
     plan.access = Access::kUnzipped;
     plan.rows = true;
-  } else if (geometry.rows ? is_long : segment * width >= kSmallTile) {
+  } else if (geometry.rows ? is_long || plan.short_rows : segment * width >= kSmallTile) {
     plan.access = Access::kStrided;
     plan.rows = geometry.rows;
   } else if (geometry.rows && geometry.reduced.size() == 1) {
@@ -85,7 +107,8 @@ void choose_groups(const Problem& problem, const Arrays& arrays, Plan& plan) {
 
   uint64_t most = kStateBytes / kernels.state_bytes;
   if (plan.rows) {
-    most = std::min<uint64_t>({most, kMaxRows, std::min(capacity, kRowGroup) / segment});
+    most = plan.short_rows ? most * kernels.lanes : std::min<uint64_t>(most, kMaxRows);
+    most = std::min(most, std::min(capacity, kRowGroup) / segment);
     if (plan.access == Access::kGathered) most = plan.unit;
   } else if (strided) {
     most = std::min(most * kernels.lanes, capacity / kBatch);
@@ -167,7 +190,7 @@ Plan make_plan(const Problem& problem, const Arrays& arrays, const Selectors& se
   choose_access(problem, arrays, selectors.lanes, plan);
   const bool turned = plan.access == Access::kTransposed || plan.access == Access::kUnzipped;
   plan.kernels = selectors.select_kernels(
-      {problem.op, problem.input, problem.output, plan.rows, plan.masked, turned});
+      {problem.op, problem.input, problem.output, plan.rows, plan.masked, plan.short_rows, turned});
   choose_groups(problem, arrays, plan);
   plan.in_cache = fits_cache(problem, plan);
   choose_parts(plan);

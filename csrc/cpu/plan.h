@@ -14,7 +14,7 @@ namespace jmo::cpu {
 inline constexpr size_t kStateBytes = 20 << 10;
 // A copied tile takes at most this much.
 inline constexpr size_t kStageBytes = 16 << 10;
-// A group of rows has at most this many.
+// A group of rows has at most this many, unless they are short.
 inline constexpr size_t kMaxRows = 64;
 // A rearranged tile has at most this many lines, and this many steps.
 inline constexpr size_t kMaxGathered = 256;
@@ -60,6 +60,8 @@ struct Plan {
   Access access;
   // The lines are rows in the tiles, which may differ from how they lie in the array.
   bool rows;
+  // The rows are short enough to be read in one batch, with a lane of a state for each.
+  bool short_rows;
   // The tiles have a mask.
   bool masked;
   // Tables of offsets say where the tiles' elements, or their mask, lie.

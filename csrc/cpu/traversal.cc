@@ -68,7 +68,7 @@ class Worker {
 
   // Runs the first pass over a part, and returns its states, which have a lane for each line.
   const void* accumulate(Part part) {
-    const size_t count = plan_.rows ? group_.lines : plan_.states(group_.lines);
+    const size_t count = kernels_.merge_lanes ? group_.lines : plan_.states(group_.lines);
     const uint64_t span = plan_.rows ? kSpan : kColumnSpan;
     for (uint64_t position = part.begin; position < part.end;) {
       const uint64_t end = std::min(part.end, (position | (span - 1)) + 1);
@@ -81,7 +81,7 @@ class Worker {
       }
       if (states != states_) kernels_.merge(states_, states, count);
     }
-    if (plan_.rows) kernels_.merge_lanes(states_, group_.lines);
+    if (kernels_.merge_lanes) kernels_.merge_lanes(states_, group_.lines);
     return states_;
   }
 

@@ -16,8 +16,13 @@ INTEGERS = [np.dtype(bool), *(np.dtype(f"{kind}{size}") for kind in "iu" for siz
 
 # Each entry is a shape and its reduced axes, listed under the kind of tile that it gets.
 GEOMETRIES = {
+    "short_rows": [
+        *(((70, n), (1,)) for n in (16, 24, 33, 63, 64, 65, 127)),
+        ((1, 77), (1,)),
+        ((2100, 17), (1,)),
+    ],
     "rows": [
-        *(((70, n), (1,)) for n in (24, 33, 63, 64, 65, 127, 129)),
+        *(((70, n), (1,)) for n in (129, 255, 256)),
         *(((3, n), (1,)) for n in (1023, 4097, 8192, 8193, 33001)),
         ((3, 5, 200), (2,)),
         ((3, 5, 2, 70), (0, 1, 3)),

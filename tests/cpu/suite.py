@@ -54,7 +54,9 @@ class KernelSuite(AttentionSuite, FillSuite, PairwiseSuite, SampleSuite, TopKSui
         reply = driver.run(Call("sum", np.full(shape, 0.1, F32), axes, F32))
         np.testing.assert_allclose(reply.values, float(F32.type(0.1)) * 10**7, rtol=0, atol=2**-4)
 
-    @pytest.mark.parametrize(("shape", "axis"), [((50, 9), 1), ((2, 200000), 1), ((200000, 2), 0)])
+    @pytest.mark.parametrize(
+        ("shape", "axis"), [((50, 9), 1), ((50, 99), 1), ((2, 200000), 1), ((200000, 2), 0)]
+    )
     def test_variance_far_from_zero(self, driver, shape, axis):
         x = (1e6 + cases.generator("variance").normal(size=shape)).astype(F32)
         call = Call("var", x, (axis,), F32)

@@ -7,6 +7,9 @@
 //   merge(a, b)                joins two states, whose elements may interleave
 //   finish(state, correction)  gives the line's value
 //   position(state, lane)      is optional, and gives that value's position in the line
+//
+// Unless it gives positions, `fold` must also take ShortRows. Its terms therefore accept any type
+// for a vector's number, and read the state through the batch's `of_line`.
 #pragma once
 
 #include "csrc/cpu/kernels.h"
@@ -25,7 +28,7 @@ struct MonoidReduction {
 
   template <class B>
   static State fold(State state, const B& batch) {
-    const auto term = [&](int i) { return batch.input_or(i, Monoid::kIdentity); };
+    const auto term = [&](auto i) { return batch.input_or(i, Monoid::kIdentity); };
     return merge(state, batch.reduce([](State a, State b) { return merge(a, b); }, term));
   }
 
@@ -68,7 +71,7 @@ struct Sum {
 
   template <class B>
   static State fold(const State& state, const B& batch) {
-    return state.plus(batch.reduce(kPlus, [&](int i) { return batch.input_or(i, 0); }));
+    return state.plus(batch.reduce(kPlus, [&](auto i) { return batch.input_or(i, 0); }));
   }
 
   static State merge(const State& a, const State& b) { return a.plus(b); }
@@ -117,18 +120,20 @@ struct Var {
 
   template <class B>
   static State fold(State state, const B& batch) {
-    V element = batch.input(0);
-    if constexpr (!B::kAllLive) {
-      element = batch.reduce(kLarger, [&](int i) { return batch.input_or(i, kLowest<T>); });
+    V element;
+    if constexpr (B::kAllLive) {
+      element = batch.input(0);
+    } else {
+      element = batch.reduce(kLarger, [&](auto i) { return batch.input_or(i, kLowest<T>); });
     }
     state.origin = select(state.count > 0, state.origin, element);
 
-    const auto shifted = [&](int i) { return batch.input(i) - state.origin; };
+    const auto shifted = [&](auto i) { return batch.input(i) - batch.of_line(i, state.origin); };
     const V count = batch.live_count();
-    const V sum = batch.reduce(kPlus, [&](int i) { return batch.if_live(i, shifted(i), 0); });
+    const V sum = batch.reduce(kPlus, [&](auto i) { return batch.if_live(i, shifted(i), 0); });
     const V mean = sum / select(count > 0, count, splat(T(1)));
-    const V squares = batch.reduce(kPlus, [&](int i) {
-      const V deviation = batch.if_live(i, shifted(i) - mean, 0);
+    const V squares = batch.reduce(kPlus, [&](auto i) {
+      const V deviation = batch.if_live(i, shifted(i) - batch.of_line(i, mean), 0);
       return deviation * deviation;
     });
     const V between = pool(state, count, mean);
@@ -186,7 +191,7 @@ struct SlackLogSumExp {
       // This makes the compiler read the batch again. Otherwise the usual path would keep it all in
       // registers.
       asm volatile("" ::: "memory");
-      const auto term = [&](int i) { return batch.input_or(i, kLowest<T>); };
+      const auto term = [&](auto i) { return batch.input_or(i, kLowest<T>); };
       state.max = select(sum_is_nan, maximum(state.max, batch.reduce(kMaximum, term)), state.max);
     }
     return state;

@@ -91,7 +91,9 @@ struct StatisticsWithGap {
 
   template <class B>
   static StateOf<Mean<T>> with(StateOf<Mean<T>> gaps, const B& batch, Vec<T> max) {
-    const auto term = [&](int i) { return batch.if_live(i, gap(batch.input(i), max), 0); };
+    const auto term = [&](auto i) {
+      return batch.if_live(i, gap(batch.input(i), batch.of_line(i, max)), 0);
+    };
     gaps.sum = gaps.sum.plus(batch.reduce(kPlus, term));
     gaps.count.rounded += batch.live_count();
     return gaps;
@@ -194,10 +196,10 @@ template <class Op>
 template <class Op>
 Kernels statistics(const Request& request) {
   using T = typename Op::Lane;
-  const auto build = [](auto format) {
+  const auto build = [&](auto format) {
     using F = decltype(format);
     if constexpr (F::kRows) {
-      return first_pass<Op, F>(accumulate_stretches<Op, F>);
+      return sharing_states<Op, F>(request, first_pass<Op, F>(accumulate_stretches<Op, F>));
     } else {
       return first_pass<Op, F>();
     }

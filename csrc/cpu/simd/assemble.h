@@ -2,6 +2,7 @@
 #pragma once
 
 #include "csrc/cpu/simd/convert.h"
+#include "csrc/cpu/simd/short_rows.h"
 #include "csrc/cpu/simd/sweeps.h"
 
 namespace jmo::cpu::JMO_ISA {
@@ -50,6 +51,18 @@ Kernels first_pass(void (*sweep)(const Tile&, void*) = accumulate<Op, F>) {
   return kernels;
 }
 
+// If the request is for short rows, makes the kernels give each row a lane, as they do each column.
+template <class Op, class F>
+Kernels sharing_states(const Request& request, Kernels kernels) {
+  if constexpr (F::kRows && !F::kMasked) {
+    if (request.short_rows) {
+      kernels.accumulate = accumulate_short_rows<Op, F>;
+      kernels.merge_lanes = nullptr;
+    }
+  }
+  return kernels;
+}
+
 // This is true for an operator that also yields positions.
 template <class Op, class = void>
 inline constexpr bool kIndexed = false;
@@ -59,7 +72,13 @@ inline constexpr bool kIndexed<Op, std::void_t<decltype(&Op::template position<i
 // Returns the kernels of a reduction, whose first pass comes from build(format).
 template <class Op, class... Direct, class Build>
 Kernels reduction(const Request& request, Build build) {
-  Kernels kernels = with_format<typename Op::Lane, Direct...>(request, build);
+  Kernels kernels = with_format<typename Op::Lane, Direct...>(request, [&](auto format) {
+    if constexpr (kIndexed<Op>) {
+      return build(format);
+    } else {
+      return sharing_states<Op, decltype(format)>(request, build(format));
+    }
+  });
   kernels.start = start<Op>;
   kernels.finish = finish_values<Op>;
   if constexpr (kIndexed<Op>) kernels.finish = finish_indexed<Op>;

@@ -63,6 +63,13 @@ class Batch {
 
   V input_or(int i, T dead) const { return if_live(i, input(i), dead); }
 
+  // Takes vectors that have one lane for each line, and returns the values that go with the lanes
+  // of vector i. Only ShortRows has to move any.
+  template <class Struct>
+  const Struct& of_line(int, const Struct& lines) const {
+    return lines;
+  }
+
   // The positions of the elements of vector i are span() * kSpan + offset_in_span(i).
   IntLike<T> span() const { return tile_.position >> kSpanBits; }
   Ints<T> offset_in_span(int i) const {

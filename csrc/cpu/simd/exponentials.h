@@ -32,16 +32,16 @@ template <class T>
 inline constexpr T kNoMaximum = Limits<T>::lowest();
 
 // Returns vector i of a batch times the scale's power of two, with -inf in the dead lanes.
-template <class B, class T>
-Vec<T> logits(const B& batch, int i, const Scale<T>& scale) {
-  return batch.if_live(i, batch.input(i) * scale.power, kLowest<T>);
+template <class B, class Place, class T>
+Vec<T> logits(const B& batch, Place i, const Scale<T>& scale) {
+  return batch.if_live(i, batch.input(i) * batch.of_line(i, scale.power), kLowest<T>);
 }
 
 // Returns the largest of a batch's logits in each lane. If one of them is NaN, the result may be
 // anything.
 template <class B, class T>
 Vec<T> largest_logit(const B& batch, const Scale<T>& scale) {
-  return batch.reduce(kLarger, [&](int i) { return logits(batch, i, scale); });
+  return batch.reduce(kLarger, [&](auto i) { return logits(batch, i, scale); });
 }
 
 // A sum of exponentials, each of which is taken relative to `max`.
@@ -58,10 +58,15 @@ struct Exponentials {
     return {top, sum.times(scale.exp(max - top))};
   }
 
+  // Returns the exponentials of vector i of a batch.
+  template <class B, class Place>
+  V term(const B& batch, Place i, const Scale<T>& scale) const {
+    return batch.of_line(i, scale).exp(logits(batch, i, scale) - batch.of_line(i, max));
+  }
+
   template <class B>
   Exponentials fold(const B& batch, const Scale<T>& scale) const {
-    const auto term = [&](int i) { return scale.exp(logits(batch, i, scale) - max); };
-    return {max, sum.plus(batch.reduce(kPlus, term))};
+    return {max, sum.plus(batch.reduce(kPlus, [&](auto i) { return term(batch, i, scale); }))};
   }
 
   Exponentials merge(const Exponentials& other, const Scale<T>& scale) const {

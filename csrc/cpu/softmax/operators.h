@@ -92,7 +92,9 @@ struct SoftmaxTangent {
 
   template <class B>
   static State fold(const State& state, const B& batch) {
-    const auto term = [&](int i) { return batch.if_live(i, batch.input(i) * batch.tangent(i), 0); };
+    const auto term = [&](auto i) {
+      return batch.if_live(i, batch.input(i) * batch.tangent(i), 0);
+    };
     return {state.scale, state.sum.plus(batch.reduce(kPlus, term))};
   }
 
@@ -129,13 +131,12 @@ struct LogSoftmaxTangent {
 
   template <class B>
   static State fold(const State& state, const B& batch) {
-    const auto [scale, seen] = Normalizer<T>::fold({state.scale, state.seen}, batch);
-    const Vec<T> max = seen.max;
-    const auto term = [&](int i) {
+    const Exponentials<T> seen = Normalizer<T>::fold({state.scale, state.seen}, batch).seen;
+    const auto term = [&](auto i) {
       const Vec<T> g = batch.if_live(i, batch.tangent(i), 0);
-      return kReverse ? g : g * state.scale.exp(logits(batch, i, state.scale) - max);
+      return kReverse ? g : g * seen.term(batch, i, state.scale);
     };
-    return {scale, seen, rescaled(state, max).plus(batch.reduce(kPlus, term))};
+    return {state.scale, seen, rescaled(state, seen.max).plus(batch.reduce(kPlus, term))};
   }
 
   static State merge(const State& a, const State& b) {

@@ -9,10 +9,11 @@ namespace jmo::cpu::JMO_ISA {
 namespace {
 
 template <class Op, class F>
-Kernels both_passes() {
+Kernels both_passes(const Request& request) {
   using FirstPass = typename Op::FirstPass;
-  Kernels kernels = first_pass<FirstPass, F>();
-  kernels.start = start_scaled<FirstPass, F::kRows>;
+  Kernels kernels = sharing_states<FirstPass, F>(request, first_pass<FirstPass, F>());
+  kernels.start =
+      kernels.merge_lanes ? start_scaled<FirstPass, true> : start_scaled<FirstPass, false>;
   kernels.finish = finish_lines<Op>;
   constexpr bool kIsSoftmax = std::is_same_v<Op, Softmax<typename F::Lane>>;
   constexpr bool kIsLog = std::is_same_v<Op, LogSoftmax<typename F::Lane>>;
@@ -35,7 +36,8 @@ template <class Op>
 Kernels two_passes(const Request& request) {
   using T = typename Op::Lane;
   Kernels kernels = with_format<T, F16, BF16>(
-      request, [](auto format) { return both_passes<Op, decltype(format)>(); });
+      request, [&](auto format) { return both_passes<Op, decltype(format)>(request); });
+  if (request.short_rows) kernels.in_cache = nullptr;
   if (kernels.widen) kernels.narrow = narrowing(request.output);
   return kernels;
 }

@@ -109,6 +109,18 @@ def test_awkward_lengths(backend, length):
     check(backend, "max_with_index", x, 1)
 
 
+@pytest.mark.parametrize("op", ["sum", "mean", "max", "min", "var", "logsumexp"])
+@pytest.mark.parametrize("dtype", data.FLOATS)
+@pytest.mark.parametrize("length", [17, 64, 77, 127])
+@only_on("cpu")
+def test_short_rows_that_share_a_vector_stay_apart(backend, op, dtype, length):
+    """The rows lie far from one another, and every other row holds a special value."""
+    special = data.special_lines(length)[0]
+    ordinary = data.values(special.shape) + 30 * np.arange(len(special))[:, None]
+    x = np.stack([special, ordinary], 1).reshape(-1, length)[:-1]
+    check(backend, op, x.astype(dtype), 1)
+
+
 @pytest.mark.parametrize("op", ["sum", pytest.param("argmax", marks=pytest.mark.slow)])
 @on_kernels
 def test_both_sides_of_each_threshold(backend, op):

@@ -69,7 +69,7 @@ LOGSUMEXP = Crossovers(
         ),
     ],
 )
-WEIGHTED = Crossovers("weighted_logsumexp", cpu=[fused_or_not("any", 2**14)], cuda=LOGSUMEXP.cuda)
+WEIGHTED = Crossovers("weighted_logsumexp", cpu=LOGSUMEXP.cpu, cuda=LOGSUMEXP.cuda)
 MAX = Crossovers(
     "max",
     cpu=[

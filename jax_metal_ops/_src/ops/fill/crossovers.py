@@ -8,4 +8,4 @@ FULL = Crossovers(
     cpu=[Crossover("halves", 2**19, dtypes=("bfloat16",))],
     cuda=[Crossover("stored", 2**24)],
 )
-TRIG = Crossovers("trig", cpu=[fused_or_not("any", 2**12, lengths=at_least(16), dtypes=FLOATS)])
+TRIG = Crossovers("trig", cpu=[fused_or_not("any", 2**10, lengths=at_least(16), dtypes=FLOATS)])

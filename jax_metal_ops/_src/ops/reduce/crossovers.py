@@ -20,13 +20,15 @@ FEW_WIDE_ROWS = fused_or_not(
 _light = functools.partial(Crossover, after_product=0)
 _THREADED = 2**15 + 1  # From this size XLA wakes other threads, and a kernel needs none.
 _unless_broadcast = functools.partial(_light, dtypes=FLOATS, before_broadcast=2**17)
+_brief_halves = functools.partial(
+    Crossover, least=2**13, widths=ROWS, dtypes=HALF, before_broadcast=2**15
+)
 _LIGHT_ON_CPU = (
     _unless_broadcast("rows", _THREADED, lengths=at_least(13), widths=ROWS),
     _unless_broadcast("columns", _THREADED, lengths=at_least(4), widths=COLUMNS),
     _light("tall", 2**14, lengths=at_least(256), widths=range(2, 32), dtypes=FLOATS),
-    fused_or_not(
-        "dozen", 2**13, lengths=up_to(12), widths=ROWS, dtypes=HALF, before_broadcast=2**15
-    ),
+    _brief_halves("dozen", lengths=up_to(12)),
+    _brief_halves("few", lengths=up_to(7), computed=True),
     Crossover("brief", 2**15, lengths=up_to(12), widths=ROWS, dtypes=FLOATS),
     fused_or_not("short", 2**13, lengths=up_to(4), widths=ROWS, dtypes=FLOATS),
     fused_or_not("narrow", 2**12, lengths=at_least(4), widths=range(2, 5), dtypes=FLOATS),
@@ -41,9 +43,11 @@ ARGMAX = Crossovers(
         Crossover("stored", 2**12, lengths=at_least(9), dtypes=(INTEGERS,)),
         Crossover("brief", 2**12, lengths=range(3, 9), widths=ROWS, dtypes=(*HALF, INTEGERS)),
         Crossover("uneven", 2**12, lengths=(3, 5, 6, 7), widths=ROWS, dtypes=WIDE),
-        Crossover("dozen", 2**12, lengths=range(9, 16), dtypes=WIDE),
-        fused_or_not("computed", 2**12, lengths=at_least(17), dtypes=FLOATS),
-        fused_or_not("halves", 2**11, lengths=at_least(9), dtypes=HALF),
+        Crossover("dozen", 2**12, lengths=range(9, 16), dtypes=FLOATS),
+        Crossover("medium", 2**12, lengths=range(17, 25), dtypes=WIDE),
+        # With AVX-512, XLA can vectorise across shorter lines, together with their producer.
+        fused_or_not("computed", 2**12, lengths=at_least(25), dtypes=FLOATS),
+        fused_or_not("halves", 2**11, lengths=at_least(13), dtypes=HALF),
         Crossover("flat", 2**13, lengths=up_to(8), widths=COLUMNS, dtypes=HALF),
         fused_or_not("integers", 2**12, lengths=at_least(32)),
     ],

@@ -40,9 +40,9 @@ SOFTMAX = Crossovers(
 CAUSAL = Crossovers(
     "causal",
     cpu=[
-        fused_or_not("any", 2**13, lengths=at_least(32)),
-        fused_or_not("halves", 2**13, dtypes=HALF),
-        Crossover("stored", 2**13),
+        fused_or_not("any", 2**12, lengths=at_least(12)),
+        fused_or_not("halves", 2**12, dtypes=HALF),
+        Crossover("stored", 2**12),
     ],
     cuda=[Crossover("stored", 2**23, lengths=at_least(128))],
 )

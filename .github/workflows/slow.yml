@@ -14,8 +14,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # A job may run for six hours at most, so each half has its own.
-        target: [test-slow-host, test-slow-metal]
+        # A job may run for six hours at most, so each target has its own.
+        target: [test-slow-host, test-slow-metal, test-mutations]
     runs-on: ubuntu-24.04
     timeout-minutes: 360
     steps:

@@ -191,6 +191,21 @@ def test_it_leaves_to_xla_a_large_mean_that_is_broadcast_back(function, rows, ex
     assert ("broadcasts its result" in call.reason) == (expected == "xla")
 
 
+@pytest.mark.parametrize("op", [jmo.softmax, jmo.log_softmax])
+@pytest.mark.parametrize(
+    "computed, length, expected",
+    [
+        (lambda x: x, 100, "cpu"),
+        (lambda x: x + 1, 100, "xla"),
+        (lambda x: x * 3, 100, "cpu"),
+        (lambda x: x + 1, 1000, "cpu"),
+    ],
+)
+def test_it_leaves_to_xla_short_computed_rows_that_need_no_guard(op, computed, length, expected):
+    x = jax.ShapeDtypeStruct((1000, length), F32)
+    assert jmo.explain(lambda x: op(computed(x)), x).implementation == expected
+
+
 @pytest.mark.parametrize(
     "keys, score_mod, expected",
     [

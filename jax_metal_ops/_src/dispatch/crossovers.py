@@ -44,6 +44,7 @@ class Crossover(NamedTuple):
     selected: range = at_least(1)  # The values that top-k's `k` may have.
     dtypes: tuple[str, ...] = (*FLOATS, INTEGERS)  # Each is a family, or one dtype's name.
     computed: bool = False  # It wins even if XLA could have fused the op that computes its input.
+    unguarded: bool = True  # It wins even if the XLA form need not force its input to be rounded.
     reread: bool = True  # It wins even if XLA could have shared its steps with a derivative.
     # If XLA could fuse the op with a matrix product that makes its input, the kernel wins only
     # below this size.
@@ -91,6 +92,7 @@ class Work(NamedTuple):
     width: int = 1  # The number of lines that lie side by side.
     is_reread: bool = False  # A derivative takes the same steps over the same input.
     follows_product: bool = False  # XLA could fuse it with a matrix product that makes its input.
+    is_guarded: bool = False  # The XLA form must force the input to be rounded.
     is_broadcast_back: bool = False  # The program combines a reduction's result with its input.
     selected: int = 1  # The number of entries that the op gives for each line.
     unit: str = "elements"
@@ -140,7 +142,9 @@ def judge(platform: str, work: Work, is_computed: bool, sizes: Mapping[str, int]
     unfused = [
         row
         for row in unshared
-        if (size < row.after_product or not is_fused) and (row.computed or not is_computed)
+        if (size < row.after_product or not is_fused)
+        and (row.computed or not is_computed)
+        and (row.unguarded or work.is_guarded)
     ]
     apart = (row for row in unfused if size < row.before_broadcast or not work.is_broadcast_back)
     least = min((row.least for row in apart), default=NEVER)

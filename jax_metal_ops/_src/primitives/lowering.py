@@ -38,12 +38,15 @@ class _Lowering:
         if follows and self.outputs[0].shape == self.inputs[0].shape:
             follows = not producers.is_returned(self.ctx)  # Such a result is in memory anyway.
         is_fresh = producers.is_fresh(self.values[0])
-        return Neighbours(is_computed, is_fresh, follows, producers.is_broadcast_back(self.ctx))
+        is_broadcast_back = producers.is_broadcast_back(self.ctx)
+        is_guarded = producers.may_be_product(self.ctx, self.values[0])
+        return Neighbours(is_computed, is_fresh, follows, is_broadcast_back, is_guarded)
 
     def work(self) -> dispatch.Work:
         return self.op.work(self.types, self.eqn.params)._replace(
             follows_product=self.neighbours.follows_product,
             is_broadcast_back=self.neighbours.is_broadcast_back,
+            is_guarded=self.neighbours.is_guarded,
         )
 
     def request(self, can_run_by_shard: bool) -> dispatch.Request:

@@ -7,7 +7,10 @@ from jax_metal_ops._src.ops.reduce import FEW_WIDE_ROWS
 # On the CPU, XLA takes a softmax between two matrix products one tile at a time. A kernel needs
 # whole arrays instead. From this size, every call may map those afresh and pay for the page faults.
 _LARGE = 2**21
-_ROWS = fused_or_not("rows", 2**12, lengths=at_least(16), widths=ROWS)
+_ROWS = (
+    fused_or_not("rows", 2**12, lengths=at_least(256), widths=ROWS),
+    fused_or_not("guarded", 2**12, lengths=range(16, 256), widths=ROWS, unguarded=False),
+)
 _ON_CPU = (
     fused_or_not("short", 2**13, lengths=up_to(15), widths=ROWS),
     fused_or_not("columns", 2**13, lengths=at_least(9), widths=COLUMNS),
@@ -24,7 +27,7 @@ SOFTMAX = Crossovers(
     cpu=[
         Crossover("stored", 2**12, after_product=_LARGE),
         fused_or_not("halves", 2**12, dtypes=HALF, after_product=_LARGE),
-        _ROWS._replace(after_product=_LARGE),
+        *(row._replace(after_product=_LARGE) for row in _ROWS),
         *_ON_CPU,
     ],
     cuda=[
@@ -51,7 +54,7 @@ LOG_SOFTMAX = Crossovers(
     cpu=[
         Crossover("stored", 2**12),
         fused_or_not("halves", 2**12, lengths=at_least(4), dtypes=HALF),
-        _ROWS,
+        *_ROWS,
         *_ON_CPU,
     ],
     cuda=[

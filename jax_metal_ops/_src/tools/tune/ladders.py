@@ -51,7 +51,7 @@ def trial(kind: str, row: Crossover, size: int) -> Trial:
     contexts = ("alone" if workload.is_fill else "before", "between")
     if is_backward:
         contexts = "vjp", "grad between"
-    elif size >= row.before_broadcast:
+    elif size >= row.before_broadcast or not row.unguarded:
         contexts = "alone", "after"
     dtype = next((name for family, name in _DTYPES.items() if family in row.dtypes), "int32")
     layout = workload.typical(size) if workload.typical else _within(row, size)

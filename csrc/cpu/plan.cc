@@ -36,8 +36,8 @@ uint64_t shortest_row(Op op, const Plan& plan) {
   return info(op).light ? 6 * plan.unit : plan.row_batch();
 }
 
-// Returns whether rows of this length are fastest if they share a state where they lie. The more
-// passes an op takes, the longer a row must be to repay merging its lanes after each.
+// Returns whether simd/short_rows.h is the fastest way to reduce rows of this length. It merges a
+// row's lanes after every pass, so an op with more passes needs longer rows to gain.
 bool suits_short_rows(Op op, uint64_t length, uint64_t lanes, uint64_t unit) {
   switch (op) {
     case Op::kSoftmaxTangent:

@@ -60,7 +60,7 @@ struct Plan {
   Access access;
   // The lines are rows in the tiles, which may differ from how they lie in the array.
   bool rows;
-  // The rows are short enough to be read in one batch, with a lane of a state for each.
+  // The rows are reduced by simd/short_rows.h, which gives each of them one lane of a state.
   bool short_rows;
   // The tiles have a mask.
   bool masked;

@@ -8,8 +8,8 @@
 //   finish(state, correction)  gives the line's value
 //   position(state, lane)      is optional, and gives that value's position in the line
 //
-// Unless it gives positions, `fold` must also take ShortRows. Its terms therefore accept any type
-// for a vector's number, and read the state through the batch's `of_line`.
+// Unless the operator gives positions, its batch may also be a ShortRows. So the lambdas that it
+// passes to `batch.reduce` must take `auto i`, and must read the state through `batch.of_line`.
 #pragma once
 
 #include "csrc/cpu/kernels.h"

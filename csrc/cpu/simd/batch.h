@@ -63,8 +63,8 @@ class Batch {
 
   V input_or(int i, T dead) const { return if_live(i, input(i), dead); }
 
-  // Takes vectors that have one lane for each line, and returns the values that go with the lanes
-  // of vector i. Only ShortRows has to move any.
+  // Lines up a part of the state with the lanes of vector i. Here they already match. In ShortRows
+  // a vector lies within one row, so that row's lane is copied to all the others.
   template <class Struct>
   const Struct& of_line(int, const Struct& lines) const {
     return lines;

@@ -22,7 +22,7 @@ class ShortRows {
  public:
   static constexpr bool kAllLive = false;
 
-  // This takes the place of a vector's number.
+  // Where Batch identifies a vector by an integer, this class passes a Place.
   struct Place {
     size_t row;
     size_t offset;

@@ -44,7 +44,9 @@ class Crossover(NamedTuple):
     selected: range = at_least(1)  # The values that top-k's `k` may have.
     dtypes: tuple[str, ...] = (*FLOATS, INTEGERS)  # Each is a family, or one dtype's name.
     computed: bool = False  # It wins even if XLA could have fused the op that computes its input.
-    unguarded: bool = True  # It wins even if the XLA form need not force its input to be rounded.
+    # If this is false, the kernel wins only where the XLA form is slowed by a guard from
+    # numerics/rounding.py.
+    unguarded: bool = True
     reread: bool = True  # It wins even if XLA could have shared its steps with a derivative.
     # If XLA could fuse the op with a matrix product that makes its input, the kernel wins only
     # below this size.
@@ -92,7 +94,7 @@ class Work(NamedTuple):
     width: int = 1  # The number of lines that lie side by side.
     is_reread: bool = False  # A derivative takes the same steps over the same input.
     follows_product: bool = False  # XLA could fuse it with a matrix product that makes its input.
-    is_guarded: bool = False  # The XLA form must force the input to be rounded.
+    is_guarded: bool = False  # The input may be a product, so the XLA form needs a rounding guard.
     is_broadcast_back: bool = False  # The program combines a reduction's result with its input.
     selected: int = 1  # The number of entries that the op gives for each line.
     unit: str = "elements"

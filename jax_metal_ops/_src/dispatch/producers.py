@@ -9,7 +9,7 @@ them. The others guess what XLA will do, so they may decide only how fast a prog
 
 import math
 from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -174,17 +174,14 @@ def is_fresh(value: Any) -> bool:
     return False
 
 
-def _signature(ctx: Context) -> list[list[int]] | None:
-    """Gives the sizes of the arrays that the program takes, and of those that it returns. Inside an
-    inner function, or with symbolic shapes, they are not known."""
+def _program_sizes(ctx: Context, side: Literal["inputs", "results"]) -> list[int] | None:
+    """Gives the sizes of the arrays that the program takes, or of those that it returns. They are
+    not known inside an inner function, or in a program that is being exported."""
     function: Any = ir.InsertionPoint.current.block.owner.operation
     if not _is_whole_program(ctx, function) or compat.is_exported(ctx):
         return None
-    signature = function.attributes["function_type"].value
-    return [
-        [math.prod(x.shape) for x in types if isinstance(x, ir.RankedTensorType)]
-        for types in (signature.inputs, signature.results)
-    ]
+    types = getattr(function.attributes["function_type"].value, side)
+    return [math.prod(x.shape) for x in types if isinstance(x, ir.RankedTensorType)]
 
 
 def is_returned(ctx: Context) -> bool:
@@ -193,7 +190,7 @@ def is_returned(ctx: Context) -> bool:
     The guess is yes if the program returns an array of that size, and takes none as large that it
     could be combined with.
     """
-    taken, given = _signature(ctx) or ([], [])
+    taken, given = _program_sizes(ctx, "inputs") or [], _program_sizes(ctx, "results") or []
     size = compat.result_types(ctx)[0].size
     return size in given and size > max(taken, default=0)
 
@@ -203,5 +200,5 @@ def is_broadcast_back(ctx: Context) -> bool:
 
     The guess is yes if the program returns an array of the input's size, or if we cannot tell.
     """
-    signature = _signature(ctx)
-    return signature is None or compat.operand_types(ctx)[0].size in signature[1]
+    given = _program_sizes(ctx, "results")
+    return given is None or compat.operand_types(ctx)[0].size in given

@@ -33,7 +33,7 @@ class Neighbours(NamedTuple):
     is_fresh: bool  # The program has just computed the array, and has not used it yet.
     follows_product: bool = False  # It comes from a matrix product, and XLA could fuse the two.
     is_broadcast_back: bool = False  # The program combines a reduction's result with it.
-    is_guarded: bool = False  # A multiplication may be the last step in computing it.
+    is_guarded: bool = False  # It may be a product, so the XLA form needs a rounding guard.
 
 
 @dataclasses.dataclass(frozen=True)

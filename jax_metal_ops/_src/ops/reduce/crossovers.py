@@ -18,7 +18,8 @@ FEW_WIDE_ROWS = fused_or_not(
 # Sums and extrema do little arithmetic, so these rows lose wherever XLA could fuse the op with a
 # matrix product.
 _light = functools.partial(Crossover, after_product=0)
-_THREADED = 2**15 + 1  # From this size XLA wakes other threads, and a kernel needs none.
+# From this size, XLA pays to wake other threads, while a kernel still runs on the calling thread.
+_THREADED = 2**15 + 1
 _unless_broadcast = functools.partial(_light, dtypes=FLOATS, before_broadcast=2**17)
 _brief_halves = functools.partial(
     Crossover, least=2**13, widths=ROWS, dtypes=HALF, before_broadcast=2**15

@@ -48,8 +48,8 @@ def suits_early_max(x: Arrays, axes: Axes) -> bool:
 
 
 def with_early_max(x: Arrays, axes: Axes, log: bool = False) -> Array:
-    """Computes the same as `softmax`, but finds the max before it widens the row. On a GPU, the row
-    then waits for its max in half as many registers."""
+    """Computes the same as `softmax`, but finds the max before it widens the row. A GPU holds the
+    row in registers while it finds the max, and in half precision that takes half as many."""
     live = live_entries(x)
     z = masked(live, x.input, -np.inf)
     line_max = widened(jnp.max(z, axes, keepdims=True))

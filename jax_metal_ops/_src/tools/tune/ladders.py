@@ -52,6 +52,7 @@ def trial(kind: str, row: Crossover, size: int) -> Trial:
     if is_backward:
         contexts = "vjp", "grad between"
     elif size >= row.before_broadcast or not row.unguarded:
+        # The row holds only if nothing broadcasts the result, or only after a multiplication.
         contexts = "alone", "after"
     dtype = next((name for family, name in _DTYPES.items() if family in row.dtypes), "int32")
     layout = workload.typical(size) if workload.typical else _within(row, size)

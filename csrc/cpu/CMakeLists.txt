@@ -2,9 +2,10 @@
 # once for each instruction set.
 add_library(
   jmo_cpu STATIC
-  attention/bias_plan.cc attention/function_plan.cc attention/gradient_plan.cc attention/plan.cc
-  attention/planning.cc formula/schedule.cc isa/dispatch.cc line_traversal.cc pairwise/plan.cc
-  parallel.cc plan.cc rearrange.cc runtime.cc tiles.cc top_k/plan.cc traversal.cc)
+  attention/bias_plan.cc attention/function_plan.cc attention/gradient_plan.cc
+  attention/gradient_walks.cc attention/plan.cc attention/planning.cc formula/schedule.cc
+  isa/dispatch.cc line_traversal.cc pairwise/plan.cc parallel.cc plan.cc rearrange.cc runtime.cc
+  tiles.cc top_k/plan.cc traversal.cc)
 
 find_package(Threads REQUIRED)
 target_link_libraries(jmo_cpu PUBLIC Threads::Threads)

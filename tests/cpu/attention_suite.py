@@ -189,11 +189,14 @@ def shared_cases():
         make(rng, (3, 260, 130, 3, 3, 2), window=(OPEN, 0)).give(key_lengths=[130, 0, 77]),
         "attention",
     )
+    yield make(rng, (1, 130, 600, 1, 1, 4)), "split_attention"
+    yield make(rng, (3, 1700, 3, 3, 3, 2)).give(query_lengths=[1700, 0, 900]), "attention"
     case = make(rng, (1, 270, 300, 2, 1, 8))
     case.extras = by_hand.everything(rng, case.scores)
     yield case, "attention"
     for shape, bias, strategy in [
         ((4, 70, 140, 2, 2, 4), (1, 2, 1, 140), "attention"),
+        ((1, 900, 9, 2, 1, 4), (1, 2, 1, 9), "attention"),
         ((1, 40, 1100, 1, 1, 8), (1, 1, 40, 1100), "split_attention"),
         ((1, 1, 1700, 8, 2, 16), (1, 1, 1, 1), "decoding"),
     ]:

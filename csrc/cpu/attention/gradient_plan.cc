@@ -1,5 +1,5 @@
-// Schedules attention's backward pass. Each thread takes whole units if there are enough of them,
-// and otherwise the threads share each unit.
+// Schedules attention's backward pass. Each thread walks along its own part of a unit if there are
+// enough of those, and otherwise the threads share each part.
 #include "csrc/cpu/attention/gradient_plan.h"
 
 #include "csrc/cpu/isa/dispatch.h"
@@ -85,8 +85,8 @@ class GradientPlan::Wave {
     for (uint64_t unit = 0; unit < units_; ++unit) {
       Block block = plan_.block_of(first_unit_ + unit, {});
       for (int part = 0; part < rows_.parts() * keys_.parts(); ++part) {
-        const Range rows = piece({0, rows_.size}, rows_.part, part % rows_.parts());
-        const Range keys = piece({0, keys_.size}, keys_.part, part / rows_.parts());
+        const Range rows = rows_.part_at(part % rows_.parts());
+        const Range keys = keys_.part_at(part / rows_.parts());
         block.rows = piece(rows, row_step_, row);
         const Cell cell = {unit, block, piece(keys, key_step_, column)};
         if (!is_empty(block.rows) && !is_empty(overlap(cell.keys, keys_seen(block))))
@@ -182,11 +182,13 @@ GradientPlan::GradientPlan(const AttentionGradientProblem& problem, const Attent
 
 void GradientPlan::run() const {
   const uint64_t parts = rows_.parts() * keys_.parts();
-  const int most_cuts = std::min(pieces(rows_.part, rows_.tile), pieces(keys_.part, keys_.tile));
   const bool busy = units_ >= kBusyEnough * round_up(units_, threads_);
-  if (parts == 1 && (busy || most_cuts == 1)) {
-    run_whole_units();
+  if (rows_.tiles() == 1 || (keys_.tiles() > 1 && parts == 1 && busy)) {
+    walk_along_keys();
+  } else if (keys_.tiles() == 1) {
+    walk_along_rows();
   } else {
+    const int most_cuts = std::min(pieces(rows_.part, rows_.tile), pieces(keys_.part, keys_.tile));
     const int cuts = pieces(threads_ * kCellsPerThread, parts);
     const uint64_t most = pieces<uint64_t>(cuts, std::min(cuts, most_cuts));
     const uint64_t together = pieces(units_, pieces(units_, most));
@@ -201,33 +203,6 @@ void GradientPlan::run() const {
 Block GradientPlan::block_of(uint64_t unit, Range rows) const {
   const int head = unit % shape_.key_heads * call_.group;
   return {entries_[unit / shape_.key_heads], head, call_.group, rows};
-}
-
-// Gives each task a whole unit. A task then needs sums for only one tile of keys at a time.
-void GradientPlan::run_whole_units() const {
-  const size_t row_floats = rows_.size * pitch_, tile_floats = length(keys_[0]) * pitch_;
-  const Slots slots(std::min(threads_, units_), (row_floats + 2 * tile_floats) * sizeof(float));
-  share_tasks(pool_, threads_, units_, [&](uint64_t unit, uint64_t worker) {
-    float* const memory = slots[worker];
-    const GradientSums sums = {memory, memory + row_floats, memory + row_floats + tile_floats};
-    const Block whole = block_of(unit, {0, rows_.size});
-    Block block = whole;
-    std::fill_n(sums.query, row_floats, 0.0f);
-    for (int i = 0; i < rows_.tiles(); ++i) {
-      block.rows = rows_[i];
-      kernels_.start_queries(call_, block, scratch_[worker]);
-    }
-    for (int i = 0; i < keys_.tiles(); ++i) {
-      std::fill_n(sums.key, 2 * tile_floats, 0.0f);
-      kernels_.add_terms(call_, whole, keys_[i], sums, scratch_[worker]);
-      kernels_.write_keys(call_, whole, keys_[i], sums);
-    }
-    for (int i = 0; i < rows_.tiles(); ++i) {
-      block.rows = rows_[i];
-      kernels_.write_queries(call_, block, sums.query + block.rows.begin * pitch_,
-                             scratch_[worker]);
-    }
-  });
 }
 
 Job plan(const AttentionGradientProblem& problem) {

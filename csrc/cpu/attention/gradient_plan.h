@@ -35,11 +35,18 @@ class GradientPlan {
     int tiles() const { return pieces(size, tile); }
     int parts() const { return pieces(size, part); }
     Range operator[](int index) const { return piece({0, size}, tile, index); }
+    Range part_at(int index) const { return piece({0, size}, part, index); }
   };
   class Wave;
 
   Block block_of(uint64_t unit, Range rows) const;
-  void run_whole_units() const;
+  void start_queries(const Block& block, void* scratch) const;
+  void write_queries(const Block& block, float* sums, void* scratch) const;
+  template <class Walk, class Finish>
+  void walk_parts(const Side& side, size_t passing_floats, size_t held_floats, Walk walk,
+                  Finish finish) const;
+  void walk_along_keys() const;
+  void walk_along_rows() const;
   void sum_bias_gradient() const;
 
   const AttentionGradientProblem& problem_;

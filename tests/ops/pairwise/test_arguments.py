@@ -187,7 +187,7 @@ def test_a_formula_with_no_kernel_needs_bounded_memory():
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    """The blocks then have 3 rows and up to 4 columns, and neither divides the grid."""
+    """The blocks then have a few rows and up to 4 columns, and neither divides the grid."""
     monkeypatch.setattr(blocks, "_ELEMENTS_ON_CPU", 40)
     monkeypatch.setattr(blocks, "_LEAST_ROWS", 3)
     yield

@@ -9,7 +9,10 @@ from jax_metal_ops._src.dispatch import Crossovers, at_least, fused_or_not, up_t
 # split the keys, as it does in decoding.
 ATTENTION = Crossovers(
     "attention",
-    cpu=[fused_or_not("any", 2**16, lengths=at_least(200))],
+    cpu=[
+        fused_or_not("any", 2**16, lengths=at_least(200)),
+        fused_or_not("small", 2**15, lengths=at_least(768)),
+    ],
     cuda=[
         fused_or_not("any", 2**26, lengths=at_least(1024)),
         fused_or_not("heads", 2**20, lengths=at_least(1024), lines=at_least(32)),

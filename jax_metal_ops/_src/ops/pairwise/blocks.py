@@ -13,12 +13,13 @@ from jax_metal_ops._src.formulas import Formula, block_side
 from jax_metal_ops._src.typing import Choice, Shape, Size
 
 from .grid import COLUMN, ROW, Pairs, scores_in
-from .ops import LineOp, PairwiseOp, Statistics
+from .ops import LineOp, PairwiseOp, Statistics, TopK
 
 # A block's values have about this many elements. On a CPU they should stay in the cache, whereas an
 # accelerator needs large blocks to repay its launches.
 _ELEMENTS_ON_CPU, _ELEMENTS_ELSEWHERE = 2**20, 2**25
 # A block has at least this many rows if it can, since a matrix product needs them to be fast.
+# A CPU's product gains from twice as many, but top-k would lose more than that by its shorter rows.
 _LEAST_ROWS = 256
 _FEW_FEATURES = {(count,) for count in range(1, 9)}
 _PRODUCTS = {"mul", "div", "square", "integer_pow"}
@@ -52,7 +53,7 @@ def _for_xla(op: PairwiseOp, formula: Formula, fuses_products: bool) -> Formula:
     return formula if gained else rewritten
 
 
-def _block_shape(grid: Shape, count: int) -> Shape:
+def _block_shape(grid: Shape, count: int, least_rows: int) -> Shape:
     """Gives a block of at most `count` pairs. Its sides divide the grid's where that costs little.
 
     Symbolic sizes cannot be divided, so a block then has one row, and all the columns.
@@ -64,7 +65,7 @@ def _block_shape(grid: Shape, count: int) -> Shape:
     rows = math.prod(size if isinstance(size, int) else 1 for size in grid[:-1])
     if not isinstance(grid[COLUMN], int):
         return (*(min(size, 1) if isinstance(size, int) else 1 for size in grid[:-1]), grid[COLUMN])
-    shape = [side(grid[COLUMN], count // max(min(rows, _LEAST_ROWS), 1))]
+    shape = [side(grid[COLUMN], count // max(min(rows, least_rows), 1))]
     for size in reversed(grid[:-1]):
         shape.insert(0, side(size, count // max(math.prod(shape), 1)))
     return tuple(shape)
@@ -118,10 +119,12 @@ def in_blocks(
     """`implementation` is that of the whole call. Unless it is "xla", the ordinary reductions may
     use their kernels on each block. If `is_split`, devices may split the batch axes, which a loop
     would then have to gather."""
-    elements = _ELEMENTS_ON_CPU if tuple(platforms) == ("cpu",) else _ELEMENTS_ELSEWHERE
+    is_on_cpu = tuple(platforms) == ("cpu",)
+    elements = _ELEMENTS_ON_CPU if is_on_cpu else _ELEMENTS_ELSEWHERE
+    rows = _LEAST_ROWS * (2 if is_on_cpu and not isinstance(op, TopK) else 1)
     whole = pairs.grid[:ROW] if is_split else ()
     count = elements // max(op.largest_for_each_pair(pairs, pairs.formula) * math.prod(whole), 1)
-    shape = *whole, *_block_shape(pairs.grid[len(whole) :], count)
+    shape = *whole, *_block_shape(pairs.grid[len(whole) :], count, rows)
 
     formula = _for_xla(op, pairs.formula, tuple(platforms) != ("cuda",))
 

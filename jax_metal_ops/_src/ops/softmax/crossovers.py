@@ -9,7 +9,7 @@ from jax_metal_ops._src.ops.reduce import FEW_WIDE_ROWS
 _LARGE = 2**21
 _ROWS = (
     fused_or_not("rows", 2**12, lengths=at_least(256), widths=ROWS),
-    fused_or_not("guarded", 2**12, lengths=range(16, 256), widths=ROWS, unguarded=False),
+    fused_or_not("guarded", 2**12, lengths=up_to(255), unguarded=False),
 )
 _ON_CPU = (
     fused_or_not("short", 2**13, lengths=up_to(15), widths=ROWS),

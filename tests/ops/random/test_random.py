@@ -108,6 +108,16 @@ def test_uniform_rounds_as_xla_would_on_another_processor(backend, request, dtyp
         assert_same_bits(actual, expected.astype(dtype))
 
 
+def test_a_raw_key_follows_the_default_generator():
+    """The raw keys of these two generators have one shape, so only the setting tells them apart."""
+    raw, draws = np.arange(4, dtype=np.uint32), []
+    for generator in ("rbg", "unsafe_rbg"):
+        with jax.default_prng_impl(generator):
+            draws.append(jmo.random.randint(raw, (8,), 0, 1000))
+            assert_same_bits(draws[-1], jax.random.randint(raw, (8,), 0, 1000))
+    assert not np.array_equal(*draws)
+
+
 @pytest.mark.also_on_arm64
 def test_normals_and_integers_on_this_processor(backend):
     def draws(module, key, **options):

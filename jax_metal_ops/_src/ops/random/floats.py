@@ -59,7 +59,7 @@ class FloatDraw(Fill):
         out_sharding: sharding.OutSharding = None,
         mode: str | None = None,
     ) -> Array:
-        key, work = keys.typed(self.name, key), self.parameter_dtype(output.dtype)
+        key, work = keys.checked(key), self.parameter_dtype(output.dtype)
         a, b = (_parameter(arguments.array(self.name, x), work) for x in (a, b))
         static = output, bool(whole), mode
         return sharding.Placement(None, out_sharding).make(self._draw, (key, a, b), static)
@@ -67,6 +67,7 @@ class FloatDraw(Fill):
     def _draw(
         self, key: Array, a: Array, b: Array, output: Output, whole: bool, mode: str | None
     ) -> Array:
+        key = keys.single(self.name, keys.wrapped(key))
         a, b = (lax.convert_element_type(x, self.parameter_dtype(output.dtype)) for x in (a, b))
 
         def plain(key: Array, a: Array, b: Array) -> Array:

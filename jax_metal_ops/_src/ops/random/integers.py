@@ -68,7 +68,7 @@ def randint(
 ) -> Array:
     if not jnp.issubdtype(output.dtype, jnp.integer):
         raise TypeError(f"randint only accepts integer dtypes, got {output.dtype}")
-    operands = keys.typed("randint", key), _integers(minval), _integers(maxval)
+    operands = keys.checked(key), _integers(minval), _integers(maxval)
     return Placement(None, out_sharding).make(_randint, operands, (output,))
 
 
@@ -92,6 +92,7 @@ def _range_fields(minval: Array, maxval: Array, dtype: np.dtype) -> list[fields.
 
 
 def _randint(key: Array, minval: Array, maxval: Array, output: Output) -> Array:
+    key = keys.single("randint", keys.wrapped(key))
     shape, dtype = output.shape, output.dtype
     minval, maxval = jnp.asarray(minval), jnp.asarray(maxval)
     draws.check_broadcast("randint", shape, minval, maxval)

@@ -10,23 +10,42 @@ from jax_metal_ops._src import dtypes
 from jax_metal_ops._src.ops.fill import Words, fields
 
 OTHER_KEYS = "keys other than partitionable Threefry"
+_THREEFRY = "threefry2x32"
 
 
-def all_typed(key: object) -> Array:
-    """Checks an array of keys, and wraps raw ones as typed keys."""
+def _is_typed(key: Array | np.ndarray) -> bool:
+    return jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+
+
+def checked(key: object) -> Array | np.ndarray:
+    """Checks an array of keys. It leaves raw Threefry keys for the op's jit to wrap, because
+    wrapping them eagerly takes longer than a small draw does."""
     if not isinstance(key, Array | np.ndarray):
         raise TypeError(f"unexpected PRNG key type {type(key)}")
-    if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        return key  # type: ignore[return-value]
+    if _is_typed(key):
+        return key
     if key.ndim and jax.config.values["jax_legacy_prng_key"] != "allow":
         # This raises JAX's own warning or error about raw keys.
         jax.eval_shape(jax.random.bits, jax.ShapeDtypeStruct(key.shape[-1:], key.dtype))
-    return jax.random.wrap_key_data(jnp.asarray(key))
+    # jit would not trace again if this setting changed, so it must be read out here.
+    if jax.config.values["jax_default_prng_impl"] != _THREEFRY:
+        return jax.random.wrap_key_data(jnp.asarray(key))
+    return key
+
+
+def wrapped(key: Array | np.ndarray) -> Array:
+    """Gives an array of checked keys as typed keys."""
+    array = jnp.asarray(key)
+    return array if _is_typed(array) else jax.random.wrap_key_data(array, impl=_THREEFRY)
 
 
 def typed(name: str, key: object) -> Array:
-    """Checks that there is just one key, and gives it as a typed key."""
-    key = all_typed(key)
+    """Checks that a value is one key, and gives it as a typed key."""
+    return single(name, wrapped(checked(key)))
+
+
+def single(name: str, key: Array) -> Array:
+    """Checks that an array of typed keys has just one."""
     if key.shape:
         raise ValueError(
             f"{name} accepts a single key, but was given a key array of shape {key.shape} != (). "
@@ -38,7 +57,7 @@ def typed(name: str, key: object) -> Array:
 def is_threefry(key: Array) -> bool:
     """Tells whether each of the key's draws is Threefry of the element's index."""
     partitionable = jax.config.values["jax_threefry_partitionable"]
-    return partitionable and str(jax.random.key_impl(key)) == "threefry2x32"
+    return partitionable and str(jax.random.key_impl(key)) == _THREEFRY
 
 
 def words(key: Array) -> Words:

@@ -87,9 +87,10 @@ SAMPLE = Sample("sample", crossovers.TOP_P)
 SAMPLE_WITH_MIN_P = Sample("sample_with_min_p", crossovers.TOP_P)
 
 
+_HOTTEST = float(np.finfo(np.float32).max)
 # For each real-valued filter, these are the test of its values, and how an error describes them.
-_RANGES: dict[str, tuple[Callable[[np.ndarray], np.ndarray], str]] = {
-    "temperature": (lambda t: (t >= 0) & (t <= np.finfo("f4").max), "finite and at least 0"),
+_RANGES: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "temperature": (lambda t: (t >= 0) & (t <= _HOTTEST), "finite and at least 0"),
     "top_p": (lambda p: (p > 0) & (p <= 1), "in (0, 1], or None"),
     "min_p": (lambda p: (p >= 0) & (p <= 1), "in [0, 1], or None"),
 }
@@ -97,6 +98,8 @@ _RANGES: dict[str, tuple[Callable[[np.ndarray], np.ndarray], str]] = {
 
 def _checked(name: str, given: object) -> ArrayLike:
     is_valid, expected = _RANGES[name]
+    if type(given) is float and is_valid(given):
+        return given  # The checks below would take as long as a small eager call does.
     value = arguments.array(f"sample's {name}", arguments.real(given))
     if dtypes.is_complex(jnp.result_type(value)):
         raise TypeError(f"sample: {name} must be real")
@@ -131,7 +134,7 @@ def sample(
     top_k = None if top_k is None else _checked_top_k(top_k)
     top_p = None if top_p is None else _checked("top_p", top_p)
     min_p = None if min_p is None else _checked("min_p", min_p)
-    key, logits = keys.all_typed(key), arguments.array("sample", logits)
+    key, logits = keys.checked(key), arguments.array("sample", logits)
     return _positions(key, logits, Filters(temperature, top_k, top_p, min_p), implementation)
 
 
@@ -171,7 +174,7 @@ def _has_short_rows(x: Array, filters: Filters) -> bool:
 @compat.inlined_jit(static_argnums=3)
 def _positions(key: Array, x: Array, filters: Filters, implementation: Choice) -> Array:
     """Drops the cutoffs inside the jit, where a NaN among them cannot alarm jax_debug_nans."""
-    return draw(key, x, filters, implementation)[1]
+    return draw(keys.wrapped(key), x, filters, implementation)[1]
 
 
 def draw(key: Array, x: Array, filters: Filters, implementation: Choice) -> list[Array]:

@@ -70,8 +70,12 @@ def table():
 
 
 def line_work(kind, size):
-    """Measures an op that treats each line of its operand separately."""
-    return Work.on_lines(KINDS[kind], jnp.dtype(size.dtype), size.shape, [size.axis])
+    """Measures an op that treats each line of its operand separately.
+
+    The programs compute that operand in ways that could end in a product.
+    """
+    work = Work.on_lines(KINDS[kind], jnp.dtype(size.dtype), size.shape, [size.axis])
+    return work._replace(is_guarded=True)
 
 
 def top_k_work(kind, size, k):

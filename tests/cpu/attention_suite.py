@@ -196,7 +196,7 @@ def shared_cases():
     yield case, "attention"
     for shape, bias, strategy in [
         ((4, 70, 140, 2, 2, 4), (1, 2, 1, 140), "attention"),
-        ((1, 900, 9, 2, 1, 4), (1, 2, 1, 9), "attention"),
+        ((1, 1300, 19, 2, 1, 4), (1, 2, 1, 19), "attention"),
         ((1, 40, 1100, 1, 1, 8), (1, 1, 40, 1100), "split_attention"),
         ((1, 1, 1700, 8, 2, 16), (1, 1, 1, 1), "decoding"),
     ]:

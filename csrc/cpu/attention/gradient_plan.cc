@@ -1,5 +1,5 @@
-// Schedules attention's backward pass. Each thread walks along its own part of a unit if there are
-// enough of those, and otherwise the threads share each part.
+// Schedules attention's backward pass. The threads work apart, in walks, if there are enough units
+// or if one side of the scores is a single tile. Otherwise they work together, in waves.
 #include "csrc/cpu/attention/gradient_plan.h"
 
 #include "csrc/cpu/isa/dispatch.h"

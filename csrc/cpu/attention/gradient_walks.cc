@@ -1,12 +1,12 @@
-// Runs attention's backward pass as walks. A task walks along one part of one side of a unit, and
-// holds the sums for the whole of the other side. It needs the sums of its own side only for the
-// stretch that it is passing, so those stay in the cache however long that side is.
+// Runs attention's backward pass as walks. A task walks along some of a unit's keys, or some of its
+// rows. It keeps two kinds of sums. The "passing" sums are for the few keys or rows that it is at,
+// so they stay in the cache however long the walk is. The "held" sums are for the whole other side.
 #include "csrc/cpu/attention/gradient_plan.h"
 
 namespace jmo::cpu {
 namespace {
 
-// A walk along the rows passes this many at once, which share the cost of reading the keys.
+// A walk along the rows takes this many at a time, so that they share the cost of reading the keys.
 constexpr int kPassingRows = 4 * kGradientRows;
 
 // Calls visit(block, offset) for each tile of a block's rows, with its offset among them.
@@ -57,7 +57,7 @@ void GradientPlan::write_queries(const Block& block, float* sums, void* scratch)
 void GradientPlan::walk_along_keys() const {
   const size_t tile_floats = length(keys_[0]) * pitch_;
   const auto whole = [&](uint64_t unit) { return block_of(unit, {0, rows_.size}); };
-  // All the parts of a unit read what this writes, so none of them may write it.
+  // If a unit has several parts, they all read what start_queries writes, so it must run first.
   const bool starts_early = keys_.parts() > 1;
   if (starts_early) {
     share_tasks(pool_, threads_, units_, [&](uint64_t unit, uint64_t worker) {
@@ -86,7 +86,7 @@ void GradientPlan::walk_along_rows() const {
   const size_t tile_floats = keys_.size * pitch_;
   const auto walk = [&](uint64_t unit, Range part, float* passing, float* held, void* scratch) {
     Block block = block_of(unit, {});
-    // It starts from the last rows, as add_terms does.
+    // Going from the last rows to the first, as add_terms does, keeps the order of each sum.
     for (int i = pieces(length(part), kPassingRows); i-- > 0;) {
       block.rows = piece(part, kPassingRows, i);
       std::fill_n(passing, length(block.rows) * pitch_, 0.0f);

@@ -19,7 +19,7 @@ from .ops import LineOp, PairwiseOp, Statistics, TopK
 # accelerator needs large blocks to repay its launches.
 _ELEMENTS_ON_CPU, _ELEMENTS_ELSEWHERE = 2**20, 2**25
 # A block has at least this many rows if it can, since a matrix product needs them to be fast.
-# A CPU's product gains from twice as many, but top-k would lose more than that by its shorter rows.
+# On a CPU it has twice as many, except for top-k, which is slower with fewer columns in a block.
 _LEAST_ROWS = 256
 _FEW_FEATURES = {(count,) for count in range(1, 9)}
 _PRODUCTS = {"mul", "div", "square", "integer_pow"}

@@ -25,7 +25,7 @@ def check_broadcast(name: str, shape: Shape, *operands: Array) -> None:
 def _with_own_key(function: Draw) -> Draw:
     """Makes a function take a Threefry key's raw data. A derivative makes the same draw again,
     which jax_debug_key_reuse would otherwise report."""
-    return lambda data, *rest: function(jax.random.wrap_key_data(data, impl="threefry2x32"), *rest)
+    return lambda data, *rest: function(keys.wrapped(data), *rest)
 
 
 def draw(

@@ -27,14 +27,14 @@ def checked(key: object) -> Array | np.ndarray:
     if key.ndim and jax.config.values["jax_legacy_prng_key"] != "allow":
         # This raises JAX's own warning or error about raw keys.
         jax.eval_shape(jax.random.bits, jax.ShapeDtypeStruct(key.shape[-1:], key.dtype))
-    # jit would not trace again if this setting changed, so it must be read out here.
+    # jit would not trace again if this setting changed, so it must be read outside the jit.
     if jax.config.values["jax_default_prng_impl"] != _THREEFRY:
         return jax.random.wrap_key_data(jnp.asarray(key))
     return key
 
 
 def wrapped(key: Array | np.ndarray) -> Array:
-    """Gives an array of checked keys as typed keys."""
+    """Wraps raw Threefry keys as typed keys. Typed keys pass through unchanged."""
     array = jnp.asarray(key)
     return array if _is_typed(array) else jax.random.wrap_key_data(array, impl=_THREEFRY)
 
@@ -45,7 +45,7 @@ def typed(name: str, key: object) -> Array:
 
 
 def single(name: str, key: Array) -> Array:
-    """Checks that an array of typed keys has just one."""
+    """Checks that a typed key is not a batch of keys."""
     if key.shape:
         raise ValueError(
             f"{name} accepts a single key, but was given a key array of shape {key.shape} != (). "

@@ -52,8 +52,8 @@ def trial(kind: str, row: Crossover, size: int) -> Trial:
     if is_backward:
         contexts = "vjp", "grad between"
     elif size >= row.before_broadcast or not row.unguarded:
-        # The usual contexts broadcast the result back, or follow an addition, and so this row would
-        # not apply in them.
+        # This row would not apply in the usual contexts, because they broadcast the result back, or
+        # compute the input by an addition.
         contexts = "alone", "after"
     dtype = next((name for family, name in _DTYPES.items() if family in row.dtypes), "int32")
     layout = workload.typical(size) if workload.typical else _within(row, size)
